@@ -1,0 +1,9 @@
+"""Sparse updates of tensors on any device: Triton kernels on a GPU, torch indexing elsewhere.
+
+This package imports only torch and, when a kernel is first needed, Triton.
+"""
+
+from cuda_ops.changes import Changes, pack
+from cuda_ops.scatter import scatter
+
+__all__ = ["Changes", "pack", "scatter"]

@@ -1,0 +1,67 @@
+"""Lossless peer-to-peer weight sync from an RL trainer to volunteer inference nodes.
+
+The names below are the whole public surface. Those that need torch are imported when first used.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from pulse_p2p.errors import (
+    BadCheckpoint,
+    BadInvite,
+    BadPatch,
+    Closed,
+    HomeError,
+    InputError,
+    LayoutChanged,
+    MachineError,
+    NetworkError,
+    PulseError,
+    WaitTimeout,
+    WrongBase,
+)
+
+if TYPE_CHECKING:
+    from pulse_p2p.protocol.tuning import Tuning
+    from pulse_p2p.roles.follower import Follower
+    from pulse_p2p.roles.publisher import Publisher
+    from pulse_p2p.weights.inplace import apply, diff
+
+__version__ = "0.1.0"
+__all__ = [
+    "BadCheckpoint",
+    "BadInvite",
+    "BadPatch",
+    "Closed",
+    "Follower",
+    "HomeError",
+    "InputError",
+    "LayoutChanged",
+    "MachineError",
+    "NetworkError",
+    "Publisher",
+    "PulseError",
+    "Tuning",
+    "WaitTimeout",
+    "WrongBase",
+    "apply",
+    "diff",
+]
+
+_MODULES = {
+    "Follower": "roles.follower",
+    "Publisher": "roles.publisher",
+    "Tuning": "protocol.tuning",
+    "apply": "weights.inplace",
+    "diff": "weights.inplace",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `pulse` command. Heavy imports stay inside the commands, so that `--help` is quick."""

@@ -1,0 +1,53 @@
+"""The patch as a swarm carries it: the version's block table, then its segments, cut into chunks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+
+from pulse_p2p.limits import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from pulse_p2p.records.manifest import Table
+
+_CHUNKS_WANTED = 64  # a guess: enough to keep a dozen neighbours busy, and 2 kB of hashes in the manifest
+
+
+def chunk_size(patch_bytes: int) -> int:
+    return min(max(-(-patch_bytes // _CHUNKS_WANTED), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+
+
+def split(parts: Iterable[bytes], size: int) -> Iterator[bytes]:
+    """Cuts the concatenation of `parts` without ever building it."""
+    held = bytearray()
+    for part in parts:
+        held += part
+        while len(held) >= size:
+            yield bytes(held[:size])
+            del held[:size]
+    if held:
+        yield bytes(held)
+
+
+def read(chunks: Sequence[bytes | None], size: int, start: int, stop: int) -> bytes | None:
+    """A range of the patch, or None if one of its chunks is absent."""
+    parts = []
+    for index in range(start // size, -(-stop // size)):
+        if index >= len(chunks) or (chunk := chunks[index]) is None:
+            return None
+        parts.append(memoryview(chunk)[max(start - index * size, 0) : stop - index * size])
+    return b"".join(parts)
+
+
+class Segments:
+    """Finds each block's segment among chunks, of which some may be absent."""
+
+    def __init__(self, chunks: Sequence[bytes | None], size: int, table: Table, table_bytes: int) -> None:
+        self.chunks = tuple(chunks)
+        self._size = size
+        self._table = table
+        self._table_bytes = table_bytes
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self._table.segment_sizes, initial=self._table_bytes))
+
+    def get(self, place: int) -> bytes | None:
+        return read(self.chunks, self._size, self._starts[place], self._starts[place + 1])

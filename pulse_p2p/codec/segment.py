@@ -1,0 +1,86 @@
+"""A segment: the coded changes of one block, with a checksum of the result."""
+
+import enum
+import struct
+
+import numpy as np
+import xxhash
+
+from pulse_p2p.codec import classes, planes
+from pulse_p2p.codec.change import Change, compare, no_change
+from pulse_p2p.errors import Malformed, WrongBase
+
+
+class Mode(enum.IntEnum):
+    SAME = 0  # no body
+    CLASSES = 1  # see classes.py
+    PLAIN = 2  # byte planes of old XOR new
+    WHOLE = 3  # byte planes of new; needs no base
+
+
+_HEAD = struct.Struct("<BQ")  # the mode, and xxh3 of the new block
+
+
+def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, int]:
+    """The segment from `old` to `new`, and how many elements differ."""
+    if old is None:
+        return _join(Mode.WHOLE, new, planes.pack(new)), len(new)
+    change = compare(old, new)
+    if not len(change.values):
+        return _join(Mode.SAME, new, b""), 0
+    mode, body = Mode.CLASSES, classes.encode(old, change, dtype) if dtype in classes.EXPONENTS else None
+    if body is None or len(body) > new.nbytes // 2:
+        plain = planes.pack(old ^ new)
+        if body is None or len(plain) < len(body):
+            mode, body = Mode.PLAIN, plain
+    return _join(mode, new, body), len(change.values)
+
+
+def needs_base(segment: bytes) -> bool:
+    return segment[:1] != bytes([Mode.WHOLE])
+
+
+def apply(block: np.ndarray, segment: bytes, dtype: str) -> Change:
+    """Patches `block` in place, and returns the change. After an error, the block is not to be trusted."""
+    change, _ = decode(block, segment, dtype)
+    change.write(block)
+    check(block, segment)
+    return change
+
+
+def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Change]:
+    """The change and its undoing. Writes nothing, and stays in bounds whatever the bytes and the block are."""
+    if len(segment) < _HEAD.size:
+        raise Malformed("a segment is cut short")
+    mode, body = segment[0], memoryview(segment)[_HEAD.size :]
+    if mode == Mode.SAME and not len(body):
+        return no_change(block), no_change(block)
+    if mode == Mode.CLASSES and dtype in classes.EXPONENTS:
+        decoded = classes.decode(block, body, dtype)
+        if decoded is None:
+            raise WrongBase("the segment does not fit the block")
+        return decoded[0], decoded[1].compact(block)
+    if mode == Mode.PLAIN:
+        new = planes.unpack(body, len(block), block.dtype) ^ block
+        return compare(block, new).compact(new), compare(new, block).compact(block)
+    if mode == Mode.WHOLE:
+        return Change(None, planes.unpack(body, len(block), block.dtype)), Change(None, block.copy())
+    raise Malformed(f"a segment of mode {mode} is not valid here")
+
+
+def matches(block: np.ndarray, segment: bytes) -> bool:
+    """Whether `block` is what the segment leads to."""
+    return _checksum(block) == _HEAD.unpack_from(segment)[1]
+
+
+def check(block: np.ndarray, segment: bytes) -> None:
+    if not matches(block, segment):
+        raise WrongBase("the patched block fails its checksum")
+
+
+def _join(mode: Mode, new: np.ndarray, body: bytes) -> bytes:
+    return _HEAD.pack(mode, _checksum(new)) + body
+
+
+def _checksum(block: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(block.data)

@@ -1,0 +1,1 @@
+"""Inference engines, and the OpenAI-compatible API in front of them."""

@@ -1,0 +1,73 @@
+"""Every error that the package raises on purpose. Each message names the cause and, if any, the remedy."""
+
+
+class PulseError(Exception):
+    """The base of all errors below."""
+
+
+class InputError(PulseError, ValueError):
+    """The caller is at fault: an argument, option or file cannot be used."""
+
+
+class BadInvite(InputError):
+    """The invite is cut short, mistyped or from a newer release."""
+
+
+class BadCheckpoint(InputError):
+    """The path is not a checkpoint that can be read."""
+
+
+class IncompleteCheckpoint(BadCheckpoint):
+    """The checkpoint may still be being written."""
+
+
+class BadPatch(InputError):
+    """The patch is cut short, altered or not a patch."""
+
+
+class WrongBase(InputError):
+    """The patch is sound, but was made from other weights."""
+
+
+class LayoutChanged(InputError):
+    """The tensors' names, shapes or dtypes differ, so they cannot be updated in place."""
+
+
+class PeerError(PulseError):
+    """Whoever sent these bytes is at fault."""
+
+
+class Malformed(PeerError):
+    """The bytes break a format or one of its caps."""
+
+
+class NewerFormat(Malformed):
+    """The bytes carry a format version that this release does not know."""
+
+
+class Untrusted(PeerError):
+    """A signature or proof does not hold."""
+
+
+class MachineError(PulseError):
+    """This machine is at fault: its disk, memory, ports or devices."""
+
+
+class HomeError(MachineError):
+    """The home folder is in use, damaged or belongs to something else."""
+
+
+class NetworkError(MachineError):
+    """The libp2p daemon cannot run, or no peer can be reached."""
+
+
+class EngineError(MachineError):
+    """The inference engine cannot load or run the swarm's model."""
+
+
+class WaitTimeout(PulseError, TimeoutError):
+    """A version did not arrive in time."""
+
+
+class Closed(PulseError):
+    """The publisher or follower has been closed."""

@@ -1,0 +1,53 @@
+"""Every cap on what a peer, a trainer or a file can make us hold, with its reason."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+
+# Part of the formats: a block fits a CPU's last-level cache, and a repair costs no more than this.
+BLOCK_BYTES = 4 * MIB
+# A stored block, its checksum, and a length for each of at most 8 byte planes.
+MAX_SEGMENT_BYTES = BLOCK_BYTES + 64
+
+# The largest public mixture-of-experts checkpoints have about 140,000 tensors and 2 TB.
+MAX_TENSORS = 1 << 18
+MAX_BLOCKS = 1 << 20
+MAX_TENSOR_NAME = 1024
+MAX_DIMENSIONS = 16
+MAX_LAYOUT_BYTES = 64 * MIB
+MAX_TABLE_BYTES = 40 * MAX_BLOCKS  # a hash and a length for each block
+
+# Config and tokenizer together, unpacked. Large vocabularies come to about 40 MB.
+MAX_FILES_BYTES = 128 * MIB
+
+# Below 16 KiB the hashes and requests outweigh the data; above 1 MiB a chunk is forwarded too late.
+MIN_CHUNK_BYTES = 16 * KIB
+MAX_CHUNK_BYTES = MIB
+# Keeps a manifest well below the DHT's 4 MiB. A version with a larger patch travels as blocks.
+MAX_CHUNKS = 1 << 14
+MAX_MANIFEST_BYTES = 32 * MAX_CHUNKS + 4 * KIB
+
+# Versions for which a node keeps manifests and patches. A peer further behind fetches blocks.
+HISTORY = 256
+
+MAX_NAME = 64
+MAX_ADDRESS = 320  # a host name of 253 characters and a peer id
+MAX_ADDRESSES = 16
+MAX_INVITE_CHARS = 16 * KIB
+
+MAX_HELLO_BYTES = 8 * KIB  # all that is read from a peer before it has proved the secret
+MAX_HANDSHAKES = 64
+MAX_FRAME_BYTES = MAX_MANIFEST_BYTES + 4 * KIB  # the largest message is an announcement
+MAX_PIECE_BYTES = 256 * KIB
+MAX_UNSENT_BYTES = 32 * MIB  # several upload windows; more means that the peer does not read
+MAX_REQUESTS = 64  # open requests from one neighbour
+MAX_BLOCK_REQUESTS = 2  # of those, for blocks: each holds a packed block in memory
+MAX_BLOCKS_WAITING = 4  # blocks that have arrived and are not in the replica yet
+MAX_KNOWN_PEERS = 4096
+
+MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
+MAX_DHT_PEER_BYTES = 8 * KIB
+MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
+MAX_DHT_FOREIGN_KEYS = 64  # keys of other swarms that a node stores
+
+MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
+MAX_CHOICES = 128  # completions in one request; each has its own attention cache

@@ -1,0 +1,1 @@
+"""Drives the protocol over hivemind on uvloop. Nothing else imports hivemind."""

@@ -1,0 +1,161 @@
+"""The names, dtypes, shapes and ties of a model's tensors, and their division into blocks."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+from pulse_p2p.errors import Malformed
+from pulse_p2p.limits import (
+    BLOCK_BYTES,
+    MAX_BLOCKS,
+    MAX_DIMENSIONS,
+    MAX_LAYOUT_BYTES,
+    MAX_TENSOR_NAME,
+    MAX_TENSORS,
+)
+from pulse_p2p.records import blobs, wire
+from pulse_p2p.records.wire import Length
+from pulse_p2p.text import plain
+
+FORMAT = 1
+
+# Dtypes go by their safetensors names: the width in bytes, and torch's name.
+DTYPES: dict[str, tuple[int, str]] = {
+    "BOOL": (1, "bool"),
+    "U8": (1, "uint8"),
+    "I8": (1, "int8"),
+    "F8_E4M3": (1, "float8_e4m3fn"),
+    "F8_E4M3FNUZ": (1, "float8_e4m3fnuz"),
+    "F8_E5M2": (1, "float8_e5m2"),
+    "F8_E5M2FNUZ": (1, "float8_e5m2fnuz"),
+    "F8_E8M0": (1, "float8_e8m0fnu"),
+    "U16": (2, "uint16"),
+    "I16": (2, "int16"),
+    "F16": (2, "float16"),
+    "BF16": (2, "bfloat16"),
+    "U32": (4, "uint32"),
+    "I32": (4, "int32"),
+    "F32": (4, "float32"),
+    "U64": (8, "uint64"),
+    "I64": (8, "int64"),
+    "F64": (8, "float64"),
+    "C64": (8, "complex64"),
+}
+
+_Name = Annotated[str, Length(MAX_TENSOR_NAME)]
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    name: _Name
+    dtype: str
+    shape: Annotated[tuple[int, ...], Length(MAX_DIMENSIONS)]
+
+    def __post_init__(self) -> None:
+        if self.dtype not in DTYPES:
+            raise Malformed(f"tensor {plain(self.name)} has the unsupported dtype {plain(self.dtype, 20)}")
+
+    @property
+    def width(self) -> int:
+        return DTYPES[self.dtype][0]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.width
+
+    def blocks(self) -> list["Block"]:
+        step, count = BLOCK_BYTES // self.width, self.count
+        return [Block(self, start, min(start + step, count)) for start in range(0, count, step)]
+
+
+@dataclass(frozen=True)
+class Block:
+    """The elements `start` to `stop` of a tensor, in row-major order."""
+
+    tensor: TensorSpec
+    start: int
+    stop: int
+
+    @property
+    def count(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.tensor.width
+
+    @cached_property
+    def key(self) -> bytes:
+        """Names the block in every layout that has this tensor."""
+        return blobs.hash_of(wire.pack(self))[:16]
+
+
+@dataclass(frozen=True)
+class Tie:
+    """`alias` is another name for the tensor `target`."""
+
+    alias: _Name
+    target: _Name
+
+
+@dataclass(frozen=True)
+class Layout:
+    format: int
+    tensors: Annotated[tuple[TensorSpec, ...], Length(MAX_TENSORS)]
+    ties: Annotated[tuple[Tie, ...], Length(MAX_TENSORS)]
+
+    def __post_init__(self) -> None:
+        stored = {spec.name for spec in self.tensors}
+        if any(tie.target not in stored for tie in self.ties):
+            raise Malformed("the layout ties a name to a tensor that it does not have")
+        if len(self.specs) != len(self.tensors) + len(self.ties) or "__metadata__" in self.specs:
+            raise Malformed("the layout repeats a name, or uses a reserved one")
+        if sum(-(-spec.nbytes // BLOCK_BYTES) for spec in self.tensors) > MAX_BLOCKS:
+            raise Malformed(f"the layout has over {MAX_BLOCKS} blocks")
+
+    @classmethod
+    def of(cls, specs: Iterable[TensorSpec], ties: Mapping[str, str]) -> "Layout":
+        """The one layout for these tensors, whatever their order. `specs` may include the aliases."""
+        stored = sorted((spec for spec in specs if spec.name not in ties), key=lambda spec: spec.name)
+        return cls(FORMAT, tuple(stored), tuple(Tie(*tie) for tie in sorted(ties.items())))
+
+    @classmethod
+    def from_blob(cls, blob: bytes) -> "Layout":
+        return wire.unpack(cls, blobs.decompress(blob, MAX_LAYOUT_BYTES), format=FORMAT)
+
+    @cached_property
+    def blob(self) -> bytes:
+        return blobs.compress(wire.pack(self))
+
+    @cached_property
+    def specs(self) -> dict[str, TensorSpec]:
+        """Every name, aliases too, with the tensor that is stored for it."""
+        specs = {spec.name: spec for spec in self.tensors}
+        return specs | {tie.alias: specs[tie.target] for tie in self.ties}
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(block for spec in self.tensors for block in spec.blocks())
+
+    @cached_property
+    def index(self) -> dict[bytes, int]:
+        """From a block's key to its place in `blocks`."""
+        return {block.key: place for place, block in enumerate(self.blocks)}
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(spec.nbytes for spec in self.tensors)
+
+    @cached_property
+    def count(self) -> int:
+        return sum(spec.count for spec in self.tensors)
+
+    def digest(self, block_hashes: bytes) -> bytes:
+        """The digest of the weights that have this layout and these blocks."""
+        return blobs.hash_of(blobs.hash_of(wire.pack(self)) + block_hashes)

@@ -1,0 +1,184 @@
+"""The signed record of a version, and the chain of keys behind it.
+
+The swarm's id is the hash of a genesis record, which names the owner's key. The owner signs a grant, which
+names the trainer's key. The trainer signs manifests. An announcement carries all three, so it can be checked
+with nothing but the id.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated
+
+from pulse_p2p import limits
+from pulse_p2p.errors import Malformed, Untrusted
+from pulse_p2p.records import blobs, wire
+from pulse_p2p.records.blobs import Ref
+from pulse_p2p.records.keys import Signed, SigningKey
+from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.wire import Hash, Length
+
+FORMAT = 1
+_HASH_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Genesis:
+    format: int
+    owner: Hash
+    name: Annotated[str, Length(limits.MAX_NAME)]
+    nonce: Annotated[bytes, Length(32)]
+
+
+@dataclass(frozen=True)
+class Grant:
+    format: int
+    swarm: Hash
+    epoch: int
+    trainer: Hash
+
+
+@dataclass(frozen=True)
+class PatchInfo:
+    base: Hash  # the digest of the weights that it applies to
+    size: int
+    chunk_size: int
+    chunk_hashes: Annotated[bytes, Length(_HASH_BYTES * limits.MAX_CHUNKS, _HASH_BYTES)]
+
+    def __post_init__(self) -> None:
+        if not limits.MIN_CHUNK_BYTES <= self.chunk_size <= limits.MAX_CHUNK_BYTES:
+            raise Malformed("the manifest's chunk size is out of range")
+        if len(self.chunk_hashes) != _HASH_BYTES * self.count:
+            raise Malformed("the manifest does not have one hash for each chunk")
+
+    @property
+    def count(self) -> int:
+        return -(-self.size // self.chunk_size)
+
+    def chunk(self, index: int) -> Ref:
+        size = min(self.chunk_size, self.size - index * self.chunk_size)
+        return Ref(self.chunk_hashes[_HASH_BYTES * index : _HASH_BYTES * (index + 1)], size)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    format: int
+    swarm: Hash
+    epoch: int
+    version: int
+    step: int | None  # the trainer's own count
+    line: int  # goes up when the step goes back
+    parent: Hash | None  # the id of the announcement before
+    digest: Hash
+    model_bytes: int
+    changed: int  # elements that differ from the patch's base
+    layout: Ref
+    table: Ref
+    files: Ref | None
+    patch: PatchInfo | None
+
+    def __post_init__(self) -> None:
+        if self.version < 1:
+            raise Malformed("versions count from 1")
+        if (
+            self.layout.size > limits.MAX_LAYOUT_BYTES
+            or self.table.size > limits.MAX_TABLE_BYTES
+            or (self.files is not None and self.files.size > limits.MAX_FILES_BYTES)
+        ):
+            raise Malformed("the manifest names a layout, table or files that are too large")
+
+    @property
+    def refs(self) -> list[Ref]:
+        return [self.layout, self.table] + ([self.files] if self.files else [])
+
+
+@dataclass(frozen=True)
+class Table:
+    """A version's BLAKE3 hash of each block and, if it has a patch, the size of each segment."""
+
+    format: int
+    hashes: bytes
+    segment_sizes: tuple[int, ...]
+
+    @classmethod
+    def from_blob(cls, blob: bytes, manifest: Manifest, layout: Layout) -> "Table":
+        table = wire.unpack(cls, blob, format=FORMAT)
+        blocks, sizes = len(layout.blocks), table.segment_sizes
+        if len(table.hashes) != _HASH_BYTES * blocks or layout.digest(table.hashes) != manifest.digest:
+            raise Malformed("the block table does not match the manifest's digest")
+        if manifest.patch and (
+            len(sizes) != blocks
+            or len(blob) + sum(sizes) != manifest.patch.size
+            or max(sizes, default=0) > limits.MAX_SEGMENT_BYTES
+        ):
+            raise Malformed("the block table does not match the manifest's patch")
+        return table
+
+    def hash(self, place: int) -> bytes:
+        return self.hashes[_HASH_BYTES * place : _HASH_BYTES * (place + 1)]
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Shows which key may sign a swarm's manifests."""
+
+    genesis: Annotated[bytes, Length(limits.KIB)]
+    grant: Signed
+
+    @classmethod
+    def found(cls, owner: SigningKey, trainer: SigningKey, name: str, nonce: bytes) -> "Credentials":
+        genesis = wire.pack(Genesis(FORMAT, owner.public, name, nonce))
+        grant = Grant(FORMAT, blobs.hash_of(genesis), 1, trainer.public)
+        return cls(genesis, owner.sign("grant", wire.pack(grant)))
+
+    @property
+    def swarm(self) -> bytes:
+        return blobs.hash_of(self.genesis)
+
+    def verify(self, swarm: bytes) -> tuple[Genesis, Grant]:
+        if self.swarm != swarm:
+            raise Untrusted("the manifest belongs to another swarm")
+        genesis = wire.unpack(Genesis, self.genesis, format=FORMAT)
+        grant = wire.unpack(Grant, self.grant.open(genesis.owner, "grant"), format=FORMAT)
+        if grant.swarm != swarm:
+            raise Untrusted("the grant belongs to another swarm")
+        return genesis, grant
+
+    def announce(self, trainer: SigningKey, manifest: Manifest) -> "Announcement":
+        signed = trainer.sign("manifest", wire.pack(manifest))
+        return Announcement.verify(wire.pack(_Envelope(FORMAT, self, signed)), self.swarm)
+
+
+@dataclass(frozen=True)
+class _Envelope:
+    format: int
+    credentials: Credentials
+    manifest: Signed
+
+
+@dataclass(frozen=True)
+class Announcement:
+    """A manifest whose signatures hold. `verify` is the only way to get one."""
+
+    raw: bytes
+    swarm_name: str
+    manifest: Manifest
+
+    @classmethod
+    def verify(cls, raw: bytes, swarm: bytes) -> "Announcement":
+        if len(raw) > limits.MAX_MANIFEST_BYTES:
+            raise Malformed("the manifest is too large")
+        envelope = wire.unpack(_Envelope, raw, format=FORMAT)
+        genesis, grant = envelope.credentials.verify(swarm)
+        manifest = wire.unpack(Manifest, envelope.manifest.open(grant.trainer, "manifest"), format=FORMAT)
+        if manifest.swarm != swarm or manifest.epoch != grant.epoch:
+            raise Untrusted("the manifest is not covered by its grant")
+        return cls(raw, genesis.name, manifest)
+
+    @cached_property
+    def id(self) -> bytes:
+        """Hashes the signed bytes alone: anyone can re-encode the envelope around them."""
+        return blobs.hash_of(wire.unpack(_Envelope, self.raw).manifest.body)
+
+    @property
+    def version(self) -> int:
+        return self.manifest.version

@@ -1,0 +1,107 @@
+"""Frozen dataclasses to msgpack and back, checked once at the edge.
+
+A record is an array of its fields in order. Its annotations are its schema: `int` means 0 to 2^63 - 1, and
+`Annotated[..., Length(...)]` bounds a string, bytes or tuple. A reader ignores fields past the ones it knows
+and fills in missing ones that have defaults, so a later release can append fields without a new format.
+"""
+
+import dataclasses
+import functools
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgpack
+
+from pulse_p2p.errors import Malformed, NewerFormat
+from pulse_p2p.limits import MAX_BLOCKS
+
+T = TypeVar("T")
+_Check = Callable[[Any], Any]
+
+
+@dataclass(frozen=True)
+class Length:
+    most: int
+    least: int = 0
+
+
+Hash = Annotated[bytes, Length(32, 32)]
+
+
+def pack(record: object) -> bytes:
+    return msgpack.packb(record, default=_fields)
+
+
+def unpack(kind: type[T], raw: bytes, *, format: int | None = None) -> T:
+    """Parses one record. With `format`, its first field must be that version."""
+    value = parse(raw)
+    if format is not None and type(value) is tuple and value and type(value[0]) is int:
+        check_format(kind.__name__, value[0], format)
+    return convert(kind, value)
+
+
+def check_format(what: str, found: int, known: int) -> None:
+    if found > known:
+        raise NewerFormat(f"{what} has format {found}, and this release reads {known}; upgrade pulse-p2p")
+    if found != known:
+        raise Malformed(f"{what} has the unknown format {found}")
+
+
+def parse(raw: bytes) -> object:
+    """Plain msgpack values, not yet checked against a schema."""
+    try:
+        return msgpack.unpackb(
+            raw, use_list=False, max_array_len=min(len(raw), MAX_BLOCKS), max_map_len=0, max_ext_len=0
+        )
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise Malformed(f"not a record: {error or type(error).__name__}") from None
+
+
+def convert(kind: type[T], value: object) -> T:
+    return _checker(typing.cast(Any, kind))(value)
+
+
+def _fields(record: Any) -> list[object]:
+    return [getattr(record, field.name) for field in dataclasses.fields(record)]
+
+
+@functools.cache
+def _checker(kind: Any) -> _Check:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return functools.partial(_check_length, _checker(arguments[0]), arguments[1])
+    if origin in (typing.Union, types.UnionType):
+        present = _checker(arguments[0])
+        return lambda value: None if value is None else present(value)
+    if origin is tuple:
+        item = _checker(arguments[0])
+        return lambda value: tuple(map(item, _check_type(tuple, value)))
+    if dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(kind, include_extras=True)
+        fields = dataclasses.fields(kind)
+        required = sum(field.default is dataclasses.MISSING for field in fields)
+        return functools.partial(_check_record, kind, [_checker(hints[f.name]) for f in fields], required)
+    return functools.partial(_check_type, kind)
+
+
+def _check_type(kind: type, value: Any) -> Any:
+    if type(value) is not kind:
+        raise Malformed(f"expected {kind.__name__}, found {type(value).__name__}")
+    if kind is int and not 0 <= value < 1 << 63:
+        raise Malformed(f"the number {value} is out of range")
+    return value
+
+
+def _check_length(inner: _Check, length: Length, value: Any) -> Any:
+    if isinstance(value, str | bytes | tuple) and not length.least <= len(value) <= length.most:
+        raise Malformed(f"a length of {len(value)} is outside {length.least} to {length.most}")
+    return inner(value)
+
+
+def _check_record(kind: Any, checks: list[_Check], required: int, value: Any) -> Any:
+    if len(_check_type(tuple, value)) < required:
+        raise Malformed(f"{kind.__name__} has {len(value)} of its {required} fields")
+    return kind(*[check(field) for check, field in zip(checks, value, strict=False)])

@@ -1,0 +1,1 @@
+"""What a process does in a swarm: publish, follow, serve or observe."""

@@ -1,0 +1,1 @@
+"""The home folder: keys, the snapshot and the patches since."""

@@ -1,0 +1,1 @@
+"""Weights where they live: checkpoint files, torch models and a node's replica."""

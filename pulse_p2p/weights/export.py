@@ -1,0 +1,67 @@
+"""Writes safetensors files and model folders a block at a time; the library's writer needs whole tensors."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.layout import Block, Layout
+from pulse_p2p.weights import atomic
+from pulse_p2p.weights.checkpoint import SINGLE
+
+
+class SafetensorsWriter:
+    """Takes blocks in any order, from any thread."""
+
+    def __init__(self, file: BinaryIO, layout: Layout, *, aliases: bool) -> None:
+        specs = layout.specs if aliases else {spec.name: spec for spec in layout.tensors}
+        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+        self._offsets: dict[str, list[int]] = defaultdict(list)
+        offset = 0
+        # Widest first, so that every tensor is aligned.
+        for name, spec in sorted(specs.items(), key=lambda item: (-item[1].width, item[0])):
+            header[name] = {
+                "dtype": spec.dtype,
+                "shape": spec.shape,
+                "data_offsets": [offset, offset + spec.nbytes],
+            }
+            self._offsets[spec.name].append(offset)
+            offset += spec.nbytes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        self._start = file.write(len(text).to_bytes(8, "little") + text)
+        file.flush()
+        self._descriptor = file.fileno()
+
+    def write(self, block: Block, bits: np.ndarray) -> None:
+        for offset in self._offsets[block.tensor.name]:
+            rest = bits.data.cast("B")
+            position = self._start + offset + block.start * block.tensor.width
+            while rest:
+                written = os.pwrite(self._descriptor, rest, position)
+                rest, position = rest[written:], position + written
+
+
+def check_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists and is not an empty folder. Name a new folder.")
+    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{folder} cannot be created: {nearest} is not a folder that you can write to.")
+
+
+@contextmanager
+def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator[SafetensorsWriter]:
+    """Yields the writer for every block. The folder appears only if no error comes of it."""
+    check_destination(folder)
+    with atomic.filling(folder) as scratch:
+        for name, content in files.items():
+            atomic.write(scratch / name, content)
+        with atomic.replacing(scratch / SINGLE) as file:
+            yield SafetensorsWriter(file, layout, aliases=True)

@@ -1,0 +1,106 @@
+"""`pulse_p2p.diff` and `pulse_p2p.apply`: patches between tensors in memory."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+
+import cuda_ops
+from pulse_p2p.codec import pool, segment
+from pulse_p2p.codec.change import Change
+from pulse_p2p.codec.patchfile import PatchReader
+from pulse_p2p.errors import BadPatch, LayoutChanged
+from pulse_p2p.records.layout import Block
+from pulse_p2p.text import plain
+from pulse_p2p.weights.patching import blaming, write_patch
+from pulse_p2p.weights.targets import match, overlapping
+from pulse_p2p.weights.tensors import TensorSource, Weights, elements, named_tensors, to_numpy, to_torch
+
+
+def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
+    """The patch that turns `old` into `new`, bit for bit. Each is a mapping of names to tensors, or a module."""
+    out = io.BytesIO()
+    write_patch(TensorSource(old), TensorSource(new), out, threads=threads)
+    return out.getvalue()
+
+
+def apply(tensors: Weights, patch: bytes, *, threads: int | None = None) -> None:
+    """Patches `tensors` in place, on any device. On any error, nothing has changed.
+
+    Raises `BadPatch`, `WrongBase` or `LayoutChanged`.
+    """
+    if not isinstance(patch, bytes | bytearray | memoryview):
+        raise BadPatch(f"A patch is bytes, not {type(patch).__name__}. Read the file first.")
+    reader = PatchReader(io.BytesIO(patch))
+    layout = reader.header.layout
+    targets = match(layout, named_tensors(tensors), cast=False)
+    segments = defaultdict(list)
+    for block, coded in zip(layout.blocks, reader.segments(), strict=True):
+        segments[block.tensor.name].append((block, coded))
+
+    shared = overlapping([tensor for _, tensor in targets])
+    jobs = []
+    for place, (name, tensor) in enumerate(targets):
+        direct = tensor.is_cpu and tensor.is_contiguous() and place not in shared
+        jobs += [_Job(tensor, block, coded, direct, place in shared) for block, coded in segments[name]]
+    staged = [job for job in jobs if not job.direct]
+    try:
+        pool.run(_Job.patch, jobs, threads)
+        _scatter((job, job.change) for job in staged)
+        for job in staged:
+            job.check_shared()
+    except BaseException:
+        for job in jobs:
+            if job.direct and job.undo:
+                job.undo.write(job.read())
+        if all(job.undo for job in jobs):
+            _scatter((job, job.undo) for job in staged)
+        raise
+
+
+class _Job:
+    """One block of one tensor. A direct one is patched where it lies, while it is in cache.
+
+    The others (on a device, strided, or sharing memory) are patched in a copy, and their changes are written
+    once every block has passed its check. Those are new bits rather than steps, so writing one twice is safe.
+    """
+
+    def __init__(self, tensor: torch.Tensor, block: Block, coded: bytes, direct: bool, shared: bool) -> None:
+        self.tensor, self.block, self.direct = tensor, block, direct
+        self._coded, self._shared = coded, shared
+        self.change: Change | None = None
+        self.undo: Change | None = None
+
+    def read(self) -> np.ndarray:
+        part = elements(self.tensor, self.block.start, self.block.stop)
+        return to_numpy(part if self.direct else part.to("cpu", copy=True))
+
+    def patch(self) -> None:
+        with blaming(self.block):
+            bits = self.read()
+            change, self.undo = segment.decode(bits, self._coded, self.block.tensor.dtype)
+            change.write(bits)
+            segment.check(bits, self._coded)
+        if not self.direct:
+            self.change = change
+
+    def check_shared(self) -> None:
+        if self._shared and not segment.matches(self.read(), self._coded):
+            raise LayoutChanged(
+                f"{plain(self.block.tensor.name)} shares memory with another tensor here,"
+                " but the patch gives them different values. Untie them first."
+            )
+
+
+def _scatter(changes: Iterable[tuple[_Job, Change | None]]) -> None:
+    by_dtype, targets = defaultdict(list), {}
+    for job, change in changes:
+        if change is not None:
+            name, dtype = str(id(job.tensor)), job.block.tensor.dtype
+            targets[name] = job.tensor
+            indices = torch.from_numpy(change.all_positions())
+            by_dtype[dtype].append((name, job.block.start, indices, to_torch(change.values, dtype)))
+    for parts in by_dtype.values():
+        cuda_ops.scatter(cuda_ops.pack(parts), targets.items())

@@ -1,0 +1,126 @@
+"""Makes patch files from two sources, and rebuilds checkpoints from them. Nothing here needs torch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from pulse_p2p.codec import pool, segment
+from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.codec.patchfile import Header, PatchReader, PatchWriter
+from pulse_p2p.errors import BadPatch, Malformed, WrongBase
+from pulse_p2p.records.files import File
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.text import plain
+from pulse_p2p.weights.checkpoint import Checkpoint
+from pulse_p2p.weights.export import model_folder
+from pulse_p2p.weights.source import Source, base_of
+
+OnProgress = Callable[[int, int], None]  # bytes done, and in all
+
+
+@dataclass(frozen=True)
+class Summary:
+    elements: int
+    changed: int
+    full_bytes: int
+    patch_bytes: int
+
+
+def write_patch(
+    old: Source,
+    new: Source,
+    out: BinaryIO | None,
+    *,
+    threads: int | None,
+    old_files: Mapping[str, bytes] | None = None,
+    new_files: Mapping[str, bytes] | None = None,
+    on_progress: OnProgress | None = None,
+) -> Summary:
+    """Without `out`, it only measures."""
+    layout = _with_common_ties(old.layout, new.layout)
+    old_files, new_files = old_files or {}, new_files or {}
+    files = tuple(
+        File(name, content) for name, content in new_files.items() if old_files.get(name) != content
+    )
+    removed = tuple(sorted(old_files.keys() - new_files.keys())) if new_files else ()
+    writer = PatchWriter(out, Header(layout, files, removed))
+
+    def encode(block: Block) -> tuple[bytes, int]:
+        return segment.encode(base_of(old, block), new.read(block), block.tensor.dtype)
+
+    changed = done = 0
+    for block, (coded, count) in zip(layout.blocks, pool.stream(encode, layout.blocks, threads), strict=True):
+        writer.add(coded)
+        changed, done = changed + count, done + block.nbytes
+        if on_progress:
+            on_progress(done, layout.nbytes)
+    writer.finish()
+    return Summary(layout.count, changed, layout.nbytes, writer.size)
+
+
+def rebuild(
+    base: Checkpoint,
+    patch: BinaryIO,
+    folder: Path,
+    *,
+    threads: int | None,
+    on_progress: OnProgress | None = None,
+) -> Layout:
+    """Writes the patched checkpoint as a model folder, or nothing."""
+    reader = PatchReader(patch)
+    header = reader.header
+    files = {name: content for name, content in base.files.items() if name not in header.removed_files}
+    files |= {file.name: file.content for file in header.files}
+
+    with model_folder(folder, header.layout, files) as writer:
+
+        def patch_block(item: tuple[Block, bytes]) -> int:
+            block, coded = item
+            with blaming(block):
+                if not segment.needs_base(coded):
+                    bits = np.empty(block.count, bits_dtype(block.tensor.width))
+                elif (found := base_of(base, block)) is not None:
+                    bits = found
+                else:
+                    raise WrongBase("it is absent, or has another shape or dtype")
+                segment.apply(bits, coded, block.tensor.dtype)
+            writer.write(block, bits)
+            return block.nbytes
+
+        items, done = zip(header.layout.blocks, reader.segments(), strict=True), 0
+        while batch := list(islice(items, pool.batch_size(threads))):
+            done += sum(pool.run(patch_block, batch, threads))
+            if on_progress:
+                on_progress(done, header.layout.nbytes)
+    return header.layout
+
+
+@contextmanager
+def blaming(block: Block) -> Iterator[None]:
+    """Turns a segment's failure into an error for whoever applies a patch file."""
+    try:
+        yield
+    except WrongBase as error:
+        raise WrongBase(
+            f"The patch was made from other weights: in {plain(block.tensor.name)}, {error}."
+            " Apply it to the weights that it was made from."
+        ) from None
+    except Malformed as error:
+        raise BadPatch(f"The patch cannot be read: in {plain(block.tensor.name)}, {error}.") from None
+
+
+def _with_common_ties(old: Layout, new: Layout) -> Layout:
+    """Two tensors that become one still need a segment each, or they could not be patched in place."""
+    if old.ties == new.ties:
+        return new
+    ties = {
+        tie.alias: tie.target
+        for tie in new.ties
+        if tie.alias not in old.specs or old.specs[tie.alias] == old.specs.get(tie.target)
+    }
+    return Layout.of((TensorSpec(name, spec.dtype, spec.shape) for name, spec in new.specs.items()), ties)

@@ -1,0 +1,126 @@
+"""Torch tensors and modules as a source of blocks."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from cuda_ops.changes import as_bits
+from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
+from pulse_p2p.text import plain
+from pulse_p2p.weights.source import Source, find_layout, preference
+
+Weights = torch.nn.Module | Mapping[str, torch.Tensor]
+
+TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (_, name) in DTYPES.items()}
+_CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
+_CASTABLE = ("F16", "BF16", "F32", "F64")  # fp8 comes with scales, which a cast would ignore
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+
+
+def named_tensors(weights: Weights) -> dict[str, torch.Tensor]:
+    """The tensors under the names that a checkpoint would give them."""
+    if isinstance(weights, torch.nn.Module):
+        weights = {_WRAPPERS.sub("", name): value for name, value in unwrap(weights).state_dict().items()}
+    if not isinstance(weights, Mapping):
+        raise InputError(
+            f"Expected a torch module or a mapping of names to tensors, not {type(weights).__name__}."
+        )
+    for name, tensor in weights.items():
+        if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
+            raise InputError(
+                f"{plain(repr(name))} must be a name with a torch tensor, not {type(tensor).__name__}."
+            )
+        if tensor.dtype not in _CODES:
+            raise InputError(f"{plain(name)} has the unsupported dtype {tensor.dtype}.")
+        if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+            raise InputError(f"{plain(name)} is a meta, sparse or sharded tensor; pass a plain one.")
+    return {name: tensor.detach() for name, tensor in weights.items()}
+
+
+def unwrap(module: torch.nn.Module) -> torch.nn.Module:
+    """The model inside `torch.compile` and data-parallel wrappers."""
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return unwrap(module.module)
+    inner = module._modules.get("_orig_mod")
+    return module if inner is None else unwrap(inner)
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for two tensors that are the same elements in the same order."""
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def dtype_code(tensor: torch.Tensor) -> str:
+    return _CODES[tensor.dtype]
+
+
+def cast_code(dtype: torch.dtype | None) -> str | None:
+    """Checks a dtype that weights are to be cast to."""
+    if dtype is not None and _CODES.get(dtype) not in _CASTABLE:
+        raise InputError(
+            f"dtype must be torch.bfloat16, torch.float16, torch.float32 or None, not {dtype!r}."
+        )
+    return None if dtype is None else _CODES[dtype]
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A CPU tensor's bits, in the same memory."""
+    return as_bits(tensor).numpy().view(bits_dtype(tensor.element_size()))
+
+
+def to_torch(bits: np.ndarray, dtype: str) -> torch.Tensor:
+    """An array's bits as a dtype, in the same memory."""
+    return torch.from_numpy(bits).view(TORCH_DTYPES[dtype])
+
+
+def elements(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """A contiguous range in row-major order. Of a strided tensor, only the rows in the range are copied."""
+    if tensor.is_contiguous():
+        return tensor.view(-1)[start:stop]
+    row = tensor.numel() // len(tensor)
+    first = start // row
+    rows = as_bits(tensor)[first : -(-stop // row)].contiguous()
+    return rows.view(-1)[start - first * row : stop - first * row].view(tensor.dtype)
+
+
+class TensorSource:
+    """With `dtype`, floating-point tensors are cast to it as they are read."""
+
+    def __init__(self, weights: Weights, dtype: str | None = None) -> None:
+        self._tensors = named_tensors(weights)
+        specs = [
+            _cast(TensorSpec(name, dtype_code(t), tuple(t.shape)), dtype) for name, t in self._tensors.items()
+        ]
+        groups = defaultdict(list)
+        for name in sorted(self._tensors, key=preference):
+            if self._tensors[name].numel():
+                groups[identity(self._tensors[name])].append(name)
+        ties = {alias: names[0] for names in groups.values() for alias in names[1:]}
+        self.layout = find_layout(specs, ties, self.read)
+
+    def read(self, block: Block) -> np.ndarray:
+        part = elements(self._tensors[block.tensor.name], block.start, block.stop)
+        return to_numpy(part.to(TORCH_DTYPES[block.tensor.dtype]).cpu())
+
+
+class CastSource:
+    """Another source with its floating-point tensors cast exactly as torch casts them."""
+
+    def __init__(self, source: Source, dtype: str) -> None:
+        self._source = source
+        ties = {tie.alias: tie.target for tie in source.layout.ties}
+        self.layout = Layout.of((_cast(spec, dtype) for spec in source.layout.tensors), ties)
+
+    def read(self, block: Block) -> np.ndarray:
+        stored = self._source.layout.specs[block.tensor.name]
+        bits = self._source.read(Block(stored, block.start, block.stop))
+        return to_numpy(to_torch(bits, stored.dtype).to(TORCH_DTYPES[block.tensor.dtype]))
+
+
+def _cast(spec: TensorSpec, dtype: str | None) -> TensorSpec:
+    return TensorSpec(spec.name, dtype, spec.shape) if dtype and spec.dtype in _CASTABLE else spec
