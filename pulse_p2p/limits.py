@@ -40,14 +40,13 @@ MAX_FRAME_BYTES = MAX_MANIFEST_BYTES + 4 * KIB  # the largest message is an anno
 MAX_PIECE_BYTES = 256 * KIB
 MAX_UNSENT_BYTES = 32 * MIB  # several upload windows; more means that the peer does not read
 MAX_REQUESTS = 64  # open requests from one neighbour
-MAX_BLOCK_REQUESTS = 2  # of those, for blocks: each holds a packed block in memory
-MAX_BLOCKS_WAITING = 4  # blocks that have arrived and are not in the replica yet
-MAX_KNOWN_PEERS = 4096
+MAX_BLOCK_UPLOADS = 2  # of those, blocks that are packed and waiting in memory
+MAX_BLOCK_BYTES_COMING = 6 * BLOCK_BYTES  # asked for or arrived, and not in the replica yet
+MAX_KNOWN_PEERS = 3000  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
-MAX_DHT_PEER_BYTES = 8 * KIB
+MAX_DHT_PEER_BYTES = KIB + 256  # a name and 16 numeric addresses
 MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
-MAX_DHT_FOREIGN_KEYS = 64  # keys of other swarms that a node stores
 
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
 MAX_CHOICES = 128  # completions in one request; each has its own attention cache

@@ -5,7 +5,8 @@ from functools import cached_property
 from itertools import accumulate
 
 from pulse_p2p.limits import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
-from pulse_p2p.records.manifest import Table
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.version import VersionInfo
 
 _CHUNKS_WANTED = 64  # a guess: enough to keep a dozen neighbours busy, and 2 kB of hashes in the manifest
 
@@ -37,17 +38,18 @@ def read(chunks: Sequence[bytes | None], size: int, start: int, stop: int) -> by
 
 
 class Segments:
-    """Finds each block's segment among chunks, of which some may be absent."""
+    """Finds each block's segment among a version's chunks, of which some may be absent."""
 
-    def __init__(self, chunks: Sequence[bytes | None], size: int, table: Table, table_bytes: int) -> None:
+    def __init__(self, info: VersionInfo, chunks: Sequence[bytes | None]) -> None:
         self.chunks = tuple(chunks)
-        self._size = size
-        self._table = table
-        self._table_bytes = table_bytes
+        self._info = info
 
     @cached_property
     def _starts(self) -> list[int]:
-        return list(accumulate(self._table.segment_sizes, initial=self._table_bytes))
+        return list(accumulate(self._info.table.segment_sizes, initial=self._info.manifest.table.size))
 
-    def get(self, place: int) -> bytes | None:
-        return read(self.chunks, self._size, self._starts[place], self._starts[place + 1])
+    def get(self, block: Block) -> bytes | None:
+        patch, place = self._info.manifest.patch, self._info.layout.index.get(block.key)
+        if patch is None or place is None:
+            return None
+        return read(self.chunks, patch.chunk_size, self._starts[place], self._starts[place + 1])

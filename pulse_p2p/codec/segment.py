@@ -21,11 +21,13 @@ class Mode(enum.IntEnum):
 _HEAD = struct.Struct("<BQ")  # the mode, and xxh3 of the new block
 
 
-def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, int]:
-    """The segment from `old` to `new`, and how many elements differ."""
+def encode(
+    old: np.ndarray | None, new: np.ndarray, dtype: str, known: Change | None = None
+) -> tuple[bytes, int]:
+    """The segment from `old` to `new`, and how many elements differ. `known` saves comparing them again."""
     if old is None:
         return _join(Mode.WHOLE, new, planes.pack(new)), len(new)
-    change = compare(old, new)
+    change = known if known and known.positions is not None else compare(old, new)
     if not len(change.values):
         return _join(Mode.SAME, new, b""), 0
     mode, body = Mode.CLASSES, classes.encode(old, change, dtype) if dtype in classes.EXPONENTS else None

@@ -1,0 +1,136 @@
+"""Runs the libp2p daemon that hivemind ships.
+
+It is started here rather than by hivemind so that it gets exactly these flags (no port mapping, no public
+bootstrap peers), its own session, and a supervisor. It ends by itself when this process dies.
+"""
+
+import asyncio
+import errno
+import os
+import re
+import socket
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pulse_p2p.errors import NetworkError
+from pulse_p2p.limits import MAX_ADDRESSES
+from pulse_p2p.net import hivemind_api
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.text import plain
+
+_START_SECONDS = 120  # slow machines miss hivemind's 15
+_CONNECT_SECONDS = 15
+_TCP = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
+
+
+@dataclass
+class Daemon:
+    p2p: Any
+    contact: Contact
+    loopback_only: bool
+    process: subprocess.Popen[bytes]
+
+    def reachable(self, contact: Contact) -> Contact | None:
+        """The part of a contact that this node may dial."""
+        endpoints = tuple(e for e in contact.endpoints if e.is_loopback or not self.loopback_only)
+        return Contact(contact.id, endpoints) if endpoints and contact.id != self.contact.id else None
+
+    async def connect(self, contact: Contact) -> None:
+        allowed = self.reachable(contact)
+        if allowed is None:
+            raise NetworkError("it has no loopback address, and this node listens on loopback alone")
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                await hivemind_api.connect(self.p2p, allowed)
+        except TimeoutError:
+            raise NetworkError("no answer") from None
+
+    async def ended(self) -> None:
+        while self.process.poll() is None:
+            await asyncio.sleep(0.25)
+
+
+def claim(listen: Endpoint) -> Endpoint:
+    """The address with its host and port made definite. The daemon would share a busy port without a word."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(listen.host, listen.port, type=socket.SOCK_STREAM)[0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(address)
+            return Endpoint(*probe.getsockname()[:2])
+    except OSError as error:
+        remedy = (
+            "Choose another port" if error.errno == errno.EADDRINUSE else "Use an address of this machine"
+        )
+        raise NetworkError(f"Cannot listen on {listen}: {error.strerror}. {remedy}.") from None
+
+
+@asynccontextmanager
+async def run_daemon(identity: bytes, listen: Endpoint, *, accept: bool = True) -> AsyncIterator[Daemon]:
+    """Without `accept` it opens no port, and `listen` says only whether it keeps to loopback."""
+    with tempfile.TemporaryDirectory(prefix="pulse-", dir="/tmp") as name:  # socket paths must be short
+        folder = Path(name)
+        control, key, output = folder / "control", folder / "key", folder / "output"
+        key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
+        process = _spawn([f"-listen=/unix{control}", f"-id={key}", *_flags(listen, accept)], output)
+        try:
+            p2p = await _attach(process, control, output)
+            try:
+                key.unlink()
+                endpoints = await _endpoints(p2p) if accept else ()
+                yield Daemon(p2p, Contact(p2p.peer_id.to_base58(), endpoints), listen.is_loopback, process)
+            finally:
+                await p2p.shutdown()
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _flags(listen: Endpoint, accept: bool) -> list[str]:
+    flags = ["-b=0", "-natPortMap=0", "-autoRelay=0", "-connManager=1", f"-idleTimeout={_START_SECONDS}s"]
+    flags.append(f"-hostAddrs={listen.multiaddr}" if accept else "-noListenAddrs=1")
+    if listen.is_loopback:
+        # libp2p's own routing table would dial whatever addresses its peers name.
+        return [*flags, "-autonat=0", "-relay=0"]
+    return [*flags, "-autonat=1", "-dhtServer=1" if accept else "-dhtClient=1"]
+
+
+def _spawn(flags: list[str], output: Path) -> subprocess.Popen[bytes]:
+    program = hivemind_api.load().daemon
+    try:
+        with output.open("wb") as file:
+            return subprocess.Popen(
+                [program, *flags],
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                env=os.environ | {"GOLOG_LOG_LEVEL": "fatal"},
+                start_new_session=True,  # Ctrl-C is for this process, which still has things to say
+            )
+    except OSError as error:
+        raise NetworkError(
+            f"hivemind's daemon {program} cannot run ({error.strerror}). It needs Linux, macOS or WSL."
+        ) from None
+
+
+async def _attach(process: subprocess.Popen[bytes], control: Path, output: Path) -> Any:
+    deadline = asyncio.get_running_loop().time() + _START_SECONDS
+    while b"Peer ID:" not in (said := output.read_bytes()):
+        if process.poll() is not None or asyncio.get_running_loop().time() > deadline:
+            raise NetworkError(
+                f"The libp2p daemon did not start: {plain(said[-300:].decode(errors='replace'))}"
+            )
+        await asyncio.sleep(0.02)
+    return await hivemind_api.attach(control)
+
+
+async def _endpoints(p2p: Any) -> tuple[Endpoint, ...]:
+    matches = [_TCP.match(str(address)) for address in await p2p.get_visible_maddrs()]
+    found = {Endpoint(match[1], int(match[2])) for match in matches if match}
+    return tuple(sorted(found, key=lambda endpoint: (endpoint.is_loopback, endpoint.host)))[:MAX_ADDRESSES]

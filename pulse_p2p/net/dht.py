@@ -1,0 +1,84 @@
+"""Reads and writes a swarm's records on the hivemind DHT."""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any, Self
+
+from pulse_p2p.errors import PeerError
+from pulse_p2p.net import hivemind_api
+from pulse_p2p.net.daemon import Daemon
+from pulse_p2p.net.dht_records import HEAD, PEERS, Records
+from pulse_p2p.records import wire
+from pulse_p2p.records.keys import Membership
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.peers import PeerRecord
+
+HEAD_TTL = 600.0
+PEER_TTL = 30.0
+_CALL_SECONDS = 20  # lookups take up to 12 s when a quarter of the peers are frozen
+
+
+class Dht:
+    """A call that fails or times out finds nothing and stores nothing; callers repeat them anyway."""
+
+    def __init__(self, node: Any, membership: Membership, records: Records) -> None:
+        self._node, self._membership, self._records = node, membership, records
+
+    @classmethod
+    async def start(cls, daemon: Daemon, membership: Membership, *, client: bool = False) -> Self:
+        api = hivemind_api.load()
+        records = Records(membership, lambda key: api.DHTID.generate(key).to_bytes())
+        validator = type(
+            "Validator", (api.RecordValidatorBase,), {"validate": staticmethod(records.validate)}
+        )
+        node = await api.DHTNode.create(
+            p2p=daemon.p2p,
+            # The default draws from `random`, which trainers seed.
+            node_id=api.DHTID.generate(daemon.contact.id),
+            client_mode=client,
+            record_validator=validator(),
+            cache_refresh_before_expiry=0,
+            reuse_get_requests=False,
+        )
+        return cls(node, membership, records)
+
+    async def meet(self, peer: str) -> None:
+        """Puts a connected peer in the routing table. This also joins up a DHT that has split."""
+        peer_id = hivemind_api.load().PeerID.from_base58(peer)
+        self._node.blacklist.register_success(peer_id)
+        if node_id := await self._node.protocol.call_ping(peer_id):
+            await self._node.protocol.update_routing_table(node_id, peer_id)
+
+    async def put_head(self, announcement: Announcement) -> None:
+        await self._store(HEAD, None, announcement.raw, HEAD_TTL)
+
+    async def put_peer(self, record: PeerRecord) -> None:
+        await self._store(PEERS, record.contact.id, wire.pack(record), PEER_TTL)
+
+    async def head(self) -> tuple[Announcement, float] | None:
+        """The announcement, and the seconds until it expires."""
+        if found := await self._get(HEAD):
+            with suppress(PeerError):
+                return self._records.head(*found), found.expiration_time - time.time()
+        return None
+
+    async def peers(self) -> list[PeerRecord]:
+        found, records = await self._get(PEERS), []
+        for subkey, entry in found.value.items() if found and isinstance(found.value, dict) else ():
+            with suppress(PeerError):
+                records.append(self._records.peer(subkey, *entry))
+        return records
+
+    async def _store(self, topic: str, subkey: str | None, payload: bytes, ttl: float) -> None:
+        expiry = time.time() + ttl
+        value = self._records.seal(topic, subkey, payload, expiry)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_SECONDS):
+                await self._node.store(self._membership.dht_key(topic), value, expiry, subkey=subkey)
+
+    async def _get(self, topic: str) -> Any:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_SECONDS):
+                return await self._node.get(self._membership.dht_key(topic), latest=True)
+        return None

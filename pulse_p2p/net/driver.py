@@ -1,0 +1,178 @@
+"""Joins the protocol core to the daemon, the DHT and the threads that work on the replica."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from random import Random
+
+from pulse_p2p.net.book import AddressBook
+from pulse_p2p.net.daemon import Daemon, run_daemon
+from pulse_p2p.net.dht import Dht
+from pulse_p2p.net.mesh import Mesh
+from pulse_p2p.net.presence import Presence
+from pulse_p2p.protocol.commands import Command, Drop, Job, ReadBlock, Result, Send, Warn
+from pulse_p2p.protocol.core import Core
+from pulse_p2p.protocol.messages import Message
+from pulse_p2p.protocol.progress import progress
+from pulse_p2p.records import peers
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.peers import PeerRecord
+
+log = logging.getLogger(__name__)
+
+_TICK = 0.25
+
+
+@dataclass(frozen=True)
+class Setup:
+    invite: Invite  # its contacts are the entry points
+    remembered: tuple[Contact, ...]
+    identity: bytes
+    listen: Endpoint
+    name: str
+    role: str
+
+
+class Driver:
+    """Every method runs on the event loop."""
+
+    def __init__(self, core: Core, setup: Setup, work: Callable[[Job | ReadBlock], Result]) -> None:
+        self.core = core
+        self.book = AddressBook(setup.invite.contacts, Random())
+        for contact in setup.remembered if core.tuning.discover else ():
+            self.book.learn(contact)
+        self.daemon: Daemon | None = None
+        self._setup, self._work = setup, work
+        self._writer = ThreadPoolExecutor(1, "pulse-writer")
+        self._readers = ThreadPoolExecutor(2, "pulse-reader")
+        self._results: list[Future[Result]] = []
+        self._wake = asyncio.Event()
+        self._stop = asyncio.Event()
+
+    async def run(self, on_ready: Callable[[Contact], None]) -> None:
+        """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
+        try:
+            while not self._stop.is_set():
+                async with run_daemon(self._setup.identity, self._setup.listen) as self.daemon:
+                    await self._session(self.daemon, on_ready)
+                if not self._stop.is_set():
+                    log.warning("The libp2p daemon died; starting another.")
+        finally:
+            self._readers.shutdown(cancel_futures=True)
+            self._writer.shutdown(cancel_futures=True)
+
+    def stop(self) -> None:
+        self._stop.set()
+
+    def wake(self) -> None:
+        """Has the core polled soon. Whatever arrives before then is answered together."""
+        self._wake.set()
+
+    def now(self) -> float:
+        return asyncio.get_running_loop().time()
+
+    def record(self) -> PeerRecord:
+        assert self.daemon is not None
+        contact = self.daemon.contact if self.core.tuning.discover else Contact(self.daemon.contact.id, ())
+        state = progress(self.core).state
+        # Passing states are left out, or each version would cost two stores on the DHT.
+        state = "synced" if state == "patching" else state
+        return PeerRecord(
+            peers.FORMAT, contact, self._setup.name, self._setup.role, self.core.planner.synced, state
+        )
+
+    def head(self) -> Announcement | None:
+        return self.core.head
+
+    def starving(self) -> bool:
+        return self.core.planner.starving(self.now())
+
+    def found(self, record: PeerRecord) -> None:
+        if self.core.tuning.discover and record.contact.id != self.record().contact.id:
+            self.book.learn(record.contact, is_trainer=record.role == peers.TRAINER)
+
+    def announced(self, announcement: Announcement) -> None:
+        self.core.announced(announcement)
+        self.wake()
+
+    def connected(self, record: PeerRecord) -> None:
+        self.core.connected(record.contact.id, record.role == peers.TRAINER, self.now())
+        self.wake()
+
+    def disconnected(self, peer: str) -> None:
+        self.core.disconnected(peer)
+        self.wake()
+
+    def received(self, peer: str, message: Message) -> None:
+        self.core.received(peer, message, self.now())
+        self.wake()
+
+    async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
+        membership, tuning = self._setup.invite.membership, self.core.tuning
+        presence = Presence(await Dht.start(daemon, membership), self, tuning.dht_poll, self.core.is_trainer)
+        mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached)
+        await mesh.listen()
+        routines = [
+            self._stop.wait(),
+            daemon.ended(),
+            self._pump(mesh),
+            mesh.run(),
+            # A loopback daemon cannot look peers up by id, so newcomers rely on their entry point's cache.
+            presence.run(lambda: daemon.loopback_only or mesh.needs_peers),
+        ]
+        tasks = [asyncio.create_task(routine) for routine in routines]
+        try:
+            await asyncio.sleep(0)
+            on_ready(daemon.contact)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        for task in done:
+            task.result()
+        if self._stop.is_set():
+            await presence.leave()
+
+    async def _pump(self, mesh: Mesh) -> None:
+        while True:
+            self._wake.clear()
+            results, self._results = self._results, []
+            for result in results:
+                self.core.finished(result.result(), self.now())
+            for command in self.core.poll(self.now()):
+                self._carry_out(command, mesh)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_TICK):
+                    await self._wake.wait()
+
+    def _carry_out(self, command: Command, mesh: Mesh) -> None:
+        match command:
+            case Send(peer, message):
+                mesh.send(peer, message)
+            case Drop(peer, reason, dishonest):
+                mesh.drop(peer, reason, dishonest)
+            case Warn(text):
+                log.warning("%s", text)
+            case _:
+                loop = asyncio.get_running_loop()
+                executor = self._readers if isinstance(command, ReadBlock) else self._writer
+                executor.submit(self._perform, command, loop)
+
+    def _perform(self, command: Job | ReadBlock, loop: asyncio.AbstractEventLoop) -> None:
+        """On a worker's thread. Results are queued from here, so that they keep the writer's order."""
+        result: Future[Result] = Future()
+        try:
+            result.set_result(self._work(command))
+        except Exception as error:  # noqa: BLE001 - raised again on the loop, where it ends the node
+            result.set_exception(error)
+        loop.call_soon_threadsafe(self._deliver, result)
+
+    def _deliver(self, result: Future[Result]) -> None:
+        self._results.append(result)
+        self.wake()

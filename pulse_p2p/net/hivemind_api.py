@@ -1,0 +1,78 @@
+"""The one place that imports hivemind or touches its private names. Written against release 1.1.12."""
+
+import asyncio
+import functools
+import logging
+import multiprocessing
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from pulse_p2p.errors import NetworkError
+from pulse_p2p.records.address import Contact
+
+
+@functools.cache
+def load() -> SimpleNamespace:
+    """Imports hivemind, which takes seconds, and undoes what that does to the process's settings."""
+    import torch.multiprocessing
+
+    start_method = multiprocessing.get_start_method(allow_none=True)
+    sharing = torch.multiprocessing.get_sharing_strategy()
+    try:
+        import hivemind
+        from hivemind.dht.node import DHTNode
+        from hivemind.dht.routing import DHTID
+        from hivemind.dht.validation import RecordValidatorBase
+        from hivemind.p2p import P2P, P2PDaemonError, PeerID
+        from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+        from hivemind.utils.multiaddr import Multiaddr
+    finally:
+        multiprocessing.set_start_method(start_method, force=True)
+        torch.multiprocessing.set_sharing_strategy(sharing)
+    logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # it logs peers' text unescaped
+    return SimpleNamespace(
+        daemon=Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd",
+        DHTID=DHTID,
+        DHTNode=DHTNode,
+        Multiaddr=Multiaddr,
+        P2P=P2P,
+        PeerID=PeerID,
+        RecordValidatorBase=RecordValidatorBase,
+        errors=(ControlFailure, P2PDaemonError, OSError, EOFError, ValueError),
+    )
+
+
+class PendingCalls(dict[Any, asyncio.Future[Any]]):
+    """Hides calls that were cancelled. hivemind's reader dies when it sets their result, and all later calls hang."""
+
+    def __contains__(self, call: object) -> bool:
+        return super().__contains__(call) and not self[call].done()
+
+
+async def attach(socket: Path) -> Any:
+    """A `P2P` for the daemon that listens on this control socket."""
+    api = load()
+    p2p = await api.P2P.replicate(api.Multiaddr(f"/unix{socket}"))
+    p2p._client.control._pending_calls = PendingCalls()
+    return p2p
+
+
+async def connect(p2p: Any, contact: Contact) -> None:
+    api = load()
+    try:
+        addresses = [api.Multiaddr(endpoint.multiaddr) for endpoint in contact.endpoints]
+        await p2p._client.connect(api.PeerID.from_base58(contact.id), addresses)
+    except api.errors as error:
+        raise NetworkError("no answer") from error
+
+
+async def open_stream(
+    p2p: Any, peer: str, protocol: str
+) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    api = load()
+    try:
+        _, reader, writer = await p2p.call_binary_stream_handler(api.PeerID.from_base58(peer), protocol)
+    except api.errors as error:
+        raise NetworkError("it does not speak this release's protocol") from error
+    return reader, writer

@@ -1,0 +1,95 @@
+"""A node's routine on the DHT: say that it is here, look for peers, and keep the newest manifest there."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Protocol
+
+from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.peers import GONE, PeerRecord
+
+_TICK = 0.25
+_FAREWELL_SECONDS = 1.0
+
+
+class Subject(Protocol):
+    def record(self) -> PeerRecord: ...
+    def head(self) -> Announcement | None: ...
+    def announced(self, announcement: Announcement) -> None: ...
+    def found(self, record: PeerRecord) -> None: ...
+
+
+class Presence:
+    def __init__(self, dht: Dht, subject: Subject, poll_seconds: float, is_trainer: bool) -> None:
+        self._dht, self._subject = dht, subject
+        self._poll_seconds, self._is_trainer = poll_seconds, is_trainer
+        self._reached: asyncio.Queue[str] = asyncio.Queue()
+        self._meetings = 0
+        self._advertised: PeerRecord | None = None
+        self._stored_head = 0
+        self._now = asyncio.get_running_loop().time
+
+    def reached(self, peer: str) -> None:
+        self._reached.put_nowait(peer)
+
+    async def run(self, needs_peers: Callable[[], bool]) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._advertise())
+            tasks.create_task(self._discover(needs_peers))
+            tasks.create_task(self._follow_head())
+            while True:
+                tasks.create_task(self._meet(await self._reached.get()))
+
+    async def leave(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FAREWELL_SECONDS):
+                await self._store_own_head()
+                await self._dht.put_peer(replace(self._subject.record(), state=GONE))
+
+    async def _meet(self, peer: str) -> None:
+        await self._dht.meet(peer)
+        self._meetings += 1
+
+    async def _rounds(self, seconds: float, early: Callable[[], bool] = lambda: False) -> AsyncIterator[None]:
+        """A round every so often, and sooner after a new peer was met, since the DHT may then look different."""
+        while True:
+            meetings = self._meetings
+            yield
+            deadline = self._now() + seconds
+            await asyncio.sleep(_TICK)
+            while self._now() < deadline and self._meetings == meetings and not early():
+                await asyncio.sleep(_TICK)
+
+    async def _advertise(self) -> None:
+        async for _ in self._rounds(PEER_TTL / 3, lambda: self._subject.record() != self._advertised):
+            self._advertised = self._subject.record()
+            await self._dht.put_peer(self._advertised)
+
+    async def _discover(self, needs_peers: Callable[[], bool]) -> None:
+        async for _ in self._rounds(self._poll_seconds):
+            if needs_peers():
+                for record in await self._dht.peers():
+                    if record.state != GONE:
+                        self._subject.found(record)
+
+    async def _follow_head(self) -> None:
+        async for _ in self._rounds(self._poll_seconds, lambda: self._unstored() is not None):
+            await self._store_own_head()
+            found = await self._dht.head()
+            if found:
+                self._subject.announced(found[0])
+            # Nothing republishes by itself, and the trainer may be away, so any node keeps the head alive.
+            head = self._subject.head()
+            if head and (not found or found[0].version < head.version or found[1] < HEAD_TTL / 2):
+                await self._dht.put_head(head)
+
+    def _unstored(self) -> Announcement | None:
+        head = self._subject.head()
+        return head if self._is_trainer and head and head.version > self._stored_head else None
+
+    async def _store_own_head(self) -> None:
+        if head := self._unstored():
+            await self._dht.put_head(head)
+            self._stored_head = head.version

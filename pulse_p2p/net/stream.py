@@ -1,0 +1,61 @@
+"""A libp2p stream as capped frames, and the greeting that opens it."""
+
+import asyncio
+import hmac
+from dataclasses import dataclass
+
+from pulse_p2p.errors import Malformed, NetworkError, Untrusted
+from pulse_p2p.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_UNSENT_BYTES
+from pulse_p2p.records import wire
+from pulse_p2p.records.keys import Membership
+from pulse_p2p.records.peers import PeerRecord
+
+FORMAT = 1
+PROTOCOL = f"/pulse-p2p/{FORMAT}"
+
+
+@dataclass(frozen=True)
+class Hello:
+    format: int
+    proof: wire.Hash
+    record: PeerRecord
+
+
+class Stream:
+    def __init__(
+        self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dialled: bool
+    ) -> None:
+        self.peer = peer
+        self.dialled = dialled  # by this node
+        self._reader, self._writer = reader, writer
+
+    async def receive(self, limit: int = MAX_FRAME_BYTES) -> bytes:
+        try:
+            length = int.from_bytes(await self._reader.readexactly(4), "little")
+            if length > limit:
+                raise Malformed(f"a frame of {length} bytes is over the limit of {limit}")
+            return await self._reader.readexactly(length)
+        except (EOFError, OSError):
+            raise NetworkError("it closed the connection") from None
+
+    def send(self, frame: bytes) -> None:
+        """Never waits. A peer that does not read is cut off, which its reader then reports."""
+        transport = self._writer.transport
+        if not transport.is_closing():
+            transport.writelines([len(frame).to_bytes(4, "little"), frame])
+            if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+                self.close()
+
+    def close(self) -> None:
+        self._writer.transport.abort()
+
+    def greet(self, membership: Membership, own: PeerRecord) -> None:
+        self.send(wire.pack(Hello(FORMAT, membership.proof(own.contact.id, self.peer), own)))
+
+    async def greeting(self, membership: Membership, own_id: str) -> PeerRecord:
+        hello = wire.unpack(Hello, await self.receive(MAX_HELLO_BYTES), format=FORMAT)
+        if not hmac.compare_digest(hello.proof, membership.proof(self.peer, own_id)):
+            raise Untrusted("it does not have this swarm's invite")
+        if hello.record.contact.id != self.peer:
+            raise Untrusted("it claims another peer's id")
+        return hello.record

@@ -1,0 +1,92 @@
+"""What the core asks its driver to do, and the answers that come back."""
+
+from dataclasses import dataclass
+
+from pulse_p2p.codec.chunks import Segments
+from pulse_p2p.protocol.messages import Message
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.version import VersionInfo
+
+
+@dataclass(frozen=True)
+class Send:
+    peer: str
+    message: Message
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Close the stream. The core has already forgotten the peer."""
+
+    peer: str
+    reason: str
+    dishonest: bool
+
+
+@dataclass(frozen=True)
+class Warn:
+    text: str
+
+
+@dataclass(frozen=True)
+class ReadBlock:
+    """Answered with `BlockRead`, in any order."""
+
+    peer: str
+    request: int
+    key: bytes
+
+
+@dataclass(frozen=True)
+class BlockRead:
+    command: ReadBlock
+    reply: bytes | None
+
+
+# The three commands below change the replica. They run one at a time, in order.
+
+
+@dataclass(frozen=True)
+class Advance:
+    """Patch the blocks that are one version behind `info`, as far as there are segments. Gives `Holdings`."""
+
+    info: VersionInfo
+    segments: Segments
+
+
+@dataclass(frozen=True)
+class Rebase:
+    """Move to `info` without a patch, keeping the blocks that match its table. Gives `Holdings`."""
+
+    info: VersionInfo
+
+
+@dataclass(frozen=True)
+class Install:
+    """Check a block against `info`, roll it forward with `segments`, and keep it. Gives `Installed`."""
+
+    peer: str
+    block: Block
+    packed: bytes
+    info: VersionInfo
+    segments: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
+class Holdings:
+    missing: int  # a bit for each block that is absent or behind
+    whole: bool  # none is missing, and none is ahead
+
+
+@dataclass(frozen=True)
+class Installed:
+    peer: str
+    key: bytes
+    honest: bool
+    kept: bool
+    whole: bool
+
+
+Job = Advance | Rebase | Install
+Command = Send | Drop | Warn | ReadBlock | Job
+Result = BlockRead | Holdings | Installed

@@ -1,0 +1,237 @@
+"""Brings the replica to the head. Joining, catching up, repair and resync are all this one loop.
+
+The replica stands at a *current* version. Each of its blocks is at that version, ahead of it, or missing.
+Two things happen side by side. Patches move the current version up by one, carrying the blocks that are at
+it. Missing blocks are fetched at whatever version a neighbour has, and rolled forward if they are behind. The
+replica is *whole* when every block is at the current version; only then does anyone see it.
+
+When the next patch makes no progress, it climbs a ladder:
+
+    at once               ask another neighbour that offers the chunk, and ask again each second
+    patience / 2          ask every neighbour that should have it, the trainer too; look for more neighbours
+    patience              apply the segments that did arrive, and fetch the other blocks
+    patience, no chunks   rebase onto the newest version that a neighbour holds whole
+
+The last two rungs wait until a neighbour holds a later version whole, so a node does not give up the version
+that it has for one that nobody can supply.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pulse_p2p.limits import HISTORY
+from pulse_p2p.protocol import bitset
+from pulse_p2p.protocol.commands import Advance, Holdings, Install, Installed, Job, Rebase
+from pulse_p2p.protocol.library import Library
+from pulse_p2p.protocol.messages import VERSION_BYTES, Item, Kind, Status
+from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.picker import Wants
+from pulse_p2p.protocol.tuning import Tuning
+from pulse_p2p.records.version import VersionInfo
+
+
+@dataclass(frozen=True)
+class _Arrival:
+    """A block that waits for its version's table."""
+
+    sender: Neighbour
+    version: int
+    packed: bytes
+    at: float
+
+
+class Planner:
+    def __init__(self, library: Library, tuning: Tuning) -> None:
+        self._library = library
+        self._tuning = tuning
+        self.info: VersionInfo | None = None  # the current version
+        self.status = Status(0, False)  # as of the last job that has finished
+        self.synced = 0  # the last version that was whole
+        self.missing = 0
+        self._busy = False  # an Advance or a Rebase is under way
+        self._target = 0  # a version to rebase onto, once its records are here
+        self._arrivals: dict[bytes, _Arrival] = {}
+        self._installing: set[bytes] = set()
+        self._head, self._supplied = 0, False  # as `jobs` last saw them
+        self._patch_moved = 0.0  # when the next patch last made progress, or had no need to
+        self._rest_moved = 0.0  # the same for blocks and records
+
+    @property
+    def current(self) -> int:
+        return self.info.version if self.info else 0
+
+    def resume(self, info: VersionInfo, holdings: Holdings, now: float) -> None:
+        self.info = info
+        self.moved(holdings, now)
+
+    def progressed(self, item: Item, now: float) -> None:
+        if item.kind != Kind.CHUNK:
+            self._rest_moved = now
+        elif item.version == self.current + 1:
+            self._patch_moved = now
+
+    def block_arrived(self, sender: Neighbour, key: bytes, reply: bytes, now: float) -> None:
+        version = int.from_bytes(reply[:VERSION_BYTES], "little", signed=True)
+        self._arrivals[key] = _Arrival(sender, max(version, 1), reply[VERSION_BYTES:], now)
+
+    def moved(self, holdings: Holdings, now: float) -> None:
+        self._busy = False
+        self._patch_moved = self._rest_moved = now
+        self._report(holdings.missing, holdings.whole)
+
+    def installed(self, result: Installed, now: float) -> None:
+        self._installing.remove(result.key)
+        self._rest_moved = now
+        if result.kept and self.info and not self._busy:  # if busy, the holdings to come include it
+            self._report(self.missing & ~(1 << self.info.layout.index[result.key]), result.whole)
+
+    def starving(self, now: float) -> bool:
+        """Whether more neighbours might help."""
+        idle = now - max(self._patch_moved, self._rest_moved) > self._tuning.patience / 2
+        return idle and not self._busy and self.synced < self._library.ledger.head
+
+    def jobs(self, neighbours: list[Neighbour], now: float) -> Iterator[Job]:
+        yield from self._installs(now)
+        if self._busy:
+            return
+        following = self.current + 1
+        supplied = self._best(neighbours) >= following
+        # The ladder starts over when a supplier turns up, since it may well have the patch too.
+        if self._head < following or (supplied and not self._supplied):
+            self._patch_moved = now
+        self._head, self._supplied = self._library.ledger.head, supplied
+        patch = self._library.patches.get(following)
+        job: Advance | Rebase | None = None
+        if patch and self._applies(following) and (not patch.lacking or self._repairs(neighbours, now)):
+            info, segments = self._library.info(following), self._library.segments(following)
+            job = Advance(info, segments) if info and segments else None
+        if job is None:
+            if not self._target or now - self._rest_moved > self._tuning.patience:
+                self._target = self._rebase_target(neighbours, now)
+            if self._target and (info := self._library.info(self._target)):
+                job = Rebase(info)
+        if job:
+            self.info, self._busy, self._target = job.info, True, 0
+            yield job
+
+    def wants(self, now: float) -> Wants:
+        wants, library = Wants(), self._library
+        for arrival in self._arrivals.values():
+            wants.records |= library.lacking(arrival.version)
+        if self._target:
+            wants.records |= library.lacking(self._target)
+        if self._target or self.info is None:
+            return wants
+
+        overdue = now - self._patch_moved > self._tuning.patience / 2 and not self._busy
+        wants.overdue = self.current + 1 if overdue else 0
+        room = library.cache_bytes
+        if library.ledger.head - self.current < HISTORY:
+            for version in range(self.current + 1, library.ledger.head + 1):
+                manifest = library.manifest(version)
+                if manifest is None or version == self.current + 1:
+                    # The table opens the patch, so it is asked for by itself only when the patch fails.
+                    wants.records |= library.lacking(version, table=overdue)
+                if room >= 0 and manifest and manifest.patch:
+                    room -= manifest.patch.size
+                    if room >= 0 or version == self.current + 1:
+                        wants.patches.append(version)
+
+        if self.missing and not self._busy:
+            index = self.info.layout.index
+            here = [key for key in (*self._arrivals, *self._installing) if key in index]
+            wants.info, wants.blocks = self.info, self.missing & ~bitset.of(index[key] for key in here)
+            wants.waiting_bytes = sum(self.info.layout.blocks[index[key]].nbytes for key in here)
+            wants.oldest_block = self.current
+            while (patch := library.patches.get(wants.oldest_block)) and not patch.lacking:
+                wants.oldest_block -= 1
+        return wants
+
+    def _report(self, missing: int, whole: bool) -> None:
+        self.missing = missing
+        self.status = Status(self.current, whole, bitset.to_bytes(missing))
+        if whole:
+            self.synced = self.current
+
+    def _applies(self, version: int) -> bool:
+        manifest = self._library.manifest(version)
+        return bool(
+            self.info and manifest and manifest.patch and manifest.patch.base == self.info.manifest.digest
+        )
+
+    def _best(self, neighbours: list[Neighbour]) -> int:
+        """The newest known version for which a neighbour claims every block."""
+        return min(max((n.version for n in neighbours if n.whole), default=0), self._library.ledger.head)
+
+    def _gave_up(self, neighbours: list[Neighbour], now: float, patiences: int = 1) -> bool:
+        """Whether the next patch has stopped, with no offered chunk still on its way."""
+        following = self.current + 1
+        return now - self._patch_moved > patiences * self._tuning.patience and not any(
+            download.item.kind == Kind.CHUNK
+            and download.item.version == following
+            and neighbour.chunks.get(following, 0) >> download.item.index & 1
+            for neighbour in neighbours
+            for download in neighbour.downloads.open.values()
+        )
+
+    def _repairs(self, neighbours: list[Neighbour], now: float) -> bool:
+        begun = self._library.patches[self.current + 1].have != 0
+        return begun and self._best(neighbours) > self.current and self._gave_up(neighbours, now)
+
+    def _rebase_target(self, neighbours: list[Neighbour], now: float) -> int:
+        best, current, library = self._best(neighbours), self.current, self._library
+        if not current:
+            return best or min(max((n.version for n in neighbours), default=0), library.ledger.head)
+        if best > current:
+            patch = library.patches.get(current + 1)
+            # A patch that has begun is left to repair, unless the records for that cannot be had either.
+            stuck = self._gave_up(neighbours, now, 3 if patch and patch.have else 1)
+            return best if stuck or self._patches_cost_more(best) else 0
+        # Whoever supplied the current version, or the blocks ahead of it, has gone: settle for what is left.
+        stalled = now - self._rest_moved > self._tuning.patience and not (self._arrivals or self._installing)
+        if (
+            stalled
+            and not self.status.whole
+            and best >= max(self.synced, 1)
+            and (best < current or not self.missing)
+        ):
+            return best
+        return 0
+
+    def _patches_cost_more(self, goal: int) -> bool:
+        current, library = self.current, self._library
+        if library.ledger.head - current >= HISTORY or (
+            library.manifest(current + 1) and not self._applies(current + 1)
+        ):
+            return True
+        manifests = [
+            found for version in range(current + 1, goal + 1) if (found := library.manifest(version))
+        ]
+        if any(manifest.patch is None for manifest in manifests):
+            return True
+        cost = sum(manifest.patch.size for manifest in manifests if manifest.patch)
+        return len(manifests) > 1 and cost > manifests[-1].model_bytes
+
+    def _installs(self, now: float) -> Iterator[Install]:
+        for key, arrival in list(self._arrivals.items()):
+            info = self._library.info(arrival.version)
+            if info is None and now - arrival.at < self._tuning.stall:
+                continue
+            del self._arrivals[key]
+            if info and (job := self._install(key, arrival, info)):
+                self._installing.add(key)
+                yield job
+            else:
+                arrival.sender.downloads.rest(Item(Kind.BLOCK, key=key), now)
+
+    def _install(self, key: bytes, arrival: _Arrival, info: VersionInfo) -> Install | None:
+        """None if the block is of no use any more."""
+        if self.info is None or key not in self.info.layout.index or key not in info.layout.index:
+            return None
+        block, segments = self.info.layout.blocks[self.info.layout.index[key]], []
+        for version in range(arrival.version + 1, self.current + 1):
+            patch = self._library.segments(version)
+            if patch is None or (segment := patch.get(block)) is None:
+                return None
+            segments.append(segment)
+        return Install(arrival.sender.id, block, arrival.packed, info, tuple(segments))

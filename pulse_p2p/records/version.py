@@ -1,0 +1,43 @@
+"""A manifest together with all that it names by hash."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pulse_p2p.errors import Malformed
+from pulse_p2p.records.files import unpack_files
+from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.manifest import Announcement, Manifest, Table
+
+
+@dataclass(frozen=True)
+class VersionInfo:
+    announcement: Announcement
+    layout: Layout
+    table: Table
+    blobs: dict[bytes, bytes]  # by hash
+
+    @classmethod
+    def assemble(
+        cls, announcement: Announcement, blobs: Mapping[bytes, bytes], other: "VersionInfo | None" = None
+    ) -> "VersionInfo":
+        """From blobs whose hashes have been checked. Shares the layout of `other` if it is the same."""
+        manifest = announcement.manifest
+        if other and other.manifest.layout == manifest.layout:
+            layout = other.layout
+        else:
+            layout = Layout.from_blob(blobs[manifest.layout.hash])
+        if layout.nbytes != manifest.model_bytes:
+            raise Malformed("the layout does not have the size that the manifest states")
+        table = Table.from_blob(blobs[manifest.table.hash], manifest, layout)
+        return cls(announcement, layout, table, {ref.hash: blobs[ref.hash] for ref in manifest.refs})
+
+    @property
+    def manifest(self) -> Manifest:
+        return self.announcement.manifest
+
+    @property
+    def version(self) -> int:
+        return self.announcement.version
+
+    def files(self) -> dict[str, bytes]:
+        return unpack_files(self.blobs[self.manifest.files.hash]) if self.manifest.files else {}

@@ -1,0 +1,117 @@
+"""Turns captured weights into the next version: encoded, hashed, signed and stored."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pulse_p2p.codec import chunks, pool, segment
+from pulse_p2p.limits import MAX_CHUNK_BYTES, MAX_CHUNKS
+from pulse_p2p.records import manifest as records
+from pulse_p2p.records import wire
+from pulse_p2p.records.blobs import Ref, hash_of
+from pulse_p2p.records.files import pack_files
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, PatchInfo, Table
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store.archive import Archive
+from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.replica import Replica, block_hash
+from pulse_p2p.weights.source import Source
+
+
+@dataclass(frozen=True)
+class Written:
+    info: VersionInfo
+    chunks: list[bytes]
+
+
+class Author:
+    """The one writer of a trainer's replica. `capture` and `write` take turns."""
+
+    def __init__(self, credentials: Credentials, key: SigningKey, archive: Archive | None) -> None:
+        self.replica = Replica()
+        self.last: VersionInfo | None = None
+        self._credentials, self._key, self._archive = credentials, key, archive
+        self._epoch = credentials.verify(credentials.swarm)[1].epoch
+        # A number whose file is damaged may still have been announced.
+        self._used = archive.newest if archive else 0
+        self._files: tuple[Mapping[str, bytes], bytes] | None = None
+
+    def capture(self, source: Source) -> Capture:
+        return Capture.take(source, self.replica, self.last.version if self.last else -1)
+
+    def write(
+        self,
+        capture: Capture,
+        step: int | None,
+        files: Mapping[str, bytes] | None,
+        seen: Announcement | None = None,
+    ) -> Written:
+        """Without `files`, those of the last version carry over. `seen` is the newest manifest in the swarm.
+
+        The version is on disk before this returns, so a restart never signs its number again.
+        """
+        last, layout = self.last, capture.layout
+        parent = max(filter(None, (last and last.announcement, seen)), key=lambda a: a.version, default=None)
+        version = max(self._used, parent.version if parent else 0) + 1
+        base = last if last and last.version == version - 1 else None
+
+        def encode(block: Block) -> tuple[bytes, bytes, int]:
+            new = capture.read(block)
+            if base is None:
+                return block_hash(new), b"", len(new)
+            known = capture.changes[block.key]
+            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype, known)
+
+        coded = pool.run(encode, layout.blocks, None)
+        hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]
+        table = wire.pack(Table(records.FORMAT, hashes, tuple(map(len, segments))))
+        patch, patch_chunks, size = None, [], len(table) + sum(map(len, segments))
+        if base and size <= MAX_CHUNKS * MAX_CHUNK_BYTES:
+            patch_chunks = list(chunks.split([table, *segments], chunks.chunk_size(size)))
+            patch = PatchInfo(
+                base.manifest.digest, size, chunks.chunk_size(size), b"".join(map(hash_of, patch_chunks))
+            )
+
+        files_blob = self._files_blob(files)
+        manifest = Manifest(
+            format=records.FORMAT,
+            swarm=self._credentials.swarm,
+            epoch=self._epoch,
+            version=version,
+            step=step,
+            line=_line(parent, step),
+            parent=parent.id if parent else None,
+            digest=layout.digest(hashes),
+            model_bytes=layout.nbytes,
+            changed=sum(entry[2] for entry in coded),
+            layout=Ref.of(layout.blob),
+            table=Ref.of(table),
+            files=Ref.of(files_blob) if files_blob else None,
+            patch=patch,
+        )
+        blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob) if blob}
+        info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
+        if self._archive:
+            self._archive.save(info, patch_chunks, capture, by_patch=patch is not None and not capture.fresh)
+        capture.commit(version)
+        self.last, self._used = info, version
+        return Written(info, patch_chunks)
+
+    def _files_blob(self, files: Mapping[str, bytes] | None) -> bytes | None:
+        if not files:
+            return (
+                self.last.blobs[self.last.manifest.files.hash]
+                if self.last and self.last.manifest.files
+                else None
+            )
+        if self._files is None or self._files[0] != files:
+            self._files = dict(files), pack_files(files)
+        return self._files[1]
+
+
+def _line(parent: Announcement | None, step: int | None) -> int:
+    if parent is None:
+        return 1
+    before = parent.manifest.step
+    return parent.manifest.line + (step is not None and before is not None and step < before)

@@ -1,0 +1,175 @@
+"""`pulse_p2p.Follower`: holds the swarm's weights, passes them on, and writes them into models."""
+
+import logging
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Self
+
+from pulse_p2p.codec import pool
+from pulse_p2p.errors import MachineError
+from pulse_p2p.protocol.commands import Job, ReadBlock, Result
+from pulse_p2p.protocol.core import Core, Traffic
+from pulse_p2p.protocol.progress import Progress, progress
+from pulse_p2p.protocol.tuning import Tuning
+from pulse_p2p.records import peers as roles
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.roles.events import OnEvent, event, ignore
+from pulse_p2p.roles.keeper import Commit, Keeper, read_block
+from pulse_p2p.roles.node import Node, node_name, parse_listen, parse_peers
+from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.store.restore import restore
+from pulse_p2p.weights import transitions
+from pulse_p2p.weights.checkpoint import Checkpoint
+from pulse_p2p.weights.export import check_destination, model_folder
+from pulse_p2p.weights.tensors import Weights
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
+
+    `start_from` is a checkpoint whose blocks need not be fetched where they match. With `verify`, every version
+    is hashed in full, not just checked with xxh3. `on_event` gets the `synced` events, on a background thread.
+    """
+
+    def __init__(
+        self,
+        invite: str,
+        home: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        *,
+        peers: Iterable[str] = (),
+        name: str | None = None,
+        start_from: str | os.PathLike[str] | None = None,
+        verify: bool = False,
+        tuning: Tuning | None = None,
+        on_event: OnEvent = ignore,
+        role: str = roles.FOLLOWER,
+    ) -> None:
+        self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
+        endpoint = parse_listen(listen)
+        self._on_event, self._verify, self._reported = on_event, verify, Traffic()
+        self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
+        with ExitStack() as stack:
+            start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
+            self._home = Home(default_home(self._invite) if home is None else home)
+            self._home.lock()
+            stack.callback(self._home.unlock)
+            self._home.join(self._invite)
+            archive = Archive(self._home.path / "weights", self._invite.swarm)
+            self.keeper = Keeper(archive, self._committed, verify=verify)
+            self.keeper.start_from = start
+            self._resume(archive)
+            self._node = Node(
+                self._core,
+                self._home,
+                self._invite,
+                listen=endpoint,
+                name=node_name(name),
+                role=role,
+                work=self._work,
+                on_stop=self.keeper.stop,
+            )
+            stack.callback(self._node.close)
+            self._cleanup = stack.pop_all()
+
+    @property
+    def version(self) -> int:
+        """The last whole version that this node held; 0 before the first."""
+        return info.version if (info := self.keeper.synced) else 0
+
+    @property
+    def digest(self) -> str | None:
+        return info.manifest.digest.hex() if (info := self.keeper.synced) else None
+
+    @property
+    def addresses(self) -> list[str]:
+        """What others can give as `--peer` to enter the swarm through this node."""
+        return self._node.contact.addresses
+
+    @property
+    def invite(self) -> str:
+        """The swarm's invite, with this node as one more entry point."""
+        return self._invite.with_contacts(self._node.contact).encode()
+
+    def progress(self) -> Progress:
+        """Raises the error that stopped the node, if one has."""
+        return self._node.call(lambda: progress(self._core))
+
+    def wait(self, version: int = 1, timeout: float | None = None) -> int:
+        """Returns the version held, once that is `version` or later. Raises `WaitTimeout`, a `TimeoutError`."""
+        return self.keeper.wait(version, timeout).version
+
+    def update(self, model: Weights, timeout: float | None = None) -> int:
+        """Brings a module on any device to the newest whole version, and returns that version.
+
+        A module that this follower has updated before gets only what has changed, so nothing else may write to
+        its weights in between. Any other gets a full copy, cast to its dtypes, and that waits for up to
+        `timeout` seconds while the node is joining or resyncing. Raises `LayoutChanged`, having written
+        nothing, if the names or shapes differ.
+        """
+        if self._node.error:
+            raise self._node.error
+        if (version := self.keeper.feed.scatter(model)) is not None:
+            return version
+        with self.keeper.frozen(timeout) as info:
+            self.keeper.feed.copy(model, self.keeper.replica, info.version)
+            return info.version
+
+    def export(self, folder: str | os.PathLike[str], timeout: float | None = None) -> int:
+        """Writes the newest whole version as a model folder, hashing it on the way. Returns the version."""
+        path, replica = Path(folder).expanduser(), self.keeper.replica
+        check_destination(path)
+        with self.keeper.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
+            if transitions.measure_digest(replica) != info.manifest.digest:
+                raise MachineError(
+                    "The weights in memory have been damaged. Restart the node to repair them."
+                )
+            pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
+            return info.version
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _resume(self, archive: Archive) -> None:
+        restored = restore(archive, self.keeper.replica)
+        for info, chunks in restored.versions:
+            self._core.library.add(info, chunks)
+        if restored.versions:
+            info = restored.versions[-1][0]
+            self._core.hold(info, (), self.keeper.resume(info, stored=restored.intact), 0.0)
+
+    def _work(self, command: Job | ReadBlock) -> Result:
+        return (
+            read_block(self.keeper.replica, command)
+            if isinstance(command, ReadBlock)
+            else self.keeper.run(command)
+        )
+
+    def _committed(self, commit: Commit) -> None:
+        manifest, before, now = commit.info.manifest, self._reported, replace(self._core.traffic)
+        self._reported = now
+        digest = transitions.measure_digest(self.keeper.replica) if self._verify else manifest.digest
+        self._on_event(
+            event(
+                "synced",
+                version=manifest.version,
+                step=manifest.step,
+                digest=digest.hex(),
+                via=commit.via,
+                bytes_from_trainer=now.from_trainer - before.from_trainer,
+                bytes_from_peers=now.from_peers - before.from_peers,
+            )
+        )

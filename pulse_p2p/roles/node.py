@@ -1,0 +1,167 @@
+"""A swarm node on a thread of its own, for callers that are not asynchronous."""
+
+import asyncio
+import atexit
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import replace
+from typing import TypeVar
+
+from pulse_p2p.errors import Closed, MachineError, NetworkError, PulseError
+from pulse_p2p.limits import MAX_NAME
+from pulse_p2p.net import hivemind_api, loop
+from pulse_p2p.net.daemon import claim
+from pulse_p2p.net.driver import Driver, Setup
+from pulse_p2p.protocol.commands import Job, ReadBlock, Result
+from pulse_p2p.protocol.core import Core
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.store.home import Home
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REMEMBER_SECONDS = 5.0
+
+
+def parse_listen(text: str | None) -> Endpoint:
+    return Endpoint.parse("0" if text is None else str(text), default_host="0.0.0.0")
+
+
+def parse_peers(addresses: Iterable[str] | str) -> list[Contact]:
+    return [Contact.parse(text) for text in ([addresses] if isinstance(addresses, str) else addresses)]
+
+
+def node_name(name: str | None) -> str:
+    return plain(name or socket.gethostname(), MAX_NAME)
+
+
+def as_pulse_error(error: BaseException) -> PulseError:
+    """Words for whatever stopped a node."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, PulseError):
+        return error
+    if isinstance(error, OSError | MemoryError):
+        wrapped: PulseError = MachineError(f"The node stopped: {str(error) or 'out of memory'}.")
+    else:
+        wrapped = PulseError(f"The node stopped on a bug in pulse-p2p: {error!r}.")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Node:
+    """Has started listening by the time that the constructor returns. `home` is locked by the caller."""
+
+    def __init__(
+        self,
+        core: Core,
+        home: Home,
+        invite: Invite,
+        *,
+        listen: Endpoint,
+        name: str,
+        role: str,
+        work: Callable[[Job | ReadBlock], Result],
+        on_stop: Callable[[PulseError], None],
+    ) -> None:
+        hivemind_api.load()
+        self._home, self._network, self._on_stop = home, home.network(), on_stop
+        setup = Setup(invite, self._network.peers, home.key("identity"), self._claim(listen), name, role)
+        self._network = replace(self._network, port=setup.listen.port)
+        self.driver = Driver(core, setup, work)
+        self.error: PulseError | None = None
+        self._ready: Future[Contact] = Future()
+        self._ended: Future[None] = Future()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="pulse-network", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+        try:
+            self.contact = self._ready.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` on the network's thread, where the core may be touched."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except Exception as error:  # noqa: BLE001 - raised again in the caller
+                result.set_exception(error)
+            self.driver.wake()
+
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(run)
+        wait([result, self._ended], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+        if not result.done():
+            raise self.error or Closed("The node has been closed.")
+        return result.result()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:  # a forked child has the object, but not the thread
+            wait([self._ready])
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self.driver.stop)
+            self._thread.join()
+
+    def _claim(self, listen: Endpoint) -> Endpoint:
+        if not listen.port and self._network.port:
+            try:
+                return claim(replace(listen, port=self._network.port))
+            except NetworkError:
+                fresh = claim(listen)
+                log.warning(
+                    "Port %d is taken; using %d, which older invites do not name.",
+                    self._network.port,
+                    fresh.port,
+                )
+                return fresh
+        return claim(listen)
+
+    def _run(self) -> None:
+        try:
+            loop.run(self._main())
+        except Exception as error:  # noqa: BLE001 - handed to whoever waits on this node
+            self.error = as_pulse_error(error)
+        reason = self.error or Closed("The node has been closed.")
+        if not self._ready.done():
+            self._ready.set_exception(reason)
+        self._ended.set_result(None)
+        self._on_stop(reason)
+
+    async def _main(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as tasks:
+            remembering = tasks.create_task(self._keep_remembering())
+            await self.driver.run(self._on_ready)
+            remembering.cancel()
+        self._remember()
+
+    def _on_ready(self, contact: Contact) -> None:
+        if not self._ready.done():
+            self._network = replace(self._network, own=contact)
+            self._home.remember(self._network)
+            self._ready.set_result(contact)
+
+    async def _keep_remembering(self) -> None:
+        while True:
+            await asyncio.sleep(_REMEMBER_SECONDS)
+            self._remember()
+
+    def _remember(self) -> None:
+        peers = self.driver.book.worth_remembering()
+        if set(peers) != set(self._network.peers):
+            self._network = replace(self._network, peers=peers)
+            self._home.remember(self._network)

@@ -1,0 +1,142 @@
+"""The weights on disk: one snapshot, and the patches since.
+
+Patching a file in place would rewrite every page of it for each version. Here a version costs its patch, and
+the snapshot is renewed rarely. A version's file is written last, so a crash leaves the one before intact.
+Nothing read back is trusted: manifests are verified again, and chunks, blobs and blocks are hashed.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pulse_p2p.codec import pool
+from pulse_p2p.errors import HomeError, Malformed, NewerFormat, PeerError
+from pulse_p2p.limits import MAX_MANIFEST_BYTES
+from pulse_p2p.records import wire
+from pulse_p2p.records.blobs import Ref
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.weights import atomic
+from pulse_p2p.weights.export import SafetensorsWriter
+from pulse_p2p.weights.source import Source
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_MOST_PATCHES = 64  # each costs a pass over the weights at start-up
+_VERSION_FILE = re.compile(r"(\d+)\.version")
+_SNAPSHOT_FILE = re.compile(r"(\d+)\.safetensors")
+
+Chunks = Sequence[bytes | None]
+
+
+@dataclass(frozen=True)
+class _Head:
+    format: int
+    raw: bytes  # the announcement
+
+
+class Archive:
+    def __init__(self, folder: Path, swarm: bytes) -> None:
+        self._folder = folder
+        self._swarm = swarm
+        self._stored: set[Ref] = set()  # blobs that this run has written, and so knows to be sound
+        folder.mkdir(exist_ok=True)
+        for leftover in folder.glob(f"{atomic.TEMPORARY}*"):
+            leftover.unlink()
+
+    @property
+    def newest(self) -> int:
+        """The highest version that has a file, readable or not."""
+        return max(self._numbered(_VERSION_FILE), default=0)
+
+    def snapshot(self) -> tuple[int, Path] | None:
+        snapshots = self._numbered(_SNAPSHOT_FILE)
+        version = max(snapshots.keys() & self._numbered(_VERSION_FILE).keys(), default=0)
+        return (version, snapshots[version]) if version else None
+
+    def versions(self) -> Iterator[tuple[VersionInfo, Chunks]]:
+        """Each readable version in order, with the chunks that pass their hashes."""
+        info = None
+        for _, path in sorted(self._numbered(_VERSION_FILE).items()):
+            try:
+                info, chunks = self._read(path, info)
+            except NewerFormat as error:
+                raise HomeError(f"{path} cannot be read: {error}.") from None
+            except (PeerError, OSError) as error:
+                log.warning("Ignoring %s, which is damaged: %s", path, error)
+            else:
+                yield info, chunks
+
+    def save(self, info: VersionInfo, chunks: Chunks, weights: Source, *, by_patch: bool) -> None:
+        """Stores a whole version. `by_patch` says that its patch leads to it from the last one saved."""
+        manifest = info.manifest
+        for ref in manifest.refs:
+            if ref != manifest.table and ref not in self._stored:
+                atomic.write(self._blob(ref), info.blobs[ref.hash])
+        renew = not by_patch or self._snapshot_is_due(info)
+        snapshot = self._folder / f"{info.version}.safetensors"
+        if renew:
+            with atomic.replacing(snapshot) as file:
+                writer = SafetensorsWriter(file, info.layout, aliases=False)
+                pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, None)
+        else:
+            snapshot.unlink(missing_ok=True)  # a crash may have left one of other weights under this number
+        with atomic.replacing(self._folder / f"{info.version}.version") as file:
+            head = wire.pack(_Head(FORMAT, info.announcement.raw))
+            file.write(len(head).to_bytes(4, "little") + head + info.blobs[manifest.table.hash])
+            if None not in chunks:
+                file.writelines(chunk for chunk in chunks if chunk)
+        self._stored = set(manifest.refs)
+        if renew:
+            self._prune(info)
+
+    def _read(self, path: Path, other: VersionInfo | None) -> tuple[VersionInfo, Chunks]:
+        with path.open("rb") as file:
+            length = min(int.from_bytes(file.read(4), "little"), 2 * MAX_MANIFEST_BYTES)
+            announcement = Announcement.verify(
+                wire.unpack(_Head, file.read(length), format=FORMAT).raw, self._swarm
+            )
+            manifest, blobs = announcement.manifest, dict(other.blobs) if other else {}
+            for ref in manifest.refs:
+                if ref == manifest.table or ref.hash not in blobs:
+                    blobs[ref.hash] = (
+                        file.read(ref.size) if ref == manifest.table else self._blob(ref).read_bytes()
+                    )
+                    if Ref.of(blobs[ref.hash]) != ref:
+                        raise Malformed("its layout, table or files fail their hash")
+            chunks: list[bytes | None] = []
+            if manifest.patch:
+                for ref in map(manifest.patch.chunk, range(manifest.patch.count)):
+                    chunk = file.read(ref.size)
+                    chunks.append(chunk if Ref.of(chunk) == ref else None)
+        return VersionInfo.assemble(announcement, blobs, other), chunks
+
+    def _snapshot_is_due(self, info: VersionInfo) -> bool:
+        snapshot = self.snapshot()
+        if snapshot is None:
+            return True
+        since = [path for version, path in self._numbered(_VERSION_FILE).items() if version > snapshot[0]]
+        return (
+            len(since) >= _MOST_PATCHES
+            or sum(path.stat().st_size for path in since) > info.layout.nbytes // 2
+        )
+
+    def _prune(self, info: VersionInfo) -> None:
+        """Removes all that the new snapshot makes needless."""
+        for pattern in (_VERSION_FILE, _SNAPSHOT_FILE):
+            for version, path in self._numbered(pattern).items():
+                if version != info.version:
+                    path.unlink()
+        for path in set(self._folder.glob("*.blob")) - set(map(self._blob, info.manifest.refs)):
+            path.unlink()
+
+    def _blob(self, ref: Ref) -> Path:
+        return self._folder / f"{ref.hash.hex()}.blob"
+
+    def _numbered(self, pattern: re.Pattern[str]) -> dict[int, Path]:
+        return {
+            int(match[1]): path for path in self._folder.iterdir() if (match := pattern.fullmatch(path.name))
+        }

@@ -1,0 +1,155 @@
+"""The folder that holds all of a node's state. docs/formats.md lists its files."""
+
+import fcntl
+import os
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, BinaryIO, TypeVar
+
+import platformdirs
+
+from pulse_p2p.errors import HomeError, Malformed
+from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.records import blobs, wire
+from pulse_p2p.records.address import Contact
+from pulse_p2p.records.invite import SECRET_BYTES, Invite
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.weights import atomic
+
+FORMAT = 1
+_PRIVATE = 0o600
+_CHECKSUM_BYTES = 8
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Key:
+    format: int
+    seed: wire.Hash
+
+
+@dataclass(frozen=True)
+class Swarm:
+    format: int
+    invite: Invite
+    credentials: Credentials | None  # only in the trainer's home
+
+
+@dataclass(frozen=True)
+class Network:
+    """What is worth remembering from the last run. Losing it does no harm beyond a new port."""
+
+    format: int = FORMAT
+    port: int = 0
+    own: Contact | None = None
+    peers: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()
+
+
+def default_home(invite: Invite | None) -> Path:
+    """A folder for each swarm that is followed, and one for the trainer."""
+    return platformdirs.user_data_path("pulse-p2p") / (invite.swarm.hex()[:16] if invite else "trainer")
+
+
+class Home:
+    """Anyone may read it. Writing takes `lock`, which one process holds at a time."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self._lock: BinaryIO | None = None
+
+    def lock(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            file = (self.path / "lock").open("ab")
+        except OSError as error:
+            raise HomeError(
+                f"{self.path} cannot be a home folder ({error.strerror}). Choose another with --home."
+            ) from None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise HomeError(
+                f"{self.path} is in use by another node. Stop it, or give this one its own --home."
+            ) from None
+        self._lock = file
+        for leftover in self.path.glob(f"{atomic.TEMPORARY}*"):
+            if leftover.is_file():
+                leftover.unlink()
+
+    def unlock(self) -> None:
+        if self._lock:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)  # closing would not do, if a data loader has forked since
+            self._lock.close()
+            self._lock = None
+
+    def swarm(self) -> Swarm | None:
+        return self._read("swarm", Swarm)
+
+    def found(self, name: str) -> tuple[Invite, Credentials, SigningKey]:
+        """The swarm that this home publishes, created if there is none."""
+        swarm = self.swarm()
+        if swarm is None:
+            owner, trainer = SigningKey(self.key("owner")), SigningKey(self.key("trainer"))
+            credentials = Credentials.found(owner, trainer, name, secrets.token_bytes(16))
+            swarm = Swarm(
+                FORMAT, Invite(credentials.swarm, secrets.token_bytes(SECRET_BYTES), ()), credentials
+            )
+            self._write("swarm", swarm)
+        if swarm.credentials is None:
+            raise HomeError(
+                f"{self.path} is a volunteer's home, and cannot publish. Choose another with --home."
+            )
+        key = self._read("trainer.key", Key)
+        if (
+            key is None
+            or SigningKey(key.seed).public != swarm.credentials.verify(swarm.invite.swarm)[1].trainer
+        ):
+            raise HomeError(
+                f"{self.path} has lost its trainer.key. Restore it, or start anew in another --home."
+            )
+        return swarm.invite, swarm.credentials, SigningKey(key.seed)
+
+    def join(self, invite: Invite) -> None:
+        swarm = self.swarm()
+        if swarm and swarm.credentials:
+            raise HomeError(f"{self.path} is a trainer's home. Give this node its own --home.")
+        if swarm and swarm.invite.swarm != invite.swarm:
+            raise HomeError(f"{self.path} belongs to another swarm. Choose another with --home.")
+        if swarm is None or swarm.invite != invite:
+            self._write("swarm", Swarm(FORMAT, invite, None))
+
+    def key(self, name: str) -> bytes:
+        """An Ed25519 seed, made on first use."""
+        key = self._read(f"{name}.key", Key)
+        if key is None:
+            self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
+        return key.seed
+
+    def network(self) -> Network:
+        try:
+            return self._read("network", Network) or Network()
+        except HomeError:
+            return Network()
+
+    def remember(self, network: Network) -> None:
+        self._write("network", network)
+
+    def _read(self, name: str, kind: type[R]) -> R | None:
+        try:
+            data = (self.path / name).read_bytes()
+            body = data[:-_CHECKSUM_BYTES]
+            if blobs.hash_of(body)[:_CHECKSUM_BYTES] != data[-_CHECKSUM_BYTES:]:
+                raise Malformed("it is damaged; restore it, or choose another --home")
+            return wire.unpack(kind, body, format=FORMAT)
+        except FileNotFoundError:
+            return None
+        except (Malformed, OSError) as error:
+            raise HomeError(f"{self.path / name} cannot be read: {error}.") from None
+
+    def _write(self, name: str, record: object) -> None:
+        body = wire.pack(record)
+        atomic.write(self.path / name, body + blobs.hash_of(body)[:_CHECKSUM_BYTES], _PRIVATE)

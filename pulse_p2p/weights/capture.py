@@ -1,0 +1,56 @@
+"""The trainer's side of a version: what differs from the replica, taken while training waits."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pulse_p2p.codec import pool
+from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.records.layout import Block, Layout
+from pulse_p2p.weights.replica import Replica
+from pulse_p2p.weights.source import Source
+
+
+@dataclass(frozen=True)
+class Capture:
+    """New weights as changes to a replica. It is a source of them for as long as the replica stays as it is.
+
+    Keeping changes rather than a copy means that a publisher holds one model, not two.
+    """
+
+    layout: Layout
+    replica: Replica
+    changes: dict[bytes, Change]  # by block key
+    fresh: frozenset[bytes]  # blocks that the replica does not hold
+
+    @classmethod
+    def take(cls, source: Source, replica: Replica, version: int) -> "Capture":
+        """Reads all of `source`, and keeps no reference to it. The replica is at `version`."""
+        layout = replica.layout if source.layout == replica.layout else source.layout
+        fresh = frozenset(block.key for block in layout.blocks if replica.versions.get(block.key) != version)
+
+        def changes_of(block: Block) -> tuple[bytes, Change]:
+            new = source.read(block)
+            if block.key in fresh:
+                return block.key, Change(None, new.copy())
+            return block.key, compare(replica.read(block), new).compact(new)
+
+        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, None)), fresh)
+
+    def base(self, block: Block) -> np.ndarray | None:
+        return None if block.key in self.fresh else self.replica.read(block)
+
+    def read(self, block: Block) -> np.ndarray:
+        change = self.changes[block.key]
+        if change.positions is None:
+            return change.values
+        bits = self.replica.read(block).copy()
+        change.write(bits)
+        return bits
+
+    def commit(self, version: int) -> None:
+        """Moves the replica to the new weights, freeing the changes as it goes."""
+        self.replica.reshape(self.layout)
+        for block in self.layout.blocks:
+            with self.replica.writing(block, version) as bits:
+                self.changes.pop(block.key).write(bits)

@@ -1,0 +1,73 @@
+"""Finds the config and tokenizer that belong to a model in memory."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pulse_p2p.errors import BadCheckpoint, InputError
+from pulse_p2p.records.layout import DTYPES, Layout
+from pulse_p2p.weights.checkpoint import locate, read_files
+from pulse_p2p.weights.tensors import Weights, unwrap
+
+
+def files_from(given: Any) -> dict[str, bytes]:
+    """From a folder, a hub id, or anything with `save_pretrained`, such as a tokenizer."""
+    if isinstance(given, str | os.PathLike):
+        folder = locate(given, patterns=())
+        if not folder.is_dir() or not (files := read_files(folder)):
+            raise BadCheckpoint(f"{folder} is not a folder with a config or a tokenizer in it.")
+        return files
+    if not hasattr(given, "save_pretrained"):
+        raise InputError(f"files must be a folder, a hub id or a tokenizer, not {type(given).__name__}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        given.save_pretrained(scratch)
+        return read_files(Path(scratch))
+
+
+def files_of(weights: Weights) -> dict[str, bytes]:
+    """A transformers model's own config, and the tokenizer where it was loaded from. Downloads nothing."""
+    model = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
+    config = getattr(model, "config", None)
+    if not hasattr(config, "to_json_string") or config is None:
+        return {}
+    files = _files_near(getattr(config, "name_or_path", ""))
+    settings = json.loads(config.to_json_string())
+    settings["architectures"] = settings.get("architectures") or [type(model).__name__]
+    files["config.json"] = json.dumps(settings, indent=2).encode()
+    if generation := getattr(model, "generation_config", None):
+        files["generation_config.json"] = generation.to_json_string().encode()
+    return files
+
+
+def with_dtype(files: dict[str, bytes], layout: Layout) -> dict[str, bytes]:
+    """Makes the config name the dtype that was published, or a cold load would cast back to the trainer's."""
+    floats = [spec for spec in layout.tensors if spec.dtype in ("F16", "BF16", "F32", "F64")]
+    try:
+        settings = json.loads(files["config.json"])
+    except (KeyError, ValueError):
+        return files
+    if not floats or not isinstance(settings, dict):
+        return files
+    name = DTYPES[max(floats, key=lambda spec: spec.count).dtype][1]
+    stated = {key: name for key in ("dtype", "torch_dtype") if key in settings} or {"dtype": name}
+    if all(settings.get(key) == name for key in stated):
+        return files
+    return files | {"config.json": json.dumps(settings | stated, indent=2).encode()}
+
+
+def _files_near(origin: str) -> dict[str, bytes]:
+    if not origin:
+        return {}
+    if Path(origin).is_dir():
+        return read_files(Path(origin))
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(origin, "config.json")
+    except ValueError:  # not a hub id
+        return {}
+    return read_files(Path(cached).parent) if isinstance(cached, str) else {}

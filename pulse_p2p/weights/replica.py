@@ -1,0 +1,72 @@
+"""A node's exact copy of the weights, in host memory, with a version for each block."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.errors import MachineError
+from pulse_p2p.records.blobs import hash_of
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.text import size
+
+UNKNOWN = 0  # the version of a block that holds bits which nobody has vouched for
+
+
+def block_hash(bits: np.ndarray) -> bytes:
+    return hash_of(bits.data.cast("B"))
+
+
+class Replica:
+    """One writer changes it, on as many threads as it likes. `copy` is safe from any other thread."""
+
+    def __init__(self) -> None:
+        self.layout = Layout.of((), {})
+        self.versions: dict[bytes, int] = {}  # by block key; a block that holds nothing is absent
+        self._arrays: dict[TensorSpec, np.ndarray] = {}
+        self._lock = threading.Lock()
+
+    def reshape(self, layout: Layout) -> None:
+        """Takes on a layout, keeping the tensors that both have."""
+        if layout is self.layout:
+            return
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        if layout.nbytes > memory:
+            raise MachineError(
+                f"The model takes {size(layout.nbytes)}, and this machine has {size(memory)} of memory."
+            )
+        with self._lock:
+            self._arrays = {spec: self._arrays[spec] for spec in layout.tensors if spec in self._arrays}
+            for spec in layout.tensors:
+                if spec not in self._arrays:
+                    self._arrays[spec] = np.zeros(spec.count, bits_dtype(spec.width))
+            self.versions = {key: version for key, version in self.versions.items() if key in layout.index}
+            self.layout = layout
+
+    def tensor(self, spec: TensorSpec) -> np.ndarray:
+        return self._arrays[spec]
+
+    def read(self, block: Block) -> np.ndarray:
+        return self._arrays[self.layout.specs[block.tensor.name]][block.start : block.stop]
+
+    @contextmanager
+    def writing(self, block: Block, version: int) -> Iterator[np.ndarray]:
+        """The block counts as absent until the write has ended well, and then as being at `version`."""
+        self.forget(block)
+        yield self.read(block)
+        self.versions[block.key] = version
+
+    def forget(self, block: Block) -> None:
+        with self._lock:
+            self.versions.pop(block.key, None)
+
+    def copy(self, key: bytes) -> tuple[int, np.ndarray] | None:
+        """A block's version and bits, if it has a version."""
+        with self._lock:
+            version = self.versions.get(key, UNKNOWN)
+            if version == UNKNOWN:
+                return None
+            return version, self.read(self.layout.blocks[self.layout.index[key]]).copy()

@@ -1,0 +1,84 @@
+"""The ways in which a replica's blocks change version."""
+
+import numpy as np
+
+from pulse_p2p.codec import planes, pool, segment
+from pulse_p2p.codec.change import Change, bits_dtype
+from pulse_p2p.codec.chunks import Segments
+from pulse_p2p.errors import Malformed, Untrusted, WrongBase
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.weights.replica import Replica, block_hash
+from pulse_p2p.weights.source import Source, base_of
+
+
+def load(replica: Replica, source: Source, version: int) -> None:
+    """Fills each empty block from `source`, if it has one of the same name, dtype and shape."""
+
+    def fill(block: Block) -> None:
+        if block.key not in replica.versions and (bits := base_of(source, block)) is not None:
+            with replica.writing(block, version) as target:
+                target[:] = bits
+
+    pool.run(fill, replica.layout.blocks, None)
+
+
+def advance(
+    replica: Replica, info: VersionInfo, segments: Segments, *, keep_changes: bool = False
+) -> list[tuple[Block, Change]]:
+    """Patches the blocks that are one version behind. One that fails its checksum is left missing."""
+    replica.reshape(info.layout)
+
+    def patch(block: Block) -> tuple[Block, Change] | None:
+        held, coded = replica.versions.get(block.key), segments.get(block)
+        # A segment holds differences, so it must meet its block at the right version, and only once.
+        if (
+            coded is None
+            or (held or 0) >= info.version
+            or (segment.needs_base(coded) and held != info.version - 1)
+        ):
+            return None
+        try:
+            with replica.writing(block, info.version) as bits:
+                change = segment.apply(bits, coded, block.tensor.dtype)
+        except (WrongBase, Malformed):
+            return None
+        return (block, change) if keep_changes else None
+
+    return [entry for entry in pool.run(patch, info.layout.blocks, None) if entry]
+
+
+def rebase(replica: Replica, info: VersionInfo, *, keep_ahead: bool) -> None:
+    """Hashes the blocks: those that match the version's table are at that version, and the rest missing."""
+    replica.reshape(info.layout)
+
+    def check(place: int) -> None:
+        block = info.layout.blocks[place]
+        held = replica.versions.get(block.key)
+        if held is None or (keep_ahead and held > info.version):
+            return
+        if block_hash(replica.read(block)) == info.table.hash(place):
+            replica.versions[block.key] = info.version
+        elif held >= info.version:
+            replica.forget(block)
+        # An older block stays as it is: it is still of use to others, and to a rebase back.
+
+    pool.run(check, range(len(info.layout.blocks)), None)
+
+
+def unpack_block(block: Block, packed: bytes, info: VersionInfo) -> np.ndarray:
+    """A block from a peer, checked against the table of the version that it is said to be at."""
+    bits = planes.unpack(memoryview(packed), block.count, bits_dtype(block.tensor.width))
+    if not is_block_of(info, block, bits):
+        raise Untrusted("a block fails its hash")
+    return bits
+
+
+def is_block_of(info: VersionInfo, block: Block, bits: np.ndarray) -> bool:
+    return block_hash(bits) == info.table.hash(info.layout.index[block.key])
+
+
+def measure_digest(replica: Replica) -> bytes:
+    """The digest of the bits that are really there."""
+    hashes = pool.run(lambda block: block_hash(replica.read(block)), replica.layout.blocks, None)
+    return replica.layout.digest(b"".join(hashes))
