@@ -50,3 +50,4 @@ MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
 MAX_CHOICES = 128  # completions in one request; each has its own attention cache
+MAX_WAITING_GENERATIONS = 256  # they run one at a time, so more would only time out

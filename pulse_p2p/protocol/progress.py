@@ -8,7 +8,7 @@ from pulse_p2p.protocol.core import Core
 
 @dataclass(frozen=True)
 class Progress:
-    state: str  # waiting, joining, resyncing, patching or synced
+    state: str  # waiting (for a neighbour or a version), joining, resyncing, patching or synced
     version: int  # the one that it is working towards
     done: int = 0  # bytes; 0 of 0 when no transfer is under way
     total: int = 0
@@ -27,4 +27,7 @@ def progress(core: Core) -> Progress:
     if patch := core.library.patches.get(planner.current + 1):
         done = min(patch.have.bit_count() * patch.info.chunk_size, patch.info.size)
         return Progress("patching", planner.current + 1, done, patch.info.size)
-    return Progress("synced" if planner.synced == head or core.is_trainer else "patching", head)
+    theirs = max((neighbour.version for neighbour in core.neighbours.values()), default=0)
+    if core.is_trainer or planner.synced >= max(head, theirs):
+        return Progress("synced" if theirs or core.is_trainer else "waiting", head)
+    return Progress("patching", head)

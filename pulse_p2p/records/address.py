@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -45,10 +46,6 @@ class Endpoint:
         return cls("127.0.0.1" if host == "localhost" else host, int(match[3]))
 
     @property
-    def is_ip(self) -> bool:
-        return _ip(self.host) is not None
-
-    @property
     def is_loopback(self) -> bool:
         return (ip := _ip(self.host)) is not None and ip.is_loopback
 
@@ -85,6 +82,14 @@ class Contact:
     @property
     def addresses(self) -> list[str]:
         return [f"{endpoint.multiaddr}/p2p/{self.id}" for endpoint in self.endpoints]
+
+
+def parse_listen(text: str | None) -> Endpoint:
+    return Endpoint.parse("0" if text is None else str(text), default_host="0.0.0.0")
+
+
+def parse_peers(addresses: Iterable[str] | str) -> list[Contact]:
+    return [Contact.parse(text) for text in ([addresses] if isinstance(addresses, str) else addresses)]
 
 
 def merge(*contacts: Contact) -> tuple[Contact, ...]:

@@ -16,10 +16,11 @@ from pulse_p2p.protocol.core import Core, Traffic
 from pulse_p2p.protocol.progress import Progress, progress
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records import peers as roles
+from pulse_p2p.records.address import parse_listen, parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import Commit, Keeper, read_block
-from pulse_p2p.roles.node import Node, node_name, parse_listen, parse_peers
+from pulse_p2p.roles.node import Node, node_name
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.restore import restore

@@ -6,7 +6,7 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -29,14 +29,6 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REMEMBER_SECONDS = 5.0
-
-
-def parse_listen(text: str | None) -> Endpoint:
-    return Endpoint.parse("0" if text is None else str(text), default_host="0.0.0.0")
-
-
-def parse_peers(addresses: Iterable[str] | str) -> list[Contact]:
-    return [Contact.parse(text) for text in ([addresses] if isinstance(addresses, str) else addresses)]
 
 
 def node_name(name: str | None) -> str:

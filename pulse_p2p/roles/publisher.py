@@ -18,13 +18,14 @@ from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import Holdings, Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.tuning import Tuning
+from pulse_p2p.records.address import parse_listen, parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.roles.author import Author
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import read_block
-from pulse_p2p.roles.node import Node, node_name, parse_listen, parse_peers
+from pulse_p2p.roles.node import Node, node_name
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.restore import restore

@@ -22,7 +22,7 @@ INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-_PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
+PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -130,7 +130,7 @@ def _shards(path: Path) -> tuple[list[Path], set[str]]:
         raise BadCheckpoint(f"{path} has several .safetensors files and no index. Name one of them.")
     if found:
         return [path / found[0]], set()
-    if pickles := [name for name in names if _PICKLE_WEIGHTS.fullmatch(name)]:
+    if pickles := [name for name in names if PICKLE_WEIGHTS.fullmatch(name)]:
         raise _pickle(path / pickles[0])
     raise IncompleteCheckpoint(f"{path} has no .safetensors file.")
 

@@ -1,0 +1,3 @@
+from pulse_p2p.cli.main import main
+
+main()

@@ -1,0 +1,65 @@
+"""`pulse demo`."""
+
+import json as json_module
+from typing import Annotated
+
+from pulse_p2p.cli.options import Config, Json, option
+from pulse_p2p.cli.output import start_logging
+from pulse_p2p.roles.events import Event, event
+from pulse_p2p.text import plain, size
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_ROW = "{:>3} {:>6} {:>7} {:>8} {:>7} {:>8} {:>8} {:>8}  {}"
+_HEADINGS = (
+    ("", "", "", "", "of full", "to reach", "from", "from", ""),
+    ("ver", "reward", "changed", "patch", "size", "everyone", "trainer", "peers", "digests"),
+)
+
+
+def demo(
+    model: Annotated[str, option("--model", "CHECKPOINT", f"A chat model. By default, {MODEL}.")] = MODEL,
+    steps: Annotated[int, option("--steps", "N", "GRPO steps to take. By default, 6.", min=4)] = 6,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Run a whole swarm on this machine, with real training."""
+    start_logging()
+
+    def report(happened: Event) -> None:
+        print(json_module.dumps(happened) if json else _line(happened), flush=True)
+
+    if json:
+        report(event("ready"))
+
+    from pulse_p2p.demo.run import run
+
+    run(model, steps, report)
+
+
+def _line(happened: Event) -> str:
+    match happened:
+        case {"event": "spread", "version": 1}:
+            return "\n".join(["", *(_ROW.format(*heading).rstrip() for heading in _HEADINGS), _row(happened)])
+        case {"event": "spread"}:
+            return _row(happened)
+        case {"event": "caught_up", "name": name, "version": version, "via": via}:
+            return f"{name} caught up to version {version} via {via}: {size(happened['bytes'])} fetched, digest matches."
+        case {"event": "answered", "name": name, "version": version}:
+            return f"\nAsked {name}, on version {version}: {happened['question']}\n  {plain(happened['answer'])}\n"
+    return plain(happened["text"])
+
+
+def _row(spread: Event) -> str:
+    patch, full = spread["patch_bytes"], spread["full_bytes"]
+    return _ROW.format(
+        spread["version"],
+        "-" if spread["reward"] is None else f"{spread['reward']:.2f}",
+        f"{spread['changed']:.2%}" if patch else "-",
+        size(patch) if patch else "-",
+        f"{patch / full:.2%}" if patch else size(full),
+        f"{spread['seconds']:.2f} s",
+        size(spread["bytes_from_trainer"]),
+        size(spread["bytes_from_peers"]),
+        f"{spread['matching']} match",
+    )

@@ -1,0 +1,96 @@
+"""`pulse diff` and `pulse apply`. Neither uses the network, except to download a hub id."""
+
+import json as json_module
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pulse_p2p.cli.options import Json, Threads
+from pulse_p2p.cli.output import Meter
+from pulse_p2p.errors import InputError
+from pulse_p2p.text import plain, size
+
+
+def diff(
+    old: Annotated[
+        str, typer.Argument(metavar="OLD", help="A .safetensors file, a model folder or a hub id.")
+    ],
+    new: Annotated[str, typer.Argument(metavar="NEW", help="The same, some steps later.")],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="PATCH", help="Write the patch.")
+    ] = None,
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Show how much two checkpoints differ, and the size of the patch between them."""
+    from pulse_p2p.weights import atomic
+    from pulse_p2p.weights.checkpoint import Checkpoint
+    from pulse_p2p.weights.patching import write_patch
+
+    if output:
+        _check_output(output)
+    with Checkpoint(old) as before, Checkpoint(new) as after, Meter() as meter:
+        with atomic.replacing(output) if output else nullcontext() as out:
+            summary = write_patch(
+                before,
+                after,
+                out,
+                threads=threads,
+                old_files=before.files,
+                new_files=after.files,
+                on_progress=partial(meter.show, "Comparing"),
+            )
+    if json:
+        print(json_module.dumps(asdict(summary)))
+        return
+    share, ratio = (
+        summary.changed / max(summary.elements, 1),
+        summary.patch_bytes / max(summary.full_bytes, 1),
+    )
+    print(f"Changed: {summary.changed:,} of {summary.elements:,} values ({share:.3%})")
+    print(
+        f"Patch:   {size(summary.patch_bytes)}, which is {ratio:.3%} of the full {size(summary.full_bytes)}"
+    )
+    if output:
+        print(f"Wrote {plain(output)}")
+
+
+def apply(
+    base: Annotated[str, typer.Argument(metavar="BASE", help="The checkpoint that the patch was made from.")],
+    patch: Annotated[Path, typer.Argument(metavar="PATCH", help="What `pulse diff -o` wrote.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    threads: Threads = None,
+    json: Json = False,
+) -> None:
+    """Rebuild the new checkpoint from the old one and a patch."""
+    from pulse_p2p.weights.checkpoint import Checkpoint
+    from pulse_p2p.weights.patching import rebuild
+
+    with patch.open("rb") as source, Checkpoint(base) as before, Meter() as meter:
+        layout = rebuild(before, source, output, threads=threads, on_progress=partial(meter.show, "Applying"))
+    if json:
+        print(
+            json_module.dumps(
+                {"path": str(output), "tensors": len(layout.specs), "full_bytes": layout.nbytes}
+            )
+        )
+    else:
+        print(f"Wrote {plain(output)}: {len(layout.specs):,} tensors, {size(layout.nbytes)}")
+
+
+def _check_output(path: Path) -> None:
+    """Only an earlier patch may be replaced, so that a slip of the hand cannot cost a checkpoint."""
+    from pulse_p2p.codec.patchfile import MAGIC
+
+    if not path.parent.is_dir():
+        raise InputError(f"The folder {path.parent} does not exist. Create it first.")
+    if path.is_file():
+        with path.open("rb") as file:
+            if file.read(len(MAGIC)) in (MAGIC, b""):
+                return
+    if path.exists():
+        raise InputError(f"{path} exists and is not a patch, so it is left alone. Choose another name.")

@@ -1,0 +1,1 @@
+"""`pulse demo`: a whole swarm on one machine, with real training."""

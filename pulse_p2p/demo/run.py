@@ -1,0 +1,140 @@
+"""The demo's script: train, publish, kill a volunteer, add another, and ask one a question."""
+
+import json
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from pulse_p2p.demo.grpo import Grpo
+from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.errors import InputError, PulseError
+from pulse_p2p.roles.events import Event, event
+from pulse_p2p.roles.publisher import Publisher
+
+LEARNING_RATE = 3e-6
+QUESTION = "What is the capital of France?"
+
+_LOOPBACK = "127.0.0.1:0"
+
+
+def run(model: str, steps: int, report: Callable[[Event], None]) -> None:
+    """Raises if any volunteer's weights ever differ from the trainer's."""
+    started = time.monotonic()
+    with ExitStack() as stack:
+        report(
+            event(
+                "note", text=f"Loading {model}: fp32 master, bf16 published, learning rate {LEARNING_RATE:g}."
+            )
+        )
+        trainer = Grpo(model, LEARNING_RATE)
+        if not trainer.tokenizer.chat_template:
+            raise InputError(
+                f"{model} has no chat template, which the demo's question needs. Use a chat model."
+            )
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pulse-demo-")))
+        swarm = stack.enter_context(_Swarm(folder, report))
+        report(
+            event("note", text="Starting three volunteers, each a process with its own daemon, on loopback.")
+        )
+        swarm.start("A", "B", "C")
+        swarm.publish(trainer, 0, None)
+        for step in range(1, steps + 1):
+            if step == steps // 2:
+                swarm.volunteers.pop("C").stop(kill=True)
+                report(event("note", text="Killed volunteer C with SIGKILL."))
+            if step == steps // 2 + 2:
+                report(event("note", text="Restarting C from its home folder, and adding volunteer D."))
+                swarm.catch_up("C", "D")
+            swarm.publish(trainer, step, trainer.step())
+        swarm.ask("D")
+    report(event("note", text=f"Done in {time.monotonic() - started:.0f} s. Every digest matched."))
+
+
+class _Swarm(ExitStack):
+    def __init__(self, folder: Path, report: Callable[[Event], None]) -> None:
+        super().__init__()
+        self.volunteers: dict[str, NodeProcess] = {}
+        self._folder, self._report = folder, report
+        self._published: list[Event] = []
+        self._publisher = self.enter_context(
+            Publisher(
+                folder / "trainer", _LOOPBACK, torch.bfloat16, name="demo", on_event=self._published.append
+            )
+        )
+        self.callback(self._stop_all)
+
+    def start(self, *names: str) -> None:
+        for name in names:
+            arguments = ["serve", "--home", str(self._folder / name), "--listen", _LOOPBACK, "--name", name]
+            # With --verify, the digest that a volunteer reports is hashed from its own memory.
+            arguments += ["--api", "0", "--verify"]
+            environment = {"PULSE_INVITE": self._publisher.invite}
+            self.volunteers[name] = NodeProcess(f"Volunteer {name}", arguments, environment)
+        for name in names:
+            self.volunteers[name].wait("ready")
+
+    def publish(self, trainer: Grpo, step: int, reward: float | None) -> None:
+        version = self._publisher.publish(trainer.model, step).result()
+        published = self._published[-1]
+        synced = [self._synced(name, version) for name in self.volunteers]
+        self._report(
+            event(
+                "spread",
+                **{
+                    key: published[key]
+                    for key in ("version", "step", "digest", "changed", "patch_bytes", "full_bytes")
+                },
+                reward=reward,
+                seconds=max(each["time"] for each in synced) - published["time"],
+                bytes_from_trainer=sum(each["bytes_from_trainer"] for each in synced),
+                bytes_from_peers=sum(each["bytes_from_peers"] for each in synced),
+                matching=len(synced),
+            )
+        )
+        for volunteer in self.volunteers.values():
+            volunteer.wait("serving", version)
+
+    def catch_up(self, *names: str) -> None:
+        self.start(*names)
+        for name in names:
+            last = self._synced(name, self._publisher.version)
+            self.volunteers[name].wait("serving", last["version"])
+            fetched = sum(
+                e.get("bytes_from_trainer", 0) + e.get("bytes_from_peers", 0)
+                for e in self.volunteers[name].events
+            )
+            self._report(
+                event("caught_up", name=name, version=last["version"], via=last["via"], bytes=fetched)
+            )
+
+    def ask(self, name: str) -> None:
+        body = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 16}
+        request = urllib.request.Request(
+            self.volunteers[name].wait("ready")["api"] + "/v1/chat/completions",
+            json.dumps(body | {"min_version": self._publisher.version}).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+            request, timeout=300
+        ) as response:
+            reply = json.load(response)
+        answer = reply["choices"][0]["message"]["content"]
+        self._report(
+            event("answered", name=name, version=reply["policy_version"], question=QUESTION, answer=answer)
+        )
+
+    def _synced(self, name: str, version: int) -> Event:
+        synced = self.volunteers[name].wait("synced", version)
+        if synced["digest"] != self._published[-1]["digest"]:
+            raise PulseError(f"Volunteer {name} holds other weights than the trainer at version {version}.")
+        return synced
+
+    def _stop_all(self) -> None:
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(NodeProcess.stop, self.volunteers.values()))
