@@ -14,7 +14,7 @@ def on(device: torch.device) -> AbstractContextManager[object]:
 
 
 def use_kernel(device: torch.device, asked: bool | None, trial: Callable[[torch.device], bool]) -> bool:
-    """What the caller asked for, or else true on a GPU where a small `trial` of the kernel comes out right."""
+    """As asked, or else true on a GPU where a small `trial` of the kernel comes out right."""
     if asked is not None:
         return asked
     return device.type == "cuda" and passes(device, trial)

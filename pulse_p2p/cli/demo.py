@@ -44,9 +44,11 @@ def _line(happened: Event) -> str:
         case {"event": "spread"}:
             return _row(happened)
         case {"event": "caught_up", "name": name, "version": version, "via": via}:
-            return f"{name} caught up to version {version} via {via}: {size(happened['bytes'])} fetched, digest matches."
+            fetched = size(happened["bytes"])
+            return f"{name} caught up to version {version} via {via}: {fetched} fetched, digest matches."
         case {"event": "answered", "name": name, "version": version}:
-            return f"\nAsked {name}, on version {version}: {happened['question']}\n  {plain(happened['answer'])}\n"
+            question, answer = happened["question"], plain(happened["answer"])
+            return f"\nAsked {name}, on version {version}: {question}\n  {answer}\n"
     return plain(happened["text"])
 
 

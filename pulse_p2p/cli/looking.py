@@ -80,7 +80,8 @@ def _as_table(overview: "Overview") -> str:
     if overview.head:
         manifest = overview.head.manifest
         step = "" if manifest.step is None else f", step {manifest.step}"
-        title = f"Version {manifest.version}{step}, {size(manifest.model_bytes)}, digest {manifest.digest.hex()[:12]}"
+        digest = manifest.digest.hex()[:12]
+        title = f"Version {manifest.version}{step}, {size(manifest.model_bytes)}, digest {digest}"
     rows = [("NAME", "ROLE", "VERSION", "STATE", "ID")] + [
         (
             plain(p.name, 28),

@@ -4,7 +4,7 @@ import enum
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -137,7 +137,7 @@ def join(
     ) as follower:
         events(event("ready", addresses=follower.addresses))
         # An interruption is how a plain `join` ends, but a failure of one that had a goal.
-        with suppress() if until or export else suppress(KeyboardInterrupt), Meter() as meter:
+        with nullcontext() if until or export else suppress(KeyboardInterrupt), Meter() as meter:
             for progress in _watch(follower, meter):
                 if follower.version >= until if until else export and progress.state == "synced":
                     break

@@ -33,17 +33,21 @@ def diff(
 
     if output:
         _check_output(output)
-    with Checkpoint(old) as before, Checkpoint(new) as after, Meter() as meter:
-        with atomic.replacing(output) if output else nullcontext() as out:
-            summary = write_patch(
-                before,
-                after,
-                out,
-                threads=threads,
-                old_files=before.files,
-                new_files=after.files,
-                on_progress=partial(meter.show, "Comparing"),
-            )
+    with (
+        Checkpoint(old) as before,
+        Checkpoint(new) as after,
+        Meter() as meter,
+        atomic.replacing(output) if output else nullcontext() as out,
+    ):
+        summary = write_patch(
+            before,
+            after,
+            out,
+            threads=threads,
+            old_files=before.files,
+            new_files=after.files,
+            on_progress=partial(meter.show, "Comparing"),
+        )
     if json:
         print(json_module.dumps(asdict(summary)))
         return

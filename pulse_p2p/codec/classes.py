@@ -69,8 +69,8 @@ def _encode(
         classes[index] = min(max((bits >> shift & mask) - base, 0), 15) >> 1
         unsorted[index] = _ordinal(np.int64(values[index]), sign) - _ordinal(bits, sign)
     ends = np.zeros(CLASSES + 1, np.int64)
-    for cls in classes:
-        ends[cls + 1] += 1
+    for index in range(count):
+        ends[classes[index] + 1] += 1
     for cls in range(CLASSES):
         ends[cls + 1] += ends[cls]
     places, steps = np.empty(count, np.int32), np.empty(count, np.int64)
@@ -81,7 +81,7 @@ def _encode(
 
     # A change takes under 128 bits: at most 24 for its gap on average, 5 for its sign and mark, 69 its size.
     words = np.zeros(2 * count + 4 * CLASSES, np.int64)
-    position = start = np.int64(0)
+    position, start = 0, 0
     for cls in range(CLASSES):
         stop = ends[cls]
         to_ranks(planes, before, cls, places[start:stop])
@@ -102,7 +102,7 @@ def _decode(
     """Positions with their new and old bits; none if the stream is not valid."""
     invalid = np.empty(0, np.int32), np.empty(0, old.dtype), np.empty(0, old.dtype)
     planes, before, sizes = build_index(old, shift, mask, base)
-    position, count, ranks = np.int64(0), 0, []
+    position, count, ranks = 0, 0, []
     for cls in range(CLASSES):
         members, position = get_subset(words, position, end, sizes[cls])
         if position < 0:

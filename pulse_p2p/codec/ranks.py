@@ -105,8 +105,8 @@ def to_positions(
         out[index] = tile
     # A second loop without branches, so that the CPU overlaps the cache misses of many changes.
     for index in range(len(ranks)):
-        tile = np.int64(out[index])
-        rank = np.int64(ranks[index] - counts[at(tile)])
+        tile = out[index]
+        rank = ranks[index] - counts[at(tile)]
         word = skipped = seen = 0
         for earlier in range(3):
             seen += popcount(_members(planes, tile * 12 + earlier, cls))

@@ -51,7 +51,7 @@ def apply(block: np.ndarray, segment: bytes, dtype: str) -> Change:
 
 
 def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Change]:
-    """The change and its undoing. Writes nothing, and stays in bounds whatever the bytes and the block are."""
+    """The change and its undoing. Writes nothing, and stays in bounds on any bytes and any block."""
     if len(segment) < _HEAD.size:
         raise Malformed("a segment is cut short")
     mode, body = segment[0], memoryview(segment)[_HEAD.size :]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 
+from pulse_p2p.engines.hf_decoder import Decoder
 from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.text import plain
 from pulse_p2p.weights.checkpoint import locate
@@ -16,7 +17,7 @@ _ANSWER_TOKENS = 6
 
 
 class Grpo:
-    """fp32 master weights and AdamW. Each step is on policy, so GRPO's ratio is 1 and its clipping is idle."""
+    """fp32 master weights and AdamW. Each step is on policy, so GRPO's ratio is 1 and needs no clip."""
 
     def __init__(
         self, model: str, learning_rate: float, *, prompts: int = 1, group: int = 8, seed: int = 0
@@ -61,11 +62,9 @@ class Grpo:
 
     @torch.no_grad()
     def _sample(self, prompt: list[int]) -> torch.Tensor:
-        inputs, cache, drawn = torch.tensor([prompt] * self._group), None, []
+        inputs, decoder, drawn = torch.tensor([prompt] * self._group), Decoder(self.model), []
         for _ in range(_ANSWER_TOKENS):
-            output = self.model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            inputs = torch.multinomial(output.logits[:, -1].softmax(-1), 1, generator=self._generator)
-            cache = output.past_key_values
+            inputs = torch.multinomial(decoder.next_logits(inputs).softmax(-1), 1, generator=self._generator)
             drawn.append(inputs)
         return torch.cat(drawn, dim=1)
 

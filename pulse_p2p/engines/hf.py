@@ -2,13 +2,13 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 import jinja2
 import torch
 
 from pulse_p2p.engines import hf_loading
 from pulse_p2p.engines.base import Chat, Prompt, Request, Started, Supply, Token
+from pulse_p2p.engines.hf_decoder import Decoder
 from pulse_p2p.engines.sampling import Transcript, sample
 from pulse_p2p.errors import EngineError, InputError, LayoutChanged
 from pulse_p2p.records.version import VersionInfo
@@ -139,10 +139,9 @@ def _complete(
     context = [] if isinstance(request.prompts[place], Chat) else ids[-_CONTEXT_TOKENS:]
     live = {row: Transcript(decode, context, request.stop) for row in range(request.n)}
     inputs = torch.tensor([ids] * request.n, device=generator.device)
-    cache: Any = None  # it lasts for one prompt, so it never crosses versions
+    decoder = Decoder(loaded.model)
     for step in range(1, budget + 1):
-        output = loaded.model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        tokens, logprobs = sample(output.logits[:, -1], request, generator)
+        tokens, logprobs = sample(decoder.next_logits(inputs), request, generator)
         top = logprobs.topk(min(request.top_logprobs, logprobs.shape[-1]))
         for row, transcript in list(live.items()):
             token = int(tokens[row])
@@ -157,4 +156,4 @@ def _complete(
                 del live[row]
         if not live:
             return
-        inputs, cache = tokens[:, None], output.past_key_values
+        inputs = tokens[:, None]

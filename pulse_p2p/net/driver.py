@@ -105,7 +105,7 @@ class Driver:
         self.wake()
 
     def disconnected(self, peer: str) -> None:
-        self.core.disconnected(peer)
+        self.core.disconnected(peer, self.now())
         self.wake()
 
     def received(self, peer: str, message: Message) -> None:

@@ -44,7 +44,7 @@ def load() -> SimpleNamespace:
 
 
 class PendingCalls(dict[Any, asyncio.Future[Any]]):
-    """Hides calls that were cancelled. hivemind's reader dies when it sets their result, and all later calls hang."""
+    """Hides cancelled calls. hivemind's reader dies on setting their result, and all later calls hang."""
 
     def __contains__(self, call: object) -> bool:
         return super().__contains__(call) and not self[call].done()

@@ -53,7 +53,7 @@ class Presence:
         self._meetings += 1
 
     async def _rounds(self, seconds: float, early: Callable[[], bool] = lambda: False) -> AsyncIterator[None]:
-        """A round every so often, and sooner after a new peer was met, since the DHT may then look different."""
+        """A round every so often, and sooner after meeting a peer: the DHT may then look different."""
         while True:
             meetings = self._meetings
             yield

@@ -82,8 +82,10 @@ class Core:
         self.neighbours[peer] = Neighbour(peer, is_trainer, now)
         self._out.append(Send(peer, self.planner.status))
 
-    def disconnected(self, peer: str) -> None:
-        self.neighbours.pop(peer, None)
+    def disconnected(self, peer: str, now: float) -> None:
+        if neighbour := self.neighbours.pop(peer, None):
+            for download in neighbour.downloads.open.values():
+                self.planner.progressed(download.item, now)  # the others get their full time to supply it
         self._out = [
             command for command in self._out if not (isinstance(command, Send) and command.peer == peer)
         ]
@@ -94,7 +96,7 @@ class Core:
             try:
                 self._handle(neighbour, message, now)
             except PeerError as error:
-                self._drop(peer, str(error), dishonest=True)
+                self._drop(peer, str(error), now, dishonest=True)
 
     def finished(self, result: Result, now: float) -> None:
         if isinstance(result, BlockRead):
@@ -107,13 +109,13 @@ class Core:
         else:
             self.planner.installed(result, now)
             if not result.honest:
-                self._drop(result.peer, "it sent a block that fails its hash", dishonest=True)
+                self._drop(result.peer, "it sent a block that fails its hash", now, dishonest=True)
 
     def poll(self, now: float) -> list[Command]:
         for neighbour in list(self.neighbours.values()):
             waiting = neighbour.downloads.waiting_since if neighbour.downloads.open else now
             if now - min(neighbour.heard_at, waiting) > self.tuning.stall:
-                self._drop(neighbour.id, "it stopped answering", dishonest=False)
+                self._drop(neighbour.id, "it stopped answering", now, dishonest=False)
         neighbours = list(self.neighbours.values())
         if not self.is_trainer:
             self._out += self.planner.jobs(neighbours, now)
@@ -211,6 +213,6 @@ class Core:
         else:
             self.planner.block_arrived(neighbour, item.key, data, now)
 
-    def _drop(self, peer: str, reason: str, *, dishonest: bool) -> None:
-        self.disconnected(peer)
+    def _drop(self, peer: str, reason: str, now: float, *, dishonest: bool) -> None:
+        self.disconnected(peer, now)
         self._out.append(Drop(peer, reason, dishonest))

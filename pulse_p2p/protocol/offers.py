@@ -44,9 +44,12 @@ class Offers:
                 yield Have(version, bitset.to_bytes(offer))
 
     def prune(self, neighbours: list[Neighbour]) -> None:
-        for by_version in (self._by_count, *(neighbour.offered for neighbour in neighbours)):
-            for version in by_version.keys() - self._library.patches.keys():
-                del by_version[version]
+        kept = self._library.patches
+        self._by_count = {version: levels for version, levels in self._by_count.items() if version in kept}
+        for neighbour in neighbours:
+            neighbour.offered = {
+                version: offer for version, offer in neighbour.offered.items() if version in kept
+            }
 
     def _least_offered(self, version: int, candidates: int) -> int:
         levels = self._by_count.setdefault(version, [self._library.patches[version].have])

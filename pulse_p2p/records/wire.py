@@ -87,10 +87,10 @@ def _checker(kind: Any) -> _Check:
     return functools.partial(_check_type, kind)
 
 
-def _check_type(kind: type, value: Any) -> Any:
+def _check_type(kind: Any, value: Any) -> Any:
     if type(value) is not kind:
         raise Malformed(f"expected {kind.__name__}, found {type(value).__name__}")
-    if kind is int and not 0 <= value < 1 << 63:
+    if isinstance(value, int) and not 0 <= value < 1 << 63:
         raise Malformed(f"the number {value} is out of range")
     return value
 

@@ -52,7 +52,9 @@ class Author:
         The version is on disk before this returns, so a restart never signs its number again.
         """
         last, layout = self.last, capture.layout
-        parent = max(filter(None, (last and last.announcement, seen)), key=lambda a: a.version, default=None)
+        parent = last.announcement if last else None
+        if seen and (parent is None or seen.version > parent.version):
+            parent = seen
         version = max(self._used, parent.version if parent else 0) + 1
         base = last if last and last.version == version - 1 else None
 

@@ -35,8 +35,9 @@ log = logging.getLogger(__name__)
 class Follower:
     """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
 
-    `start_from` is a checkpoint whose blocks need not be fetched where they match. With `verify`, every version
-    is hashed in full, not just checked with xxh3. `on_event` gets the `synced` events, on a background thread.
+    `start_from` is a checkpoint whose blocks need not be fetched where they match. With `verify`, every
+    version is hashed in full, not just checked with xxh3. `on_event` gets the `synced` events on a background
+    thread, and must not call back into the follower.
     """
 
     def __init__(
@@ -104,15 +105,15 @@ class Follower:
         return self._node.call(lambda: progress(self._core))
 
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
-        """Returns the version held, once that is `version` or later. Raises `WaitTimeout`, a `TimeoutError`."""
+        """Returns the version held, once that is `version` or later. Raises a `TimeoutError`."""
         return self.keeper.wait(version, timeout).version
 
     def update(self, model: Weights, timeout: float | None = None) -> int:
         """Brings a module on any device to the newest whole version, and returns that version.
 
-        A module that this follower has updated before gets only what has changed, so nothing else may write to
-        its weights in between. Any other gets a full copy, cast to its dtypes, and that waits for up to
-        `timeout` seconds while the node is joining or resyncing. Raises `LayoutChanged`, having written
+        A module that this follower has updated before gets only what has changed, so nothing else may
+        write to its weights in between. Any other gets a full copy, cast to its dtypes, and that waits for up
+        to `timeout` seconds while the node is joining or resyncing. Raises `LayoutChanged`, having written
         nothing, if the names or shapes differ.
         """
         if self._node.error:

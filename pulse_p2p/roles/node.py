@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pulse_p2p.errors import Closed, MachineError, NetworkError, PulseError
 from pulse_p2p.limits import MAX_NAME
@@ -71,7 +71,7 @@ class Node:
         self.driver = Driver(core, setup, work)
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
-        self._ended: Future[None] = Future()
+        self._ended: Future[Any] = Future()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="pulse-network", daemon=True)
         self._thread.start()
@@ -95,7 +95,7 @@ class Node:
 
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(run)
-        wait([result, self._ended], return_when=FIRST_COMPLETED)  # type: ignore[misc]
+        wait([result, self._ended], return_when=FIRST_COMPLETED)
         if not result.done():
             raise self.error or Closed("The node has been closed.")
         return result.result()

@@ -40,8 +40,8 @@ log = logging.getLogger(__name__)
 class Publisher:
     """Creates a swarm in `home`, or resumes the one that is there, and seeds it until it is closed.
 
-    `dtype` is what floating-point weights are cast to; by default they keep theirs. `files` gives the config and
-    tokenizer (a folder, a hub id or a tokenizer) where they cannot be found from the model itself.
+    `dtype` is what floating-point weights are cast to; by default they keep theirs. `files` gives the
+    config and tokenizer (a folder, a hub id or a tokenizer) where they cannot be found from the model itself.
     `on_event` gets the `published` events, on a background thread.
     """
 
@@ -215,7 +215,7 @@ class Publisher:
         if self.dtype_code is None and 2 * fp32 > layout.nbytes and not self._warned:
             self._warned = True
             log.warning(
-                "These weights are fp32, in which a step changes nearly every value, so patches will be large."
+                "These weights are fp32, where a step changes nearly every value, so patches will be large."
                 " Publish with --dtype bf16 (dtype=torch.bfloat16) if volunteers run bf16."
             )
 

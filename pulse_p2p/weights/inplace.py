@@ -20,7 +20,7 @@ from pulse_p2p.weights.tensors import TensorSource, Weights, elements, named_ten
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
-    """The patch that turns `old` into `new`, bit for bit. Each is a mapping of names to tensors, or a module."""
+    """The patch that turns `old` into `new`, bit for bit. Each is a module or a mapping of tensors."""
     out = io.BytesIO()
     write_patch(TensorSource(old), TensorSource(new), out, threads=threads)
     return out.getvalue()

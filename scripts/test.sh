@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs what is needed, and runs ruff, mypy and the tests. Arguments go to pytest.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/install.sh dev
+.venv/bin/ruff check .
+.venv/bin/ruff format --check .
+.venv/bin/mypy
+exec .venv/bin/pytest -q "$@"

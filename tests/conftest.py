@@ -1,0 +1,19 @@
+import os
+
+import pytest
+import torch
+
+# Must be set before Triton is imported, by anything.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+for name in [name for name in os.environ if name.startswith("PULSE_")]:
+    del os.environ[name]
+
+
+@pytest.fixture
+def nodes(tmp_path):
+    from tests.support.nodes import Nodes  # here, so that the cuda_ops tests need only torch and Triton
+
+    with Nodes(tmp_path) as running:
+        yield running

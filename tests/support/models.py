@@ -1,0 +1,53 @@
+"""A real transformers model and tokenizer, small enough to build for each test."""
+
+import tokenizers
+import torch
+import transformers
+
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def tiny_tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {token: number for number, token in enumerate([*alphabet, "<end>"])}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<end>", chat_template=TEMPLATE
+    )
+
+
+def tiny_model(*, tied=True, seed=0, layers=2):
+    torch.manual_seed(seed)
+    config = transformers.LlamaConfig(
+        vocab_size=257,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        max_position_embeddings=128,
+        tie_word_embeddings=tied,
+        initializer_range=0.2,
+        bos_token_id=None,
+        eos_token_id=256,
+    )
+    return transformers.LlamaForCausalLM(config).eval()
+
+
+def train(model, seed, rate=3e-5):
+    """One real optimizer step."""
+    tokens = torch.randint(0, 256, (2, 16), generator=torch.Generator().manual_seed(seed))
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def cold_load(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).eval()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(input_ids=torch.arange(40, 60)[None]).logits

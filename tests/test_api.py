@@ -1,0 +1,211 @@
+"""A volunteer's OpenAI-compatible API, through the stock client."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+import openai
+import pytest
+import torch
+import transformers
+
+import cuda_ops
+from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.openai_api import make_app
+from pulse_p2p.engines.sampling import Transcript
+from pulse_p2p.net.http import HttpServer
+from pulse_p2p.records.address import Endpoint
+from pulse_p2p.roles.volunteer import Volunteer
+from tests.support.models import cold_load, tiny_model, tiny_tokenizer, train
+from tests.support.nodes import LONG, Nodes, eventually
+
+PROMPT = [40, 41, 42, 43]
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def serving(nodes, version_timeout=LONG):
+    publisher = nodes.publisher(dtype=torch.bfloat16, files=tiny_tokenizer())
+    follower, events = nodes.follower(publisher.invite, "a"), []
+    engine = TransformersEngine(torch.device("cpu"))
+    server = nodes.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
+    volunteer = nodes.enter_context(Volunteer(follower, engine, events.append, version_timeout))
+    server.serve(make_app(volunteer, "key"))
+    http = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=server.url + "/v1", api_key="key", max_retries=0, http_client=http)
+
+    def complete(prompt=PROMPT, extra=None, **options):
+        extra = {"return_token_ids": True, "min_version": publisher.version} | (extra or {})
+        return client.completions.create(model="any", prompt=prompt, extra_body=extra, **options)
+
+    def reference():
+        return cold_load(nodes.export(follower))
+
+    return SimpleNamespace(**locals())
+
+
+@pytest.fixture(scope="module")
+def node(tmp_path_factory):
+    with ExitStack() as stack:
+        node = serving(stack.enter_context(Nodes(tmp_path_factory.mktemp("api"))))
+        model = tiny_model()
+        model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, eos_token_id=256)
+        node.publisher.publish(model).result(LONG)
+        yield node
+
+
+def first_logprobs(model, temperature=1.0):
+    with torch.no_grad():
+        return (
+            model(torch.tensor([PROMPT]), logits_to_keep=1).logits[0, -1].float() / temperature
+        ).log_softmax(-1)
+
+
+def assert_matches_a_cold_load(node):
+    reply = node.complete(max_tokens=1, logprobs=0, seed=1)
+    choice = reply.choices[0]
+    assert reply.policy_version == node.publisher.version
+    assert choice.logprobs.token_logprobs == [first_logprobs(node.reference())[choice.token_ids[0]].item()]
+
+
+def test_greedy_text_is_what_transformers_generates(node):
+    reply = node.complete(max_tokens=12, temperature=0)
+    expected = node.reference().generate(torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False)[0, 4:]
+    assert reply.choices[0].token_ids == expected.tolist()
+    assert reply.choices[0].text == tiny_tokenizer().decode(expected, skip_special_tokens=True)
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (4, len(expected))
+    assert [(model.id, model.policy_version) for model in node.client.models.list()] == [("trainer", 1)]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_logprobs_are_raw_unless_scaling_is_asked_for(node, scaled):
+    choice = node.complete(
+        max_tokens=1, temperature=0.5, logprobs=3, extra={"scale_logprobs": scaled}
+    ).choices[0]
+    expected = first_logprobs(node.reference(), 0.5 if scaled else 1)
+    assert choice.logprobs.token_logprobs == [expected[choice.token_ids[0]].item()]
+    assert max(choice.logprobs.top_logprobs[0].values()) == expected.max().item()
+
+
+def test_sampling_follows_the_request_and_not_the_checkpoint(node):
+    def drawn(**options):
+        return [choice.token_ids[0] for choice in node.complete(max_tokens=1, n=128, **options).choices]
+
+    assert len(set(drawn(seed=1, temperature=5))) > 60  # beyond the checkpoint's top-k, and transformers' 50
+    assert drawn(seed=1) == drawn(seed=1) != drawn(seed=2)
+    best = first_logprobs(node.reference()).topk(2).indices.tolist()
+    assert set(drawn(seed=1, extra={"top_k": 2})) == set(best)
+    assert set(drawn(seed=1, top_p=1e-6)) == {best[0]}
+
+
+def test_several_prompts_and_stop_strings(node):
+    whole = node.complete(["one", "two"], max_tokens=40, n=2, seed=3)
+    assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]
+    assert whole.choices[2].prompt_token_ids == tiny_tokenizer()("two").input_ids
+    text = whole.choices[0].text
+    stop = next(character for character in text[3:] if character.isalnum() and character.isascii())
+    stopped = node.complete("one", max_tokens=40, n=2, seed=3, stop=stop).choices[0]
+    assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_a_streamed_chat_adds_up_to_the_whole_one(node):
+    options = {"model": "any", "messages": CHAT, "max_tokens": 30, "seed": 5, "logprobs": True}
+    whole = node.client.chat.completions.create(**options)
+    *chunks, last = node.client.chat.completions.create(
+        **options, stream=True, stream_options={"include_usage": True}
+    )
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert [chunk.choices[0].logprobs.content[0] for chunk in chunks] == whole.choices[0].logprobs.content
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    assert (last.usage, last.policy_version) == (whole.usage, 1)
+    assert whole.usage.prompt_tokens == len("user: Hello\nassistant:")
+
+
+def test_text_is_held_back_while_a_character_or_a_stop_string_is_unfinished():
+    tokenizer = tiny_tokenizer()
+    transcript = Transcript(tokenizer.decode, [], ("END",))
+    released = [transcript.add(token, last=False) for token in tokenizer("éENxEND").input_ids]
+    assert released == ["", "é", "", "", "ENx", "", "", ""]
+    assert transcript.stopped
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"prompt": [257]}, "below 257"),
+        ({"prompt": ""}, "at least one token"),
+        ({"max_tokens": 125}, "context of 128"),
+        ({"temperature": -1}, "temperature"),
+        ({"n": 129}, "128 choices"),
+        ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
+        ({"extra": {"min_p": 0.1}}, "min_p"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_says_why(node, options, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        node.complete(**options)
+
+
+def test_the_key_and_the_size_cap_hold(node):
+    with pytest.raises(openai.AuthenticationError):
+        node.client.with_options(api_key="other").models.list()
+    with pytest.raises(openai.APIStatusError, match="413"):
+        node.complete("x" * (8 * 2**20 + 1))
+
+
+def test_a_request_waits_for_its_version_and_every_version_equals_a_cold_load(nodes):
+    node, trainer = serving(nodes), tiny_model()
+    with ThreadPoolExecutor() as threads:
+        early = threads.submit(node.complete, extra={"min_version": 3})
+        for version in range(1, 4):
+            assert not early.done()
+            train(trainer, version, 1e-3)
+            node.publisher.publish(trainer).result(LONG)
+            assert_matches_a_cold_load(node)
+        assert early.result().policy_version == 3
+    assert [event["version"] for event in node.events] == [1, 2, 3]
+    node.publisher.publish(tiny_model(layers=3)).result(LONG)
+    assert_matches_a_cold_load(node)
+
+
+def test_a_version_that_never_comes_is_a_503(nodes):
+    with pytest.raises(openai.InternalServerError, match=r"503.*needs version 9"):
+        serving(nodes, version_timeout=0.1).complete(extra={"min_version": 9})
+
+
+def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch, caplog):
+    node, trainer = serving(nodes), tiny_model()
+    node.publisher.publish(trainer).result(LONG)
+    assert_matches_a_cold_load(node)
+
+    def fail(changes, targets):
+        targets[0][1].zero_()
+        raise RuntimeError("device lost")
+
+    monkeypatch.setattr(cuda_ops, "scatter", fail)
+    train(trainer, 0)
+    node.publisher.publish(trainer).result(LONG)
+    assert_matches_a_cold_load(node)
+    assert "device lost" in caplog.text
+
+
+def test_a_model_whose_tensors_the_loader_renames_is_reloaded_for_each_version(nodes, tmp_path):
+    node, trainer = serving(nodes), tiny_model()
+    trainer.config.save_pretrained(tmp_path / "config")
+    node.publisher._given_files["config.json"] = (tmp_path / "config" / "config.json").read_bytes()
+    for seed in range(2):
+        train(trainer, seed, 1e-3)
+        node.publisher.publish(trainer.model.state_dict()).result(LONG)  # without the "model." prefix
+        assert_matches_a_cold_load(node)
+    assert not node.engine.loaded.sparse
+
+
+@pytest.mark.parametrize(
+    ("drop", "words"), [("config", "no config.json"), ("tensor", "lack model.norm.weight")]
+)
+def test_weights_that_cannot_be_served_are_an_error_at_start(nodes, drop, words):
+    node, model = serving(nodes), tiny_model()
+    if drop == "tensor":
+        del model.model.norm.weight
+    node.publisher.publish(model.state_dict() if drop == "config" else model).result(LONG)
+    assert words in str(eventually(lambda: node.volunteer.error))
+    assert not node.events

@@ -1,0 +1,36 @@
+"""The package works outside the checkout."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+CHECK = """
+import cuda_ops.scatter, pulse_p2p, sys, torch
+from pulse_p2p import Follower, Publisher
+assert all(module.__file__.startswith(sys.argv[1]) for module in (cuda_ops, pulse_p2p))
+old, new = {"w": torch.arange(500)}, {"w": torch.arange(500) // 2}
+pulse_p2p.apply(old, pulse_p2p.diff(old, new))
+assert torch.equal(old["w"], new["w"])
+"""
+
+
+def pip(*arguments):
+    options = ["--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
+    subprocess.run([sys.executable, "-m", "pip", *arguments, *options], check=True)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_installed_copy_runs(tmp_path, source):
+    if source == "wheel":
+        pip("wheel", ROOT, "--wheel-dir", tmp_path)
+    elif not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    site = tmp_path / "site"
+    pip("install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"), "--target", site)
+    options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
+    subprocess.run([sys.executable, "-c", CHECK, site], check=True, **options)
+    assert "publish" in subprocess.check_output([site / "bin" / "pulse", "--help"], **options)
