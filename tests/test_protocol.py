@@ -346,9 +346,8 @@ def test_any_mix_of_cuts_losses_and_joins_ends_with_everyone_on_the_head(seed):
             swarm.add(f"p{turn}", one, other).uplink = random.choice([100_000, 10**7])
         elif action == "lose":
             swarm.trainer.lose(max(swarm.published) + 1, random.choice([None, [0], [1]]))
-        elif action == "reshape":
-            if run.master.pop("extra", None) is None:
-                run.master["extra"] = torch.full((random.choice([500, 900]),), 0.01 * turn)
+        elif action == "reshape" and run.master.pop("extra", None) is None:
+            run.master["extra"] = torch.full((random.choice([500, 900]),), 0.01 * turn)
         swarm.run(random.choice([0.02, 0.3, 8]))
     names = list(swarm.peers)
     for one, other in pairwise(names):

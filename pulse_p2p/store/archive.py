@@ -119,10 +119,9 @@ class Archive:
         if snapshot is None:
             return True
         since = [path for version, path in self._numbered(_VERSION_FILE).items() if version > snapshot[0]]
-        return (
-            len(since) >= _MOST_PATCHES
-            or sum(path.stat().st_size for path in since) > info.layout.nbytes // 2
-        )
+        coming = info.manifest.patch.size if info.manifest.patch else 0
+        stored = coming + sum(path.stat().st_size for path in since)
+        return len(since) >= _MOST_PATCHES or stored > info.layout.nbytes // 2
 
     def _prune(self, info: VersionInfo) -> None:
         """Removes all that the new snapshot makes needless."""

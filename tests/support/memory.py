@@ -1,4 +1,4 @@
-"""The production cores and keepers, joined in memory under a fake clock. Messages go through their encoding."""
+"""The production cores and keepers, joined in memory under a fake clock, with messages encoded."""
 
 import heapq
 from itertools import count

@@ -76,7 +76,7 @@ class Nodes(ExitStack):
         return [(event["version"], event["via"]) for event in self.events[name]]
 
     def _options(self, name, options):
-        # Patience is long unless a test is about it, so that a slow machine cannot turn a patch into a repair.
+        # Patience is long unless a test is about it, so a slow machine cannot turn a patch into a repair.
         tuning = Tuning(**{"patience": 60, "dht_poll": 1} | options.pop("tuning", {}))
         self.events[name] = []
         return {"name": name, "tuning": tuning, "on_event": self.events[name].append} | options
