@@ -1,9 +1,11 @@
-"""Sparse updates of tensors on any device: Triton kernels on a GPU, torch indexing elsewhere.
+"""Sparse diffs, updates and checksums on any device: Triton kernels on a GPU, torch indexing elsewhere.
 
 This package imports only torch and, when a kernel is first needed, Triton.
 """
 
 from cuda_ops.changes import Changes, pack
+from cuda_ops.checksum import checksum
+from cuda_ops.diff import diff
 from cuda_ops.scatter import scatter
 
-__all__ = ["Changes", "pack", "scatter"]
+__all__ = ["Changes", "checksum", "diff", "pack", "scatter"]

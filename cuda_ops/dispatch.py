@@ -7,6 +7,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+MOST_ROWS = 1 << 13  # tensors or spans in one launch; a grid may have 65,535 rows
+
 
 def on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever the tensors are."""

@@ -1,4 +1,7 @@
-"""The Triton kernels. With TRITON_INTERPRET=1 set before the import, they run on CPU tensors."""
+"""The Triton kernels. With TRITON_INTERPRET=1 set before the import, they run on CPU tensors.
+
+Each takes a table of addresses, so that a single launch reaches every tensor of a model.
+"""
 
 import triton
 import triton.language as tl
@@ -6,13 +9,66 @@ import triton.language as tl
 
 @triton.jit
 def scatter_kernel(tiles: tl.tensor, indices: tl.tensor, values: tl.tensor, TILE: tl.constexpr) -> None:
-    """One program for each row of `tiles`: (address that indices count from, first change, last change + 1).
-
-    Addresses stand in a table so that a single launch reaches every tensor of a model.
-    """
+    """A row of `tiles` is (address that indices count from, first change, end of the tensor's changes)."""
     row = tiles + 3 * tl.program_id(0).to(tl.int64)
     target = tl.load(row).to(tl.pointer_type(values.dtype.element_ty))
     at = tl.load(row + 1) + tl.arange(0, TILE)
     live = at < tl.load(row + 2)
     index = tl.load(indices + at, mask=live, other=0).to(tl.int64)
     tl.store(target + index, tl.load(values + at, mask=live), mask=live)
+
+
+@triton.jit
+def diff_kernel(
+    spans: tl.tensor,
+    counts: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    TO_BF16: tl.constexpr,
+    WRITE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """A row of `spans` is (address of new, address of old, elements). The grid is (tiles, rows).
+
+    Without WRITE it stores how many elements of each tile differ. With it, `counts` holds how many come
+    before each tile, and the changes go to `indices`, `values` and the old tensor.
+    """
+    row = spans + 3 * tl.program_id(1)
+    slot = counts + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    live = at < tl.load(row + 2)
+    old = tl.load(row + 1).to(tl.pointer_type(values.dtype.element_ty)) + at
+    if TO_BF16:
+        # Round to nearest even on the bits, and give a NaN the bits that CUDA's own cast gives it.
+        wide = tl.load(tl.load(row).to(tl.pointer_type(tl.int32)) + at, mask=live, other=0)
+        rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
+        new = tl.where((wide & 0x7FFFFFFF) > 0x7F800000, 0x7FFF, rounded).to(tl.int16)
+    else:
+        new = tl.load(tl.load(row).to(tl.pointer_type(values.dtype.element_ty)) + at, mask=live, other=0)
+    differs = new != tl.load(old, mask=live, other=0)
+    if WRITE:
+        place = tl.load(slot) + tl.cumsum(differs.to(tl.int32), 0) - 1
+        tl.store(indices + place, at, mask=differs)
+        tl.store(values + place, new, mask=differs)
+        tl.store(old, new, mask=differs)
+    else:
+        tl.store(slot, tl.sum(differs.to(tl.int32), 0))
+
+
+@triton.jit
+def checksum_kernel(
+    spans: tl.tensor, sums: tl.tensor, like: tl.tensor, STEP: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """A row of `spans` is (address, elements, index of the first in its tensor). The grid is (tiles, rows).
+
+    `like` gives the type of the elements, and is not read.
+    """
+    row = spans + 3 * tl.program_id(1)
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    source = tl.load(row).to(tl.pointer_type(like.dtype.element_ty))
+    bits = tl.load(source + at, mask=at < tl.load(row + 1), other=0).to(tl.int64)
+    if like.dtype.element_ty.primitive_bitwidth < 64:
+        bits = bits & ((1 << like.dtype.element_ty.primitive_bitwidth) - 1)
+    mixed = (((tl.load(row + 2) + at) * STEP) >> 32) & 0xFFFFFFFF
+    slot = sums + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    tl.store(slot, tl.sum(bits * ((mixed ^ (mixed >> 15)) | 1), 0))

@@ -25,7 +25,7 @@ def indices(*numbers):
 
 @either_way
 @pytest.mark.parametrize("dtype", WIDTHS)
-def test_scatter_writes_exactly_the_changes(dtype, kernel):
+def test_scatter_writes_exactly_the_changes(poisoned, dtype, kernel):
     generator, width = torch.Generator().manual_seed(0), dtype.itemsize
     pool = noise(dtype, (40_000,))  # the tensors lie side by side, so a stray write would show
     expected, parts = pool.clone(), []
@@ -104,6 +104,91 @@ def test_a_change_out_of_bounds_or_without_a_tensor_writes_nothing(kernel):
     assert_same(tensors, before)
 
 
+@pytest.fixture
+def poisoned(monkeypatch):
+    """Fresh tensors come full of set bits, so an output that a kernel fails to write cannot pass as zero."""
+    empty = torch.empty
+
+    def poison(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        tensor.view(-1).view(torch.uint8).fill_(0xA5)
+        return tensor
+
+    monkeypatch.setattr(torch, "empty", poison)
+
+
+def reference_diff(new, old):
+    new, old = (bits(tensor).view(-1, old.element_size()) for tensor in (new.cpu().to(old.dtype), old))
+    changed = torch.nonzero((new != old).any(dim=1))[:, 0]
+    return changed.int(), new[changed].flatten()
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [*((dtype, dtype) for dtype in WIDTHS), (torch.float32, torch.bfloat16), (torch.float32, torch.half)],
+)
+def test_diff_finds_exactly_the_changes_and_updates_the_copy(poisoned, monkeypatch, source, dtype, kernel):
+    monkeypatch.setattr(sys.modules["cuda_ops.diff"], "BATCH", 9000)  # so that these take several batches
+    generator, pairs = torch.Generator().manual_seed(0), []
+    for size, share in ((0, 0), (1, 1), (2047, 0.5), (2048, 0), (2049, 1), (9000, 0.01), (5000, 0.01)):
+        new = noise(source, (size,), size) if source == dtype else noise(source, (size,), size).nan_to_num(0)
+        old = new.to(dtype, copy=True)
+        bits(old).view(-1, dtype.itemsize)[torch.rand(size, generator=generator) < share, -1] ^= 0x80
+        pairs.append((new.to(DEVICE), old.to(DEVICE)))
+    expected = [reference_diff(*pair) for pair in pairs]
+    found = list(cuda_ops.diff(pairs, kernel=kernel))
+    for (new, old), (indices, values), (right_indices, right_values) in zip(
+        pairs, found, expected, strict=True
+    ):
+        assert (indices.dtype, values.dtype) == (torch.int32, dtype)
+        assert torch.equal(indices, right_indices)
+        assert torch.equal(bits(values), right_values)
+        assert_same({"copy": old}, {"copy": new.to(dtype)})
+
+
+@either_way
+def test_diff_rounds_every_tie_as_torch_does_and_keeps_nan(poisoned, kernel):
+    upper = torch.arange(-(2**15), 2**15, dtype=torch.int32) << 16
+    new = torch.cat([upper | low for low in (0x7FFF, 0x8000, 0x8001)]).view(torch.float32).to(DEVICE)
+    old = torch.zeros_like(new, dtype=torch.bfloat16)
+    list(cuda_ops.diff([(new, old)], kernel=kernel))
+    assert torch.equal(old.isnan(), new.isnan())
+    assert_same({"w": old[~new.isnan()]}, {"w": new[~new.isnan()].bfloat16()})
+
+
+def reference_checksum(tensor):
+    total, width, raw = 0, tensor.element_size(), bits(tensor).numpy().tobytes()
+    for index in range(tensor.numel()):
+        mixed = (index * 0x1E3779B97F4A7C15 % 2**64) >> 32
+        total += int.from_bytes(raw[index * width : (index + 1) * width], "little") * (
+            mixed ^ mixed >> 15 | 1
+        )
+    return total % 2**64
+
+
+@either_way
+def test_checksum_is_its_formula(poisoned, monkeypatch, kernel):
+    monkeypatch.setattr(sys.modules["cuda_ops.checksum"], "_SPAN", 5000)  # so that tensors have several spans
+    tensors = [noise(dtype, shape) for dtype in WIDTHS for shape in ((), (0,), (4096,), (12_001,))]
+    tensors.append(noise(torch.bfloat16, (30, 7)).T)
+    found = cuda_ops.checksum([tensor.to(DEVICE) for tensor in tensors], kernel=kernel)
+    assert found == [reference_checksum(tensor) for tensor in tensors]
+
+
+@needs_triton
+@pytest.mark.parametrize("module", ["scatter", "diff", "checksum"])
+def test_each_kernel_passes_the_trial_that_a_gpu_is_given(module):
+    assert sys.modules[f"cuda_ops.{module}"]._trial(torch.device(DEVICE))
+
+
+@needs_triton
+def test_the_benchmark_checks_all_three_kernels():
+    command = [sys.executable, "-m", "cuda_ops", "--parameters", "5e4", "--tensors", "3", "--repeats", "1"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parent.parent, text=True)
+    assert [line.split()[-1] for line in printed.splitlines() if "against torch" in line] == ["right"] * 3
+
+
 @pytest.mark.parametrize("trial", [lambda device: False, lambda device: 1 / 0])
 def test_a_gpu_where_the_kernel_fails_its_trial_gets_torch(trial):
     with pytest.warns(UserWarning, match="using torch instead"):
@@ -124,7 +209,7 @@ def test_the_kernels_compile_for_each_architecture(tmp_path):
     assert result.returncode == 0, result.stderr
     assert set(result.stdout.splitlines()) == {
         f"{kernel} {element} sm_{architecture}"
-        for kernel in ("scatter_kernel",)
+        for kernel in ("scatter_kernel", "diff_kernel", "checksum_kernel")
         for element in ("u8", "i16", "i32", "i64")
         for architecture in (80, 86, 90, 120)
     }

@@ -1,14 +1,21 @@
 """`Follower.update`, with real models over real daemons."""
 
+import sys
+
 import pytest
 import torch
 import transformers
 
 import cuda_ops
 from pulse_p2p import LayoutChanged, WaitTimeout
+from pulse_p2p.codec import checksum
+from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.weights.tensors import TensorSource, to_numpy
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG
-from tests.support.weights import assert_same, clone
+from tests.support.weights import assert_same, bits, clone, noise
+
+INTERPRETING = sys.platform == "linux" and not torch.cuda.is_available()
 
 
 @pytest.fixture
@@ -30,10 +37,8 @@ def rounded(model):
 @pytest.mark.parametrize("kernel", [False, True])
 @pytest.mark.parametrize("tied", [True, False])
 def test_logits_after_several_patches_equal_a_cold_load(nodes, pair, tmp_path, monkeypatch, tied, kernel):
-    if kernel:
-        pytest.importorskip("triton")
-    if kernel and torch.cuda.is_available():
-        pytest.skip("the interpreter is off")
+    if kernel and not INTERPRETING:
+        pytest.skip("needs Triton's interpreter")
     scatter, scattered = cuda_ops.scatter, []
     monkeypatch.setattr(cuda_ops, "scatter", lambda *a: scattered.append(scatter(*a, kernel=kernel)))
     follower, trainer = pair[1], tiny_model(tied=tied)
@@ -114,3 +119,62 @@ def test_a_compiled_model_is_published_under_plain_names(nodes, pair):
     trainer = tiny_model()
     pair[1].wait(pair[0].publish(torch.compile(trainer)).result(LONG), LONG)
     assert_same(nodes.weights(pair[1]), rounded(trainer))
+
+
+def test_a_scatter_that_goes_wrong_is_caught_by_the_checksum(pair, monkeypatch, caplog):
+    follower, trainer, model = pair[1], tiny_model(), tiny_model(seed=1).bfloat16()
+    step(pair, trainer)
+    follower.update(model)
+    step(pair, trainer)
+    follower.update(model)
+    assert "differs from the replica" not in caplog.text
+
+    scatter = cuda_ops.scatter
+
+    def off_by_a_bit(changes, targets):
+        scatter(changes, targets)
+        bits(model.model.norm.weight)[6] ^= 1
+
+    monkeypatch.setattr(cuda_ops, "scatter", off_by_a_bit)
+    step(pair, trainer)
+    assert follower.update(model) == 3
+    assert "model.norm.weight differs from the replica" in caplog.text
+    assert_same(model.state_dict(), rounded(trainer))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.int64])
+def test_the_hosts_checksum_is_the_devices_and_follows_a_change(dtype):
+    old, new = noise(dtype, (5000,)), noise(dtype, (5000,))
+    new[1000::7] = noise(dtype, (5000,), 1)[1000::7]
+    before, after = cuda_ops.checksum([old, new])
+    old, new = to_numpy(old), to_numpy(new)
+    assert (checksum.of(old[:1000], 0) + checksum.of(old[1000:], 1000)) % 2**64 == before != after
+    for change in (compare(old[1000:], new[1000:]), Change(None, new[1000:])):
+        assert (before + checksum.difference(old[1000:], change, 1000)) % 2**64 == after
+
+
+def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
+    diff, read, reads = cuda_ops.diff, TensorSource.read, []
+    monkeypatch.setattr(cuda_ops, "diff", lambda pairs: diff(pairs, kernel=INTERPRETING))
+    monkeypatch.setattr(TensorSource, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    publisher = nodes.publisher(dtype=torch.bfloat16, gpu_copy=True)
+    pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model()
+
+    def reads_in_a_step():
+        reads.clear()
+        step(pair, trainer)
+        count = len(reads)
+        assert_same(nodes.weights(pair[1]), rounded(trainer))
+        return count
+
+    assert [reads_in_a_step() > 0 for _ in range(3)] == [True, False, False]
+    with (
+        monkeypatch.context() as patched,
+        pytest.raises(OSError),
+    ):  # the copy has moved on, and the replica not
+        patched.setattr(
+            publisher._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
+        )
+        step(pair, trainer)
+    assert [reads_in_a_step() > 0 for _ in range(2)] == [True, False]
+    assert {via for _, via in nodes.vias("a")[1:]} == {"patch"}

@@ -42,12 +42,11 @@ def needs_base(segment: bytes) -> bool:
     return segment[:1] != bytes([Mode.WHOLE])
 
 
-def apply(block: np.ndarray, segment: bytes, dtype: str) -> Change:
-    """Patches `block` in place, and returns the change. After an error, the block is not to be trusted."""
+def apply(block: np.ndarray, segment: bytes, dtype: str) -> None:
+    """Patches `block` in place. After an error, the block is not to be trusted."""
     change, _ = decode(block, segment, dtype)
     change.write(block)
     check(block, segment)
-    return change
 
 
 def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Change]:

@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
+
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
@@ -63,6 +65,9 @@ class Supply(Protocol):
     def frozen(self) -> AbstractContextManager[tuple[VersionInfo, Replica]]: ...
 
     def update(self, model: Weights) -> int: ...
+
+    def is_sound(self, model: torch.nn.Module) -> bool:
+        """Whether a module that `update` failed on still holds the version that it had."""
 
 
 class Engine(Protocol):

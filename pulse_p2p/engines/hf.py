@@ -10,7 +10,7 @@ from pulse_p2p.engines import hf_loading
 from pulse_p2p.engines.base import Chat, Prompt, Request, Started, Supply, Token
 from pulse_p2p.engines.hf_decoder import Decoder
 from pulse_p2p.engines.sampling import Transcript, sample
-from pulse_p2p.errors import EngineError, InputError, LayoutChanged
+from pulse_p2p.errors import EngineError, InputError, LayoutChanged, WaitTimeout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
 
@@ -61,6 +61,9 @@ class TransformersEngine:
             version = supply.update(self.loaded.model)
         except LayoutChanged:
             return False
+        except WaitTimeout:
+            self.version = self.version if supply.is_sound(self.loaded.model) else 0
+            raise
         except RuntimeError as error:
             log.warning("An update failed halfway (%s); loading the model again.", plain(error))
             version = 0

@@ -15,8 +15,10 @@ from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Patc
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.mirror import Mirror
 from pulse_p2p.weights.replica import Replica, block_hash
 from pulse_p2p.weights.source import Source
+from pulse_p2p.weights.tensors import TensorSource
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,12 @@ class Written:
 class Author:
     """The one writer of a trainer's replica. `capture` and `write` take turns."""
 
-    def __init__(self, credentials: Credentials, key: SigningKey, archive: Archive | None) -> None:
+    def __init__(
+        self, credentials: Credentials, key: SigningKey, archive: Archive | None, gpu_copy: bool | None = None
+    ) -> None:
         self.replica = Replica()
         self.last: VersionInfo | None = None
+        self._mirror = Mirror(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
         self._epoch = credentials.verify(credentials.swarm)[1].epoch
         # A number whose file is damaged may still have been announced.
@@ -38,7 +43,10 @@ class Author:
         self._files: tuple[Mapping[str, bytes], bytes] | None = None
 
     def capture(self, source: Source) -> Capture:
-        return Capture.take(source, self.replica, self.last.version if self.last else -1)
+        version = self.last.version if self.last else -1
+        if isinstance(source, TensorSource):
+            return self._mirror.capture(source, self.replica, version)
+        return Capture.take(source, self.replica, version)
 
     def write(
         self,
@@ -62,7 +70,7 @@ class Author:
             new = capture.read(block)
             if base is None:
                 return block_hash(new), b"", len(new)
-            known = capture.changes[block.key]
+            known = capture.changes[block.key] if capture.exact else None
             return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype, known)
 
         coded = pool.run(encode, layout.blocks, None)

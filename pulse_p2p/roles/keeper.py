@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from pulse_p2p.codec import planes, segment
-from pulse_p2p.codec.change import Change
 from pulse_p2p.errors import Malformed, PeerError, PulseError, WaitTimeout, WrongBase
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import (
@@ -21,7 +20,6 @@ from pulse_p2p.protocol.commands import (
     Rebase,
 )
 from pulse_p2p.protocol.messages import VERSION_BYTES
-from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive, Chunks
 from pulse_p2p.weights import transitions
@@ -167,7 +165,7 @@ class Keeper:
     def _commit(
         self,
         info: VersionInfo,
-        changes: list[tuple[Block, Change]] | None,
+        changes: list[transitions.Patched] | None,
         *,
         by_patch: bool = False,
         save: bool = True,

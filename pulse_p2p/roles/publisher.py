@@ -42,6 +42,7 @@ class Publisher:
 
     `dtype` is what floating-point weights are cast to; by default they keep theirs. `files` gives the
     config and tokenizer (a folder, a hub id or a tokenizer) where they cannot be found from the model itself.
+    `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
     `on_event` gets the `published` events, on a background thread.
     """
 
@@ -52,6 +53,7 @@ class Publisher:
         dtype: torch.dtype | None = None,
         *,
         files: Any = None,
+        gpu_copy: bool | None = None,
         peers: Iterable[str] = (),
         name: str | None = None,
         tuning: Tuning | None = None,
@@ -72,7 +74,7 @@ class Publisher:
             invite, credentials, key = self._home.found(node_name(name))
             self._invite: Invite = invite.with_contacts(*entry_points)
             archive = Archive(self._home.path / "weights", invite.swarm)
-            self._author = Author(credentials, key, archive)
+            self._author = Author(credentials, key, archive, gpu_copy)
             self._core = Core(invite.swarm, tuning or Tuning(), Random(), is_trainer=True)
             self._resume(archive)
             self._node = Node(

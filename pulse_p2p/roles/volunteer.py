@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
+import torch
+
 from pulse_p2p.engines.base import Engine, Request, Started, Token
 from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_GENERATIONS
@@ -47,6 +49,9 @@ class _Supply:
 
     def update(self, model: Weights) -> int:
         return self._follower.update(model, timeout=0)
+
+    def is_sound(self, model: torch.nn.Module) -> bool:
+        return self._follower.keeper.feed.is_bound(model)
 
 
 class Volunteer:

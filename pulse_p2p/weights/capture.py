@@ -6,14 +6,14 @@ import numpy as np
 
 from pulse_p2p.codec import pool
 from pulse_p2p.codec.change import Change, compare
-from pulse_p2p.records.layout import Block, Layout
-from pulse_p2p.weights.replica import Replica
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.weights.replica import Replica, allocate
 from pulse_p2p.weights.source import Source
 
 
-@dataclass(frozen=True)
+@dataclass
 class Capture:
-    """New weights as changes to a replica. It is a source of them for as long as the replica stays as it is.
+    """New weights as changes to a replica. It is a source of them until it is committed.
 
     Keeping changes rather than a copy means that a publisher holds one model, not two.
     """
@@ -22,20 +22,28 @@ class Capture:
     replica: Replica
     changes: dict[bytes, Change]  # by block key
     fresh: frozenset[bytes]  # blocks that the replica does not hold
+    added: dict[TensorSpec, np.ndarray]  # tensors that it does not have; it takes these over
+    exact: bool = True  # the changes come from comparing with the replica itself
+    version: int | None = None  # once it is committed
 
     @classmethod
     def take(cls, source: Source, replica: Replica, version: int) -> "Capture":
         """Reads all of `source`, and keeps no reference to it. The replica is at `version`."""
         layout = replica.layout if source.layout == replica.layout else source.layout
         fresh = frozenset(block.key for block in layout.blocks if replica.versions.get(block.key) != version)
+        added = {spec: allocate(spec) for spec in set(layout.tensors) - set(replica.layout.tensors)}
 
         def changes_of(block: Block) -> tuple[bytes, Change]:
             new = source.read(block)
-            if block.key in fresh:
-                return block.key, Change(None, new.copy())
-            return block.key, compare(replica.read(block), new).compact(new)
+            if block.key not in fresh:
+                return block.key, compare(replica.read(block), new).compact(new)
+            copy = (
+                added[block.tensor][block.start : block.stop] if block.tensor in added else np.empty_like(new)
+            )
+            copy[:] = new
+            return block.key, Change(None, copy)
 
-        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, None)), fresh)
+        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, None)), fresh, added)
 
     def base(self, block: Block) -> np.ndarray | None:
         return None if block.key in self.fresh else self.replica.read(block)
@@ -50,7 +58,8 @@ class Capture:
 
     def commit(self, version: int) -> None:
         """Moves the replica to the new weights, freeing the changes as it goes."""
-        self.replica.reshape(self.layout)
+        self.replica.reshape(self.layout, self.added)
         for block in self.layout.blocks:
             with self.replica.writing(block, version) as bits:
                 self.changes.pop(block.key).write(bits)
+        self.added, self.version = {}, version

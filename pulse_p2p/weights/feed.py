@@ -1,28 +1,33 @@
 """Carries new versions from the replica into torch modules."""
 
+import logging
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter
 from dataclasses import dataclass
 
 import torch
 
 import cuda_ops
 from cuda_ops.changes import as_bits
-from pulse_p2p.codec.change import Change
-from pulse_p2p.errors import LayoutChanged
+from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.limits import HISTORY, MIB
-from pulse_p2p.records.layout import Block, Layout
+from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
+from pulse_p2p.weights import audit
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.targets import match, overlapping
+from pulse_p2p.weights.targets import match, overlapping, pack_changes
 from pulse_p2p.weights.tensors import Weights, identity, named_tensors, to_torch
+from pulse_p2p.weights.transitions import Patched
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class _Step:
     version: int
     changes: list[cuda_ops.Changes]
+    checksums: Counter[str]  # what it adds to each tensor's
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,7 @@ class _Binding:
 
     version: int
     tensors: dict[str, tuple[object, ...]]
+    checksums: Counter[str]  # the replica's, at that version
 
 
 class Feed:
@@ -50,12 +56,11 @@ class Feed:
     def wanted(self) -> bool:
         return len(self._bindings) > 0
 
-    def add(self, version: int, layout: Layout, changes: list[tuple[Block, Change]] | None) -> None:
+    def add(self, version: int, layout: Layout, patched: list[Patched] | None) -> None:
         """A whole version, with all its changes from the one before if they are known."""
-        room = max(layout.nbytes // 4, MIB)
-        usable = changes is not None and layout == self._layout
-        fits = usable and sum(len(c.values) * (4 + c.values.itemsize) for _, c in changes or ()) <= room
-        step = _Step(version, _pack(changes or [])) if fits else None
+        room, step = max(layout.nbytes // 4, MIB), None
+        if patched is not None and layout == self._layout:
+            step = _step(version, patched, room)
         with self._lock:
             self._steps = self._steps | {self._version: step} if step else {}
             self._version, self._layout = version, layout
@@ -80,48 +85,54 @@ class Feed:
         if binding is None or binding.tensors != _identities(tensors):
             return None
         path, version = [], binding.version
-        while version != newest:
-            if version not in steps:
-                return None
+        while version in steps:
             path.append(steps[version])
             version = steps[version].version
-        if path:
-            targets = match(layout, tensors, cast=True)
-            # New bits can be written twice, so after an error the next call simply starts over.
-            for step in path:
-                for changes in step.changes:
-                    cuda_ops.scatter(changes, targets)
-            self._bind(model, tensors, newest)
+        if version != newest or not path:
+            return newest if version == newest else None
+
+        targets, checksums = match(layout, tensors, cast=True), binding.checksums.copy()
+        # New bits can be written twice, so after an error the next call simply starts over.
+        for step in path:
+            checksums.update(step.checksums)
+            for changes in step.changes:
+                cuda_ops.scatter(changes, targets)
+        if wrong := audit.first_wrong(layout, targets, checksums):
+            log.warning(
+                "After an update, %s differs from the replica; copying all weights again.", plain(wrong)
+            )
+            self._bind(model, None)
+            return None
+        self._bind(model, _Binding(newest, binding.tensors, checksums))
         return newest
 
     def copy(self, model: Weights, replica: Replica, version: int) -> None:
         """Copies every tensor of a replica that is whole and that nobody is writing to."""
         tensors = named_tensors(model)
         targets = match(replica.layout, tensors, cast=True)
-        sources = [replica_tensor(replica, name) for name, _ in targets]
-        shared = overlapping([tensor for _, tensor in targets])
-        first: dict[object, torch.Tensor] = {}
-        for place in shared:
-            name, tensor = targets[place]
-            if not torch.equal(
-                as_bits(first.setdefault(identity(tensor), sources[place])), as_bits(sources[place])
-            ):
-                raise LayoutChanged(
-                    f"{plain(name)} is tied to another tensor here, but not in the new weights."
-                )
-        with self._lock:
-            if isinstance(model, torch.nn.Module):
-                self._bindings.pop(model, None)
-        with torch.no_grad():
-            for (_, tensor), source in zip(targets, sources, strict=True):
-                tensor.copy_(source)
-        # Tensors that are tied only here must be compared again at each version, so they are never bound.
-        if isinstance(model, torch.nn.Module) and len(first) == len(shared):
-            self._bind(model, tensors, version)
+        tied_only_here = _check_ties(replica, targets)
+        self._bind(model, None)
+        with torch.inference_mode():  # which may write to any tensor, even one made in that mode
+            for name, tensor in targets:
+                tensor.copy_(replica_tensor(replica, name))
+        checksums = audit.replica_sums(replica)
+        if wrong := audit.first_wrong(replica.layout, targets, checksums):
+            raise MachineError(
+                f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
+            )
+        if not tied_only_here:  # those must be compared again at each version
+            self._bind(model, _Binding(version, _identities(tensors), checksums))
 
-    def _bind(self, model: torch.nn.Module, tensors: dict[str, torch.Tensor], version: int) -> None:
-        with self._lock:
-            self._bindings[model] = _Binding(version, _identities(tensors))
+    def is_bound(self, model: torch.nn.Module) -> bool:
+        """False once a module is no longer known to hold a whole version."""
+        return model in self._bindings
+
+    def _bind(self, model: Weights, binding: _Binding | None) -> None:
+        if isinstance(model, torch.nn.Module):
+            with self._lock:
+                self._bindings.pop(model, None)
+                if binding:
+                    self._bindings[model] = binding
 
 
 def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
@@ -134,12 +145,19 @@ def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...
     return {name: identity(tensor) for name, tensor in tensors.items()}
 
 
-def _pack(changes: list[tuple[Block, Change]]) -> list[cuda_ops.Changes]:
-    by_dtype = defaultdict(list)
-    for block, change in changes:
-        if len(change.values):
-            spec, indices = block.tensor, torch.from_numpy(change.all_positions())
-            by_dtype[spec.dtype].append(
-                (spec.name, block.start, indices, to_torch(change.values, spec.dtype))
-            )
-    return [cuda_ops.pack(parts, pin=torch.cuda.is_initialized()) for parts in by_dtype.values()]
+def _check_ties(replica: Replica, targets: list[tuple[str, torch.Tensor]]) -> bool:
+    """Whether tensors that the layout keeps apart are one in the module. Then they have to be equal."""
+    shared = [targets[place] for place in overlapping([tensor for _, tensor in targets])]
+    first: dict[object, torch.Tensor] = {}
+    for name, tensor in shared:
+        bits = as_bits(replica_tensor(replica, name))
+        if not torch.equal(first.setdefault(identity(tensor), bits), bits):
+            raise LayoutChanged(f"{plain(name)} is tied to another tensor here, but not in the new weights.")
+    return len(first) < len(shared)
+
+
+def _step(version: int, patched: list[Patched], room: int) -> _Step | None:
+    if sum(len(each.change.values) * (4 + each.change.values.itemsize) for each in patched) > room:
+        return None
+    changes = pack_changes((each.block.tensor.name, each.block, each.change) for each in patched)
+    return _Step(version, changes, audit.by_tensor((each.block, each.checksum) for each in patched))

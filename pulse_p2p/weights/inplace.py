@@ -15,8 +15,8 @@ from pulse_p2p.errors import BadPatch, LayoutChanged
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
 from pulse_p2p.weights.patching import blaming, write_patch
-from pulse_p2p.weights.targets import match, overlapping
-from pulse_p2p.weights.tensors import TensorSource, Weights, elements, named_tensors, to_numpy, to_torch
+from pulse_p2p.weights.targets import match, overlapping, pack_changes
+from pulse_p2p.weights.tensors import TensorSource, Weights, elements, named_tensors, to_numpy
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
@@ -95,12 +95,7 @@ class _Job:
 
 
 def _scatter(changes: Iterable[tuple[_Job, Change | None]]) -> None:
-    by_dtype, targets = defaultdict(list), {}
-    for job, change in changes:
-        if change is not None:
-            name, dtype = str(id(job.tensor)), job.block.tensor.dtype
-            targets[name] = job.tensor
-            indices = torch.from_numpy(change.all_positions())
-            by_dtype[dtype].append((name, job.block.start, indices, to_torch(change.values, dtype)))
-    for parts in by_dtype.values():
-        cuda_ops.scatter(cuda_ops.pack(parts), targets.items())
+    named = [(str(id(job.tensor)), job, change) for job, change in changes if change is not None]
+    targets = {name: job.tensor for name, job, _ in named}
+    for packed in pack_changes((name, job.block, change) for name, job, change in named):
+        cuda_ops.scatter(packed, targets.items())

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -20,6 +20,10 @@ def block_hash(bits: np.ndarray) -> bytes:
     return hash_of(bits.data.cast("B"))
 
 
+def allocate(spec: TensorSpec) -> np.ndarray:
+    return np.zeros(spec.count, bits_dtype(spec.width))
+
+
 class Replica:
     """One writer changes it, on as many threads as it likes. `copy` is safe from any other thread."""
 
@@ -29,8 +33,8 @@ class Replica:
         self._arrays: dict[TensorSpec, np.ndarray] = {}
         self._lock = threading.Lock()
 
-    def reshape(self, layout: Layout) -> None:
-        """Takes on a layout, keeping the tensors that both have."""
+    def reshape(self, layout: Layout, added: Mapping[TensorSpec, np.ndarray] | None = None) -> None:
+        """Takes on a layout, keeping the tensors that both have. `added` may bring the others' memory."""
         if layout is self.layout:
             return
         memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
@@ -42,7 +46,7 @@ class Replica:
             self._arrays = {spec: self._arrays[spec] for spec in layout.tensors if spec in self._arrays}
             for spec in layout.tensors:
                 if spec not in self._arrays:
-                    self._arrays[spec] = np.zeros(spec.count, bits_dtype(spec.width))
+                    self._arrays[spec] = added[spec] if added else allocate(spec)
             self.versions = {key: version for key, version in self.versions.items() if key in layout.index}
             self.layout = layout
 

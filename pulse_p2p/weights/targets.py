@@ -1,11 +1,16 @@
 """Matches a caller's tensors to a layout, for writing into them."""
 
+from collections import defaultdict
+from collections.abc import Iterable
+
 import torch
 
+import cuda_ops
+from pulse_p2p.codec.change import Change
 from pulse_p2p.errors import LayoutChanged
-from pulse_p2p.records.layout import DTYPES, Layout
+from pulse_p2p.records.layout import DTYPES, Block, Layout
 from pulse_p2p.text import plain
-from pulse_p2p.weights.tensors import dtype_code, identity
+from pulse_p2p.weights.tensors import dtype_code, identity, to_torch
 
 
 def match(layout: Layout, tensors: dict[str, torch.Tensor], *, cast: bool) -> list[tuple[str, torch.Tensor]]:
@@ -52,6 +57,16 @@ def overlapping(tensors: list[torch.Tensor]) -> set[int]:
         if device != furthest[0] or stop > furthest[1]:
             furthest = (device, stop, place)
     return found
+
+
+def pack_changes(changes: Iterable[tuple[str, Block, Change]]) -> list[cuda_ops.Changes]:
+    """Changes to named targets, as one pack for each dtype."""
+    by_dtype = defaultdict(list)
+    for name, block, change in changes:
+        if len(change.values):
+            indices, dtype = torch.from_numpy(change.all_positions()), block.tensor.dtype
+            by_dtype[dtype].append((name, block.start, indices, to_torch(change.values, dtype)))
+    return [cuda_ops.pack(parts, pin=torch.cuda.is_initialized()) for parts in by_dtype.values()]
 
 
 def _changed(difference: str) -> LayoutChanged:

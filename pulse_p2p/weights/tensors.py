@@ -104,8 +104,14 @@ class TensorSource:
         self.layout = find_layout(specs, ties, self.read)
 
     def read(self, block: Block) -> np.ndarray:
-        part = elements(self._tensors[block.tensor.name], block.start, block.stop)
-        return to_numpy(part.to(TORCH_DTYPES[block.tensor.dtype]).cpu())
+        return to_numpy(self.on_device(block).to(TORCH_DTYPES[block.tensor.dtype]).cpu())
+
+    def on_device(self, block: Block) -> torch.Tensor:
+        """The block where it lies, not yet cast."""
+        return elements(self._tensors[block.tensor.name], block.start, block.stop)
+
+    def device(self, spec: TensorSpec) -> torch.device:
+        return self._tensors[spec.name].device
 
 
 class CastSource:

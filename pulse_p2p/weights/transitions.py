@@ -1,8 +1,10 @@
 """The ways in which a replica's blocks change version."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
-from pulse_p2p.codec import planes, pool, segment
+from pulse_p2p.codec import checksum, planes, pool, segment
 from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.codec.chunks import Segments
 from pulse_p2p.errors import Malformed, Untrusted, WrongBase
@@ -23,13 +25,20 @@ def load(replica: Replica, source: Source, version: int) -> None:
     pool.run(fill, replica.layout.blocks, None)
 
 
+@dataclass(frozen=True)
+class Patched:
+    block: Block
+    change: Change
+    checksum: int  # what the change adds to its tensor's checksum
+
+
 def advance(
     replica: Replica, info: VersionInfo, segments: Segments, *, keep_changes: bool = False
-) -> list[tuple[Block, Change]]:
+) -> list[Patched]:
     """Patches the blocks that are one version behind. One that fails its checksum is left missing."""
     replica.reshape(info.layout)
 
-    def patch(block: Block) -> tuple[Block, Change] | None:
+    def patch(block: Block) -> Patched | None:
         held, coded = replica.versions.get(block.key), segments.get(block)
         # A segment holds differences, so it must meet its block at the right version, and only once.
         if (
@@ -40,10 +49,17 @@ def advance(
             return None
         try:
             with replica.writing(block, info.version) as bits:
-                change = segment.apply(bits, coded, block.tensor.dtype)
+                change, _ = segment.decode(bits, coded, block.tensor.dtype)
+                patched = (
+                    Patched(block, change, checksum.difference(bits, change, block.start))
+                    if keep_changes
+                    else None
+                )
+                change.write(bits)
+                segment.check(bits, coded)
         except (WrongBase, Malformed):
             return None
-        return (block, change) if keep_changes else None
+        return patched
 
     return [entry for entry in pool.run(patch, info.layout.blocks, None) if entry]
 

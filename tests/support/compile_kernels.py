@@ -1,16 +1,29 @@
 """Compiles each kernel to machine code for each GPU architecture, and prints what was built. Needs no GPU."""
 
 import re
+from itertools import product
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cuda_ops import kernels
+from cuda_ops.checksum import STEP
+from cuda_ops.checksum import TILE as CHECKSUM_TILE
+from cuda_ops.diff import TILE as DIFF_TILE
 from cuda_ops.scatter import TILE
 
 
 def signatures(element):
+    spans = {"spans": "*i64"}
+    yield (
+        kernels.checksum_kernel,
+        spans | {"sums": "*i64", "like": f"*{element}"},
+        {"STEP": STEP, "TILE": CHECKSUM_TILE},
+    )
+    outputs = spans | {"counts": "*i32", "indices": "*i32", "values": f"*{element}"}
+    for write, to_bf16 in product((False, True), {False, element == "i16"}):
+        yield kernels.diff_kernel, outputs, {"TO_BF16": to_bf16, "WRITE": write, "TILE": DIFF_TILE}
     yield (
         kernels.scatter_kernel,
         {"tiles": "*i64", "indices": "*i32", "values": f"*{element}"},

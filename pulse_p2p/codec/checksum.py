@@ -1,0 +1,45 @@
+"""`cuda_ops.checksum` for arrays in host memory, whole or as the difference that a change makes."""
+
+import numpy as np
+from numpy import uint64
+
+from pulse_p2p.codec.change import Change
+from pulse_p2p.codec.intrinsics import kernel
+
+STEP = 0x1E3779B97F4A7C15  # as in cuda_ops, which is not imported here because it brings torch
+
+
+def of(bits: np.ndarray, start: int) -> int:
+    """The part of a tensor's checksum that comes from its elements from `start` on."""
+    return int(_of_range(bits, start))
+
+
+def difference(old: np.ndarray, change: Change, start: int) -> int:
+    """What a change to the block `old`, which begins at `start`, will add to its tensor's checksum."""
+    if change.positions is None:
+        return of(change.values, start) - of(old, start)
+    return int(_of_changes(old, change.positions, change.values, start))
+
+
+@kernel
+def _factor(product: uint64) -> uint64:
+    mixed = product >> uint64(32)
+    return (mixed ^ (mixed >> uint64(15))) | uint64(1)
+
+
+@kernel
+def _of_range(bits: np.ndarray, start: int) -> uint64:
+    total, product = uint64(0), uint64(start) * uint64(STEP)
+    for index in range(len(bits)):
+        total += uint64(bits[index]) * _factor(product)
+        product += uint64(STEP)
+    return total
+
+
+@kernel
+def _of_changes(old: np.ndarray, positions: np.ndarray, values: np.ndarray, start: int) -> uint64:
+    total = uint64(0)
+    for index in range(len(positions)):
+        step = uint64(values[index]) - uint64(old[uint64(positions[index])])
+        total += step * _factor(uint64(start + positions[index]) * uint64(STEP))
+    return total
