@@ -1,0 +1,1 @@
+"""Measures patch sizes, speed and memory on real GRPO runs. Needs Linux."""

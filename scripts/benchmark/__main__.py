@@ -1,0 +1,30 @@
+import argparse
+import os
+import platform
+import re
+from pathlib import Path
+
+import benchmark
+from benchmark import memory, scale, sizes, speed, startup
+
+PARTS = {"sizes": sizes, "speed": speed, "memory": memory, "startup": startup, "scale": scale}
+
+parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)
+parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
+parser.add_argument(
+    "--work",
+    type=Path,
+    default=Path(__file__).parents[2] / "build" / "benchmark",
+    help="where checkpoints are kept between runs: 3 GB, and 45 GB while `scale` runs",
+)
+options = parser.parse_args()
+if unknown := set(options.parts) - PARTS.keys():
+    parser.error(f"there is no part '{min(unknown)}'; choose from {', '.join(PARTS)}")
+options.work.mkdir(parents=True, exist_ok=True)
+
+cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+cores = len(os.sched_getaffinity(0))
+print(f"{cpu[1] if cpu else platform.machine()}, {cores} cores, Python {platform.python_version()}")
+for name in options.parts or PARTS:
+    print(f"\n## {name}", flush=True)
+    PARTS[name].report(options.work.absolute())
