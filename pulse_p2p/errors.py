@@ -17,6 +17,10 @@ class BadCheckpoint(InputError):
     """The path is not a checkpoint that can be read."""
 
 
+class MissingCheckpoint(BadCheckpoint):
+    """There is no such path or hub id."""
+
+
 class IncompleteCheckpoint(BadCheckpoint):
     """The checkpoint may still be being written."""
 

@@ -83,6 +83,9 @@ def test_mixed_dtypes_a_listed_head_and_a_changed_layout(tmp_path):
         ("publish old --dtype int4 --home out --listen 127.0.0.1:0", "--dtype must be"),
         ("join pulse1-abcdefgh --home out --listen 127.0.0.1:0", "incomplete or mistyped"),
         ("serve nonsense --home out --listen 127.0.0.1:0", "not an invite"),
+        ("publish absent --home out --listen 127.0.0.1:0", "create it first"),
+        ("apply old patch -o out.safetensors", "would be a folder"),
+        ("apply old patch -o patch/out", "cannot be written"),
         ("invite --home out", "holds no swarm"),
     ],
 )
@@ -102,5 +105,5 @@ def test_bad_input_gets_one_line_and_changes_nothing(made, tmp_path, command, wo
     before, result = contents(tmp_path), pulse(*command.split(), cwd=tmp_path)
     assert result.returncode == 1
     assert words in result.stderr
-    assert len(result.stderr.splitlines()) == 1
+    assert len([line for line in result.stderr.splitlines() if not line.startswith("Compiling")]) == 1
     assert contents(tmp_path) == before

@@ -17,7 +17,7 @@ from pulse_p2p.weights.checkpoint import INDEX
 class Recorder:
     """Stands in for the publisher: reads each checkpoint's one value."""
 
-    dtype_code = None
+    dtype_code, has_files = None, True
 
     def __init__(self, folder, version=0):
         self.version, self.published, self.while_reading = version, [], lambda: None
@@ -123,3 +123,12 @@ def test_a_pickle_is_skipped_and_the_folders_config_goes_with_bare_files(tmp_pat
     assert recorder.news() == [(1, 1)]
     assert recorder.files == {"config.json": b"{}"}
     assert caplog.text.count("is a pickle") == 1
+
+
+def test_whatever_is_passed_over_is_mentioned_once(tmp_path, caplog):
+    save(tmp_path / "final", 1)
+    torch.save({}, tmp_path / "step_1.pt")
+    save(tmp_path / "step_2" / "adapter_model.safetensors", 2)
+    (tmp_path / "step_2" / "adapter_config.json").write_text("{}")
+    assert Recorder(tmp_path).news() == []
+    assert [caplog.text.count(words) for words in ("has no step", "is a pickle", "LoRA adapter")] == [1, 1, 1]

@@ -13,7 +13,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _ROW = "{:>3} {:>6} {:>7} {:>8} {:>7} {:>8} {:>8} {:>8}  {}"
 _HEADINGS = (
     ("", "", "", "", "of full", "to reach", "from", "from", ""),
-    ("ver", "reward", "changed", "patch", "size", "everyone", "trainer", "peers", "digests"),
+    ("ver", "reward", "changed", "update", "size", "everyone", "trainer", "peers", "digests"),
 )
 
 
@@ -58,8 +58,8 @@ def _row(spread: Event) -> str:
         spread["version"],
         "-" if spread["reward"] is None else f"{spread['reward']:.2f}",
         f"{spread['changed']:.2%}" if patch else "-",
-        size(patch) if patch else "-",
-        f"{patch / full:.2%}" if patch else size(full),
+        size(patch or full),
+        f"{(patch or full) / full:.2%}",
         f"{spread['seconds']:.2f} s",
         size(spread["bytes_from_trainer"]),
         size(spread["bytes_from_peers"]),

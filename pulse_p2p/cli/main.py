@@ -44,7 +44,9 @@ def _root(
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            signal.signal(number, signal.default_int_handler)
     try:
         app(prog_name="pulse")
     except (PulseError, OSError, MemoryError) as error:

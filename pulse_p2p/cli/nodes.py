@@ -1,6 +1,5 @@
 """`pulse publish`, `join` and `serve`: the commands that run until they are stopped."""
 
-import enum
 import logging
 import time
 from collections.abc import Iterator
@@ -23,7 +22,7 @@ from pulse_p2p.cli.options import (
     option,
 )
 from pulse_p2p.cli.output import Events, Meter, start_logging
-from pulse_p2p.errors import InputError
+from pulse_p2p.errors import EngineError, InputError, MissingCheckpoint
 from pulse_p2p.roles.events import event
 from pulse_p2p.text import plain
 
@@ -36,10 +35,6 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 _LINGER_SECONDS = 2.0
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-
-class EngineName(enum.StrEnum):
-    TRANSFORMERS = "transformers"
 
 
 def publish(
@@ -70,7 +65,12 @@ def publish(
     start_logging()
     if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
         raise InputError(f"--dtype must be bf16, fp16 or fp32, not '{plain(dtype, 20)}'.")
-    watched = locate(path)
+    try:
+        watched = locate(path)
+    except MissingCheckpoint as error:
+        raise MissingCheckpoint(
+            f"{error} To watch a folder that is still to be filled, create it first."
+        ) from None
     if is_checkpoint(watched):
         Checkpoint(watched).close()  # so that a bad one is an error before a swarm is made
 
@@ -147,7 +147,7 @@ def join(
 
 def serve(
     invite: InviteText,
-    engine: Annotated[EngineName, option("--engine", None, "What generates text.")] = EngineName.TRANSFORMERS,
+    engine: Annotated[str, option("--engine", "transformers", "What generates text.")] = "transformers",
     api: Annotated[
         str | None, option("--api", "HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")
     ] = None,
@@ -172,11 +172,14 @@ def serve(
 
     start_logging()
     Invite.parse(invite)  # before the slow imports
+    if engine != "transformers":
+        raise InputError(f"There is no engine '{plain(engine, 20)}'. Use --engine transformers.")
     endpoint = None if api is None else Endpoint.parse(api, default_host="127.0.0.1")
     if endpoint and not endpoint.is_loopback and not api_key:
         raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
 
     from pulse_p2p.engines.hf import TransformersEngine, choose_device
+    from pulse_p2p.engines.hf_loading import NO_CONFIG
     from pulse_p2p.engines.openai_api import make_app
     from pulse_p2p.net.http import HttpServer
     from pulse_p2p.records.peers import VOLUNTEER
@@ -208,6 +211,10 @@ def serve(
             for _ in _watch(follower, meter):
                 if volunteer.error:
                     raise volunteer.error
+                if (
+                    head := follower.head
+                ) and head.files is None:  # before the download, rather than after it
+                    raise EngineError(NO_CONFIG)
 
 
 def _watch(follower: "Follower", meter: Meter) -> Iterator["Progress"]:

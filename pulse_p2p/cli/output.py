@@ -47,7 +47,10 @@ class Events:
     def __call__(self, event: Event) -> None:
         with self._lock:
             if event["event"] == "ready":
-                due, self._early = [event, *(self._early or [])], None
+                due, self._early = (
+                    [event, *(early | {"time": event["time"]} for early in self._early or ())],
+                    None,
+                )
             elif self._early is None:
                 due = [event]
             else:

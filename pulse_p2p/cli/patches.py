@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli.options import Json, Threads
-from pulse_p2p.cli.output import Meter
+from pulse_p2p.cli.output import Meter, start_logging
 from pulse_p2p.errors import InputError
 from pulse_p2p.text import plain, size
 
@@ -31,6 +31,7 @@ def diff(
     from pulse_p2p.weights.checkpoint import Checkpoint
     from pulse_p2p.weights.patching import write_patch
 
+    start_logging()
     if output:
         _check_output(output)
     with (
@@ -74,6 +75,7 @@ def apply(
     from pulse_p2p.weights.checkpoint import Checkpoint
     from pulse_p2p.weights.patching import rebuild
 
+    start_logging()
     with patch.open("rb") as source, Checkpoint(base) as before, Meter() as meter:
         layout = rebuild(before, source, output, threads=threads, on_progress=partial(meter.show, "Applying"))
     if json:

@@ -4,11 +4,13 @@ LLVM lowers the vectors to whatever the CPU has. Every integer here is an int64 
 turns a mix of signed and unsigned into a float. The vector loads do not check bounds; their callers do.
 """
 
+import logging
 from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba import njit, types
+from numba.core import event
 from numba.extending import intrinsic
 
 WORD = 64  # elements that one mask covers
@@ -16,6 +18,23 @@ WORD = 64  # elements that one mask covers
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, error_model="numpy")
+
+
+class _CompileNotice(event.Listener):
+    """Explains the pause on a first run. Loading kernels from the cache does not count as compiling."""
+
+    said = False
+
+    def on_start(self, happened: Any) -> None:
+        if not self.said and happened.data["dispatcher"].py_func.__module__.startswith(__package__):
+            self.said = True
+            logging.getLogger(__name__).info("Compiling kernels for this machine; later runs skip this.")
+
+    def on_end(self, happened: Any) -> None:
+        """There is nothing more to say."""
+
+
+event.register("numba:compile", _CompileNotice())
 
 
 def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:

@@ -18,6 +18,10 @@ from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.targets import match
 from pulse_p2p.weights.tensors import TORCH_DTYPES, named_tensors
 
+NO_CONFIG = (
+    "This swarm has no config.json, so its weights cannot be served."
+    " The trainer can add one with --files; `pulse join` works without."
+)
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 
 
@@ -33,10 +37,7 @@ def load(info: VersionInfo, replica: Replica, device: torch.device) -> Loaded:
     """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives."""
     files = info.files()
     if "config.json" not in files:
-        raise EngineError(
-            "This swarm has no config.json, so its weights cannot be served."
-            " The trainer can add one with --files; `pulse join` works without."
-        )
+        raise EngineError(NO_CONFIG)
     transformers.logging.disable_progress_bar()
     try:
         config, tokenizer = _read(files)

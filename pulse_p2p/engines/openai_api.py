@@ -79,7 +79,11 @@ async def _read(http: fastapi.Request, kind: type[CompletionBody | ChatBody]) ->
         return kind.model_validate_json(raw)
     except ValidationError as error:
         first = error.errors()[0]
-        problem = "This field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+        problem = (
+            "This field is not supported"
+            if first["type"] == "extra_forbidden"
+            else first["msg"].removeprefix("Value error, ")
+        )
         raise InputError(f"{first['loc'][0] if first['loc'] else 'The request'}: {problem}.") from None
 
 

@@ -8,11 +8,12 @@ import asyncio
 import errno
 import os
 import re
+import shutil
 import socket
 import subprocess
 import tempfile
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,8 @@ from pulse_p2p.text import plain
 
 _START_SECONDS = 120  # slow machines miss hivemind's 15
 _CONNECT_SECONDS = 15
+_FOLDER_PREFIX = "p2pd-"
+_SHORT_PATH = re.compile(r"[A-Za-z0-9_./-]{1,62}")  # a socket's path has 104 bytes, and 41 are added to this
 _TCP = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
 
 
@@ -72,10 +75,11 @@ def claim(listen: Endpoint) -> Endpoint:
 
 
 @asynccontextmanager
-async def run_daemon(identity: bytes, listen: Endpoint, *, accept: bool = True) -> AsyncIterator[Daemon]:
+async def run_daemon(
+    identity: bytes, listen: Endpoint, home: Path | None, *, accept: bool = True
+) -> AsyncIterator[Daemon]:
     """Without `accept` it opens no port, and `listen` says only whether it keeps to loopback."""
-    with tempfile.TemporaryDirectory(prefix="pulse-", dir="/tmp") as name:  # socket paths must be short
-        folder = Path(name)
+    with _private_folder(home) as folder:
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
         process = _spawn([f"-listen=/unix{control}", f"-id={key}", *_flags(listen, accept)], output)
@@ -90,6 +94,27 @@ async def run_daemon(identity: bytes, listen: Endpoint, *, accept: bool = True) 
         finally:
             process.kill()
             process.wait()
+
+
+@contextmanager
+def _private_folder(home: Path | None) -> Iterator[Path]:
+    """In the home folder if sockets work there, so that a node that is killed leaves nothing elsewhere."""
+    for leftover in home.glob(f"{_FOLDER_PREFIX}*/control") if home else ():
+        shutil.rmtree(leftover.parent, ignore_errors=True)
+    parent = home if home and _takes_sockets(home) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent) as name:
+        yield Path(name)
+
+
+def _takes_sockets(folder: Path) -> bool:
+    if not _SHORT_PATH.fullmatch(str(folder)):
+        return False
+    try:
+        with tempfile.TemporaryDirectory(dir=folder) as name, socket.socket(socket.AF_UNIX) as probe:
+            probe.bind(f"{name}/probe")
+    except OSError:  # some network and WSL file systems
+        return False
+    return True
 
 
 def _flags(listen: Endpoint, accept: bool) -> list[str]:

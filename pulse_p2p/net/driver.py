@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 
 from pulse_p2p.net.book import AddressBook
@@ -32,6 +33,7 @@ _TICK = 0.25
 class Setup:
     invite: Invite  # its contacts are the entry points
     remembered: tuple[Contact, ...]
+    home: Path
     identity: bytes
     listen: Endpoint
     name: str
@@ -58,7 +60,9 @@ class Driver:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
         try:
             while not self._stop.is_set():
-                async with run_daemon(self._setup.identity, self._setup.listen) as self.daemon:
+                async with run_daemon(
+                    self._setup.identity, self._setup.listen, self._setup.home
+                ) as self.daemon:
                     await self._session(self.daemon, on_ready)
                 if not self._stop.is_set():
                     log.warning("The libp2p daemon died; starting another.")

@@ -6,7 +6,7 @@ import logging
 import multiprocessing
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.records.address import Contact
@@ -53,7 +53,9 @@ class PendingCalls(dict[Any, asyncio.Future[Any]]):
 async def attach(socket: Path) -> Any:
     """A `P2P` for the daemon that listens on this control socket."""
     api = load()
-    p2p = await api.P2P.replicate(api.Multiaddr(f"/unix{socket}"))
+    # Its own socket would otherwise lie in /tmp.
+    local = type("P2P", (api.P2P,), {"_UNIX_SOCKET_PREFIX": f"/unix{socket.parent}/"})
+    p2p = await cast(Any, local).replicate(api.Multiaddr(f"/unix{socket}"))
     p2p._client.control._pending_calls = PendingCalls()
     return p2p
 

@@ -117,7 +117,11 @@ class Mesh:
         ):
             self._complained_at = self._now()
             reason = "it is full, or belongs to another swarm" if refused else plain(error) or "no answer"
-            log.warning("Cannot reach the swarm at %s: %s. Still trying.", entry.contact.endpoints[0], reason)
+            log.warning(
+                "Cannot reach the swarm at %s: %s. Still trying; --peer adds an entry point.",
+                entry.contact.endpoints[0],
+                reason,
+            )
 
     async def _on_stream(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         stream = Stream(info.peer_id.to_base58(), reader, writer, False)

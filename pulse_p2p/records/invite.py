@@ -28,6 +28,8 @@ class Invite:
     @classmethod
     def parse(cls, text: str) -> "Invite":
         """Errors never repeat the text, since it holds the secret."""
+        if not isinstance(text, str):
+            raise BadInvite(f"An invite is a string, not {type(text).__name__}.")
         cleaned = _NOISE.sub("", text[: 2 * MAX_INVITE_CHARS]).rstrip(".,;").lower()
         match = re.fullmatch(r"pulse([0-9]{1,4})-(.*)", cleaned)
         if not match or len(cleaned) > MAX_INVITE_CHARS:

@@ -1,5 +1,6 @@
 """Publishes the checkpoints that a watcher finds."""
 
+import logging
 from pathlib import Path
 
 from pulse_p2p.errors import InputError
@@ -8,11 +9,15 @@ from pulse_p2p.weights.checkpoint import Checkpoint, read_files
 from pulse_p2p.weights.tensors import CastSource
 from pulse_p2p.weights.watcher import Candidate, Watcher
 
+log = logging.getLogger(__name__)
+
 
 class FolderPublisher:
     def __init__(self, publisher: Publisher, path: Path) -> None:
         self._publisher, self._path = publisher, path
         self._watcher = Watcher(path, resumed=publisher.version > 0)
+        self._step: int | None = None
+        self._is_first = True
 
     def poll(self, now: float) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
@@ -29,8 +34,16 @@ class FolderPublisher:
 
     def _publish(self, candidate: Candidate) -> int:
         publisher = self._publisher
+        if (candidate.path / "adapter_config.json").exists() and not any(candidate.path.glob("model*")):
+            raise InputError(f"{candidate.path} holds a LoRA adapter, not a model. Save the merged model.")
         with Checkpoint(candidate.path) as checkpoint:
             source = CastSource(checkpoint, publisher.dtype_code) if publisher.dtype_code else checkpoint
             files = (read_files(self._path) if self._path.is_dir() else {}) | checkpoint.files
             pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
-        return pending.result()
+        version = pending.result()
+        if self._step is not None and candidate.step is not None and candidate.step < self._step:
+            log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
+        if self._is_first and not publisher.has_files:
+            log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
+        self._step, self._is_first = candidate.step, False
+        return version

@@ -1,6 +1,7 @@
 """`pulse_p2p.Follower`: holds the swarm's weights, passes them on, and writes them into models."""
 
 import logging
+import numbers
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from random import Random
 from typing import Self
 
 from pulse_p2p.codec import pool
-from pulse_p2p.errors import MachineError
+from pulse_p2p.errors import InputError, MachineError
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core, Traffic
 from pulse_p2p.protocol.progress import Progress, progress
@@ -18,6 +19,7 @@ from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records import peers as roles
 from pulse_p2p.records.address import parse_listen, parse_peers
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import Commit, Keeper, read_block
 from pulse_p2p.roles.node import Node, node_name
@@ -91,6 +93,11 @@ class Follower:
         return info.manifest.digest.hex() if (info := self.keeper.synced) else None
 
     @property
+    def head(self) -> Manifest | None:
+        """The newest manifest that this node knows of."""
+        return head.manifest if (head := self._core.head) else None
+
+    @property
     def addresses(self) -> list[str]:
         """What others can give as `--peer` to enter the swarm through this node."""
         return self._node.contact.addresses
@@ -106,6 +113,10 @@ class Follower:
 
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Returns the version held, once that is `version` or later. Raises a `TimeoutError`."""
+        if not isinstance(version, numbers.Integral):
+            raise InputError(
+                f"version must be a number, not {type(version).__name__}. Of a future, pass its result()."
+            )
         return self.keeper.wait(version, timeout).version
 
     def update(self, model: Weights, timeout: float | None = None) -> int:

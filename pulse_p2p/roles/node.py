@@ -66,7 +66,9 @@ class Node:
     ) -> None:
         hivemind_api.load()
         self._home, self._network, self._on_stop = home, home.network(), on_stop
-        setup = Setup(invite, self._network.peers, home.key("identity"), self._claim(listen), name, role)
+        setup = Setup(
+            invite, self._network.peers, home.path, home.key("identity"), self._claim(listen), name, role
+        )
         self._network = replace(self._network, port=setup.listen.port)
         self.driver = Driver(core, setup, work)
         self.error: PulseError | None = None

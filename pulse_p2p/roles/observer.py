@@ -31,7 +31,7 @@ def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Overview:
 
 
 async def _observe(invite: Invite, contacts: list[Contact], listen: Endpoint) -> Overview:
-    async with run_daemon(secrets.token_bytes(32), listen, accept=False) as daemon:
+    async with run_daemon(secrets.token_bytes(32), listen, None, accept=False) as daemon:
         dht = await Dht.start(daemon, invite.membership, client=True)
         met = await _meet(daemon, dht, contacts)
         if not met:

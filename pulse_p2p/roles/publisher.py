@@ -105,6 +105,11 @@ class Publisher:
         """The last version published from this home; 0 before the first."""
         return info.version if (info := self._author.last) else 0
 
+    @property
+    def has_files(self) -> bool:
+        """Whether the last version came with a config or a tokenizer."""
+        return bool((info := self._author.last) and info.manifest.files)
+
     def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
         """Takes the weights of a module or a mapping as they are now, and returns a future of their version.
 

@@ -31,16 +31,23 @@ def write(path: Path, data: bytes, mode: int = 0o666) -> None:
         file.write(data)
 
 
+def scratch_for(folder: Path) -> Path:
+    """Makes a folder on the file system where `folder` is, or will be."""
+    folder = folder.resolve()
+    scratch = next(path for path in (folder, *folder.parents) if path.exists()) / (
+        TEMPORARY + secrets.token_hex(6)
+    )
+    scratch.mkdir()
+    return scratch
+
+
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
     """A scratch folder whose files end up in `folder`, which is absent or empty, if all goes well."""
-    folder = folder.resolve()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    scratch = nearest / (TEMPORARY + secrets.token_hex(6))
-    scratch.mkdir()
+    folder, scratch = folder.resolve(), scratch_for(folder)
     try:
         yield scratch
-        if nearest == folder:  # it may be a mount point or someone's working directory, so it stays
+        if scratch.parent == folder:  # it may be a mount point or someone's working directory, so it stays
             for file in sorted(scratch.iterdir(), key=lambda file: file.suffix == ".safetensors"):
                 file.rename(folder / file.name)
         else:

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -11,7 +12,7 @@ import numpy as np
 import safetensors
 
 from pulse_p2p.codec.change import bits_dtype
-from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed
+from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed, MissingCheckpoint
 from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES
 from pulse_p2p.records.files import KNOWN_FILES
 from pulse_p2p.records.layout import Block, TensorSpec
@@ -21,7 +22,7 @@ from pulse_p2p.weights.source import find_layout
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 
-_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
 _SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -81,7 +82,7 @@ class Checkpoint:
         return specs
 
 
-def locate(where: str | os.PathLike[str], patterns: Iterable[str] = ("model*.safetensors", INDEX)) -> Path:
+def locate(where: str | os.PathLike[str], patterns: Sequence[str] = ("model*.safetensors", INDEX)) -> Path:
     """A local path. A hub id is downloaded first: its config and tokenizer, and the files in `patterns`."""
     path = Path(where).expanduser()
     if path.exists():
@@ -90,19 +91,18 @@ def locate(where: str | os.PathLike[str], patterns: Iterable[str] = ("model*.saf
         not isinstance(where, str)
         or not _HUB_ID.fullmatch(where)
         or path.parent.exists()
-        or path.suffix in (".safetensors", *_PICKLE_SUFFIXES)
+        or path.suffix in (".safetensors", *PICKLE_SUFFIXES)
     ):
-        raise BadCheckpoint(
-            f"{plain(path)} does not exist. Give a .safetensors file, a model folder or a hub id."
-        )
+        raise MissingCheckpoint(f"{plain(path)} does not exist.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(where, allow_patterns=[*patterns, *KNOWN_FILES]))
+        with nullcontext() if patterns else disable_progress_bars():
+            return Path(snapshot_download(where, allow_patterns=[*patterns, *KNOWN_FILES]))
     except Exception as error:  # noqa: BLE001 - the hub's client raises those of whichever HTTP library it uses
-        reason = plain(str(error).strip().partition("\n")[0], 160)
-        raise BadCheckpoint(
-            f"{where} is not a path here, and the hub did not provide it ({reason})."
+        raise MissingCheckpoint(
+            f"{where} does not exist here, and could not be downloaded as a hub id ({type(error).__name__})."
         ) from None
 
 
@@ -152,7 +152,7 @@ def _indexed_shards(folder: Path) -> tuple[list[Path], set[str]]:
 def _header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int]:
     """safetensors checks the file. It does not tell where tensors are, so the header is also read here."""
     start = file.read(9)
-    if start[8:] != b"{" and (start.startswith((b"PK\x03\x04", b"\x80")) or path.suffix in _PICKLE_SUFFIXES):
+    if start[8:] != b"{" and (start.startswith((b"PK\x03\x04", b"\x80")) or path.suffix in PICKLE_SUFFIXES):
         raise _pickle(path)
     length = int.from_bytes(start[:8], "little")
     if length > MAX_LAYOUT_BYTES:

@@ -51,9 +51,14 @@ class SafetensorsWriter:
 def check_destination(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Name a new folder.")
-    nearest = next(path for path in (folder, *folder.resolve().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"{folder} cannot be created: {nearest} is not a folder that you can write to.")
+    if folder.suffix == ".safetensors":
+        raise InputError(
+            f"{folder} would be a folder with model.safetensors in it. Name it without the suffix."
+        )
+    try:
+        atomic.scratch_for(folder).rmdir()
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written: {error.strerror}.") from None
 
 
 @contextmanager

@@ -108,7 +108,7 @@ def blaming(block: Block) -> Iterator[None]:
     except WrongBase as error:
         raise WrongBase(
             f"The patch was made from other weights: in {plain(block.tensor.name)}, {error}."
-            " Apply it to the weights that it was made from."
+            " Apply it once, to the weights that it was made from."
         ) from None
     except Malformed as error:
         raise BadPatch(f"The patch cannot be read: in {plain(block.tensor.name)}, {error}.") from None

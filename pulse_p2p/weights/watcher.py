@@ -10,14 +10,14 @@ from pathlib import Path
 from pulse_p2p.errors import IncompleteCheckpoint, InputError
 from pulse_p2p.records.files import KNOWN_FILES
 from pulse_p2p.text import plain
-from pulse_p2p.weights.checkpoint import INDEX, PICKLE_WEIGHTS
+from pulse_p2p.weights.checkpoint import INDEX, PICKLE_WEIGHTS, SINGLE
 
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 1.0  # a checkpoint is read once its files have stayed the same for this long
 
 _STEP = re.compile(
-    r"(?!\.|tmp)(?:(?:.*[-_])?(?:checkpoint|ckpt|step|iter|epoch)[-_]?)?([0-9]{1,18})(?:\.safetensors)?",
+    r"(?!\.|tmp)(?:(?:.*[-_])?(?:checkpoint|ckpt|step|iter|epoch)[-_]?)?([0-9]{1,18})(?:\.safetensors|\.pt|\.pth|\.bin|\.ckpt)?",
     re.IGNORECASE,
 )
 
@@ -53,10 +53,12 @@ class Watcher:
         self._seen: dict[Candidate, float] = {}
         self._done: set[Candidate] = set()
         self._said: dict[Path, str] = {}
+        self._unnumbered: set[Path] = set()
 
     def ready(self, now: float) -> list[Candidate]:
         """The settled checkpoints that have not been dealt with, the one to publish first."""
         found = [Candidate(path, step, _signature(path)) for path, step in _places(self._path)]
+        self._mention_unnumbered()
         self._seen = {candidate: self._seen.get(candidate, now) for candidate in found}
         self._done &= self._seen.keys()
         self._said = {c.path: self._said[c.path] for c in found if c.path in self._said}
@@ -79,6 +81,17 @@ class Watcher:
             log.warning(
                 "%s: %s", "Waiting" if isinstance(error, IncompleteCheckpoint) else "Skipping", plain(error)
             )
+
+    def _mention_unnumbered(self) -> None:
+        for child in _children(self._path):
+            passed_over = _step(child) is None and not child.name.startswith((".", "tmp"))
+            if (
+                passed_over
+                and child not in self._unnumbered
+                and ((child / SINGLE).exists() or (child / INDEX).exists())
+            ):
+                self._unnumbered.add(child)
+                log.warning("Skipping %s: its name has no step, as checkpoint-100 has.", plain(child))
 
     def _order(self, candidate: Candidate) -> tuple[int, int]:
         step = -1 if candidate.step is None else candidate.step

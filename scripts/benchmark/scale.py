@@ -12,7 +12,6 @@ from benchmark import speed, table
 from benchmark.runs import Tensors, cast, copy_name, last_step, repeated
 from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.text import size
-from pulse_p2p.weights.checkpoint import SINGLE
 from pulse_p2p.weights.export import model_folder
 from pulse_p2p.weights.tensors import TensorSource
 
@@ -47,9 +46,7 @@ def report(work: Path) -> None:
             cells = _run(folder, "diff", "old", "new", "-o", "patch") + _run(
                 folder, "apply", "old", "patch", "-o", "out"
             )
-            if not filecmp.cmp(
-                *(folder / side / "model.safetensors" for side in ("new", "out")), shallow=False
-            ):
+            if not filecmp.cmp(folder / "new" / SINGLE, folder / "out" / SINGLE, shallow=False):
                 raise SystemExit("`pulse apply` did not rebuild the new checkpoint.")
             table.row(size(times * nbytes), size((folder / "patch").stat().st_size), *cells)
 
