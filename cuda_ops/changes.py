@@ -10,7 +10,7 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory as integers, which every device can index and none can round or canonicalise."""
-    return tensor.detach().view(_INTEGERS[tensor.element_size()])
+    return (tensor.detach() if tensor.requires_grad else tensor).view(_INTEGERS[tensor.element_size()])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ Writers take a zeroed array and a bit position and return the next position. Rea
 import numpy as np
 from numpy import uint64 as at
 
-from pulse_p2p.codec.intrinsics import bit_length, kernel, shift_right, trailing_zeros
+from pulse_p2p.codec.intrinsics import bit_length, shift_right, trailing_zeros
+from pulse_p2p.codec.jit import kernel
 
 PADDING = 4
 _COUNT_ORDER = 2  # exp-Golomb order of a subset's size

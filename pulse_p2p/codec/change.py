@@ -1,11 +1,13 @@
 """What differs between two versions of a block."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
 from numpy import uint64 as at
 
-from pulse_p2p.codec.intrinsics import WORD, differing, kernel, popcount, trailing_zeros
+from pulse_p2p.codec.intrinsics import WORD, differing, differing_rounded, popcount, trailing_zeros
+from pulse_p2p.codec.jit import kernel
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,15 @@ class Change:
         elif len(self.positions):
             _write(block, self.positions, self.values)
 
-    def compact(self, new: np.ndarray) -> "Change":
-        """This change or a copy of the `new` block that it leads to, whichever takes less memory."""
-        return self if self.nbytes <= new.nbytes else Change(None, new.copy())
+    def compact(self, block: np.ndarray) -> "Change":
+        """This change, or all of `block` with it written in, whichever takes less memory."""
+        if self.nbytes <= block.nbytes:
+            return self
+        self.write(whole := block.copy())
+        return Change(None, whole)
 
 
+@functools.cache
 def bits_dtype(width: int) -> np.dtype:
     """Weights are always handled as unsigned integers, so that -0 and NaN compare by their bits."""
     return np.dtype(f"<u{width}")
@@ -47,6 +53,28 @@ def compare(old: np.ndarray, new: np.ndarray) -> Change:
     return Change(*_compare(old, new))
 
 
+def compare_rounded(old: np.ndarray, new: np.ndarray) -> Change | None:
+    """As `compare`, casting fp32 to bf16 on the way. None for what is left to torch: NaN, and odd lengths."""
+    if len(old) % WORD:
+        return None
+    positions, values, has_nan = _compare_rounded(old, new)
+    return None if has_nan else Change(positions, values)
+
+
+@kernel
+def _compare_rounded(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    masks = np.empty(len(old) // WORD, np.int64)
+    for word in range(len(masks)):
+        masks[word] = differing_rounded(old, new, word * WORD)
+    positions = set_bits(masks)
+    values, has_nan = np.empty(len(positions), np.uint16), False
+    for index in range(len(positions)):
+        bits = np.int64(new[at(positions[index])])
+        values[index] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+        has_nan |= bool(bits & 0x7FFFFFFF > 0x7F800000)
+    return positions, values, has_nan
+
+
 @kernel
 def _write(block: np.ndarray, positions: np.ndarray, values: np.ndarray) -> None:
     for index in range(len(positions)):
@@ -56,20 +84,30 @@ def _write(block: np.ndarray, positions: np.ndarray, values: np.ndarray) -> None
 @kernel
 def _compare(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     words = len(old) // WORD
-    masks, starts = np.empty(words + 1, np.int64), np.empty(words + 1, np.int32)
-    kept = count = 0
+    masks = np.empty(words + 1, np.int64)
     for word in range(words):
-        mask = differing(old, new, word * WORD)
+        masks[word] = differing(old, new, word * WORD)
+    masks[words] = 0
+    for index in range(words * WORD, len(old)):
+        masks[words] |= np.int64(old[index] != new[index]) << (index & 63)
+    positions = set_bits(masks)
+    values = np.empty(len(positions), new.dtype)
+    for index in range(len(positions)):
+        values[index] = new[at(positions[index])]
+    return positions, values
+
+
+@kernel
+def set_bits(masks: np.ndarray) -> np.ndarray:
+    """Their positions, found without a branch that could be mispredicted. `masks` is used up."""
+    starts = np.empty(len(masks), np.int32)
+    kept = count = 0
+    for word in range(len(masks)):
+        mask = masks[word]
         masks[at(kept)], starts[at(kept)] = mask, word * WORD
         kept += mask != 0
         count += popcount(mask)
-    mask = 0
-    for index in range(words * WORD, len(old)):
-        mask |= np.int64(old[index] != new[index]) << (index & 63)
-    masks[kept], starts[kept] = mask, words * WORD
-    count += popcount(mask)
-
-    positions, values = np.empty(count, np.int32), np.empty(count, new.dtype)
+    positions = np.empty(count, np.int32)
     word = 0
     for index in range(count):
         mask = masks[at(word)]
@@ -77,6 +115,4 @@ def _compare(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         mask &= mask - 1
         masks[at(word)] = mask
         word += mask == 0
-    for index in range(count):
-        values[index] = new[at(positions[index])]
-    return positions, values
+    return positions

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import uint64
 
 from pulse_p2p.codec.change import Change
-from pulse_p2p.codec.intrinsics import kernel
+from pulse_p2p.codec.jit import kernel
 
 STEP = 0x1E3779B97F4A7C15  # as in cuda_ops, which is not imported here because it brings torch
 

@@ -10,29 +10,27 @@ import numpy as np
 from numpy import uint64 as at
 
 from pulse_p2p.codec.bitstream import PADDING, get_steps, get_subset, put_steps, put_subset
-from pulse_p2p.codec.change import Change
-from pulse_p2p.codec.intrinsics import kernel
+from pulse_p2p.codec.change import Change, set_bits
+from pulse_p2p.codec.jit import kernel
 from pulse_p2p.codec.ranks import CLASSES, build_index, to_positions, to_ranks
 
 # Where the exponent is: (bits >> shift) & mask.
 EXPONENTS = {"BF16": (7, 0xFF), "F16": (10, 0x1F), "F32": (23, 0xFF)}
 
+_BASE_BITS = 8
 _SAMPLES = 256
 
 
-def encode(old: np.ndarray, change: Change, dtype: str) -> bytes:
-    """Codes a change whose positions ascend."""
-    base, words, bits = _encode(old, change.positions, change.values, *EXPONENTS[dtype])
-    return bytes([base]) + words.view(np.uint8)[: (bits + 7) // 8].tobytes()
+def encode(old: np.ndarray, new: np.ndarray, dtype: str) -> tuple[bytes, int]:
+    """The body of a segment, and how many elements differ."""
+    words, bits, count = _encode(old, new, *EXPONENTS[dtype])
+    return words.data.cast("B")[: (bits + 7) // 8].tobytes(), count
 
 
 def decode(old: np.ndarray, body: memoryview, dtype: str) -> tuple[Change, Change] | None:
     """The change and its undoing, or None if the bytes make no sense for this block."""
-    if len(body) < 2:
-        return None
-    words = np.zeros(len(body) // 8 + 1 + PADDING, np.int64)
-    words.data.cast("B")[: len(body) - 1] = body[1:]
-    positions, new, previous = _decode(old, words, 8 * (len(body) - 1), *EXPONENTS[dtype], body[0])
+    words = np.frombuffer(bytearray(body) + bytes(8 * PADDING + -len(body) % 8), np.int64)
+    positions, new, previous = _decode(old, words, 8 * len(body), *EXPONENTS[dtype])
     return (Change(positions, new), Change(positions, previous)) if len(positions) else None
 
 
@@ -57,17 +55,17 @@ def _choose_base(old: np.ndarray, shift: int, mask: int) -> int:
 
 
 @kernel
-def _encode(
-    old: np.ndarray, positions: np.ndarray, values: np.ndarray, shift: int, mask: int
-) -> tuple[int, np.ndarray, int]:
-    base, sign, count = _choose_base(old, shift, mask), 8 * old.itemsize - 1, len(positions)
-    planes, before, sizes = build_index(old, shift, mask, base)
+def _encode(old: np.ndarray, new: np.ndarray, shift: int, mask: int) -> tuple[np.ndarray, int, int]:
+    base, sign = _choose_base(old, shift, mask), 8 * old.itemsize - 1
+    planes, before, sizes, differences = build_index(old, new, shift, base)
+    positions = set_bits(differences)
+    count = len(positions)
 
     classes, unsorted = np.empty(count, np.uint8), np.empty(count, np.int64)
     for index in range(count):
         bits = np.int64(old[at(positions[index])])
         classes[index] = min(max((bits >> shift & mask) - base, 0), 15) >> 1
-        unsorted[index] = _ordinal(np.int64(values[index]), sign) - _ordinal(bits, sign)
+        unsorted[index] = _ordinal(np.int64(new[at(positions[index])]), sign) - _ordinal(bits, sign)
     ends = np.zeros(CLASSES + 1, np.int64)
     for index in range(count):
         ends[classes[index] + 1] += 1
@@ -81,7 +79,7 @@ def _encode(
 
     # A change takes under 128 bits: at most 24 for its gap on average, 5 for its sign and mark, 69 its size.
     words = np.zeros(2 * count + 4 * CLASSES, np.int64)
-    position, start = 0, 0
+    words[0], position, start = base, _BASE_BITS, 0
     for cls in range(CLASSES):
         stop = ends[cls]
         to_ranks(planes, before, cls, places[start:stop])
@@ -92,17 +90,20 @@ def _encode(
         if ends[cls] > start:
             position = put_steps(words, position, steps[start : ends[cls]])
         start = ends[cls]
-    return base, words, position
+    return words, position, count
 
 
 @kernel
 def _decode(
-    old: np.ndarray, words: np.ndarray, end: int, shift: int, mask: int, base: int
+    old: np.ndarray, words: np.ndarray, end: int, shift: int, mask: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Positions with their new and old bits; none if the stream is not valid."""
     invalid = np.empty(0, np.int32), np.empty(0, old.dtype), np.empty(0, old.dtype)
-    planes, before, sizes = build_index(old, shift, mask, base)
-    position, count, ranks = 0, 0, []
+    base = words[0] & 0xFF
+    if base > mask:
+        return invalid
+    planes, before, sizes, _ = build_index(old, old[:0], shift, base)
+    position, count, ranks = _BASE_BITS, 0, []
     for cls in range(CLASSES):
         members, position = get_subset(words, position, end, sizes[cls])
         if position < 0:

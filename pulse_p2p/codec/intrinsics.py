@@ -4,37 +4,16 @@ LLVM lowers the vectors to whatever the CPU has. Every integer here is an int64 
 turns a mix of signed and unsigned into a float. The vector loads do not check bounds; their callers do.
 """
 
-import logging
-from collections.abc import Callable
+import functools
 from typing import Any
 
 from llvmlite import ir
-from numba import njit, types
-from numba.core import event
+from numba import types
 from numba.extending import intrinsic
 
 WORD = 64  # elements that one mask covers
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
-
-kernel: Callable[[Callable[..., Any]], Any] = njit(nogil=True, cache=True, error_model="numpy")
-
-
-class _CompileNotice(event.Listener):
-    """Explains the pause on a first run. Loading kernels from the cache does not count as compiling."""
-
-    said = False
-
-    def on_start(self, happened: Any) -> None:
-        if not self.said and happened.data["dispatcher"].py_func.__module__.startswith(__package__):
-            self.said = True
-            logging.getLogger(__name__).info("Compiling kernels for this machine; later runs skip this.")
-
-    def on_end(self, happened: Any) -> None:
-        """There is nothing more to say."""
-
-
-event.register("numba:compile", _CompileNotice())
 
 
 def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:
@@ -47,6 +26,11 @@ def _splat(builder: Any, value: Any, vector: Any) -> Any:
     empty = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(empty, builder.trunc(value, vector.element), _I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, vector.count), None))
+
+
+def _opaque(builder: Any, bits: Any) -> Any:
+    """Costs nothing, and keeps LLVM from redoing later work on a mask with the vectors that it came from."""
+    return builder.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [bits], side_effect=False)
 
 
 @intrinsic
@@ -91,29 +75,48 @@ def differing(_: Any, old: Any, new: Any, start: Any) -> Any:
 
 
 @intrinsic
-def class_planes(_: Any, values: Any, start: Any, shift: Any, mask: Any, base: Any) -> Any:
+def differing_rounded(_: Any, old: Any, new: Any, start: Any) -> Any:
+    """As `differing`, for bf16 `old` and fp32 `new` rounded to nearest even. A NaN in `new` always counts."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        narrow = _load(context, builder, old, args[0], args[2], WORD)
+        wide = _load(context, builder, new, args[1], args[2], WORD)
+        each = functools.partial(ir.Constant, wide.type)
+        odd = builder.and_(builder.lshr(wide, each(16)), each(1))
+        rounded = builder.lshr(builder.add(builder.add(wide, each(0x7FFF)), odd), each(16))
+        is_nan = builder.icmp_signed(">", builder.and_(wide, each(0x7FFFFFFF)), each(0x7F800000))
+        differs = builder.icmp_unsigned("!=", rounded, builder.zext(narrow, wide.type))
+        return builder.bitcast(builder.or_(differs, is_nan), _I64)
+
+    return types.int64(old, new, types.int64), generate
+
+
+@intrinsic
+def class_planes(_: Any, values: Any, start: Any, shift: Any, base: Any) -> Any:
     """Bits 0, 1 and 2 of the classes of 64 elements, as three masks.
 
-    An element's exponent is `(value >> shift) & mask`, and its class `clamp(exponent - base, 0, 15) // 2`.
+    An element's exponent lies from bit `shift` up to its sign, and its class is
+    `clamp(exponent - base, 0, 15) // 2`. Here the class is moved to the top of a byte, so that one
+    saturating pack does the clamping.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wide, narrow = _load(context, builder, values, args[0], args[1], WORD), ir.VectorType(_I8, WORD)
-        shifted = builder.trunc(builder.lshr(wide, _splat(builder, args[2], wide.type)), narrow)
-        exponent = builder.and_(shifted, _splat(builder, args[3], narrow))
-        lowest, top = _splat(builder, args[4], narrow), ir.Constant(narrow, 15)
-        zero = ir.Constant(narrow, None)
-        above = builder.select(
-            builder.icmp_unsigned(">", exponent, lowest), builder.sub(exponent, lowest), zero
-        )
-        level = builder.select(builder.icmp_unsigned("<", above, top), above, top)
-        planes = [
-            builder.bitcast(builder.icmp_signed("<", builder.shl(level, ir.Constant(narrow, by)), zero), _I64)
-            for by in (6, 5, 4)
-        ]
+        wide = _load(context, builder, values, args[0], args[1], WORD)
+        kind, narrow = wide.type, ir.VectorType(_I8, WORD)
+        level = builder.and_(wide, ir.Constant(kind, (1 << kind.element.width - 1) - 1))
+        level = builder.sub(level, _splat(builder, builder.shl(args[3], args[2]), kind))
+        level = builder.ashr(level, _splat(builder, builder.sub(args[2], _I64(4)), kind))
+        for order, bound in ((">", ir.Constant(kind, None)), ("<", ir.Constant(kind, 255))):
+            level = builder.select(builder.icmp_signed(order, level, bound), level, bound)
+        level, planes = builder.trunc(level, narrow), []
+        for by in (2, 1, 0):
+            top = builder.icmp_signed(
+                "<", builder.shl(level, ir.Constant(narrow, by)), ir.Constant(narrow, None)
+            )
+            planes.append(_opaque(builder, builder.bitcast(top, _I64)))
         return context.make_tuple(builder, signature.return_type, planes)
 
-    return types.UniTuple(types.int64, 3)(values, *[types.int64] * 4), generate
+    return types.UniTuple(types.int64, 3)(values, *[types.int64] * 3), generate
 
 
 @intrinsic

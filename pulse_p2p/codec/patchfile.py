@@ -1,5 +1,6 @@
 """The patch that stands alone, as `diff` makes it: a header, a segment for each block, and a checksum."""
 
+import functools
 import io
 import struct
 from collections.abc import Iterator
@@ -31,6 +32,17 @@ class Header:
     removed_files: Annotated[tuple[str, ...], wire.Length(len(KNOWN_FILES))] = ()
 
 
+# One patch after another has the same header, and a model has hundreds of tensors to name.
+@functools.lru_cache(maxsize=1)
+def _pack_header(header: Header) -> bytes:
+    return blobs.compress(wire.pack(header))
+
+
+@functools.lru_cache(maxsize=1)
+def _unpack_header(packed: bytes) -> Header:
+    return wire.unpack(Header, blobs.decompress(packed, _MAX_HEADER_BYTES))
+
+
 class PatchWriter:
     def __init__(self, out: BinaryIO | None, header: Header) -> None:
         """Without `out`, it only counts."""
@@ -38,7 +50,7 @@ class PatchWriter:
         self._out = out
         self._checksum = xxhash.xxh3_128()
         self._write(_START.pack(MAGIC, FORMAT))
-        self.add(blobs.compress(wire.pack(header)))
+        self.add(_pack_header(header))
 
     def add(self, part: bytes) -> None:
         length, prefix = len(part), bytearray()
@@ -66,9 +78,7 @@ class PatchReader:
         self._end = source.seek(0, io.SEEK_END) - _CHECKSUM_BYTES
         try:
             self._verify()
-            self.header = wire.unpack(
-                Header, blobs.decompress(self._part(_MAX_HEADER_BYTES), _MAX_HEADER_BYTES)
-            )
+            self.header = _unpack_header(self._part(_MAX_HEADER_BYTES))
         except Malformed as error:
             raise BadPatch(f"The patch cannot be read: {error}.") from None
 

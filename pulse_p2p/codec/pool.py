@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from pulse_p2p.errors import InputError
@@ -11,7 +11,6 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 _DEFAULT_MOST = 8  # a guess at where memory bandwidth runs out
-_BATCH = 16  # blocks for each thread that a streaming caller holds at once
 
 
 def thread_count(threads: int | None) -> int:
@@ -21,10 +20,6 @@ def thread_count(threads: int | None) -> int:
     if not isinstance(threads, int) or threads < 1:
         raise InputError(f"threads must be a whole number of at least 1, not {threads!r}")
     return threads
-
-
-def batch_size(threads: int | None) -> int:
-    return _BATCH * thread_count(threads)
 
 
 def run(work: Callable[[T], R], items: Sequence[T], threads: int | None) -> list[R]:
@@ -58,10 +53,3 @@ def run(work: Callable[[T], R], items: Sequence[T], threads: int | None) -> list
     if errors:
         raise errors[0]
     return results
-
-
-def stream(work: Callable[[T], R], items: Sequence[T], threads: int | None) -> Iterator[R]:
-    """As `run`, in memory that does not grow with the number of items."""
-    step = batch_size(threads)
-    for start in range(0, len(items), step):
-        yield from run(work, items[start : start + step], threads)

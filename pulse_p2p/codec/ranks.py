@@ -8,7 +8,8 @@ instructions for each change and none for the elements between changes.
 import numpy as np
 from numpy import uint64 as at
 
-from pulse_p2p.codec.intrinsics import WORD, class_planes, count_at_most, kernel, popcount, shift_right
+from pulse_p2p.codec.intrinsics import WORD, class_planes, count_at_most, differing, popcount, shift_right
+from pulse_p2p.codec.jit import kernel
 
 CLASSES = 8
 TILE = 4 * WORD
@@ -20,51 +21,68 @@ _SET_BITS = np.array(
 
 
 @kernel
-def _scan(
-    values: np.ndarray, first: int, shift: int, mask: int, base: int, planes: np.ndarray, before: np.ndarray
-) -> None:
-    """Indexes whole tiles of `values` as the tiles from `first` on."""
-    start = before[:, first].copy()
-    a = b = c = ab = ac = bc = abc = 0  # elements so far with these class bits set
-    for tile in range(len(values) // TILE):
-        for word in range(4):
-            low, middle, high = class_planes(values, tile * TILE + word * WORD, shift, mask, base)
-            slot = (first + tile) * 12 + word
-            planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)] = low, middle, high
-            a, b, c = a + popcount(low), b + popcount(middle), c + popcount(high)
-            ab, ac = ab + popcount(low & middle), ac + popcount(low & high)
-            bc, abc = bc + popcount(middle & high), abc + popcount(low & middle & high)
-        after = at(first + tile + 1)
-        before[0, after] = start[0] + (tile + 1) * TILE - a - b - c + ab + ac + bc - abc
-        before[1, after] = start[1] + a - ab - ac + abc
-        before[2, after] = start[2] + b - ab - bc + abc
-        before[3, after] = start[3] + ab - abc
-        before[4, after] = start[4] + c - ac - bc + abc
-        before[5, after] = start[5] + ac - abc
-        before[6, after] = start[6] + bc - abc
-        before[7, after] = start[7] + abc
+def build_index(
+    values: np.ndarray, other: np.ndarray, shift: int, base: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """The bit planes, the counts before each tile by class, the size of each class, and the differences.
+
+    Unless `other` is empty, the same pass makes a mask for each word of where it differs from `values`:
+    comparing waits for memory and classifying for the CPU, so together they cost little more than either.
+    """
+    whole, tiles, comparing = len(values) // TILE, len(values) // TILE + 1, len(other) > 0
+    planes = np.empty(tiles * 12, np.int64)
+    before = np.empty((CLASSES, tiles + _LOOKAHEAD), np.int32)
+    masks = np.empty(4 * tiles if comparing else 0, np.int64)
+    for word in range(4 * whole):
+        slot = (word >> 2) * 12 + (word & 3)
+        planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)] = class_planes(
+            values, word * WORD, shift, base
+        )
+        if comparing:
+            masks[word] = differing(values, other, word * WORD)
+
+    # The zeros that fill the last tile fall in class 0, after every real element.
+    last = np.zeros(2 * TILE, values.dtype)
+    for index in range(whole * TILE, len(values)):
+        last[index % TILE] = values[index]
+        last[index % TILE + TILE] = other[index] if comparing else 0
+    for word in range(4):
+        slot = whole * 12 + word
+        planes[slot], planes[slot + 4], planes[slot + 8] = class_planes(last, word * WORD, shift, base)
+        if comparing:
+            masks[4 * whole + word] = differing(last, last[TILE:], word * WORD)
+    sizes = _count(planes, before)
+    sizes[0] -= tiles * TILE - len(values)
+    return planes, before, sizes, masks
 
 
 @kernel
-def build_index(
-    values: np.ndarray, shift: int, mask: int, base: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The bit planes, the counts before each tile by class, and the size of each class."""
-    whole, tiles = len(values) // TILE, len(values) // TILE + 1
-    planes = np.empty(tiles * 12, np.int64)
-    before = np.empty((CLASSES, tiles + 1 + _LOOKAHEAD), np.int32)
+def _count(planes: np.ndarray, before: np.ndarray) -> np.ndarray:
+    tiles = len(planes) // 12
+    a = b = c = ab = ac = bc = abc = 0  # elements so far with these class bits set
+    for tile in range(tiles + 1):
+        before[0, tile] = tile * TILE - a - b - c + ab + ac + bc - abc
+        before[1, tile] = a - ab - ac + abc
+        before[2, tile] = b - ab - bc + abc
+        before[3, tile] = ab - abc
+        before[4, tile] = c - ac - bc + abc
+        before[5, tile] = ac - abc
+        before[6, tile] = bc - abc
+        before[7, tile] = abc
+        if tile == tiles:
+            break
+        for word in range(4):
+            slot = tile * 12 + word
+            low, middle, high = planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)]
+            a, b, c = a + popcount(low), b + popcount(middle), c + popcount(high)
+            ab, ac = ab + popcount(low & middle), ac + popcount(low & high)
+            bc, abc = bc + popcount(middle & high), abc + popcount(low & middle & high)
     sizes = np.empty(CLASSES, np.int64)
-    last = np.zeros(TILE, values.dtype)  # the zeros that fill it fall in class 0, after every real element
-    for index in range(whole * TILE, len(values)):
-        last[index - whole * TILE] = values[index]
-    before[:, 0] = 0
-    _scan(values, 0, shift, mask, base, planes, before)
-    _scan(last, whole, shift, mask, base, planes, before)
     for cls in range(CLASSES):
         sizes[cls] = before[cls, tiles]
-        before[cls, tiles:] = _NEVER
-    sizes[0] -= tiles * TILE - len(values)
-    return planes, before, sizes
+        for tile in range(tiles, tiles + _LOOKAHEAD):
+            before[cls, tile] = _NEVER
+    return sizes
 
 
 @kernel

@@ -21,21 +21,21 @@ class Mode(enum.IntEnum):
 _HEAD = struct.Struct("<BQ")  # the mode, and xxh3 of the new block
 
 
-def encode(
-    old: np.ndarray | None, new: np.ndarray, dtype: str, known: Change | None = None
-) -> tuple[bytes, int]:
-    """The segment from `old` to `new`, and how many elements differ. `known` saves comparing them again."""
+def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, int]:
+    """The segment from `old` to `new`, and how many elements differ."""
     if old is None:
         return _join(Mode.WHOLE, new, planes.pack(new)), len(new)
-    change = known if known and known.positions is not None else compare(old, new)
-    if not len(change.values):
+    if dtype in classes.EXPONENTS:
+        body, changed = classes.encode(old, new, dtype)
+    else:
+        body, changed = None, int(np.count_nonzero(old != new))
+    if not changed:
         return _join(Mode.SAME, new, b""), 0
-    mode, body = Mode.CLASSES, classes.encode(old, change, dtype) if dtype in classes.EXPONENTS else None
     if body is None or len(body) > new.nbytes // 2:
         plain = planes.pack(old ^ new)
         if body is None or len(plain) < len(body):
-            mode, body = Mode.PLAIN, plain
-    return _join(mode, new, body), len(change.values)
+            return _join(Mode.PLAIN, new, plain), changed
+    return _join(Mode.CLASSES, new, body), changed
 
 
 def needs_base(segment: bytes) -> bool:
@@ -84,4 +84,6 @@ def _join(mode: Mode, new: np.ndarray, body: bytes) -> bytes:
 
 
 def _checksum(block: np.ndarray) -> int:
-    return xxhash.xxh3_64_intdigest(block.data)
+    state = xxhash.xxh3_64()
+    state.update(block.data)  # unlike the one-shot function, this releases the GIL
+    return state.intdigest()

@@ -70,8 +70,7 @@ class Author:
             new = capture.read(block)
             if base is None:
                 return block_hash(new), b"", len(new)
-            known = capture.changes[block.key] if capture.exact else None
-            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype, known)
+            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype)
 
         coded = pool.run(encode, layout.blocks, None)
         hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]

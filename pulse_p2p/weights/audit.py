@@ -11,7 +11,7 @@ from cuda_ops.checksum import MODULUS
 from pulse_p2p.codec import checksum, pool
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import dtype_code, to_numpy
+from pulse_p2p.weights.tensors import dtype_code, host_bits
 
 
 def replica_sums(replica: Replica) -> Counter[str]:
@@ -32,9 +32,10 @@ def by_tensor(parts: Iterable[tuple[Block, int]]) -> Counter[str]:
 def first_wrong(layout: Layout, targets: list[tuple[str, torch.Tensor]], sums: Counter[str]) -> str | None:
     """The name of a tensor whose checksum is off. One that was cast has other bits, and is passed over."""
     targets = [(name, tensor) for name, tensor in targets if dtype_code(tensor) == layout.specs[name].dtype]
-    on_host = [(name, tensor) for name, tensor in targets if tensor.is_cpu and tensor.is_contiguous()]
-    elsewhere = [(name, tensor) for name, tensor in targets if not (tensor.is_cpu and tensor.is_contiguous())]
-    found = pool.run(_on_host, [to_numpy(tensor.view(-1)) for _, tensor in on_host], None)
+    arrays = [host_bits(tensor) for _, tensor in targets]
+    on_host = [target for target, bits in zip(targets, arrays, strict=True) if bits is not None]
+    elsewhere = [target for target, bits in zip(targets, arrays, strict=True) if bits is None]
+    found = pool.run(_on_host, [bits for bits in arrays if bits is not None], None)
     found += cuda_ops.checksum([tensor for _, tensor in elsewhere])
     wrong = (
         name

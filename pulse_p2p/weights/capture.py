@@ -9,6 +9,7 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.weights.replica import Replica, allocate
 from pulse_p2p.weights.source import Source
+from pulse_p2p.weights.tensors import TensorSource
 
 
 @dataclass
@@ -23,7 +24,6 @@ class Capture:
     changes: dict[bytes, Change]  # by block key
     fresh: frozenset[bytes]  # blocks that the replica does not hold
     added: dict[TensorSpec, np.ndarray]  # tensors that it does not have; it takes these over
-    exact: bool = True  # the changes come from comparing with the replica itself
     version: int | None = None  # once it is committed
 
     @classmethod
@@ -34,9 +34,15 @@ class Capture:
         added = {spec: allocate(spec) for spec in set(layout.tensors) - set(replica.layout.tensors)}
 
         def changes_of(block: Block) -> tuple[bytes, Change]:
-            new = source.read(block)
             if block.key not in fresh:
-                return block.key, compare(replica.read(block), new).compact(new)
+                old = replica.read(block)
+                change = (
+                    source.changes(block, old)
+                    if isinstance(source, TensorSource)
+                    else compare(old, source.read(block))
+                )
+                return block.key, change.compact(old)
+            new = source.read(block)
             copy = (
                 added[block.tensor][block.start : block.stop] if block.tensor in added else np.empty_like(new)
             )

@@ -11,12 +11,12 @@ import cuda_ops
 from pulse_p2p.codec import pool, segment
 from pulse_p2p.codec.change import Change
 from pulse_p2p.codec.patchfile import PatchReader
-from pulse_p2p.errors import BadPatch, LayoutChanged
+from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
-from pulse_p2p.weights.patching import blaming, write_patch
+from pulse_p2p.weights.patching import blame, write_patch
 from pulse_p2p.weights.targets import match, overlapping, pack_changes
-from pulse_p2p.weights.tensors import TensorSource, Weights, elements, named_tensors, to_numpy
+from pulse_p2p.weights.tensors import TensorSource, Weights, elements, host_bits, named_tensors, to_numpy
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
@@ -43,8 +43,8 @@ def apply(tensors: Weights, patch: bytes, *, threads: int | None = None) -> None
     shared = overlapping([tensor for _, tensor in targets])
     jobs = []
     for place, (name, tensor) in enumerate(targets):
-        direct = tensor.is_cpu and tensor.is_contiguous() and place not in shared
-        jobs += [_Job(tensor, block, coded, direct, place in shared) for block, coded in segments[name]]
+        bits = None if place in shared else host_bits(tensor)
+        jobs += [_Job(tensor, bits, block, coded, place in shared) for block, coded in segments[name]]
     staged = [job for job in jobs if not job.direct]
     try:
         pool.run(_Job.patch, jobs, threads)
@@ -67,22 +67,28 @@ class _Job:
     once every block has passed its check. Those are new bits rather than steps, so writing one twice is safe.
     """
 
-    def __init__(self, tensor: torch.Tensor, block: Block, coded: bytes, direct: bool, shared: bool) -> None:
-        self.tensor, self.block, self.direct = tensor, block, direct
+    def __init__(
+        self, tensor: torch.Tensor, bits: np.ndarray | None, block: Block, coded: bytes, shared: bool
+    ) -> None:
+        self.tensor, self.block, self.direct = tensor, block, bits is not None
+        self._bits = bits
         self._coded, self._shared = coded, shared
         self.change: Change | None = None
         self.undo: Change | None = None
 
     def read(self) -> np.ndarray:
-        part = elements(self.tensor, self.block.start, self.block.stop)
-        return to_numpy(part if self.direct else part.to("cpu", copy=True))
+        if self._bits is not None:
+            return self._bits[self.block.start : self.block.stop]
+        return to_numpy(elements(self.tensor, self.block.start, self.block.stop).to("cpu", copy=True))
 
     def patch(self) -> None:
-        with blaming(self.block):
+        try:
             bits = self.read()
             change, self.undo = segment.decode(bits, self._coded, self.block.tensor.dtype)
             change.write(bits)
             segment.check(bits, self._coded)
+        except (WrongBase, Malformed) as error:
+            raise blame(self.block, error) from None
         if not self.direct:
             self.change = change
 

@@ -32,8 +32,8 @@ class Mirror:
             changes = {}
             found = cuda_ops.diff(zip(parts, self._blocks, strict=True))
             for block, (indices, values) in zip(held.layout.blocks, found, strict=True):
-                changes[block.key] = Change(indices.numpy(), to_numpy(values))
-            self._holds = Capture(held.layout, replica, changes, frozenset(), {}, exact=False)
+                changes[block.key] = Change(indices.numpy(), to_numpy(values)).compact(replica.read(block))
+            self._holds = Capture(held.layout, replica, changes, frozenset(), {})
             return self._holds
         self._blocks = []
         capture = Capture.take(source, replica, version)

@@ -1,9 +1,7 @@
 """Makes patch files from two sources, and rebuilds checkpoints from them. Nothing here needs torch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,12 +11,15 @@ from pulse_p2p.codec import pool, segment
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.codec.patchfile import Header, PatchReader, PatchWriter
 from pulse_p2p.errors import BadPatch, Malformed, WrongBase
+from pulse_p2p.limits import MIB
 from pulse_p2p.records.files import File
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.text import plain
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import model_folder
 from pulse_p2p.weights.source import Source, base_of
+
+_BATCH_BYTES = 64 * MIB  # for each thread; they wait for each other at the end of a batch
 
 OnProgress = Callable[[int, int], None]  # bytes done, and in all
 
@@ -53,12 +54,11 @@ def write_patch(
     def encode(block: Block) -> tuple[bytes, int]:
         return segment.encode(base_of(old, block), new.read(block), block.tensor.dtype)
 
-    changed = done = 0
-    for block, (coded, count) in zip(layout.blocks, pool.stream(encode, layout.blocks, threads), strict=True):
-        writer.add(coded)
-        changed, done = changed + count, done + block.nbytes
-        if on_progress:
-            on_progress(done, layout.nbytes)
+    changed = 0
+    for batch in _batches(layout, threads, on_progress):
+        for coded, count in pool.run(encode, batch, threads):
+            writer.add(coded)
+            changed += count
     writer.finish()
     return Summary(layout.count, changed, layout.nbytes, writer.size)
 
@@ -79,9 +79,9 @@ def rebuild(
 
     with model_folder(folder, header.layout, files) as writer:
 
-        def patch_block(item: tuple[Block, bytes]) -> int:
+        def patch_block(item: tuple[Block, bytes]) -> None:
             block, coded = item
-            with blaming(block):
+            try:
                 if not segment.needs_base(coded):
                     bits = np.empty(block.count, bits_dtype(block.tensor.width))
                 elif (found := base_of(base, block)) is not None:
@@ -89,29 +89,38 @@ def rebuild(
                 else:
                     raise WrongBase("it is absent, or has another shape or dtype")
                 segment.apply(bits, coded, block.tensor.dtype)
+            except (WrongBase, Malformed) as error:
+                raise blame(block, error) from None
             writer.write(block, bits)
-            return block.nbytes
 
-        items, done = zip(header.layout.blocks, reader.segments(), strict=True), 0
-        while batch := list(islice(items, pool.batch_size(threads))):
-            done += sum(pool.run(patch_block, batch, threads))
-            if on_progress:
-                on_progress(done, header.layout.nbytes)
+        segments = reader.segments()
+        for batch in _batches(header.layout, threads, on_progress):
+            pool.run(patch_block, [(block, next(segments)) for block in batch], threads)
     return header.layout
 
 
-@contextmanager
-def blaming(block: Block) -> Iterator[None]:
-    """Turns a segment's failure into an error for whoever applies a patch file."""
-    try:
-        yield
-    except WrongBase as error:
-        raise WrongBase(
-            f"The patch was made from other weights: in {plain(block.tensor.name)}, {error}."
-            " Apply it once, to the weights that it was made from."
-        ) from None
-    except Malformed as error:
-        raise BadPatch(f"The patch cannot be read: in {plain(block.tensor.name)}, {error}.") from None
+def _batches(layout: Layout, threads: int | None, on_progress: OnProgress | None) -> Iterator[list[Block]]:
+    """Runs of blocks whose segments are held at once, so that memory does not grow with the model."""
+    batch: list[Block] = []
+    most, held, done = _BATCH_BYTES * pool.thread_count(threads), 0, 0
+    for block in layout.blocks:
+        batch.append(block)
+        held, done = held + block.nbytes, done + block.nbytes
+        if held >= most or done == layout.nbytes:
+            yield batch
+            batch, held = [], 0
+            if on_progress:
+                on_progress(done, layout.nbytes)
+
+
+def blame(block: Block, error: WrongBase | Malformed) -> WrongBase | BadPatch:
+    """A segment's failure, in words for whoever applies a patch file."""
+    where = f"in {plain(block.tensor.name)}, {error}"
+    if isinstance(error, Malformed):
+        return BadPatch(f"The patch cannot be read: {where}.")
+    return WrongBase(
+        f"The patch was made from other weights: {where}. Apply it once, to those that it was made from."
+    )
 
 
 def _with_common_ties(old: Layout, new: Layout) -> Layout:

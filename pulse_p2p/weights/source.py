@@ -1,5 +1,6 @@
 """Anything that weights can be read from, a block at a time."""
 
+import functools
 import re
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -29,6 +30,7 @@ def base_of(source: Source, block: Block) -> np.ndarray | None:
     return source.read(block)
 
 
+@functools.lru_cache(maxsize=1 << 12)
 def preference(name: str) -> tuple[bool, str]:
     """Of several names for one tensor, the lowest is stored: the embedding's, as checkpoints have it."""
     return not _EMBEDDING.search(name), name
@@ -58,8 +60,13 @@ def find_layout(
             ):
                 copies[other.name] = embedding.name
     ties = {alias: copies.get(target, target) for alias, target in ties.items()} | copies
+    return _checked_layout(tuple(specs), tuple(ties.items()))
+
+
+@functools.lru_cache(maxsize=2)  # one version after another has the same
+def _checked_layout(specs: tuple[TensorSpec, ...], ties: tuple[tuple[str, str], ...]) -> Layout:
     try:
         # Through the reader's checks, so that nothing is written that could not be read back.
-        return wire.unpack(Layout, wire.pack(Layout.of(specs, ties)))
+        return wire.unpack(Layout, wire.pack(Layout.of(specs, dict(ties))))
     except Malformed as error:
         raise InputError(f"These tensors are beyond the format's limits: {error}.") from None

@@ -44,11 +44,8 @@ def overlapping(tensors: list[torch.Tensor]) -> set[int]:
     spans = []
     for place, tensor in enumerate(tensors):
         if tensor.numel():
-            last = sum(
-                (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
-            )
             start = tensor.data_ptr()
-            spans.append((str(tensor.device), start, start + (last + 1) * tensor.element_size(), place))
+            spans.append((str(tensor.device), start, start + _extent(tensor), place))
     found: set[int] = set()
     furthest = ("", 0, 0)
     for device, start, stop, place in sorted(spans):
@@ -57,6 +54,14 @@ def overlapping(tensors: list[torch.Tensor]) -> set[int]:
         if device != furthest[0] or stop > furthest[1]:
             furthest = (device, stop, place)
     return found
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """Bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
 
 
 def pack_changes(changes: Iterable[tuple[str, Block, Change]]) -> list[cuda_ops.Changes]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from cuda_ops.changes import as_bits
-from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.codec.change import Change, bits_dtype, compare, compare_rounded
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
 from pulse_p2p.text import plain
@@ -39,7 +39,7 @@ def named_tensors(weights: Weights) -> dict[str, torch.Tensor]:
             raise InputError(f"{plain(name)} has the unsupported dtype {tensor.dtype}.")
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
             raise InputError(f"{plain(name)} is a meta, sparse or sharded tensor; pass a plain one.")
-    return {name: tensor.detach() for name, tensor in weights.items()}
+    return {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in weights.items()}
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
@@ -73,6 +73,11 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return as_bits(tensor).numpy().view(bits_dtype(tensor.element_size()))
 
 
+def host_bits(tensor: torch.Tensor) -> np.ndarray | None:
+    """The flat bits of a tensor that can be worked on where it lies."""
+    return to_numpy(tensor).reshape(-1) if tensor.is_cpu and tensor.is_contiguous() else None
+
+
 def to_torch(bits: np.ndarray, dtype: str) -> torch.Tensor:
     """An array's bits as a dtype, in the same memory."""
     return torch.from_numpy(bits).view(TORCH_DTYPES[dtype])
@@ -96,6 +101,7 @@ class TensorSource:
         specs = [
             _cast(TensorSpec(name, dtype_code(t), tuple(t.shape)), dtype) for name, t in self._tensors.items()
         ]
+        self._bits = {name: host_bits(tensor) for name, tensor in self._tensors.items()}
         groups = defaultdict(list)
         for name in sorted(self._tensors, key=preference):
             if self._tensors[name].numel():
@@ -104,7 +110,20 @@ class TensorSource:
         self.layout = find_layout(specs, ties, self.read)
 
     def read(self, block: Block) -> np.ndarray:
+        if (bits := self._on_host(block, block.tensor.dtype)) is not None:
+            return bits
         return to_numpy(self.on_device(block).to(TORCH_DTYPES[block.tensor.dtype]).cpu())
+
+    def changes(self, block: Block, old: np.ndarray) -> Change:
+        """As comparing with `read`. For fp32 on the CPU, published as bf16, it saves writing the cast out."""
+        wide = self._on_host(block, "F32") if block.tensor.dtype == "BF16" else None
+        return (wide is not None and compare_rounded(old, wide)) or compare(old, self.read(block))
+
+    def _on_host(self, block: Block, dtype: str) -> np.ndarray | None:
+        bits = self._bits[block.tensor.name]
+        if bits is None or self._tensors[block.tensor.name].dtype != TORCH_DTYPES[dtype]:
+            return None
+        return bits[block.start : block.stop]
 
     def on_device(self, block: Block) -> torch.Tensor:
         """The block where it lies, not yet cast."""

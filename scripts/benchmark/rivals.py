@@ -59,7 +59,7 @@ def xor_apply(tensors: Tensors, patch: bytes) -> None:
         bits ^= np.frombuffer(decompressor.decompress(frame), bits.dtype)
 
 
-def memcpy(source: Tensors, target: Tensors) -> None:
+def assign(target: Tensors, source: Tensors) -> None:
     for name, tensor in source.items():
         np.copyto(to_numpy(target[name]), to_numpy(tensor))
 

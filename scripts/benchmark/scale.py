@@ -12,6 +12,7 @@ from benchmark import speed, table
 from benchmark.runs import Tensors, cast, copy_name, last_step, repeated
 from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.text import size
+from pulse_p2p.weights.checkpoint import SINGLE
 from pulse_p2p.weights.export import model_folder
 from pulse_p2p.weights.tensors import TensorSource
 

@@ -15,15 +15,15 @@ from pulse_p2p.weights.tensors import TensorSource, to_numpy
 
 RUNS = [
     MAIN,
-    Run(SMOL, 1e-6, 8),
-    Run(SMOL, 2e-5, 8),
-    Run(SMOL, 3e-6, 8, settled=False),
-    Run(SMOL, 1e-6, 8, master=False),
-    Run(SMOL, 2e-5, 8, master=False),
-    Run("distilbert/distilgpt2", 1e-6, 8, settled=False),
-    Run("distilbert/distilgpt2", 2e-5, 8, settled=False),
-    Run("openai-community/gpt2", 3e-6, 8, settled=False),
-    Run("openai-community/gpt2", 3e-6, 8, master=False),
+    Run(SMOL, 1e-6, 6),
+    Run(SMOL, 2e-5, 6),
+    Run(SMOL, 3e-6, 6, settled=False),
+    Run(SMOL, 1e-6, 6, master=False),
+    Run(SMOL, 2e-5, 6, master=False),
+    Run("distilbert/distilgpt2", 1e-6, 6, settled=False),
+    Run("distilbert/distilgpt2", 2e-5, 6, settled=False),
+    Run("openai-community/gpt2", 3e-6, 6, settled=False),
+    Run("openai-community/gpt2", 3e-6, 6, master=False),
 ]
 _MERGED = (2, 4, 8, 16)
 _COLUMNS = ("changed", "ours", "bits a change", "paper's", "XOR, zstd", "smaller than the paper's")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import pulse_p2p
@@ -20,6 +21,8 @@ _ROUNDS = 15
 def measure(old: Tensors, new: Tensors, rounds: int, *, with_rivals: bool) -> dict[str, float]:
     """Median milliseconds. The contestants take turns, so that a busy moment costs them all alike."""
     target = cast(old)
+    # One copy of one buffer is the fastest that this machine moves as many bytes, and so the hardest measure.
+    source, sink = (np.ones(sum(tensor.nbytes for tensor in old.values()), np.uint8) for _ in range(2))
     times: dict[str, list[float]] = defaultdict(list)
     contestants: dict[str, tuple[Callable[[], bytes], Callable[[bytes], object]]] = {
         "ours": (
@@ -46,12 +49,14 @@ def measure(old: Tensors, new: Tensors, rounds: int, *, with_rivals: bool) -> di
             start = time.perf_counter()
             patch = diff()
             made = time.perf_counter()
-            rivals.memcpy(old, target)
+            rivals.assign(target, old)
+            copying = time.perf_counter()
+            np.copyto(sink, source)
             copied = time.perf_counter()
             apply(patch)
             times[f"apply {name}"].append(time.perf_counter() - copied)
             times[f"diff {name}"].append(made - start)
-            times["memcpy"].append(copied - made)
+            times["memcpy"].append(copied - copying)
             if not rivals.same(target, new):
                 raise SystemExit(f"{name} did not give the new weights.")
     return {name: 1000 * statistics.median(seconds[1:]) for name, seconds in times.items()}

@@ -1,0 +1,51 @@
+"""How kernels are compiled and cached. The one place that touches Numba's private names."""
+
+import functools
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from numba import njit
+from numba.core import caching
+from numba.core.runtime import rtsys
+
+log = logging.getLogger(__name__)
+
+
+@functools.cache
+def _sources() -> str:
+    return xxhash.xxh3_64_hexdigest(
+        b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py"))))
+    )
+
+
+@functools.cache
+def _explain_pause() -> None:
+    log.info("Compiling kernels for this machine; later runs skip this.")
+
+
+class _Cache(caching.FunctionCache):
+    def _index_key(self, sig: Any, codegen: Any) -> Any:
+        """Numba watches only a kernel's own file, and would keep an old copy of one that it calls."""
+        return super()._index_key(sig, codegen), _sources()
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Numba's own first imports its whole compiler, and SciPy, which doubles the time to start."""
+        rtsys.initialize(target_context)
+        try:
+            loaded = self._load_overload(sig, target_context)
+        except OSError:
+            loaded = None
+        if loaded is None:
+            _explain_pause()
+        return loaded
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compiled on first use, cached on disk, and run without the GIL."""
+    dispatcher = njit(nogil=True, cache=True, error_model="numpy")(function)
+    if all(hasattr(getattr(dispatcher, "_cache", None), name) for name in ("_index_key", "_load_overload")):
+        dispatcher._cache = _Cache(function)
+    return dispatcher
