@@ -41,7 +41,7 @@ MAX_PIECE_BYTES = 256 * KIB
 MAX_UNSENT_BYTES = 32 * MIB  # several upload windows; more means that the peer does not read
 MAX_REQUESTS = 64  # open requests from one neighbour
 MAX_BLOCK_UPLOADS = 2  # of those, blocks that are packed and waiting in memory
-MAX_BLOCK_BYTES_COMING = 6 * BLOCK_BYTES  # asked for or arrived, and not in the replica yet
+MAX_BLOCK_BYTES_COMING = 4 * BLOCK_BYTES  # asked for or arrived, and not in the replica yet
 MAX_KNOWN_PEERS = 3000  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB

@@ -1,8 +1,10 @@
 """One block to a segment and back."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pulse_p2p.codec import bitstream, planes, segment
-from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.codec.change import bits_dtype, compare, compare_rounded
 from pulse_p2p.codec.segment import Mode
 from pulse_p2p.errors import Malformed, WrongBase
 from pulse_p2p.records.layout import DTYPES
@@ -147,3 +149,34 @@ def test_mangled_segments_stay_in_bounds(tmp_path):
         [sys.executable, "-c", code], env=environment, cwd=root, capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_the_fused_cast_rounds_every_tie_as_torch_does_and_leaves_nan_to_it():
+    upper = np.arange(2**16, dtype=np.uint32) << 16
+    wide = np.concatenate([upper | low for low in np.array([0, 0x7FFF, 0x8000, 0x8001], np.uint32)])
+    old = np.repeat(np.arange(2**16, dtype=np.uint16), 4)
+    assert compare_rounded(np.full(64, 0x7F80, np.uint16), np.full(64, 0x7F800001, np.uint32)) is None
+    wide[np.isnan(wide.view(np.float32))] = 0
+    expected = compare(old, to_numpy(torch.from_numpy(wide).view(torch.float32).bfloat16()))
+    found = compare_rounded(old, wide)
+    assert np.array_equal(found.positions, expected.positions)
+    assert np.array_equal(found.values, expected.values)
+
+
+def test_cached_kernels_load_without_the_compiler_and_not_after_a_callee_changes(tmp_path):
+    package = Path(segment.__file__).parent.parent
+    shutil.copytree(package, tmp_path / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    code = """
+import sys, numpy as np
+from pulse_p2p.codec.change import compare
+assert compare(np.zeros(99, "u2"), np.arange(99, dtype="u2")).positions.tolist() == list(range(1, 99))
+print("numba.np.arraymath" in sys.modules)
+"""
+
+    def compiles():
+        return subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == "True\n"
+
+    assert [compiles(), compiles()] == [True, False]
+    with (tmp_path / package.name / "codec" / "intrinsics.py").open("a") as file:
+        file.write("\n")
+    assert compiles()

@@ -9,10 +9,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 WORD = 64  # elements that one mask covers
 
+_AHEAD = 1024  # bytes; prefetching past the end of an array is harmless
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
@@ -20,6 +22,17 @@ def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: 
     data = context.make_array(kind)(context, builder, array).data
     vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
     return builder.load(builder.bitcast(builder.gep(data, [start]), vector.as_pointer()), align=1)
+
+
+def _stream(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    """Loads a word of elements, and asks for later ones: the CPU's own prefetcher stops at each page."""
+    data = context.make_array(kind)(context, builder, array).data
+    address = builder.bitcast(builder.gep(data, [start]), _I8.as_pointer())
+    signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
+    for line in range(0, WORD * kind.dtype.bitwidth // 8, 64):
+        builder.call(prefetch, [builder.gep(address, [_I64(_AHEAD + line)]), _I32(0), _I32(3), _I32(1)])
+    return _load(context, builder, kind, array, start, WORD)
 
 
 def _splat(builder: Any, value: Any, vector: Any) -> Any:
@@ -68,7 +81,7 @@ def differing(_: Any, old: Any, new: Any, start: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         left = _load(context, builder, old, args[0], args[2], WORD)
-        right = _load(context, builder, new, args[1], args[2], WORD)
+        right = _stream(context, builder, new, args[1], args[2])
         return builder.bitcast(builder.icmp_unsigned("!=", left, right), _I64)
 
     return types.int64(old, new, types.int64), generate
@@ -101,7 +114,7 @@ def class_planes(_: Any, values: Any, start: Any, shift: Any, base: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        wide = _load(context, builder, values, args[0], args[1], WORD)
+        wide = _stream(context, builder, values, args[0], args[1])
         kind, narrow = wide.type, ir.VectorType(_I8, WORD)
         level = builder.and_(wide, ir.Constant(kind, (1 << kind.element.width - 1) - 1))
         level = builder.sub(level, _splat(builder, builder.shl(args[3], args[2]), kind))

@@ -8,7 +8,9 @@ import struct
 
 import numpy as np
 import zstandard
+from numpy import uint64
 
+from pulse_p2p.codec.jit import kernel
 from pulse_p2p.errors import Malformed
 from pulse_p2p.records.blobs import decompress
 
@@ -20,26 +22,46 @@ _LENGTH = struct.Struct("<I")
 
 
 def pack(values: np.ndarray) -> bytes:
-    top = 8 * values.itemsize - 1
-    rotated = values << 1 | values >> top
     compressor = zstandard.ZstdCompressor(compression_params=_PARAMETERS)
-    parts = []
-    for byte in range(values.itemsize):
-        plane = (rotated >> 8 * byte).astype(np.uint8).tobytes()
-        plane = min(plane, compressor.compress(plane), key=len)
-        parts += [_LENGTH.pack(len(plane)), plane]
+    parts: list[bytes | memoryview] = []
+    for plane in _split(values):
+        compressed = compressor.compress(plane.data)
+        stored = compressed if len(compressed) < len(plane) else plane.data
+        parts += [_LENGTH.pack(len(stored)), stored]
     return b"".join(parts)
 
 
 def unpack(data: memoryview, count: int, dtype: np.dtype) -> np.ndarray:
-    rotated = np.zeros(count, dtype)
+    planes, values = np.empty((dtype.itemsize, count), np.uint8), np.empty(count, dtype)
     for byte in range(dtype.itemsize):
         length = int.from_bytes(data[: _LENGTH.size], "little")
         stored, data = data[_LENGTH.size : _LENGTH.size + length], data[_LENGTH.size + length :]
         plane = stored if length == count else decompress(stored, count)
         if len(plane) != count:
             raise Malformed("a byte plane has the wrong length")
-        rotated |= np.frombuffer(plane, np.uint8).astype(dtype) << 8 * byte
+        planes[byte] = np.frombuffer(plane, np.uint8)
     if len(data):
         raise Malformed("there are bytes after the last byte plane")
-    return rotated >> 1 | rotated << 8 * dtype.itemsize - 1
+    _merge(planes, values)
+    return values
+
+
+@kernel
+def _split(values: np.ndarray) -> np.ndarray:
+    bits = np.iinfo(values.dtype).bits  # unlike `itemsize`, a constant, which lets the loop be vectorised
+    planes = np.empty((bits // 8, len(values)), np.uint8)
+    for index in range(len(values)):
+        value = uint64(values[index])
+        for byte in range(bits // 8):
+            planes[byte, index] = (value << uint64(1) | value >> uint64(bits - 1)) >> uint64(8 * byte)
+    return planes
+
+
+@kernel
+def _merge(planes: np.ndarray, values: np.ndarray) -> None:
+    bits = np.iinfo(values.dtype).bits
+    for index in range(len(values)):
+        rotated = uint64(0)
+        for byte in range(bits // 8):
+            rotated |= uint64(planes[byte, index]) << uint64(8 * byte)
+        values[index] = rotated >> uint64(1) | rotated << uint64(bits - 1)

@@ -33,56 +33,41 @@ def build_index(
     planes = np.empty(tiles * 12, np.int64)
     before = np.empty((CLASSES, tiles + _LOOKAHEAD), np.int32)
     masks = np.empty(4 * tiles if comparing else 0, np.int64)
-    for word in range(4 * whole):
-        slot = (word >> 2) * 12 + (word & 3)
-        planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)] = class_planes(
-            values, word * WORD, shift, base
-        )
-        if comparing:
-            masks[word] = differing(values, other, word * WORD)
-
     # The zeros that fill the last tile fall in class 0, after every real element.
-    last = np.zeros(2 * TILE, values.dtype)
+    tail, other_tail = np.zeros(TILE, values.dtype), np.zeros(TILE, values.dtype)
     for index in range(whole * TILE, len(values)):
-        last[index % TILE] = values[index]
-        last[index % TILE + TILE] = other[index] if comparing else 0
-    for word in range(4):
-        slot = whole * 12 + word
-        planes[slot], planes[slot + 4], planes[slot + 8] = class_planes(last, word * WORD, shift, base)
-        if comparing:
-            masks[4 * whole + word] = differing(last, last[TILE:], word * WORD)
-    sizes = _count(planes, before)
-    sizes[0] -= tiles * TILE - len(values)
-    return planes, before, sizes, masks
+        tail[index % TILE], other_tail[index % TILE] = values[index], other[index] if comparing else 0
 
-
-@kernel
-def _count(planes: np.ndarray, before: np.ndarray) -> np.ndarray:
-    tiles = len(planes) // 12
+    before[:, 0] = 0
     a = b = c = ab = ac = bc = abc = 0  # elements so far with these class bits set
-    for tile in range(tiles + 1):
-        before[0, tile] = tile * TILE - a - b - c + ab + ac + bc - abc
-        before[1, tile] = a - ab - ac + abc
-        before[2, tile] = b - ab - bc + abc
-        before[3, tile] = ab - abc
-        before[4, tile] = c - ac - bc + abc
-        before[5, tile] = ac - abc
-        before[6, tile] = bc - abc
-        before[7, tile] = abc
-        if tile == tiles:
-            break
-        for word in range(4):
-            slot = tile * 12 + word
-            low, middle, high = planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)]
-            a, b, c = a + popcount(low), b + popcount(middle), c + popcount(high)
-            ab, ac = ab + popcount(low & middle), ac + popcount(low & high)
-            bc, abc = bc + popcount(middle & high), abc + popcount(low & middle & high)
+    for old, new, first, stop in ((values, other, 0, whole), (tail, other_tail, whole, tiles)):
+        for tile in range(first, stop):
+            for word in range(4):
+                start, slot = (tile - first) * TILE + word * WORD, tile * 12 + word
+                low, middle, high = class_planes(old, start, shift, base)
+                planes[at(slot)], planes[at(slot + 4)], planes[at(slot + 8)] = low, middle, high
+                a, b, c = a + popcount(low), b + popcount(middle), c + popcount(high)
+                ab, ac = ab + popcount(low & middle), ac + popcount(low & high)
+                bc, abc = bc + popcount(middle & high), abc + popcount(low & middle & high)
+                if comparing:
+                    masks[at(4 * tile + word)] = differing(old, new, start)
+            after = at(tile + 1)
+            before[0, after] = (tile + 1) * TILE - a - b - c + ab + ac + bc - abc
+            before[1, after] = a - ab - ac + abc
+            before[2, after] = b - ab - bc + abc
+            before[3, after] = ab - abc
+            before[4, after] = c - ac - bc + abc
+            before[5, after] = ac - abc
+            before[6, after] = bc - abc
+            before[7, after] = abc
+
     sizes = np.empty(CLASSES, np.int64)
     for cls in range(CLASSES):
         sizes[cls] = before[cls, tiles]
         for tile in range(tiles, tiles + _LOOKAHEAD):
             before[cls, tile] = _NEVER
-    return sizes
+    sizes[0] -= tiles * TILE - len(values)
+    return planes, before, sizes, masks
 
 
 @kernel

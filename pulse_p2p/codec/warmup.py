@@ -2,13 +2,24 @@
 
 import numpy as np
 
-from pulse_p2p.codec import segment
+from pulse_p2p.codec import classes, planes
+from pulse_p2p.codec.change import Change, compare_rounded
+from pulse_p2p.codec.intrinsics import WORD
 
 
-def encoder() -> bytes:
-    old = np.arange(1000, dtype=np.uint16)
-    return segment.encode(old, old + (old == 7), "BF16")[0]
+def encoder() -> None:
+    block = _shared()
+    compare_rounded(block, np.zeros(WORD, np.uint32))
+    classes.encode(block, block, "BF16")
 
 
 def decoder() -> None:
-    segment.apply(np.arange(1000, dtype=np.uint16), encoder(), "BF16")
+    block = _shared()
+    planes.unpack(memoryview(planes.pack(block)), WORD, block.dtype)
+    classes.decode(block, memoryview(b""), "BF16")
+
+
+def _shared() -> np.ndarray:
+    block = np.zeros(WORD, np.uint16)
+    Change(np.zeros(1, np.int32), block[:1]).write(block)
+    return block

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from random import Random
 
+from pulse_p2p.codec import warmup
 from pulse_p2p.net.book import AddressBook
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
@@ -58,6 +59,7 @@ class Driver:
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
+        self._readers.submit(warmup.encoder if self.core.is_trainer else warmup.decoder)
         try:
             while not self._stop.is_set():
                 async with run_daemon(

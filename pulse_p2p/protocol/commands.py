@@ -67,7 +67,7 @@ class Install:
 
     peer: str
     block: Block
-    packed: bytes
+    packed: memoryview
     info: VersionInfo
     segments: tuple[bytes, ...]
 

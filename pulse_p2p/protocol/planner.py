@@ -36,7 +36,7 @@ class _Arrival:
 
     sender: Neighbour
     version: int
-    packed: bytes
+    packed: memoryview
     at: float
 
 
@@ -72,7 +72,7 @@ class Planner:
 
     def block_arrived(self, sender: Neighbour, key: bytes, reply: bytes, now: float) -> None:
         version = int.from_bytes(reply[:VERSION_BYTES], "little", signed=True)
-        self._arrivals[key] = _Arrival(sender, max(version, 1), reply[VERSION_BYTES:], now)
+        self._arrivals[key] = _Arrival(sender, max(version, 1), memoryview(reply)[VERSION_BYTES:], now)
 
     def moved(self, holdings: Holdings, now: float) -> None:
         self._busy = False

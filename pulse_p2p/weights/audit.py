@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-import numpy as np
 import torch
 
 import cuda_ops
@@ -11,7 +10,7 @@ from cuda_ops.checksum import MODULUS
 from pulse_p2p.codec import checksum, pool
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import dtype_code, host_bits
+from pulse_p2p.weights.tensors import dtype_code, flat_bits, is_on_host
 
 
 def replica_sums(replica: Replica) -> Counter[str]:
@@ -32,10 +31,9 @@ def by_tensor(parts: Iterable[tuple[Block, int]]) -> Counter[str]:
 def first_wrong(layout: Layout, targets: list[tuple[str, torch.Tensor]], sums: Counter[str]) -> str | None:
     """The name of a tensor whose checksum is off. One that was cast has other bits, and is passed over."""
     targets = [(name, tensor) for name, tensor in targets if dtype_code(tensor) == layout.specs[name].dtype]
-    arrays = [host_bits(tensor) for _, tensor in targets]
-    on_host = [target for target, bits in zip(targets, arrays, strict=True) if bits is not None]
-    elsewhere = [target for target, bits in zip(targets, arrays, strict=True) if bits is None]
-    found = pool.run(_on_host, [bits for bits in arrays if bits is not None], None)
+    on_host = [(name, tensor) for name, tensor in targets if is_on_host(tensor)]
+    elsewhere = [(name, tensor) for name, tensor in targets if not is_on_host(tensor)]
+    found = pool.run(lambda target: checksum.of(flat_bits(target[1]), 0), on_host, None)
     found += cuda_ops.checksum([tensor for _, tensor in elsewhere])
     wrong = (
         name
@@ -43,7 +41,3 @@ def first_wrong(layout: Layout, targets: list[tuple[str, torch.Tensor]], sums: C
         if (total - sums[name]) % MODULUS
     )
     return next(wrong, None)
-
-
-def _on_host(bits: np.ndarray) -> int:
-    return checksum.of(bits, 0)

@@ -16,7 +16,15 @@ from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
 from pulse_p2p.weights.patching import blame, write_patch
 from pulse_p2p.weights.targets import match, overlapping, pack_changes
-from pulse_p2p.weights.tensors import TensorSource, Weights, elements, host_bits, named_tensors, to_numpy
+from pulse_p2p.weights.tensors import (
+    TensorSource,
+    Weights,
+    elements,
+    flat_bits,
+    is_on_host,
+    named_tensors,
+    to_numpy,
+)
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
@@ -43,8 +51,7 @@ def apply(tensors: Weights, patch: bytes, *, threads: int | None = None) -> None
     shared = overlapping([tensor for _, tensor in targets])
     jobs = []
     for place, (name, tensor) in enumerate(targets):
-        bits = None if place in shared else host_bits(tensor)
-        jobs += [_Job(tensor, bits, block, coded, place in shared) for block, coded in segments[name]]
+        jobs += [_Job(tensor, block, coded, place in shared) for block, coded in segments[name]]
     staged = [job for job in jobs if not job.direct]
     try:
         pool.run(_Job.patch, jobs, threads)
@@ -67,18 +74,15 @@ class _Job:
     once every block has passed its check. Those are new bits rather than steps, so writing one twice is safe.
     """
 
-    def __init__(
-        self, tensor: torch.Tensor, bits: np.ndarray | None, block: Block, coded: bytes, shared: bool
-    ) -> None:
-        self.tensor, self.block, self.direct = tensor, block, bits is not None
-        self._bits = bits
+    def __init__(self, tensor: torch.Tensor, block: Block, coded: bytes, shared: bool) -> None:
+        self.tensor, self.block, self.direct = tensor, block, is_on_host(tensor) and not shared
         self._coded, self._shared = coded, shared
         self.change: Change | None = None
         self.undo: Change | None = None
 
     def read(self) -> np.ndarray:
-        if self._bits is not None:
-            return self._bits[self.block.start : self.block.stop]
+        if self.direct:
+            return flat_bits(self.tensor)[self.block.start : self.block.stop]
         return to_numpy(elements(self.tensor, self.block.start, self.block.stop).to("cpu", copy=True))
 
     def patch(self) -> None:

@@ -1,7 +1,8 @@
 """Torch tensors and modules as a source of blocks."""
 
+import functools
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping
 
 import numpy as np
@@ -73,9 +74,13 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     return as_bits(tensor).numpy().view(bits_dtype(tensor.element_size()))
 
 
-def host_bits(tensor: torch.Tensor) -> np.ndarray | None:
-    """The flat bits of a tensor that can be worked on where it lies."""
-    return to_numpy(tensor).reshape(-1) if tensor.is_cpu and tensor.is_contiguous() else None
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Whether the codec can work on it where it lies, through `flat_bits`."""
+    return tensor.is_cpu and tensor.is_contiguous()
+
+
+def flat_bits(tensor: torch.Tensor) -> np.ndarray:
+    return to_numpy(tensor).reshape(-1)
 
 
 def to_torch(bits: np.ndarray, dtype: str) -> torch.Tensor:
@@ -98,16 +103,8 @@ class TensorSource:
 
     def __init__(self, weights: Weights, dtype: str | None = None) -> None:
         self._tensors = named_tensors(weights)
-        specs = [
-            _cast(TensorSpec(name, dtype_code(t), tuple(t.shape)), dtype) for name, t in self._tensors.items()
-        ]
-        self._bits = {name: host_bits(tensor) for name, tensor in self._tensors.items()}
-        groups = defaultdict(list)
-        for name in sorted(self._tensors, key=preference):
-            if self._tensors[name].numel():
-                groups[identity(self._tensors[name])].append(name)
-        ties = {alias: names[0] for names in groups.values() for alias in names[1:]}
-        self.layout = find_layout(specs, ties, self.read)
+        specs = _specs(tuple((name, t.dtype, t.shape) for name, t in self._tensors.items()), dtype)
+        self.layout = find_layout(specs, _ties(self._tensors), self.read)
 
     def read(self, block: Block) -> np.ndarray:
         if (bits := self._on_host(block, block.tensor.dtype)) is not None:
@@ -120,10 +117,9 @@ class TensorSource:
         return (wide is not None and compare_rounded(old, wide)) or compare(old, self.read(block))
 
     def _on_host(self, block: Block, dtype: str) -> np.ndarray | None:
-        bits = self._bits[block.tensor.name]
-        if bits is None or self._tensors[block.tensor.name].dtype != TORCH_DTYPES[dtype]:
-            return None
-        return bits[block.start : block.stop]
+        tensor = self._tensors[block.tensor.name]
+        usable = tensor.dtype == TORCH_DTYPES[dtype] and is_on_host(tensor)
+        return flat_bits(tensor)[block.start : block.stop] if usable else None
 
     def on_device(self, block: Block) -> torch.Tensor:
         """The block where it lies, not yet cast."""
@@ -145,6 +141,23 @@ class CastSource:
         stored = self._source.layout.specs[block.tensor.name]
         bits = self._source.read(Block(stored, block.start, block.stop))
         return to_numpy(to_torch(bits, stored.dtype).to(TORCH_DTYPES[block.tensor.dtype]))
+
+
+@functools.lru_cache(maxsize=2)  # one version after another has the same
+def _specs(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...], dtype: str | None) -> list[TensorSpec]:
+    return [_cast(TensorSpec(name, _CODES[own], tuple(shape)), dtype) for name, own, shape in tensors]
+
+
+def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+    """From each further name of a tensor to the one that is stored."""
+    addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+    uses = Counter(addresses.values())
+    stored: dict[object, str] = {}
+    suspects = [name for name, address in addresses.items() if uses[address] > 1 and tensors[name].numel()]
+    targets = {
+        name: stored.setdefault(identity(tensors[name]), name) for name in sorted(suspects, key=preference)
+    }
+    return {name: target for name, target in targets.items() if name != target}
 
 
 def _cast(spec: TensorSpec, dtype: str | None) -> TensorSpec:

@@ -82,9 +82,9 @@ def rebase(replica: Replica, info: VersionInfo, *, keep_ahead: bool) -> None:
     pool.run(check, range(len(info.layout.blocks)), None)
 
 
-def unpack_block(block: Block, packed: bytes, info: VersionInfo) -> np.ndarray:
+def unpack_block(block: Block, packed: memoryview, info: VersionInfo) -> np.ndarray:
     """A block from a peer, checked against the table of the version that it is said to be at."""
-    bits = planes.unpack(memoryview(packed), block.count, bits_dtype(block.tensor.width))
+    bits = planes.unpack(packed, block.count, bits_dtype(block.tensor.width))
     if not is_block_of(info, block, bits):
         raise Untrusted("a block fails its hash")
     return bits
