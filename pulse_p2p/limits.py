@@ -14,7 +14,7 @@ MAX_BLOCKS = 1 << 20
 MAX_TENSOR_NAME = 1024
 MAX_DIMENSIONS = 16
 MAX_LAYOUT_BYTES = 64 * MIB
-MAX_TABLE_BYTES = 40 * MAX_BLOCKS  # a hash and a length for each block
+MAX_TABLE_BYTES = 49 * MAX_BLOCKS  # a hash for each block, and a length or a key
 
 # Config and tokenizer together, unpacked. Large vocabularies come to about 40 MB.
 MAX_FILES_BYTES = 128 * MIB
@@ -39,9 +39,11 @@ MAX_HANDSHAKES = 64
 MAX_FRAME_BYTES = MAX_MANIFEST_BYTES + 4 * KIB  # the largest message is an announcement
 MAX_PIECE_BYTES = 256 * KIB
 MAX_UNSENT_BYTES = 32 * MIB  # several upload windows; more means that the peer does not read
-MAX_REQUESTS = 64  # open requests from one neighbour
+MAX_RECORD_REQUESTS, MAX_CHUNK_REQUESTS, MAX_BLOCK_REQUESTS = 16, 32, 16  # open with one neighbour
+MAX_REQUESTS = MAX_RECORD_REQUESTS + MAX_CHUNK_REQUESTS + MAX_BLOCK_REQUESTS
 MAX_BLOCK_UPLOADS = 2  # of those, blocks that are packed and waiting in memory
-MAX_BLOCK_BYTES_COMING = 4 * BLOCK_BYTES  # asked for or arrived, and not in the replica yet
+MAX_ACKS = 2048  # in one message; the largest window holds fewer pieces
+MAX_HOPS = 4  # a seed this far from any weights says that it has none, which ends a count to infinity
 MAX_KNOWN_PEERS = 3000  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
@@ -51,3 +53,8 @@ MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
 MAX_CHOICES = 128  # completions in one request; each has its own attention cache
 MAX_WAITING_GENERATIONS = 256  # they run one at a time, so more would only time out
+
+
+def block_bytes_coming(model_bytes: int) -> int:
+    """Asked for or arrived, and not in the replica yet: enough for many suppliers, in little memory."""
+    return min(max(model_bytes // 32, 4 * BLOCK_BYTES), 32 * BLOCK_BYTES)

@@ -1,4 +1,15 @@
-"""Text for people: sizes, and strings from elsewhere made safe to print."""
+"""Text for and from people: sizes, rates, and strings from elsewhere made safe to print."""
+
+import math
+import re
+
+from pulse_p2p.errors import InputError
+
+_RATE = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(?:([kKmMgG])(i)?)?([A-Za-z]+?)(?:/s)?")
+_RATE_UNITS = dict.fromkeys(["b", "bit", "bits", "Bit", "bps"], 1 / 8) | dict.fromkeys(
+    ["B", "Bps", "byte", "bytes"], 1
+)
+_LEAST_RATE = 12_500  # any slower, and what neighbours have in flight takes long enough to look like silence
 
 
 def plain(text: object, limit: int = 500) -> str:
@@ -16,3 +27,19 @@ def size(count: float) -> str:
         if count < 999.5 or unit == "TB":
             break
     return f"{count:.{2 if count < 10 else 1 if count < 100 else 0}f} {unit}"
+
+
+def parse_rate(rate: object) -> float | None:
+    """Bytes a second, from a number of them or from words like 20Mbit, 20 Mbps, 2.5MB/s and 500 KiB/s."""
+    if rate is None:
+        return None
+    if isinstance(rate, int | float) and not isinstance(rate, bool):
+        found = float(rate)
+    elif (match := _RATE.fullmatch(str(rate).strip())) and (unit := _RATE_UNITS.get(match[4])):
+        prefix = "kmg".index(match[2].lower()) + 1 if match[2] else 0
+        found = float(match[1]) * (1024 if match[3] else 1000) ** prefix * unit
+    else:
+        raise InputError(f"'{plain(rate, 40)}' is not a rate. Write it with a unit, like 20Mbit or 2.5MB/s.")
+    if not _LEAST_RATE <= found < math.inf:
+        raise InputError(f"The rate {plain(rate, 40)} is too low to stay in a swarm. Give 100kbit or more.")
+    return found

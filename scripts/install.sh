@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 
 extra=${1:-}
 wanted=$(pwd | cat - pyproject.toml constraints.txt | cksum)
-for stamp in .venv/installed-dev ".venv/installed-$extra"; do
+for stamp in ".venv/installed-$extra" $([ -n "$extra" ] || echo .venv/installed-*); do
   if [ -f "$stamp" ] && [ "$(cat "$stamp")" = "$wanted" ]; then exit 0; fi
 done
 

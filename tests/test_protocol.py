@@ -9,30 +9,16 @@ import torch
 
 from pulse_p2p import limits
 from pulse_p2p.protocol import bitset
-from pulse_p2p.protocol.messages import Ack, Announce, Have, Item, Kind, Piece, Request, Status
+from pulse_p2p.protocol.messages import Ack, Announce, Have, Item, Kind, Offer, Piece, Request, Status
 from pulse_p2p.records import wire
 from pulse_p2p.records.keys import SigningKey
-from tests.support.memory import CREDENTIALS, TRAINER, Swarm
+from tests.support.memory import CREDENTIALS, TRAINER, Swarm, started
 from tests.support.weights import Run
 
 
 @pytest.fixture
 def run():
     return Run(tensors=16, size=60_000, rate=3e-5)  # patches of about eight chunks
-
-
-def started(run, *names, **tuning):
-    """Everyone is a neighbour of everyone, and holds version 1."""
-    swarm = Swarm(**tuning)
-    swarm.publish(run.weights)
-    for name in names:
-        swarm.add(name, *swarm.peers)
-    swarm.settle()
-    return swarm
-
-
-def received(peer):
-    return peer.core.traffic.from_trainer + peer.core.traffic.from_peers
 
 
 def flip(data):
@@ -55,18 +41,19 @@ def test_nobody_receives_a_chunk_twice_and_the_trainer_sends_little_more_than_on
     run = Run(tensors=8, size=400_000, rate=1e-4)
     swarm = started(run, *"abcdef")
     for peer in swarm.peers.values():
-        peer.uplink = 250_000
-    sent, got = swarm.trainer.core.traffic.sent, received(swarm.peers["a"])
+        peer.limit(up=250_000)
+    swarm.run(2)
+    sent, got = swarm.trainer.core.traffic.sent, swarm.peers["a"].received
     patch = swarm.publish(run.step()).patch
     swarm.settle()
-    assert received(swarm.peers["a"]) - got == patch.size
+    assert swarm.peers["a"].received - got == patch.size
     assert swarm.trainer.core.traffic.sent - sent < 2 * patch.size  # six, if they did not share
 
 
 def test_joiners_share_blocks_before_any_of_them_is_whole(run):
     swarm = Swarm()
     size = swarm.publish(run.weights).model_bytes
-    swarm.trainer.uplink = 100_000
+    swarm.trainer.limit(up=100_000)
     for name in "abcd":
         swarm.add(name, *swarm.peers)
     swarm.settle(within=120)
@@ -77,14 +64,14 @@ def test_a_join_that_spans_many_versions_fetches_each_block_once():
     run = Run(tensors=16, size=60_000, rate=1e-6)
     swarm = Swarm()
     size = swarm.publish(run.weights).model_bytes
-    swarm.trainer.uplink = 100_000
+    swarm.trainer.limit(up=100_000)
     joiner, patches = swarm.add("a", "trainer"), 0
     while not joiner.version:
         patches += swarm.publish(run.step()).patch.size
         swarm.run(0.7)
         assert len(swarm.published) < 100
     assert joiner.commits[0][0] > 10
-    assert received(joiner) < 0.7 * size + 1.2 * patches
+    assert joiner.received < 0.7 * size + 1.2 * patches
 
 
 def test_a_peer_joins_while_the_trainer_is_away(run):
@@ -119,7 +106,7 @@ def test_a_joiner_settles_for_an_older_version_when_its_only_supplier_leaves(run
     swarm = started(run, "a")
     swarm.isolate("a")
     swarm.publish(run.step())
-    swarm.trainer.uplink = 100_000
+    swarm.trainer.limit(up=100_000)
     joiner = swarm.add("b", "trainer")
     swarm.run(4)
     swarm.isolate("trainer")
@@ -163,14 +150,13 @@ def test_chunks_that_a_peer_claims_and_withholds_come_from_another(run):
     swarm.publish(run.step())
     swarm.run(1)
     swarm.connect("trainer", "victim")
-    swarm.settle()
-    assert swarm.peers["victim"].dropped == [("mute", False)]
+    assert swarm.settle() < swarm.tuning.patience
     assert swarm.peers["victim"].commits[-1] == (2, "patch")
 
 
 def test_chunks_that_are_never_offered_are_asked_for_before_any_block(run):
     swarm = started(run, "a")
-    swarm.trainer.tamper = lambda to, m: None if isinstance(m, Have) else m
+    swarm.trainer.tamper = lambda to, m: None if isinstance(m, Have | Offer) else m
     swarm.publish(run.step())
     assert swarm.settle() < swarm.tuning.patience
     assert swarm.peers["a"].commits[-1] == (2, "patch")
@@ -179,12 +165,12 @@ def test_chunks_that_are_never_offered_are_asked_for_before_any_block(run):
 @pytest.mark.parametrize("lost", [0, 3])  # the first also holds the table
 def test_a_chunk_that_nobody_has_costs_only_its_blocks(run, lost):
     swarm = started(run, "a")
-    before = received(swarm.peers["a"])
+    before = swarm.peers["a"].received
     swarm.trainer.lose(2, [lost])
     manifest = swarm.publish(run.step())
     assert swarm.settle() > swarm.tuning.patience
     assert swarm.peers["a"].commits[-1] == (2, "repair")
-    assert received(swarm.peers["a"]) - before < manifest.model_bytes / 4
+    assert swarm.peers["a"].received - before < manifest.model_bytes / 4
     swarm.publish(run.step())
     swarm.settle()
     assert swarm.peers["a"].commits[-1] == (3, "patch")
@@ -238,25 +224,25 @@ def test_what_a_node_keeps_does_not_grow_with_the_run():
 
 def test_a_changed_layout_costs_only_the_new_tensors(run):
     swarm = started(run, "a")
-    before = received(swarm.peers["a"])
+    before = swarm.peers["a"].received
     weights = run.weights
     del weights["layers.0.weight"]
     weights["layers.1.weight"] = weights["layers.1.weight"].view(200, 300)
     weights["added"] = torch.arange(1000)
     swarm.publish(weights)
     swarm.settle()
-    assert received(swarm.peers["a"]) - before < weights["layers.1.weight"].nbytes + weights["added"].nbytes
+    assert swarm.peers["a"].received - before < weights["layers.1.weight"].nbytes + weights["added"].nbytes
 
 
 def test_a_bit_that_flips_in_the_replica_costs_one_block(run):
     swarm = started(run, "a")
-    peer, before = swarm.peers["a"], received(swarm.peers["a"])
+    peer, before = swarm.peers["a"], swarm.peers["a"].received
     spec = peer.replica.layout.tensors[3]
     peer.replica.tensor(spec)[5] ^= 1
     patch = swarm.publish(run.step()).patch
     swarm.settle()
     assert peer.commits[-1] == (2, "repair")
-    assert received(peer) - before < patch.size + spec.nbytes
+    assert peer.received - before < patch.size + spec.nbytes
 
 
 def test_without_pushes_a_version_waits_for_the_dht(run):
@@ -281,7 +267,7 @@ def test_a_second_manifest_for_a_version_is_ignored_with_a_warning(run):
     peer.core.received("trainer", Announce(second.raw), swarm.now)
     swarm.run(1)
     assert peer.core.head.id == first.id
-    assert "two different manifests for version 1" in peer.warnings[0]
+    assert "two different manifests for version 1" in peer.said[0]
 
 
 def forged(swarm):
@@ -296,8 +282,9 @@ def forged(swarm):
         forged,
         lambda swarm: [Announce(b"junk")],
         lambda swarm: [Piece(999, True, b"unasked")],
-        lambda swarm: [Ack(10**6)],
+        lambda swarm: [Ack((1,) * 1000)],
         lambda swarm: [Request(n, Item(Kind.MANIFEST, 1)) for n in range(limits.MAX_REQUESTS + 1)],
+        lambda swarm: [Offer.of(2, 1)] * (limits.MAX_REQUESTS + 1),
     ],
 )
 def test_a_peer_that_breaks_the_rules_is_dropped(run, offence):
@@ -330,7 +317,7 @@ def test_idle_neighbours_stay_and_silent_ones_go(run):
 def test_any_mix_of_cuts_losses_and_joins_ends_with_everyone_on_the_head(seed):
     random, run = Random(seed), Run(tensors=6, size=30_000, rate=1e-4, seed=seed)
     swarm = Swarm(seed, patch_cache=random.choice([60_000, None]))
-    swarm.trainer.uplink = random.choice([100_000, 10**7])
+    swarm.trainer.limit(up=random.choice([100_000, 10**7]))
     swarm.publish(run.weights)
     swarm.add("p0", "trainer")
     for turn in range(1, 40):
@@ -343,7 +330,7 @@ def test_any_mix_of_cuts_losses_and_joins_ends_with_everyone_on_the_head(seed):
             if action == "connect":
                 swarm.connect(one, other)
         elif action == "join" and len(swarm.peers) < 6:
-            swarm.add(f"p{turn}", one, other).uplink = random.choice([100_000, 10**7])
+            swarm.add(f"p{turn}", one, other).limit(up=random.choice([100_000, 10**7]))
         elif action == "lose":
             swarm.trainer.lose(max(swarm.published) + 1, random.choice([None, [0], [1]]))
         elif action == "reshape" and run.master.pop("extra", None) is None:

@@ -113,9 +113,9 @@ def test_a_corrupt_chunk_is_refused_and_fetched_elsewhere(nodes, run, caplog):
     eventually(lambda: len(neighbours(victim)) == 2)
     tamper(liar, lambda item, data: data and data[:-1] + bytes([data[-1] ^ 1]))
     # The trainer holds back from the victim until the liar has been caught, so that the liar is asked.
-    news, caught = publisher._core._offers.news, lambda: "fails its hash" in caplog.text
-    publisher._core._offers.news = lambda n, count: (
-        news(n, count) if n.id == peer_id(liar) or caught() else ()
+    make, caught = publisher._core._offers.make, lambda: "fails its hash" in caplog.text
+    publisher._core._offers.make = lambda neighbours, now: make(
+        [n for n in neighbours if n.id == peer_id(liar) or caught()], now
     )
     spread(publisher, run.step(), victim)
     assert f"Dropped peer {peer_id(liar)}: chunk" in caplog.text

@@ -154,9 +154,10 @@ def test_the_hosts_checksum_is_the_devices_and_follows_a_change(dtype):
 
 
 def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
-    diff, read, reads = cuda_ops.diff, TensorSource.read, []
+    diff, read, changes, reads = cuda_ops.diff, TensorSource.read, TensorSource.changes, []
     monkeypatch.setattr(cuda_ops, "diff", lambda pairs: diff(pairs, kernel=INTERPRETING))
     monkeypatch.setattr(TensorSource, "read", lambda *arguments: reads.append(1) or read(*arguments))
+    monkeypatch.setattr(TensorSource, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
     publisher = nodes.publisher(dtype=torch.bfloat16, gpu_copy=True)
     pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model()
 
@@ -176,5 +177,5 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
             publisher._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
         )
         step(pair, trainer)
-    assert [reads_in_a_step() > 0 for _ in range(2)] == [True, False]
+    assert [reads_in_a_step() > 0 for _ in range(2)] == [False, False]
     assert {via for _, via in nodes.vias("a")[1:]} == {"patch"}

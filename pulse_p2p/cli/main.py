@@ -20,6 +20,7 @@ for command in (
     nodes.publish,
     nodes.join,
     nodes.serve,
+    nodes.seed,
     looking.invite,
     looking.status,
     patches.diff,

@@ -1,4 +1,4 @@
-"""`pulse publish`, `join` and `serve`: the commands that run until they are stopped."""
+"""`pulse publish`, `join`, `serve` and `seed`: the commands that run until they are stopped."""
 
 import logging
 import time
@@ -15,6 +15,8 @@ from pulse_p2p.cli.options import (
     InviteText,
     Json,
     Listen,
+    MaxDownload,
+    MaxUpload,
     Name,
     Peers,
     StartFrom,
@@ -51,6 +53,19 @@ def publish(
         str | None,
         option("--files", "MODEL", "A folder or hub id with the config and tokenizer, if PATH has none."),
     ] = None,
+    merge: Annotated[
+        bool,
+        option("--merge/--no-merge", None, "Wait for the swarm between versions, skipping to the newest."),
+    ] = True,
+    min_interval: Annotated[
+        float, option("--min-interval", "SECONDS", "The least time between versions.")
+    ] = 0,
+    max_interval: Annotated[
+        float | None,
+        option("--max-interval", "SECONDS", "The longest to wait for the swarm. By default, 60."),
+    ] = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -81,7 +96,18 @@ def publish(
 
     events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype))
     publisher = Publisher(
-        home, listen, cast or None, files=files, peers=peer or (), name=name, on_event=events
+        home,
+        listen,
+        cast or None,
+        files=files,
+        merge=merge,
+        min_interval=min_interval,
+        max_interval=max_interval,
+        peers=peer or (),
+        name=name,
+        max_upload=max_upload,
+        max_download=max_download,
+        on_event=events,
     )
     try:
         with suppress(KeyboardInterrupt):
@@ -106,6 +132,8 @@ def join(
         option("--export", "DIR", "Write a model folder and exit: at --until, or once up to date."),
     ] = None,
     verify: Verify = False,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -133,6 +161,8 @@ def join(
         name=name,
         start_from=start_from,
         verify=verify,
+        max_upload=max_upload,
+        max_download=max_download,
         on_event=events,
     ) as follower:
         events(event("ready", addresses=follower.addresses))
@@ -159,6 +189,8 @@ def serve(
     ] = None,
     start_from: StartFrom = None,
     verify: Verify = False,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -198,6 +230,8 @@ def serve(
                 name=name,
                 start_from=start_from,
                 verify=verify,
+                max_upload=max_upload,
+                max_download=max_download,
                 on_event=events,
                 role=VOLUNTEER,
             )
@@ -215,6 +249,45 @@ def serve(
                     head := follower.head
                 ) and head.files is None:  # before the download, rather than after it
                     raise EngineError(NO_CONFIG)
+
+
+def seed(
+    invite: InviteText,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
+    home: HomeDir = None,
+    listen: Listen = None,
+    peer: Peers = None,
+    name: Name = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Run an entry point that forwards patches and blocks, and holds no weights."""
+    from pulse_p2p.records.invite import Invite
+
+    start_logging()
+    Invite.parse(invite)  # before the slow imports
+
+    from pulse_p2p.roles.seed import Seed
+
+    events = Events(json, unspoken=())
+    with (
+        Seed(
+            invite,
+            home,
+            listen,
+            peers=peer or (),
+            name=name,
+            max_upload=max_upload,
+            max_download=max_download,
+            on_event=events,
+        ) as node,
+        suppress(KeyboardInterrupt),
+    ):
+        events(event("ready", invite=node.invite, addresses=node.addresses))
+        while True:
+            node.check()
+            time.sleep(5 * _POLL_SECONDS)
 
 
 def _watch(follower: "Follower", meter: Meter) -> Iterator["Progress"]:

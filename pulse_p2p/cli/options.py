@@ -32,6 +32,10 @@ Json = Annotated[bool, option("--json", None, "Print JSON on standard output, on
 Verify = Annotated[bool, option("--verify", None, "Hash all the weights with BLAKE3 at every version.")]
 StartFrom = Annotated[
     str | None,
-    option("--from", "CHECKPOINT", "Take the blocks that match from here instead of fetching them."),
+    option("--from", "CHECKPOINT", "A checkpoint of the run, such as its first, so that less is fetched."),
 ]
+MaxUpload = Annotated[
+    str | None, option("--max-upload", "RATE", "Like 20Mbit or 2.5MB/s. By default, no limit.")
+]
+MaxDownload = Annotated[str | None, option("--max-download", "RATE", "Likewise.")]
 Threads = Annotated[int | None, option("--threads", "N", "By default, one for each core, up to 8.", min=1)]

@@ -39,8 +39,9 @@ def start_logging() -> None:
 class Events:
     """Prints a node's events from any thread, holding them back until `ready` has been printed."""
 
-    def __init__(self, as_json: bool) -> None:
-        self._as_json = as_json
+    def __init__(self, as_json: bool, unspoken: tuple[str, ...] = ("fetched",)) -> None:
+        """`unspoken` events are printed only as JSON."""
+        self._as_json, self._unspoken = as_json, unspoken
         self._lock = threading.Lock()
         self._early: list[Event] | None = []
 
@@ -57,8 +58,9 @@ class Events:
                 self._early.append(event)
                 return
             for each in due:
-                sys.stdout.write((json.dumps(each) if self._as_json else _sentence(each)) + "\n")
-                sys.stdout.flush()
+                if self._as_json or each["event"] not in self._unspoken:
+                    sys.stdout.write((json.dumps(each) if self._as_json else _sentence(each)) + "\n")
+                    sys.stdout.flush()
 
 
 def _sentence(event: Event) -> str:
@@ -77,6 +79,8 @@ def _sentence(event: Event) -> str:
             fetched = event["bytes_from_trainer"] + event["bytes_from_peers"]
             how = f"via {via}, {size(fetched)} fetched" if fetched else "with nothing to fetch"
             return f"Synced version {version} {how}, digest {event['digest'][:12]}"
+        case {"event": "fetched", "version": version}:
+            return f"Fetched the patch of version {version}"
         case {"event": "exported", "version": version, "path": path}:
             return f"Exported version {version} to {plain(path)}"
     return f"Serving version {event['version']}"

@@ -5,14 +5,20 @@ from functools import cached_property
 from itertools import accumulate
 
 from pulse_p2p.limits import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.layout import Block
+from pulse_p2p.records.manifest import PatchInfo
 from pulse_p2p.records.version import VersionInfo
 
-_CHUNKS_WANTED = 64  # a guess: enough to keep a dozen neighbours busy, and 2 kB of hashes in the manifest
+_CHUNKS_WANTED = 128  # the last chunk takes about 2 log2(peers) chunk times to spread; each costs messages
 
 
-def chunk_size(patch_bytes: int) -> int:
-    return min(max(-(-patch_bytes // _CHUNKS_WANTED), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+def cut(base: bytes, parts: Sequence[bytes]) -> tuple[PatchInfo, list[bytes]]:
+    """The patch that these parts make end to end, as the manifest names it and as chunks."""
+    total = sum(map(len, parts))
+    size = min(max(-(-total // _CHUNKS_WANTED), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+    chunks = list(split(parts, size))
+    return PatchInfo(base, total, size, b"".join(map(hash_of, chunks))), chunks
 
 
 def split(parts: Iterable[bytes], size: int) -> Iterator[bytes]:

@@ -15,15 +15,19 @@ from pulse_p2p.roles.events import Event
 
 class NodeProcess:
     def __init__(
-        self, label: str, arguments: Sequence[str], environment: Mapping[str, str] | None = None
+        self,
+        label: str,
+        arguments: Sequence[str],
+        environment: Mapping[str, str] | None = None,
+        prefix: Sequence[str] = (),
     ) -> None:
-        """Settings in this process's `PULSE_` variables are not passed on."""
+        """This process's `PULSE_` variables are not passed on. `prefix` is a command that runs the node."""
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("PULSE_")}
         self.label = label
         self.events: list[Event] = []
         self.log: deque[str] = deque(maxlen=200)
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "pulse_p2p", *arguments, "--json"],
+            [*prefix, sys.executable, "-m", "pulse_p2p", *arguments, "--json"],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

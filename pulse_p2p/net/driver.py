@@ -10,12 +10,13 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
-from pulse_p2p.net.book import AddressBook
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
 from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence
-from pulse_p2p.protocol.commands import Command, Drop, Job, ReadBlock, Result, Send, Warn
+from pulse_p2p.net.throttle import Throttle
+from pulse_p2p.protocol.book import AddressBook
+from pulse_p2p.protocol.commands import Command, Drop, Fetched, Job, Note, ReadBlock, Result, Send, Warn
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.messages import Message
 from pulse_p2p.protocol.progress import progress
@@ -27,8 +28,6 @@ from pulse_p2p.records.peers import PeerRecord
 
 log = logging.getLogger(__name__)
 
-_TICK = 0.25
-
 
 @dataclass(frozen=True)
 class Setup:
@@ -39,18 +38,26 @@ class Setup:
     listen: Endpoint
     name: str
     role: str
+    max_upload: float | None  # bytes a second
+    max_download: float | None
 
 
 class Driver:
     """Every method runs on the event loop."""
 
-    def __init__(self, core: Core, setup: Setup, work: Callable[[Job | ReadBlock], Result]) -> None:
+    def __init__(
+        self,
+        core: Core,
+        setup: Setup,
+        work: Callable[[Job | ReadBlock], Result],
+        on_fetched: Callable[[int], None],
+    ) -> None:
         self.core = core
         self.book = AddressBook(setup.invite.contacts, Random())
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
         self.daemon: Daemon | None = None
-        self._setup, self._work = setup, work
+        self._setup, self._work, self._on_fetched = setup, work, on_fetched
         self._writer = ThreadPoolExecutor(1, "pulse-writer")
         self._readers = ThreadPoolExecutor(2, "pulse-reader")
         self._results: list[Future[Result]] = []
@@ -98,6 +105,9 @@ class Driver:
     def starving(self) -> bool:
         return self.core.planner.starving(self.now())
 
+    def admits(self, record: PeerRecord) -> bool:
+        return self.core.admits(record.role == peers.TRAINER)
+
     def found(self, record: PeerRecord) -> None:
         if self.core.tuning.discover and record.contact.id != self.record().contact.id:
             self.book.learn(record.contact, is_trainer=record.role == peers.TRAINER)
@@ -114,14 +124,16 @@ class Driver:
         self.core.disconnected(peer, self.now())
         self.wake()
 
-    def received(self, peer: str, message: Message) -> None:
+    def received(self, peer: str, message: Message, size: int) -> None:
+        self.core.traffic.stream_in += size
         self.core.received(peer, message, self.now())
         self.wake()
 
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
         presence = Presence(await Dht.start(daemon, membership), self, tuning.dht_poll, self.core.is_trainer)
-        mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached)
+        throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
+        mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
         await mesh.listen()
         routines = [
             self._stop.wait(),
@@ -151,20 +163,27 @@ class Driver:
             results, self._results = self._results, []
             for result in results:
                 self.core.finished(result.result(), self.now())
+            outbox: dict[str, list[Message]] = {}
             for command in self.core.poll(self.now()):
-                self._carry_out(command, mesh)
+                self._carry_out(command, mesh, outbox)
+            for peer, messages in outbox.items():
+                self.core.traffic.stream_out += mesh.send(peer, messages)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_TICK):
+                async with asyncio.timeout(self.core.tick):
                     await self._wake.wait()
 
-    def _carry_out(self, command: Command, mesh: Mesh) -> None:
+    def _carry_out(self, command: Command, mesh: Mesh, outbox: dict[str, list[Message]]) -> None:
         match command:
             case Send(peer, message):
-                mesh.send(peer, message)
+                outbox.setdefault(peer, []).append(message)
             case Drop(peer, reason, dishonest):
                 mesh.drop(peer, reason, dishonest)
             case Warn(text):
                 log.warning("%s", text)
+            case Note(text):
+                log.info("%s", text)
+            case Fetched(version):
+                self._on_fetched(version)
             case _:
                 loop = asyncio.get_running_loop()
                 executor = self._readers if isinstance(command, ReadBlock) else self._writer

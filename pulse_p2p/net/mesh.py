@@ -8,10 +8,11 @@ from typing import Any, Protocol
 from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net import hivemind_api
-from pulse_p2p.net.book import AddressBook, Entry
 from pulse_p2p.net.daemon import Daemon
-from pulse_p2p.net.stream import PROTOCOL, Stream
+from pulse_p2p.net.stream import LENGTH_BYTES, PROTOCOL, Stream, framed
+from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.protocol import messages
+from pulse_p2p.protocol.book import AddressBook, Entry
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import TRAINER, PeerRecord
 from pulse_p2p.text import plain
@@ -25,9 +26,10 @@ _COMPLAIN_SECONDS = 30
 class Listener(Protocol):
     def record(self) -> PeerRecord: ...
     def starving(self) -> bool: ...
+    def admits(self, record: PeerRecord) -> bool: ...
     def connected(self, record: PeerRecord) -> None: ...
     def disconnected(self, peer: str) -> None: ...
-    def received(self, peer: str, message: messages.Message) -> None: ...
+    def received(self, peer: str, message: messages.Message, size: int) -> None: ...
 
 
 class Mesh:
@@ -39,10 +41,14 @@ class Mesh:
         wanted: int,
         listener: Listener,
         on_reached: Callable[[str], None],
+        upload: Throttle,
+        download: Throttle,
     ) -> None:
         self.streams: dict[str, Stream] = {}
         self._daemon, self._membership, self._book = daemon, membership, book
         self._wanted, self._listener, self._on_reached = wanted, listener, on_reached
+        self._upload, self._download = upload, download
+        self._held: asyncio.Queue[tuple[Stream, bytes]] = asyncio.Queue()  # back, by the upload's limit
         self._dialling: set[str] = set()
         self._handshakes = 0
         self._complained_at: float | None = None
@@ -58,13 +64,23 @@ class Mesh:
 
     async def run(self) -> None:
         async with self._tasks:
+            self._tasks.create_task(self._release())
             while True:
                 self._dial_more()
                 await asyncio.sleep(0.25)
 
-    def send(self, peer: str, message: messages.Message) -> None:
-        if stream := self.streams.get(peer):
-            stream.send(messages.encode(message))
+    def send(self, peer: str, batch: list[messages.Message]) -> int:
+        """Never waits. Returns the bytes that this puts on the stream."""
+        stream, size = self.streams.get(peer), 0
+        for group in messages.writes(batch):
+            data = framed(map(messages.encode, group))
+            size += len(data)
+            if stream and self._upload.rate:
+                stream.hold(len(data))
+                self._held.put_nowait((stream, data))
+            elif stream:
+                stream.write(data)
+        return size
 
     def drop(self, peer: str, reason: str, dishonest: bool) -> None:
         log.log(logging.WARNING if dishonest else logging.INFO, "Dropped peer %s: %s.", peer, plain(reason))
@@ -73,15 +89,19 @@ class Mesh:
         if stream := self.streams.get(peer):
             self._remove(stream)
 
+    async def _release(self) -> None:
+        while True:
+            stream, data = await self._held.get()
+            if self.streams.get(stream.peer) is stream:
+                await self._upload.take(len(data))
+                stream.hold(-len(data))
+                stream.write(data)
+
     def _dial_more(self) -> None:
-        starving = self._listener.starving()
-        room = self._wanted * (2 if starving else 1) - len(self.streams) - len(self._dialling)
-        for entry in self._book.to_dial(self._now(), trainer_first=starving) if room > 0 else ():
-            peer = entry.contact.id
-            if room > 0 and peer not in (*self.streams, *self._dialling, self._daemon.contact.id):
-                room -= 1
-                self._dialling.add(peer)
-                self._tasks.create_task(self._dial(entry))
+        taken, starving = {*self.streams, *self._dialling}, self._listener.starving()
+        for entry in self._book.to_dial(self._wanted, taken, self._daemon.contact.id, starving, self._now()):
+            self._dialling.add(entry.contact.id)
+            self._tasks.create_task(self._dial(entry))
 
     async def _dial(self, entry: Entry) -> None:
         peer, stream = entry.contact.id, None
@@ -101,7 +121,7 @@ class Mesh:
                 return
             finally:
                 self._dialling.discard(peer)
-            if self._admits(stream):
+            if self._admits(stream, record):
                 await self._serve(stream, record)
         finally:
             if stream:
@@ -146,16 +166,16 @@ class Mesh:
             finally:
                 self._handshakes -= 1
             self._on_reached(stream.peer)
-            if self._admits(stream):
+            if self._admits(stream, record):
                 stream.greet(self._membership, self._listener.record())
                 await self._serve(stream, record)
         finally:
             stream.close()
 
-    def _admits(self, stream: Stream) -> bool:
+    def _admits(self, stream: Stream, record: PeerRecord) -> bool:
         existing = self.streams.get(stream.peer)
         if existing is None:
-            return len(self.streams) < 3 * self._wanted
+            return self._listener.admits(record)
         # When both sides dial at once, both keep the stream that the lower id dialled.
         lower = self._daemon.contact.id < stream.peer
         return existing.dialled == stream.dialled or stream.dialled == lower
@@ -169,11 +189,13 @@ class Mesh:
         self._listener.connected(record)
         try:
             while True:
-                message = messages.decode(await stream.receive())
+                frame = await stream.receive()
+                await self._download.take(len(frame))
+                message = messages.decode(frame)
                 if self.streams.get(peer) is not stream:
                     return
                 if message is not None:
-                    self._listener.received(peer, message)
+                    self._listener.received(peer, message, LENGTH_BYTES + len(frame))
         except NetworkError:
             log.debug("Peer %s left.", peer)
         except PeerError as error:

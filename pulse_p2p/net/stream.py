@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed, NetworkError, Untrusted
@@ -12,6 +13,11 @@ from pulse_p2p.records.peers import PeerRecord
 
 FORMAT = 1
 PROTOCOL = f"/pulse-p2p/{FORMAT}"
+LENGTH_BYTES = 4
+
+
+def framed(frames: Iterable[bytes]) -> bytes:
+    return b"".join(part for frame in frames for part in (len(frame).to_bytes(LENGTH_BYTES, "little"), frame))
 
 
 @dataclass(frozen=True)
@@ -28,29 +34,35 @@ class Stream:
         self.peer = peer
         self.dialled = dialled  # by this node
         self._reader, self._writer = reader, writer
+        self._held = 0
 
     async def receive(self, limit: int = MAX_FRAME_BYTES) -> bytes:
         try:
-            length = int.from_bytes(await self._reader.readexactly(4), "little")
+            length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES), "little")
             if length > limit:
                 raise Malformed(f"a frame of {length} bytes is over the limit of {limit}")
             return await self._reader.readexactly(length)
         except (EOFError, OSError):
             raise NetworkError("it closed the connection") from None
 
-    def send(self, frame: bytes) -> None:
+    def write(self, data: bytes) -> None:
         """Never waits. A peer that does not read is cut off, which its reader then reports."""
+        if not self._writer.transport.is_closing():
+            self._writer.transport.write(data)
+            self.hold(0)
+
+    def hold(self, size: int) -> None:
+        """Counts bytes that wait elsewhere to be written, so that they too are capped."""
+        self._held += size
         transport = self._writer.transport
-        if not transport.is_closing():
-            transport.writelines([len(frame).to_bytes(4, "little"), frame])
-            if transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
-                self.close()
+        if not transport.is_closing() and self._held + transport.get_write_buffer_size() > MAX_UNSENT_BYTES:
+            self.close()
 
     def close(self) -> None:
         self._writer.transport.abort()
 
     def greet(self, membership: Membership, own: PeerRecord) -> None:
-        self.send(wire.pack(Hello(FORMAT, membership.proof(own.contact.id, self.peer), own)))
+        self.write(framed([wire.pack(Hello(FORMAT, membership.proof(own.contact.id, self.peer), own))]))
 
     async def greeting(self, membership: Membership, own_id: str) -> PeerRecord:
         hello = wire.unpack(Hello, await self.receive(MAX_HELLO_BYTES), format=FORMAT)

@@ -33,16 +33,21 @@ def from_bytes(data: bytes) -> int:
     return int.from_bytes(data, "little")
 
 
-def rarest(candidates: int, offers: Iterable[int], random: Random) -> int:
-    """A random one of the candidates that the fewest offers hold. Four offers or more count as the same."""
+def tiers(sets: Iterable[int]) -> tuple[int, ...]:
+    """Masks of what is in none of the sets, in at most one, at most two, at most three, and any number."""
     once = twice = thrice = often = 0
-    for offer in offers:
+    for bits in sets:
         once, twice, thrice, often = (
-            once | offer,
-            twice | once & offer,
-            thrice | twice & offer,
-            often | thrice & offer,
+            once | bits,
+            twice | once & bits,
+            thrice | twice & bits,
+            often | thrice & bits,
         )
-    best = candidates & ~twice or candidates & ~thrice or candidates & ~often or candidates
+    return ~once, ~twice, ~thrice, ~often, -1
+
+
+def rarest(candidates: int, sets: Iterable[int], random: Random) -> int:
+    """A random one of the candidates that the fewest sets hold."""
+    best = next(candidates & tier for tier in tiers(sets) if candidates & tier)
     start = random.randrange(best.bit_length())
     return start + lowest(best >> start)

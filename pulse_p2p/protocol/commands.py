@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from pulse_p2p.codec.chunks import Segments
-from pulse_p2p.protocol.messages import Message
+from pulse_p2p.protocol.messages import Item, Message
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 
@@ -29,12 +29,24 @@ class Warn:
 
 
 @dataclass(frozen=True)
+class Note:
+    text: str
+
+
+@dataclass(frozen=True)
+class Fetched:
+    """Every chunk of this version's patch is here."""
+
+    version: int
+
+
+@dataclass(frozen=True)
 class ReadBlock:
     """Answered with `BlockRead`, in any order."""
 
     peer: str
     request: int
-    key: bytes
+    item: Item
 
 
 @dataclass(frozen=True)
@@ -70,12 +82,24 @@ class Install:
     packed: memoryview
     info: VersionInfo
     segments: tuple[bytes, ...]
+    shortcut: bool = False  # `packed` is a segment from the origin's bits, which the replica holds
+
+
+@dataclass(frozen=True)
+class StartReport:
+    """What the checkpoint to start from turned out to be."""
+
+    digest: bytes | None  # None if it lacks some of the tensors
+    matching: int  # blocks that are as in the replica's version
+    is_origin: bool
 
 
 @dataclass(frozen=True)
 class Holdings:
     missing: int  # a bit for each block that is absent or behind
     whole: bool  # none is missing, and none is ahead
+    based: int = 0  # the missing blocks that hold the origin's bits
+    start: StartReport | None = None  # from the Rebase that loaded it
 
 
 @dataclass(frozen=True)
@@ -85,8 +109,9 @@ class Installed:
     honest: bool
     kept: bool
     whole: bool
+    shortcut: bool = False
 
 
 Job = Advance | Rebase | Install
-Command = Send | Drop | Warn | ReadBlock | Job
+Command = Send | Drop | Warn | Note | Fetched | ReadBlock | Job
 Result = BlockRead | Holdings | Installed

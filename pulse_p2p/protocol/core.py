@@ -1,69 +1,105 @@
 """One node's side of the swarm protocol.
 
 The driver reports what happened through the methods below, then calls `poll` and carries out the commands
-that it returns. It also calls `poll` a few times a second, which is all the timers that the core needs.
+that it returns. It also calls `poll` once `tick` has passed, which is all the timers that the core needs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 
 from pulse_p2p.errors import PeerError, Untrusted
-from pulse_p2p.protocol import bitset
-from pulse_p2p.protocol.commands import BlockRead, Command, Drop, Holdings, ReadBlock, Result, Send, Warn
+from pulse_p2p.protocol import pace
+from pulse_p2p.protocol.commands import (
+    BlockRead,
+    Command,
+    Drop,
+    Fetched,
+    Holdings,
+    ReadBlock,
+    Result,
+    Send,
+    Warn,
+)
+from pulse_p2p.protocol.downloads import Download
 from pulse_p2p.protocol.library import Library
 from pulse_p2p.protocol.messages import (
     Ack,
     Announce,
+    Cancel,
     Have,
     Item,
     Kind,
     Message,
+    Offer,
     Piece,
     Refuse,
     Request,
     Status,
 )
 from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.news import News
 from pulse_p2p.protocol.offers import Offers
-from pulse_p2p.protocol.picker import Picker
+from pulse_p2p.protocol.picker import Picker, Wants
 from pulse_p2p.protocol.planner import Planner
+from pulse_p2p.protocol.relay import Relay
 from pulse_p2p.protocol.tuning import Tuning
+from pulse_p2p.protocol.uplink import Uplink
 from pulse_p2p.records.blobs import Ref, hash_of
 from pulse_p2p.records.ledger import Conflict
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 
-_BITMAP_SECONDS = 0.5  # how often a joiner tells its neighbours which blocks it has gained
+_BUSY_TICK, _IDLE_TICK = 0.05, 0.25
 
 
 @dataclass
 class Traffic:
-    """Bytes of chunks, blocks and records, without framing."""
+    """Bytes of chunks, blocks and records; and all bytes on the streams, which the driver counts."""
 
     from_trainer: int = 0
     from_peers: int = 0
     sent: int = 0
+    stream_in: int = 0
+    stream_out: int = 0
 
 
 class Core:
-    def __init__(self, swarm: bytes, tuning: Tuning, random: Random, *, is_trainer: bool) -> None:
+    def __init__(
+        self, swarm: bytes, tuning: Tuning, random: Random, *, is_trainer: bool, is_seed: bool = False
+    ) -> None:
         self.tuning = tuning
         self.is_trainer = is_trainer
         self.library = Library(swarm, tuning.patch_cache)
+        self.uplink = Uplink()
         self.planner = Planner(self.library, tuning)
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
-        self._offers = Offers(self.library, rationed=is_trainer)
-        self._picker = Picker(self.library, random)
+        self._offers = Offers(self.library, self.uplink, random, is_trainer=is_trainer)
+        self._picker = Picker(self.library, tuning.patience, random)
+        self._news = News(self.library, tuning, is_trainer=is_trainer)
+        self._relay = Relay(self.library, tuning.stall) if is_seed else None
         self._out: list[Command] = []
-        self._told, self._told_at = self.planner.status, 0.0
         self._pruned = (0, 0)
         self._conflict = 0
 
     @property
     def head(self) -> Announcement | None:
         return self.library.ledger.get(self.library.ledger.head)
+
+    @property
+    def tick(self) -> float:
+        """Short while chunks are moving, since news and late chunks then wait on the clock."""
+        return _BUSY_TICK if self._picker.coming else _IDLE_TICK
+
+    def admits(self, is_trainer: bool) -> bool:
+        """Whether there is room for one more neighbour. A trainer that cannot be dialled has to get in."""
+        return len(self.neighbours) < self.tuning.most_neighbours + (2 if is_trainer else 0)
+
+    def swarm_is_behind(self, now: float) -> bool:
+        """For a trainer: whether most peers, as its neighbours see them, lack its last version."""
+        reports = [n.settled for n in self._following(self.neighbours.values(), now)]
+        return pace.held_by_half(reports, self.planner.current) < self.planner.current
 
     def hold(self, info: VersionInfo, chunks: Sequence[bytes | None], holdings: Holdings, now: float) -> None:
         """The replica is at this version, which was just published or read from the home folder."""
@@ -80,7 +116,6 @@ class Core:
 
     def connected(self, peer: str, is_trainer: bool, now: float) -> None:
         self.neighbours[peer] = Neighbour(peer, is_trainer, now)
-        self._out.append(Send(peer, self.planner.status))
 
     def disconnected(self, peer: str, now: float) -> None:
         if neighbour := self.neighbours.pop(peer, None):
@@ -100,15 +135,18 @@ class Core:
 
     def finished(self, result: Result, now: float) -> None:
         if isinstance(result, BlockRead):
-            asked = result.command
-            neighbour = self.neighbours.get(asked.peer)
-            if neighbour and neighbour.uploads.block_read(asked.request, asked.key, result.reply):
-                self._out += [Send(asked.peer, Refuse(asked.request))] if result.reply is None else []
+            self._supply([result])
         elif isinstance(result, Holdings):
             self.planner.moved(result, now)
         else:
-            self.planner.installed(result, now)
-            if not result.honest:
+            if self._relay:
+                self._supply(self._relay.checked(result))
+            else:
+                self.planner.installed(result, now)
+            sender = self.neighbours.get(result.peer)
+            if not result.honest and not (
+                result.shortcut and sender and sender.hops
+            ):  # seeds cannot check those
                 self._drop(result.peer, "it sent a block that fails its hash", now, dishonest=True)
 
     def poll(self, now: float) -> list[Command]:
@@ -117,90 +155,134 @@ class Core:
             if now - min(neighbour.heard_at, waiting) > self.tuning.stall:
                 self._drop(neighbour.id, "it stopped answering", now, dishonest=False)
         neighbours = list(self.neighbours.values())
-        if not self.is_trainer:
-            self._out += self.planner.jobs(neighbours, now)
-            self._out += self._picker.pick(self.planner.wants(now), neighbours, now)
+        self._out += self._picker.pick(self._plan(neighbours, now), neighbours, now)
         if self._pruned != (state := (self.planner.current, self.library.ledger.head)):
             self._pruned = state
             self.library.prune(self.planner.current)
-            self._offers.prune(neighbours)
-        tell = self._status_is_due(now)
-        for neighbour in neighbours:
-            self._speak(neighbour, tell, now)
-        commands, self._out = self._out, []
+        self._read_blocks(neighbours, now)
+        pieces = [Send(n.id, piece) for n, piece in self.uplink.pieces(neighbours, now)]
+        self.traffic.sent += sum(len(send.message.data) for send in pieces if isinstance(send.message, Piece))
+        sends = [*self._offers.make(neighbours, now), *pieces]
+        self._tell(neighbours, sends, now)
+        commands, self._out = [*self._out, *sends], []
         return commands
 
-    def _status_is_due(self, now: float) -> bool:
-        status, told = self.planner.status, self._told
-        if (status.version, status.whole) != (told.version, told.whole):
-            interval = 0.0
-        else:  # an unchanged status shows that this node is alive
-            interval = self.tuning.stall / 4 if status == told else _BITMAP_SECONDS
-        if now - self._told_at < interval:
-            return False
-        self._told, self._told_at = status, now
-        return True
+    def _plan(self, neighbours: list[Neighbour], now: float) -> Wants:
+        if self.is_trainer:
+            return Wants()
+        self._out += self.planner.jobs(neighbours, self.uplink.rate, now)
+        wants = self.planner.wants(now)
+        if self._relay:
+            self._out += self._relay.checks(now)
+            self._relay.add_wants(wants, self.planner.current, neighbours)
+        return wants
 
-    def _speak(self, neighbour: Neighbour, status_is_due: bool, now: float) -> None:
-        messages: list[Message] = []
-        if neighbour.downloads.unacknowledged:
-            messages.append(Ack(neighbour.downloads.unacknowledged))
-            neighbour.downloads.unacknowledged = 0
-        if self.tuning.push and (head := self.head) and head.version > max(neighbour.head, neighbour.version):
-            neighbour.head = head.version
-            messages.append(Announce(head.raw))
-        if status_is_due:
-            messages.append(self.planner.status)
-        messages += self._offers.news(neighbour, len(self.neighbours))
-        for piece in neighbour.uploads.pieces(now):
-            self.traffic.sent += len(piece.data)
-            messages.append(piece)
-        self._out += [Send(neighbour.id, message) for message in messages]
-        self._out += [ReadBlock(neighbour.id, *wanted) for wanted in neighbour.uploads.blocks_to_read()]
+    def _read_blocks(self, neighbours: list[Neighbour], now: float) -> None:
+        for neighbour in neighbours:
+            for request, item in neighbour.uploads.blocks_to_read() if neighbour.uploads.queue else ():
+                read = ReadBlock(neighbour.id, request, item)
+                if (
+                    command := self._relay.read(read, self.planner.info, neighbours, now)
+                    if self._relay
+                    else read
+                ):
+                    self._out.append(command)
+        if self._relay:
+            self._supply(self._relay.failed(neighbours))
+
+    def _supply(self, results: Iterable[BlockRead]) -> None:
+        for result in results:
+            asked = result.command
+            neighbour = self.neighbours.get(asked.peer)
+            if neighbour and neighbour.uploads.block_read(asked.request, asked.item, result.reply):
+                self._out += [Send(asked.peer, Refuse(asked.request))] if result.reply is None else []
+
+    def _following(self, neighbours: Iterable[Neighbour], now: float) -> list[Neighbour]:
+        return pace.following(neighbours, now - self.tuning.stall / 3)
+
+    def _status(self, neighbours: list[Neighbour], now: float) -> Status:
+        own = self.planner.status
+        around = [n.version for n in self._following(neighbours, now)]
+        if self._relay:
+            own = self._relay.status(own, self.planner.info, neighbours)
+        else:
+            around.append(own.version)
+        settled = min(own.version, pace.held_by_half(around, own.version))
+        shortcuts = own.shortcuts or self.planner.start.is_origin
+        return Status(own.version, own.whole, own.missing, own.hops, shortcuts, settled, self.uplink.rate)
+
+    def _tell(self, neighbours: list[Neighbour], sends: list[Send], now: float) -> None:
+        """News goes ahead of the offers that depend on it, and of the Ack that declines one."""
+        news = self._news
+        news.prepare(self._status(neighbours, now), self._picker.coming, len(neighbours), now)
+        addressed = {command.peer for command in (*self._out, *sends) if isinstance(command, Send)}
+        offered = {send.peer for send in sends if isinstance(send.message, Offer)}
+        for neighbour in neighbours:
+            peer, status, ack = neighbour.id, news.status(neighbour, now), neighbour.downloads.acknowledge()
+            messages = [
+                *news.manifest(neighbour, peer in offered, now),
+                status,
+                *news.chunks(neighbour, bool(status or ack) or peer in addressed, now),
+                ack,
+            ]
+            self._out += [Send(peer, message) for message in messages if message]
 
     def _handle(self, neighbour: Neighbour, message: Message, now: float) -> None:
         match message:
-            case Status(version, whole, missing):
-                neighbour.version, neighbour.whole, neighbour.missing = (
-                    version,
-                    whole,
-                    bitset.from_bytes(missing),
-                )
+            case Have():
+                neighbour.claims(message)
+            case Ack():
+                self.uplink.acknowledged(neighbour, message, now)
+            case Piece():
+                self._piece(neighbour, message, now)
+            case Offer():
+                neighbour.downloads.offered(message, now)
+            case Request(request, item):
+                self._request(neighbour, request, item, now)
+            case Status():
+                neighbour.reported(message)
             case Announce(raw):
                 announcement = self.library.ledger.verify(raw)
                 neighbour.head = max(neighbour.head, announcement.version)
                 self.announced(announcement)
-            case Have(version, chunks):
-                neighbour.claims(version, bitset.from_bytes(chunks))
-            case Request(request, item):
-                data = self.library.read(item)
-                if data is None and item.kind != Kind.BLOCK:
-                    self._out.append(Send(neighbour.id, Refuse(request)))
-                else:
-                    neighbour.uploads.add(request, item, data)
             case Refuse(request):
-                item = neighbour.downloads.refuse(request, now)
-                if item.kind == Kind.CHUNK and item.version in neighbour.chunks:
-                    neighbour.chunks[item.version] &= ~(1 << item.index)
-            case Ack(pieces):
-                neighbour.uploads.acknowledged(pieces, now)
-            case Piece():
-                item, data = neighbour.downloads.add(message, now)
-                self.planner.progressed(item, now)
-                if neighbour.is_trainer:
-                    self.traffic.from_trainer += len(message.data)
-                else:
-                    self.traffic.from_peers += len(message.data)
-                if data is not None:
-                    self._accept(neighbour, item, data, now)
+                download = neighbour.downloads.refuse(request, now)
+                if download.item.kind == Kind.CHUNK and not download.cancelled:
+                    neighbour.share(download.item.version).have &= ~(1 << download.item.index)
+            case Cancel(request):
+                if neighbour.uploads.cancel(request):
+                    self._out.append(Send(neighbour.id, Refuse(request)))
 
-    def _accept(self, neighbour: Neighbour, item: Item, data: bytes, now: float) -> None:
-        """Nothing is kept, and so nothing is offered to others, before it has been verified."""
+    def _request(self, neighbour: Neighbour, request: int, item: Item, now: float) -> None:
+        data = self.library.read(item)
+        if data is None and not item.is_block:
+            self._out.append(Send(neighbour.id, Refuse(request)))
+            return
+        neighbour.uploads.add(request, item, data, now)
         if item.kind == Kind.CHUNK:
-            if patch := self.library.patches.get(item.version):
+            share = neighbour.share(item.version)
+            share.coming, share.given = share.coming | 1 << item.index, share.given + 1
+
+    def _piece(self, neighbour: Neighbour, piece: Piece, now: float) -> None:
+        download = neighbour.downloads.add(piece, now)
+        self.planner.progressed(download.item, now)
+        if neighbour.is_trainer:
+            self.traffic.from_trainer += len(piece.data)
+        else:
+            self.traffic.from_peers += len(piece.data)
+        if piece.last and not download.cancelled:
+            self._accept(neighbour, download, now)
+            self._out += self._picker.arrived(download, self.neighbours.values(), now)
+
+    def _accept(self, neighbour: Neighbour, download: Download, now: float) -> None:
+        """Nothing is kept, and so nothing is offered to others, before it has been verified."""
+        item, data = download.item, b"".join(download.parts)
+        if item.kind == Kind.CHUNK:
+            if (patch := self.library.patches.get(item.version)) and patch.lacking >> item.index & 1:
                 if Ref.of(data) != patch.info.chunk(item.index):
                     raise Untrusted(f"chunk {item.index} of version {item.version} fails its hash")
                 patch.add(item.index, data)
+                self._out += [] if patch.lacking else [Fetched(item.version)]
         elif item.kind == Kind.BLOB:
             if hash_of(data) != item.key:
                 raise Untrusted("a layout, table or file fails its hash")
@@ -210,8 +292,10 @@ class Core:
             if announcement.version != item.version:
                 raise Untrusted("it sent the manifest of another version")
             self.announced(announcement)
+        elif self._relay:
+            self._supply(self._relay.arrived(neighbour, item, data, now))
         else:
-            self.planner.block_arrived(neighbour, item.key, data, now)
+            self.planner.block_arrived(neighbour, item, data, now)
 
     def _drop(self, peer: str, reason: str, now: float, *, dishonest: bool) -> None:
         self.disconnected(peer, now)

@@ -11,6 +11,7 @@ from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Manifest, PatchInfo
 from pulse_p2p.records.version import VersionInfo
 
+_VERSIONS_AHEAD = 8  # of a neighbour's own, that it is told of and offered
 _LEAST_CACHE = 16 * MIB  # small models would otherwise keep only a patch or two
 
 
@@ -36,10 +37,14 @@ class Library:
         self.patches: dict[int, Patch] = {}
         self._cache_bytes = cache_bytes
         self._infos: dict[int, VersionInfo] = {}
+        self._differing = (0, 0), 0
 
     def manifest(self, version: int) -> Manifest | None:
         announcement = self.ledger.get(version)
         return announcement.manifest if announcement else None
+
+    def ahead_of(self, version: int) -> range:
+        return range(version + 1, min(version + _VERSIONS_AHEAD, self.ledger.head) + 1)
 
     @property
     def cache_bytes(self) -> int:
@@ -84,6 +89,17 @@ class Library:
             for ref in manifest.refs
             if ref.hash not in self.blobs and (table or ref != manifest.table)
         }
+
+    def differing(self, old: VersionInfo, new: VersionInfo) -> int:
+        """The bytes of `new`'s blocks that `old` does not have."""
+        if self._differing[0] != (old.version, new.version):
+            held = {(block.key, old.table.hash(place)) for place, block in enumerate(old.layout.blocks)}
+            blocks = enumerate(new.layout.blocks)
+            size = sum(
+                block.nbytes for place, block in blocks if (block.key, new.table.hash(place)) not in held
+            )
+            self._differing = (old.version, new.version), size
+        return self._differing[1]
 
     def segments(self, version: int) -> chunks.Segments | None:
         patch = self.patches.get(version)

@@ -1,11 +1,13 @@
 """What neighbours say to each other. A frame is `[type, [fields]]` in msgpack."""
 
 import enum
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Malformed
+from pulse_p2p.protocol import bitset
 from pulse_p2p.records import wire
 from pulse_p2p.records.wire import Length
 
@@ -17,9 +19,12 @@ class Kind(enum.IntEnum):
     CHUNK = 1  # by version and index
     BLOB = 2  # by hash: a layout, a table or the files
     BLOCK = 3  # by key; the reply is the block's version in 8 bytes, then its byte planes
+    SHORTCUT = 4  # by key; the reply is the block's version, then its segment from the origin
 
 
 VERSION_BYTES = 8
+
+_Chunks = Annotated[bytes, Length(limits.MAX_CHUNKS // 8)]  # a bitmap
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Item:
     index: int = 0
     key: Annotated[bytes, Length(32)] = b""
 
+    @property
+    def is_block(self) -> bool:
+        return self.kind in (Kind.BLOCK, Kind.SHORTCUT)
+
 
 @dataclass(frozen=True)
 class Status:
@@ -37,6 +46,10 @@ class Status:
     version: int
     whole: bool
     missing: Annotated[bytes, Length(limits.MAX_BLOCKS // 8)] = b""
+    hops: int = 0  # seeds that a request for a block passes through, the sender included
+    shortcuts: bool = False  # it can supply them
+    settled: int = 0  # the version that half of the peers around it hold
+    rate: int = 0  # bytes a second that its uplink has shown
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,23 @@ class Announce:
 
 @dataclass(frozen=True)
 class Have:
-    """All the chunks of a version that the sender offers, as a bitmap."""
+    """The chunks of a version that the sender holds, and those that it has asked someone for."""
 
     version: int
-    chunks: Annotated[bytes, Length(limits.MAX_CHUNKS // 8)]
+    chunks: _Chunks
+    coming: _Chunks
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The sender has room to upload one of these. A request takes the offer, and an Ack closes it."""
+
+    version: int
+    chunks: _Chunks
+
+    @classmethod
+    def of(cls, version: int, chunks: int) -> "Offer":
+        return cls(version, bitset.to_bytes(chunks))
 
 
 @dataclass(frozen=True)
@@ -74,18 +100,35 @@ class Refuse:
 
 @dataclass(frozen=True)
 class Ack:
-    """This many further pieces have arrived."""
+    """When each further piece or offer arrived, in milliseconds on any steady clock."""
 
-    pieces: int
+    arrivals: Annotated[tuple[int, ...], Length(limits.MAX_ACKS)]
 
 
-Message = Status | Announce | Have | Request | Piece | Refuse | Ack
+@dataclass(frozen=True)
+class Cancel:
+    """Answered with Refuse, unless the last piece has been sent."""
 
-_TYPES: tuple[type[Message], ...] = (Status, Announce, Have, Request, Piece, Refuse, Ack)  # append only
+    id: int
+
+
+Message = Status | Announce | Have | Request | Piece | Refuse | Ack | Offer | Cancel
+
+# Append only.
+_TYPES: tuple[type[Message], ...] = (Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel)
 
 
 def encode(message: Message) -> bytes:
     return wire.pack((_TYPES.index(type(message)), message))
+
+
+def writes(batch: list[Message]) -> Iterator[list[Message]]:
+    """Groups messages to one peer, so that small ones share a packet and a piece ends its group."""
+    start = 0
+    for end, message in enumerate(batch, 1):
+        if isinstance(message, Piece) or end == len(batch):
+            yield batch[start:end]
+            start = end
 
 
 def decode(frame: bytes) -> Message | None:

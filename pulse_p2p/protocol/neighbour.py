@@ -3,11 +3,30 @@
 from dataclasses import dataclass, field
 
 from pulse_p2p.limits import HISTORY
+from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.downloads import Downloads
+from pulse_p2p.protocol.messages import Have, Status
 from pulse_p2p.protocol.uploads import Uploads
+
+_OFFER_AGAIN_SECONDS = 0.5
 
 
 @dataclass
+class Share:
+    """A neighbour's part in one version's patch."""
+
+    have: int = 0
+    coming: int = 0  # chunks that it has asked someone for
+    given: int = 0  # how many it has asked this node for
+    declined: int = 0
+    declined_until: float = 0.0
+    told: tuple[int, int] | None = None  # this node's own `have` and `coming`, as last sent
+
+    def unwanted(self, now: float) -> int:
+        return self.declined if now < self.declined_until else 0
+
+
+@dataclass(eq=False)
 class Neighbour:
     id: str
     is_trainer: bool
@@ -15,13 +34,47 @@ class Neighbour:
     version: int = 0
     whole: bool = False
     missing: int = 0  # blocks of its version
-    chunks: dict[int, int] = field(default_factory=dict)  # what it offers, by version
-    offered: dict[int, int] = field(default_factory=dict)  # what it has been offered, by version
+    hops: int = 0
+    shortcuts: bool = False
+    settled: int = 0
+    rate: int = 0
     head: int = 0  # the newest manifest that it is known to have
+    shares: dict[int, Share] = field(default_factory=dict)  # by version
+    told: Status | None = None
+    told_at: float = 0.0
+    chunks_told_at: float = 0.0
     uploads: Uploads = field(default_factory=Uploads)
     downloads: Downloads = field(default_factory=Downloads)
 
-    def claims(self, version: int, chunks: int) -> None:
-        self.chunks[version] = chunks
-        if len(self.chunks) > 2 * HISTORY:
-            del self.chunks[min(self.chunks)]
+    def share(self, version: int) -> Share:
+        if version not in self.shares:
+            if len(self.shares) >= 2 * HISTORY:
+                del self.shares[min(self.shares)]
+            self.shares[version] = Share()
+        return self.shares[version]
+
+    def holds(self, version: int) -> int:
+        return share.have if (share := self.shares.get(version)) else 0
+
+    def claimed(self, version: int) -> int:
+        return share.have | share.coming if (share := self.shares.get(version)) else 0
+
+    def reported(self, status: Status) -> None:
+        self.version, self.whole, self.missing = (
+            status.version,
+            status.whole,
+            bitset.from_bytes(status.missing),
+        )
+        self.hops, self.shortcuts = status.hops, status.shortcuts
+        self.settled, self.rate = status.settled, status.rate
+        self.head = max(self.head, status.version)
+
+    def claims(self, have: Have) -> None:
+        share = self.share(have.version)
+        share.have, share.coming = bitset.from_bytes(have.chunks), bitset.from_bytes(have.coming)
+        share.declined_until = 0.0
+        self.head = max(self.head, have.version)
+
+    def declined(self, version: int, chunks: int, now: float) -> None:
+        share = self.share(version)
+        share.declined, share.declined_until = share.unwanted(now) | chunks, now + _OFFER_AGAIN_SECONDS

@@ -1,62 +1,97 @@
-"""Which chunks a node tells its neighbours about.
+"""Whom a node's uplink serves next.
 
-A follower offers all that it has. The trainer's uplink is the scarce one, so it offers each neighbour only a
-few chunks at a time, the least offered first. Every chunk then leaves it once before any leaves it twice, and
-since a neighbour always has an offer open, its link never idles.
+A request that waits in a busy neighbour's queue is a chunk that an idle one could have sent. So chunks are
+not asked for: a node offers them just before its uplink has room, and the neighbour takes one that nobody
+else is sending it. Every uplink then works at its own pace, and a slow one holds only the chunk or two that
+it sends.
+
+The trainer names a single chunk, the one that the fewest neighbours have, so every chunk leaves it once
+before any leaves it twice. Rare chunks go to the neighbours that can pass them on fastest.
 """
 
+import statistics
 from collections.abc import Iterator
+from random import Random
 
+from pulse_p2p.limits import MAX_CHUNK_REQUESTS
 from pulse_p2p.protocol import bitset
+from pulse_p2p.protocol.commands import Send
 from pulse_p2p.protocol.library import Library
-from pulse_p2p.protocol.messages import Have
 from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.uplink import Uplink
 
-_OPEN_OFFERS = 12  # a guess, shared among the trainer's neighbours; each gets at least two
+_MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 
 
 class Offers:
-    def __init__(self, library: Library, rationed: bool) -> None:
-        self._library = library
-        self._rationed = rationed
-        self._by_count: dict[int, list[int]] = {}  # for each version, the chunks offered 0, 1, 2... times
+    def __init__(self, library: Library, uplink: Uplink, random: Random, *, is_trainer: bool) -> None:
+        self._library, self._uplink, self._random = library, uplink, random
+        self._is_trainer = is_trainer
 
-    def news(self, neighbour: Neighbour, neighbours: int) -> Iterator[Have]:
-        patches = self._library.patches
-        # The trainer hears of every chunk, since that is what frees its next offer.
-        behind = 0 if neighbour.is_trainer else neighbour.version
-        room = max(_OPEN_OFFERS // neighbours, 2)
-        if not neighbour.version:
-            return  # it has no weights to patch
-        for version in sorted(version for version in patches if version > behind):
-            offered = neighbour.offered.get(version, 0)
-            if self._rationed:
-                lacking = patches[version].have & ~neighbour.chunks.get(version, 0)
-                room -= (offered & lacking).bit_count()
-                offer = offered
-                while room > 0 and lacking & ~offer:
-                    offer |= self._least_offered(version, lacking & ~offer)
-                    room -= 1
-            else:
-                offer = patches[version].have
-            if offer != offered:
-                neighbour.offered[version] = offer
-                yield Have(version, bitset.to_bytes(offer))
+    def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
+        """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
+        head = self._library.ledger.head
+        behind = [n for n in neighbours if 0 < n.version < head and not n.is_trainer]
+        room, free = self._uplink.window.size, []
+        for neighbour in behind:
+            promised = self._promised(neighbour)
+            room -= promised and min(promised, neighbour.uploads.window.size) * self._uplink.weight(
+                neighbour, now
+            )
+            free += [neighbour] if promised < neighbour.uploads.window.size else []
+        while room > 0 and (choice := self._choose(free, neighbours, now)):
+            neighbour, version, chunks = choice
+            size, uploads = self._library.patches[version].info.chunk_size, neighbour.uploads
+            room -= min(size, uploads.window.size) * self._uplink.weight(neighbour, now)
+            yield Send(neighbour.id, uploads.offer(version, chunks, size, now))
+            if uploads.promised >= uploads.window.size:
+                free.remove(neighbour)
 
-    def prune(self, neighbours: list[Neighbour]) -> None:
-        kept = self._library.patches
-        self._by_count = {version: levels for version, levels in self._by_count.items() if version in kept}
-        for neighbour in neighbours:
-            neighbour.offered = {
-                version: offer for version, offer in neighbour.offered.items() if version in kept
-            }
+    def _promised(self, neighbour: Neighbour) -> int:
+        uploads = neighbour.uploads
+        return uploads.promised if uploads.queue or uploads.offers else 0
 
-    def _least_offered(self, version: int, candidates: int) -> int:
-        levels = self._by_count.setdefault(version, [self._library.patches[version].have])
-        count = next(count for count, chunks in enumerate(levels) if chunks & candidates)
-        chunk = 1 << bitset.lowest(levels[count] & candidates)
-        if count + 1 == len(levels):
-            levels.append(0)
-        levels[count] &= ~chunk
-        levels[count + 1] |= chunk
-        return chunk
+    def _choose(
+        self, free: list[Neighbour], neighbours: list[Neighbour], now: float
+    ) -> tuple[Neighbour, int, int] | None:
+        useful = [(neighbour, *found) for neighbour in free if (found := self._useful(neighbour, now))]
+        if not useful:
+            return None
+        tiers = {
+            version: bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
+            for version in {version for _, version, _ in useful}
+        }
+        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1])
+
+        def rank(entry: tuple[Neighbour, int, int]) -> tuple[float, ...]:
+            neighbour, version, chunks = entry
+            rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
+            given = neighbour.share(version).given + len(neighbour.uploads.offers)
+            rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
+            # A joiner's downlink is full of blocks, so what goes through it spreads late.
+            return rarity, not neighbour.whole, (given + 1) / rate, self._random.random()
+
+        neighbour, version, chunks = min(useful, key=rank)
+        if self._is_trainer:
+            chunks = 1 << bitset.lowest(next(tier & chunks for tier in tiers[version] if tier & chunks))
+        return neighbour, version, chunks
+
+    def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
+        """The oldest version of which this node has chunks that the neighbour may want, and those chunks."""
+        uploads = neighbour.uploads
+        if len(uploads.offers) + len(uploads.queue) >= MAX_CHUNK_REQUESTS:
+            return None
+        for version in self._library.ahead_of(neighbour.version):
+            if (patch := self._library.patches.get(version)) and patch.have:
+                chunks = patch.have & ~self._spoken_for(neighbour, version)
+                chunks &= chunks and ~neighbour.share(version).unwanted(now)
+                still_open = 0 if self._is_trainer else sum(o.version == version for o in uploads.offers)
+                if chunks.bit_count() > still_open:
+                    return version, chunks
+        return None
+
+    def _spoken_for(self, neighbour: Neighbour, version: int) -> int:
+        chunks = neighbour.claimed(version)
+        for offer in neighbour.uploads.offers if self._is_trainer else ():
+            chunks |= offer.chunks if offer.version == version else 0
+        return chunks

@@ -1,109 +1,205 @@
-"""Decides whom to ask for what: the oldest version first, the rarest first within it, the trainer last."""
+"""Decides whom to ask for what: the rarest first, the fastest neighbour first, and the trainer last."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 
-from pulse_p2p.limits import BLOCK_BYTES, MAX_BLOCK_BYTES_COMING, MAX_SEGMENT_BYTES
+from pulse_p2p.limits import BLOCK_BYTES, MAX_SEGMENT_BYTES, block_bytes_coming
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import Send
-from pulse_p2p.protocol.library import Library
-from pulse_p2p.protocol.messages import Item, Kind
+from pulse_p2p.protocol.downloads import Download
+from pulse_p2p.protocol.library import Library, Patch
+from pulse_p2p.protocol.messages import Cancel, Item, Kind
 from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 
-_PACKING_BYTES = MAX_SEGMENT_BYTES - BLOCK_BYTES
+_UNOFFERED_DEPTH = 2  # such requests jump their sender's plans, so there are few at a time
+_LATE = 3  # times the usual time for a chunk
+_LEAST_LATE_SECONDS = 0.2
 
 
 @dataclass
 class Wants:
     records: dict[Item, int] = field(default_factory=dict)  # manifests and blobs, with their size limits
     patches: list[int] = field(default_factory=list)
-    overdue: int = 0  # a version whose chunks are asked of all who should have them, offered or not
+    overdue: list[int] = field(default_factory=list)  # of those, the ones not to await offers for
     info: VersionInfo | None = None  # the version whose layout `blocks` counts in
     blocks: int = 0
+    based: int = 0  # of those, the ones to fetch as shortcuts
     oldest_block: int = 0  # a block from before this version could not be rolled forward
     waiting_bytes: int = 0  # of blocks that have arrived and are not in the replica yet
 
 
+def reply_limit(block: Block) -> int:
+    return block.nbytes + MAX_SEGMENT_BYTES - BLOCK_BYTES
+
+
 class Picker:
-    def __init__(self, library: Library, random: Random) -> None:
-        self._library = library
-        self._random = random
+    def __init__(self, library: Library, patience: float, random: Random) -> None:
+        self._library, self._patience, self._random = library, patience, random
+        self.coming: dict[int, int] = {}  # the chunks that are asked for, by version
+        self._usual = 0.5  # seconds from asking for a chunk to having it
+        self._unoffered: set[int] = set()  # versions that have been overdue, and not offered since
 
     def pick(self, wants: Wants, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
-        if not (wants.records or wants.patches or wants.blocks):
-            return
-        asked = [download for n in neighbours for download in n.downloads.open.values()]
-        items = {download.item for download in asked}
-        order = sorted(neighbours, key=lambda n: (n.is_trainer, len(n.downloads.open), self._random.random()))
-        yield from self._records(wants, items, order, now)
+        asked = [
+            d for n in neighbours if n.downloads.open for d in n.downloads.open.values() if not d.cancelled
+        ]
+        self.coming = {}
+        for item in (download.item for download in asked if download.item.kind == Kind.CHUNK):
+            self.coming[item.version] = self.coming.get(item.version, 0) | 1 << item.index
+        for neighbour in neighbours:
+            if neighbour.downloads.offers:
+                yield from self._take_offers(neighbour, wants, neighbours, now)
+        if wants.records:
+            yield from self._records(wants, {download.item for download in asked}, neighbours, now)
+        self._unoffered = self._unoffered.union(wants.overdue).intersection(wants.patches)
         for version in wants.patches:
-            if not any(n.downloads.has_room(Kind.CHUNK) for n in order):
-                break
-            yield from self._chunks(version, version == wants.overdue, items, order, now)
+            if (patch := self._library.patch(version)) and patch.lacking:
+                if version in self._unoffered:
+                    yield from self._ask_all(version, patch, neighbours, now)
+                if not patch.lacking & ~self.coming.get(version, 0):
+                    yield from self._ask_again(version, asked, neighbours, now)
         if wants.info and wants.blocks:
-            coming = sum(download.limit for download in asked if download.item.kind == Kind.BLOCK)
-            room = MAX_BLOCK_BYTES_COMING - wants.waiting_bytes - coming
-            yield from self._blocks(wants, wants.info, room, items, order, now)
+            yield from self._blocks(wants, wants.info, asked, neighbours, now)
 
-    def _records(self, wants: Wants, asked: set[Item], order: list[Neighbour], now: float) -> Iterator[Send]:
+    def arrived(self, download: Download, neighbours: Iterable[Neighbour], now: float) -> Iterator[Send]:
+        """Calls off any other request for the same thing."""
+        if download.item.kind == Kind.CHUNK:
+            self._usual += (min(now - download.asked_at, _LATE * self._usual + 0.01) - self._usual) / 8
+        for neighbour in neighbours:
+            for other in neighbour.downloads.open.values():
+                if other.item == download.item and not other.cancelled:
+                    other.cancelled = True
+                    yield Send(neighbour.id, Cancel(other.id))
+
+    def _order(self, neighbours: Iterable[Neighbour]) -> list[Neighbour]:
+        def rank(n: Neighbour) -> tuple[float, ...]:
+            load = len(n.downloads.open)
+            return n.is_trainer, n.hops, load / (n.rate or 1), -n.rate, self._random.random()
+
+        return sorted(neighbours, key=rank)
+
+    def _ask_chunk(self, neighbour: Neighbour, version: int, index: int, now: float) -> Send:
+        self.coming[version] = self.coming.get(version, 0) | 1 << index
+        size = self._library.patches[version].info.chunk(index).size
+        return Send(neighbour.id, neighbour.downloads.ask(Item(Kind.CHUNK, version, index), size, now))
+
+    def _askable(self, neighbour: Neighbour, version: int, patch: Patch, now: float) -> int:
+        refused = neighbour.downloads.refused(now)
+        resting = bitset.of(
+            item.index for item in refused if item.kind == Kind.CHUNK and item.version == version
+        )
+        return patch.lacking & ~self.coming.get(version, 0) & ~resting
+
+    def _take_offers(
+        self, neighbour: Neighbour, wants: Wants, neighbours: list[Neighbour], now: float
+    ) -> Iterator[Send]:
+        offers, neighbour.downloads.offers = neighbour.downloads.offers, []
+        for offer in offers:
+            version = offer.version
+            patch = self._library.patch(version) if version in wants.patches else None
+            if patch and neighbour.downloads.has_room(Kind.CHUNK):
+                offered = bitset.from_bytes(offer.chunks)
+                neighbour.share(version).have |= offered
+                if chunks := offered & self._askable(neighbour, version, patch, now):
+                    self._unoffered.discard(version)
+                    claims = (n.claimed(version) for n in neighbours if not n.is_trainer)
+                    yield self._ask_chunk(
+                        neighbour, version, bitset.rarest(chunks, claims, self._random), now
+                    )
+
+    def _ask_all(self, version: int, patch: Patch, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
+        """Every neighbour that has the chunks or should have them."""
+        claims = [n.holds(version) for n in neighbours]
+        for neighbour in self._order(neighbours):
+            held = patch.lacking if neighbour.version >= version else neighbour.holds(version)
+            while neighbour.downloads.count(Kind.CHUNK) < _UNOFFERED_DEPTH and (
+                chunks := held & self._askable(neighbour, version, patch, now)
+            ):
+                likely = chunks & neighbour.holds(version) or chunks
+                yield self._ask_chunk(neighbour, version, bitset.rarest(likely, claims, self._random), now)
+
+    def _ask_again(
+        self, version: int, asked: list[Download], neighbours: list[Neighbour], now: float
+    ) -> Iterator[Send]:
+        """When only chunks that are on their way are lacking, one that is late is asked of another too."""
+        late: dict[Item, bool] = {}
+        for download in asked:
+            if download.item.kind == Kind.CHUNK and download.item.version == version:
+                age = now - download.asked_at
+                left = age * (download.limit - download.size) / download.size if download.size else age
+                is_late = age > max(_LATE * self._usual, _LEAST_LATE_SECONDS) and left > self._usual
+                late[download.item] = late.get(download.item, True) and is_late
+        for item in (item for item, is_late in late.items() if is_late):
+            holders = (n for n in neighbours if n.holds(version) >> item.index & 1)
+            if chosen := next((n for n in self._order(holders) if _may_ask(n, item, now)), None):
+                yield self._ask_chunk(chosen, version, item.index, now)
+
+    def _records(
+        self, wants: Wants, asked: set[Item], neighbours: list[Neighbour], now: float
+    ) -> Iterator[Send]:
         for item, limit in wants.records.items():
             if item not in asked:
-                willing = [n for n in order if n.version and item not in n.downloads.refused(now)]
-                if chosen := next((n for n in willing if n.downloads.has_room(Kind.BLOB)), None):
+                willing = (n for n in neighbours if n.version and _may_ask(n, item, now))
+                if chosen := next(iter(self._order(willing)), None):
                     yield Send(chosen.id, chosen.downloads.ask(item, limit, now))
 
-    def _chunks(
-        self, version: int, overdue: bool, asked: set[Item], order: list[Neighbour], now: float
-    ) -> Iterator[Send]:
-        patch = self._library.patch(version)
-        if patch is None:
-            return
-        wanted = patch.lacking & ~_chunks_among(asked, version)
-        offers = [n.chunks.get(version, 0) for n in order]
-        for neighbour, offer in zip(order, offers, strict=True):
-            if overdue and neighbour.version >= version:
-                offer = wanted
-            offer &= ~_chunks_among(neighbour.downloads.refused(now), version)
-            while wanted & offer and neighbour.downloads.has_room(Kind.CHUNK):
-                index = bitset.rarest(wanted & offer, offers, self._random)
-                wanted &= ~(1 << index)
-                item = Item(Kind.CHUNK, version, index)
-                yield Send(neighbour.id, neighbour.downloads.ask(item, patch.info.chunk(index).size, now))
-
     def _blocks(
-        self, wants: Wants, info: VersionInfo, room: int, asked: set[Item], order: list[Neighbour], now: float
+        self, wants: Wants, info: VersionInfo, asked: list[Download], neighbours: list[Neighbour], now: float
     ) -> Iterator[Send]:
-        wanted = wants.blocks & ~_blocks_among(asked, info)
-        offers = [self._blocks_offered(n, wants.oldest_block, info, now) for n in order]
-        asking = True
-        while asking:  # one each in turn, so that the room is shared
-            asking = False
-            for neighbour, offer in zip(order, offers, strict=True):
-                if room > 0 and wanted & offer and neighbour.downloads.has_room(Kind.BLOCK):
-                    place = bitset.rarest(wanted & offer, offers, self._random)
-                    block, wanted, asking = info.layout.blocks[place], wanted & ~(1 << place), True
-                    room -= block.nbytes
-                    request = neighbour.downloads.ask(
-                        Item(Kind.BLOCK, key=block.key), block.nbytes + _PACKING_BYTES, now
-                    )
-                    yield Send(neighbour.id, request)
+        blocks = [download for download in asked if download.item.is_block]
+        room = block_bytes_coming(info.layout.nbytes) - wants.waiting_bytes - sum(d.limit for d in blocks)
+        if room <= 0:
+            return
+        wanted = wants.blocks & ~_places((download.item for download in blocks), info)
+        if (
+            not wanted
+        ):  # only blocks that are on their way are lacking: those that have stopped are asked again
+            moving = (d.item for d in blocks if now - d.moved_at < self._patience)
+            wanted = wants.blocks & ~_places(moving, info)
+        offers = {n: self._blocks_offered(n, wants, info, now) for n in neighbours} if wanted else {}
+        while room > 0:
+            willing = (
+                n for n, offer in offers.items() if wanted & offer and n.downloads.has_room(Kind.BLOCK)
+            )
+            if not (neighbour := next(iter(self._order(willing)), None)):
+                return
+            choice = wanted & offers[neighbour]
+            place = bitset.rarest(choice & wants.based or choice, offers.values(), self._random)
+            block, wanted = info.layout.blocks[place], wanted & ~(1 << place)
+            room -= block.nbytes
+            item = Item(Kind.SHORTCUT if wants.based >> place & 1 else Kind.BLOCK, key=block.key)
+            yield Send(neighbour.id, neighbour.downloads.ask(item, reply_limit(block), now))
 
-    def _blocks_offered(self, neighbour: Neighbour, oldest: int, info: VersionInfo, now: float) -> int:
-        if neighbour.version < oldest:
+    def _blocks_offered(self, neighbour: Neighbour, wants: Wants, info: VersionInfo, now: float) -> int:
+        if neighbour.version < wants.oldest_block:
             return 0
-        offer = bitset.full(len(info.layout.blocks)) & ~_blocks_among(neighbour.downloads.refused(now), info)
-        if neighbour.whole:
-            return offer
-        theirs = self._library.manifest(neighbour.version)
-        return offer & ~neighbour.missing if theirs and theirs.layout == info.manifest.layout else 0
+        asked = (download.item for download in neighbour.downloads.open.values())
+        offer = blocks_held(neighbour, info, self._library) & ~_places(asked, info)
+        offer &= ~_places(neighbour.downloads.refused(now), info)
+        return offer if neighbour.shortcuts else offer & ~wants.based
 
 
-def _chunks_among(items: Iterable[Item], version: int) -> int:
-    return bitset.of(item.index for item in items if item.kind == Kind.CHUNK and item.version == version)
+def blocks_held(neighbour: Neighbour, info: VersionInfo, library: Library) -> int:
+    """The blocks of `info`'s layout that a neighbour claims, at whatever version."""
+    everything = bitset.full(len(info.layout.blocks))
+    if neighbour.whole:
+        return everything
+    theirs = library.manifest(neighbour.version)
+    return everything & ~neighbour.missing if theirs and theirs.layout == info.manifest.layout else 0
 
 
-def _blocks_among(items: Iterable[Item], info: VersionInfo) -> int:
+def _may_ask(neighbour: Neighbour, item: Item, now: float) -> bool:
+    downloads = neighbour.downloads
+    return (
+        downloads.has_room(Kind(item.kind))
+        and item not in downloads.refused(now)
+        and all(download.item != item for download in downloads.open.values())
+    )
+
+
+def _places(items: Iterable[Item], info: VersionInfo) -> int:
     index = info.layout.index
-    return bitset.of(index[item.key] for item in items if item.kind == Kind.BLOCK and item.key in index)
+    return bitset.of(index[item.key] for item in items if item.is_block and item.key in index)

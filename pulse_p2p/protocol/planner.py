@@ -7,37 +7,32 @@ replica is *whole* when every block is at the current version; only then does an
 
 When the next patch makes no progress, it climbs a ladder:
 
-    at once               ask another neighbour that offers the chunk, and ask again each second
+    at once               take the chunk from whoever offers it; ask a second holder if it is late
     patience / 2          ask every neighbour that should have it, the trainer too; look for more neighbours
     patience              apply the segments that did arrive, and fetch the other blocks
     patience, no chunks   rebase onto the newest version that a neighbour holds whole
 
-The last two rungs wait until a neighbour holds a later version whole, so a node does not give up the version
-that it has for one that nobody can supply.
+Where chunks are large for the link, each rung waits a few chunks' time longer. The last two rungs wait until
+a neighbour holds a later version whole, so a node does not give up the version that it has for one that
+nobody can supply.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from pulse_p2p.limits import HISTORY
-from pulse_p2p.protocol import bitset
-from pulse_p2p.protocol.commands import Advance, Holdings, Install, Installed, Job, Rebase
+from pulse_p2p.protocol import bitset, costs
+from pulse_p2p.protocol.arrivals import Arrival, Arrivals
+from pulse_p2p.protocol.commands import Advance, Holdings, Install, Installed, Job, Note, Rebase, Warn
 from pulse_p2p.protocol.library import Library
-from pulse_p2p.protocol.messages import VERSION_BYTES, Item, Kind, Status
+from pulse_p2p.protocol.messages import Item, Kind, Status
 from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.protocol.picker import Wants
+from pulse_p2p.protocol.start import Start
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.version import VersionInfo
 
-
-@dataclass(frozen=True)
-class _Arrival:
-    """A block that waits for its version's table."""
-
-    sender: Neighbour
-    version: int
-    packed: memoryview
-    at: float
+_SLACK_CHUNKS = 4
+_SLOW_RATE = 125_000  # 1 Mbit/s, for a link that has not shown more
 
 
 class Planner:
@@ -50,7 +45,10 @@ class Planner:
         self.missing = 0
         self._busy = False  # an Advance or a Rebase is under way
         self._target = 0  # a version to rebase onto, once its records are here
-        self._arrivals: dict[bytes, _Arrival] = {}
+        self.start = Start(library, tuning.patience)
+        self._arrivals = Arrivals(library, tuning.stall)
+        self._to_compare: dict[Item, int] = {}  # records that tell whether blocks are cheaper than patches
+        self._slack = 0.0
         self._installing: set[bytes] = set()
         self._head, self._supplied = 0, False  # as `jobs` last saw them
         self._patch_moved = 0.0  # when the next patch last made progress, or had no need to
@@ -67,33 +65,47 @@ class Planner:
     def progressed(self, item: Item, now: float) -> None:
         if item.kind != Kind.CHUNK:
             self._rest_moved = now
+            if item.kind == Kind.SHORTCUT or item in self.start.lacking:
+                self.start.progressed(now)
         elif item.version == self.current + 1:
             self._patch_moved = now
 
-    def block_arrived(self, sender: Neighbour, key: bytes, reply: bytes, now: float) -> None:
-        version = int.from_bytes(reply[:VERSION_BYTES], "little", signed=True)
-        self._arrivals[key] = _Arrival(sender, max(version, 1), memoryview(reply)[VERSION_BYTES:], now)
+    def block_arrived(self, sender: Neighbour, item: Item, reply: bytes, now: float) -> None:
+        if item.key not in self._installing:
+            self._arrivals.add(Arrival.of(sender, item, reply, now))
 
     def moved(self, holdings: Holdings, now: float) -> None:
         self._busy = False
         self._patch_moved = self._rest_moved = now
         self._report(holdings.missing, holdings.whole)
+        if self.info:
+            self.start.moved(holdings, self.info, now)
 
     def installed(self, result: Installed, now: float) -> None:
         self._installing.remove(result.key)
         self._rest_moved = now
+        if result.shortcut and not result.honest:
+            self.start.spoiled()
         if result.kept and self.info and not self._busy:  # if busy, the holdings to come include it
             self._report(self.missing & ~(1 << self.info.layout.index[result.key]), result.whole)
 
     def starving(self, now: float) -> bool:
         """Whether more neighbours might help."""
-        idle = now - max(self._patch_moved, self._rest_moved) > self._tuning.patience / 2
-        return idle and not self._busy and self.synced < self._library.ledger.head
+        idle = now - max(self._patch_moved, self._rest_moved) > self._tuning.patience / 2 + self._slack
+        return (idle and not self._busy and self.synced < self._library.ledger.head) or self.start.starving(
+            now
+        )
 
-    def jobs(self, neighbours: list[Neighbour], now: float) -> Iterator[Job]:
+    def jobs(self, neighbours: list[Neighbour], rate: int, now: float) -> Iterator[Job | Note | Warn]:
+        """`rate` is this node's uplink, which stands in for those of the peers that it waits on."""
         yield from self._installs(now)
         if self._busy:
             return
+        yield from self.start.poll(now)
+        if self.start.found:
+            self._target, self.start.found, self._rest_moved = self.start.found, 0, now
+        elif self.start.unread and self.missing:  # a join that was interrupted
+            self._target = self.current
         following = self.current + 1
         supplied = self._best(neighbours) >= following
         # The ladder starts over when a supplier turns up, since it may well have the patch too.
@@ -101,8 +113,14 @@ class Planner:
             self._patch_moved = now
         self._head, self._supplied = self._library.ledger.head, supplied
         patch = self._library.patches.get(following)
+        self._slack = _SLACK_CHUNKS * patch.info.chunk_size / max(rate, _SLOW_RATE) if patch else 0.0
         job: Advance | Rebase | None = None
-        if patch and self._applies(following) and (not patch.lacking or self._repairs(neighbours, now)):
+        if (
+            patch
+            and not self._target
+            and self._applies(following)
+            and (not patch.lacking or self._repairs(neighbours, now))
+        ):
             info, segments = self._library.info(following), self._library.segments(following)
             job = Advance(info, segments) if info and segments else None
         if job is None:
@@ -116,15 +134,14 @@ class Planner:
 
     def wants(self, now: float) -> Wants:
         wants, library = Wants(), self._library
-        for arrival in self._arrivals.values():
-            wants.records |= library.lacking(arrival.version)
+        wants.records = self._arrivals.lacking() | self.start.lacking | self._to_compare
         if self._target:
             wants.records |= library.lacking(self._target)
         if self._target or self.info is None:
             return wants
 
-        overdue = now - self._patch_moved > self._tuning.patience / 2 and not self._busy
-        wants.overdue = self.current + 1 if overdue else 0
+        overdue = now - self._patch_moved > self._tuning.patience / 2 + self._slack and not self._busy
+        wants.overdue = [self.current + 1] if overdue else []
         room = library.cache_bytes
         if library.ledger.head - self.current < HISTORY:
             for version in range(self.current + 1, library.ledger.head + 1):
@@ -137,18 +154,19 @@ class Planner:
                     if room >= 0 or version == self.current + 1:
                         wants.patches.append(version)
 
-        if self.missing and not self._busy:
+        if self.missing and not self._busy and not self.start.lacking:
             index = self.info.layout.index
-            here = [key for key in (*self._arrivals, *self._installing) if key in index]
+            here = [key for key in (*self._arrivals.by_key, *self._installing) if key in index]
             wants.info, wants.blocks = self.info, self.missing & ~bitset.of(index[key] for key in here)
             wants.waiting_bytes = sum(self.info.layout.blocks[index[key]].nbytes for key in here)
-            wants.oldest_block = self.current
+            wants.based, wants.oldest_block = self.start.based, self.current
             while (patch := library.patches.get(wants.oldest_block)) and not patch.lacking:
                 wants.oldest_block -= 1
         return wants
 
     def _report(self, missing: int, whole: bool) -> None:
         self.missing = missing
+        self.start.based &= missing
         self.status = Status(self.current, whole, bitset.to_bytes(missing))
         if whole:
             self.synced = self.current
@@ -166,10 +184,10 @@ class Planner:
     def _gave_up(self, neighbours: list[Neighbour], now: float, patiences: int = 1) -> bool:
         """Whether the next patch has stopped, with no offered chunk still on its way."""
         following = self.current + 1
-        return now - self._patch_moved > patiences * self._tuning.patience and not any(
+        return now - self._patch_moved > patiences * self._tuning.patience + self._slack and not any(
             download.item.kind == Kind.CHUNK
             and download.item.version == following
-            and neighbour.chunks.get(following, 0) >> download.item.index & 1
+            and neighbour.holds(following) >> download.item.index & 1
             for neighbour in neighbours
             for download in neighbour.downloads.open.values()
         )
@@ -180,15 +198,19 @@ class Planner:
 
     def _rebase_target(self, neighbours: list[Neighbour], now: float) -> int:
         best, current, library = self._best(neighbours), self.current, self._library
-        if not current:
+        self._to_compare = {}
+        if self.info is None:
             return best or min(max((n.version for n in neighbours), default=0), library.ledger.head)
         if best > current:
             patch = library.patches.get(current + 1)
             # A patch that has begun is left to repair, unless the records for that cannot be had either.
             stuck = self._gave_up(neighbours, now, 3 if patch and patch.have else 1)
-            return best if stuck or self._patches_cost_more(best) else 0
+            cheaper, self._to_compare = costs.blocks_are_cheaper(library, self.info, best)
+            return best if stuck or cheaper else 0
         # Whoever supplied the current version, or the blocks ahead of it, has gone: settle for what is left.
-        stalled = now - self._rest_moved > self._tuning.patience and not (self._arrivals or self._installing)
+        stalled = now - self._rest_moved > self._tuning.patience and not (
+            self._arrivals.by_key or self._installing
+        )
         if (
             stalled
             and not self.status.whole
@@ -198,34 +220,17 @@ class Planner:
             return best
         return 0
 
-    def _patches_cost_more(self, goal: int) -> bool:
-        current, library = self.current, self._library
-        if library.ledger.head - current >= HISTORY or (
-            library.manifest(current + 1) and not self._applies(current + 1)
-        ):
-            return True
-        manifests = [
-            found for version in range(current + 1, goal + 1) if (found := library.manifest(version))
-        ]
-        if any(manifest.patch is None for manifest in manifests):
-            return True
-        cost = sum(manifest.patch.size for manifest in manifests if manifest.patch)
-        return len(manifests) > 1 and cost > manifests[-1].model_bytes
-
     def _installs(self, now: float) -> Iterator[Install]:
-        for key, arrival in list(self._arrivals.items()):
-            info = self._library.info(arrival.version)
-            if info is None and now - arrival.at < self._tuning.stall:
-                continue
-            del self._arrivals[key]
-            if info and (job := self._install(key, arrival, info)):
-                self._installing.add(key)
+        for arrival, info in self._arrivals.ready(now):
+            if info and (job := self._install(arrival, info)):
+                self._installing.add(arrival.item.key)
                 yield job
             else:
-                arrival.sender.downloads.rest(Item(Kind.BLOCK, key=key), now)
+                arrival.sender.downloads.rest(arrival.item, now)
 
-    def _install(self, key: bytes, arrival: _Arrival, info: VersionInfo) -> Install | None:
+    def _install(self, arrival: Arrival, info: VersionInfo) -> Install | None:
         """None if the block is of no use any more."""
+        key = arrival.item.key
         if self.info is None or key not in self.info.layout.index or key not in info.layout.index:
             return None
         block, segments = self.info.layout.blocks[self.info.layout.index[key]], []
@@ -234,4 +239,5 @@ class Planner:
             if patch is None or (segment := patch.get(block)) is None:
                 return None
             segments.append(segment)
-        return Install(arrival.sender.id, block, arrival.packed, info, tuple(segments))
+        shortcut = arrival.item.kind == Kind.SHORTCUT
+        return Install(arrival.sender.id, block, arrival.packed, info, tuple(segments), shortcut)

@@ -1,88 +1,118 @@
-"""Replies to one neighbour, paced by its acknowledgements.
-
-The daemon's buffers take whatever they are given, so a write that returns says nothing about the link. The
-window of unacknowledged bytes grows while pieces are acknowledged promptly and shrinks once they queue,
-which fills the link and still lets control messages through.
-"""
+"""What one neighbour has been offered and has asked for, and what it has not acknowledged yet."""
 
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed
-from pulse_p2p.limits import KIB, MAX_BLOCK_UPLOADS, MAX_PIECE_BYTES, MAX_REQUESTS, MIB
-from pulse_p2p.protocol.messages import Item, Kind, Piece
-
-_LEAST_WINDOW, _FIRST_WINDOW, _MOST_WINDOW = 16 * KIB, 64 * KIB, 8 * MIB
-_QUEUE_SECONDS = 0.1  # a guess at the queueing delay that is worth a full link
+from pulse_p2p.limits import MAX_BLOCK_UPLOADS, MAX_REQUESTS
+from pulse_p2p.protocol.messages import Item, Kind, Offer, Piece
+from pulse_p2p.protocol.window import QUEUE_SECONDS, Floor, Window
 
 
 @dataclass
-class _Upload:
+class Upload:
+    request: int
     item: Item
+    asked_at: float
     data: bytes | None  # None until a block has been read
     reading: bool = False
     sent: int = 0
 
 
+@dataclass
+class OpenOffer:
+    version: int
+    chunks: int
+    chunk_size: int
+
+
+@dataclass
+class Flight:
+    """A piece or an offer on its way. An offer has no size, so its delay is that of the queue alone."""
+
+    size: int
+    sent_at: float
+    offer: OpenOffer | None = None
+
+
 class Uploads:
     def __init__(self) -> None:
-        self._queue: dict[int, _Upload] = {}
-        self._unacknowledged: deque[tuple[int, float]] = deque()
-        self._in_flight = 0
-        self._window = _FIRST_WINDOW
-        self._least_delay = float("inf")
+        self.window = Window(2 * QUEUE_SECONDS)  # against the delay that is this neighbour's alone
+        self.in_flight = 0
+        self.offers: list[OpenOffer] = []  # neither taken nor declined
+        self.round_trip = 0.0  # the latest
+        self.least_round_trip = Floor()
+        self.queue: dict[int, Upload] = {}
+        self._flights: deque[Flight] = deque()
+        self._one_way = Floor()
 
-    def add(self, request: int, item: Item, data: bytes | None) -> None:
-        if len(self._queue) >= MAX_REQUESTS or request in self._queue:
+    @property
+    def promised(self) -> int:
+        """Bytes of chunks that are offered or asked for, and not sent yet."""
+        asked = (u for u in self.queue.values() if u.item.kind == Kind.CHUNK)
+        return sum(len(u.data or b"") - u.sent for u in asked) + sum(o.chunk_size for o in self.offers)
+
+    def slowness(self, now: float) -> float:
+        """How long an acknowledgement takes, counting the one that is still awaited."""
+        return max(self.round_trip, now - self._flights[0].sent_at) if self._flights else self.round_trip
+
+    def offer(self, version: int, chunks: int, chunk_size: int, now: float) -> Offer:
+        self.offers.append(offer := OpenOffer(version, chunks, chunk_size))
+        self._flights.append(Flight(0, now, offer))
+        return Offer.of(version, chunks)
+
+    def add(self, request: int, item: Item, data: bytes | None, now: float) -> None:
+        if len(self.queue) >= MAX_REQUESTS or request in self.queue:
             raise Malformed("it has too many open requests, or repeats one")
-        self._queue[request] = _Upload(item, data)
+        self.queue[request] = Upload(request, item, now, data)
+        for place, offer in enumerate(self.offers if item.kind == Kind.CHUNK else ()):
+            if offer.version == item.version and offer.chunks >> item.index & 1:
+                del self.offers[place]
+                break
 
-    def blocks_to_read(self) -> Iterator[tuple[int, bytes]]:
-        blocks = [
-            (request, upload) for request, upload in self._queue.items() if upload.item.kind == Kind.BLOCK
-        ]
-        for request, upload in blocks[:MAX_BLOCK_UPLOADS]:
+    def cancel(self, request: int) -> bool:
+        """Whether any of the reply was still unsent."""
+        return self.queue.pop(request, None) is not None
+
+    def blocks_to_read(self) -> Iterator[tuple[int, Item]]:
+        for upload in [upload for upload in self.queue.values() if upload.item.is_block][:MAX_BLOCK_UPLOADS]:
             if not upload.reading:
                 upload.reading = True
-                yield request, upload.item.key
+                yield upload.request, upload.item
 
-    def block_read(self, request: int, key: bytes, data: bytes | None) -> bool:
+    def block_read(self, request: int, item: Item, data: bytes | None) -> bool:
         """Whether the request was still waiting for this block. Without data, it is forgotten."""
-        upload = self._queue.get(request)
-        if upload is None or upload.data is not None or upload.item.key != key:
+        upload = self.queue.get(request)
+        if upload is None or upload.data is not None or upload.item != item:
             return False
         upload.data = data
         if data is None:
-            del self._queue[request]
+            del self.queue[request]
         return True
 
-    def pieces(self, now: float) -> Iterator[Piece]:
-        """As much as the window allows, the most urgent kind and the oldest version first."""
-        if self._in_flight >= self._window:
-            return
-        for request, upload in sorted(self._queue.items(), key=lambda e: (e[1].item.kind, e[1].item.version)):
-            while upload.data is not None and request in self._queue:
-                if self._in_flight >= self._window:
-                    return
-                data = upload.data[upload.sent : upload.sent + min(self._window // 4, MAX_PIECE_BYTES)]
-                upload.sent += len(data)
-                self._in_flight += len(data)
-                self._unacknowledged.append((len(data), now))
-                last = upload.sent == len(upload.data)
-                if last:
-                    del self._queue[request]
-                yield Piece(request, last, data)
+    def piece(self, upload: Upload, about: int, now: float) -> Piece:
+        """The next part of a reply, which is cut evenly so that no crumb is left over."""
+        assert upload.data is not None
+        left = len(upload.data) - upload.sent
+        size = -(-left // max(-(-left // about), 1))
+        data = upload.data[upload.sent : upload.sent + size]
+        upload.sent += size
+        self.in_flight += size
+        self._flights.append(Flight(size, now))
+        if size == left:
+            del self.queue[upload.request]
+        return Piece(upload.request, size == left, data)
 
-    def acknowledged(self, pieces: int, now: float) -> None:
-        if pieces > len(self._unacknowledged):
-            raise Malformed("it acknowledges pieces that were never sent")
-        was_full = 2 * self._in_flight >= self._window
-        for _ in range(pieces):
-            size, sent_at = self._unacknowledged.popleft()
-            self._in_flight -= size
-            self._least_delay = min(self._least_delay, now - sent_at)
-            if now - sent_at > self._least_delay + _QUEUE_SECONDS:
-                self._window = max(self._window - size // 2, _LEAST_WINDOW)
-            elif was_full:
-                self._window = min(self._window + size, _MOST_WINDOW)
+    def acknowledged(self, arrived_at: float, now: float) -> tuple[int, float, OpenOffer | None]:
+        """The oldest flight's size, how long it queued, and its offer if that has not been taken."""
+        if not self._flights:
+            raise Malformed("it acknowledges what was never sent")
+        flight = self._flights.popleft()
+        self.in_flight -= flight.size
+        self.round_trip = now - flight.sent_at
+        # Their clock is only a claim, and no queue on the way there can be longer than those of both ways.
+        most = self.least_round_trip.excess(self.round_trip, now)
+        delay = min(self._one_way.excess(arrived_at - flight.sent_at, now), most)
+        declined = self.offers.pop(0) if self.offers and self.offers[0] is flight.offer else None
+        return flight.size, delay, declined

@@ -75,6 +75,7 @@ class Manifest:
     table: Ref
     files: Ref | None
     patch: PatchInfo | None
+    origin: Ref | None = None  # the block hashes of version 1
 
     def __post_init__(self) -> None:
         if self.version < 1:
@@ -82,13 +83,14 @@ class Manifest:
         if (
             self.layout.size > limits.MAX_LAYOUT_BYTES
             or self.table.size > limits.MAX_TABLE_BYTES
+            or (self.origin is not None and self.origin.size > limits.MAX_TABLE_BYTES)
             or (self.files is not None and self.files.size > limits.MAX_FILES_BYTES)
         ):
             raise Malformed("the manifest names a layout, table or files that are too large")
 
     @property
     def refs(self) -> list[Ref]:
-        return [self.layout, self.table] + ([self.files] if self.files else [])
+        return [ref for ref in (self.layout, self.table, self.files, self.origin) if ref]
 
 
 @dataclass(frozen=True)

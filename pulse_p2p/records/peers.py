@@ -9,7 +9,7 @@ from pulse_p2p.records.wire import Length
 
 FORMAT = 1
 
-TRAINER, FOLLOWER, VOLUNTEER = "trainer", "follower", "volunteer"
+TRAINER, FOLLOWER, VOLUNTEER, SEED = "trainer", "follower", "volunteer", "seed"
 GONE = "gone"
 
 _Word = Annotated[str, Length(16)]

@@ -7,6 +7,7 @@ from pulse_p2p.errors import Malformed
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.manifest import Announcement, Manifest, Table
+from pulse_p2p.records.origin import unpack_origin
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class VersionInfo:
     @property
     def version(self) -> int:
         return self.announcement.version
+
+    def origin(self) -> dict[bytes, bytes]:
+        """Version 1's hashes, by block key."""
+        return unpack_origin(self.blobs[self.manifest.origin.hash]) if self.manifest.origin else {}
 
     def files(self) -> dict[str, bytes]:
         return unpack_files(self.blobs[self.manifest.files.hash]) if self.manifest.files else {}

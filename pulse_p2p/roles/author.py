@@ -1,6 +1,6 @@
 """Turns captured weights into the next version: encoded, hashed, signed and stored."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from pulse_p2p.codec import chunks, pool, segment
@@ -11,7 +11,8 @@ from pulse_p2p.records.blobs import Ref, hash_of
 from pulse_p2p.records.files import pack_files
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import Block
-from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, PatchInfo, Table
+from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Table
+from pulse_p2p.records.origin import pack_origin
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.weights.capture import Capture
@@ -75,13 +76,14 @@ class Author:
         coded = pool.run(encode, layout.blocks, None)
         hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]
         table = wire.pack(Table(records.FORMAT, hashes, tuple(map(len, segments))))
-        patch, patch_chunks, size = None, [], len(table) + sum(map(len, segments))
-        if base and size <= MAX_CHUNKS * MAX_CHUNK_BYTES:
-            patch_chunks = list(chunks.split([table, *segments], chunks.chunk_size(size)))
-            patch = PatchInfo(
-                base.manifest.digest, size, chunks.chunk_size(size), b"".join(map(hash_of, patch_chunks))
-            )
+        patch = None
+        patch_chunks: list[bytes] = []
+        if base and len(table) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
+            patch, patch_chunks = chunks.cut(base.manifest.digest, [table, *segments])
 
+        origin = (
+            pack_origin(layout, hashes) if version == 1 else self._carried(lambda manifest: manifest.origin)
+        )
         files_blob = self._files_blob(files)
         manifest = Manifest(
             format=records.FORMAT,
@@ -98,8 +100,9 @@ class Author:
             table=Ref.of(table),
             files=Ref.of(files_blob) if files_blob else None,
             patch=patch,
+            origin=Ref.of(origin) if origin else None,
         )
-        blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob) if blob}
+        blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
         if self._archive:
             self._archive.save(info, patch_chunks, capture, by_patch=patch is not None and not capture.fresh)
@@ -107,13 +110,13 @@ class Author:
         self.last, self._used = info, version
         return Written(info, patch_chunks)
 
+    def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
+        """A blob of the last version."""
+        return self.last.blobs[ref.hash] if self.last and (ref := field(self.last.manifest)) else None
+
     def _files_blob(self, files: Mapping[str, bytes] | None) -> bytes | None:
         if not files:
-            return (
-                self.last.blobs[self.last.manifest.files.hash]
-                if self.last and self.last.manifest.files
-                else None
-            )
+            return self._carried(lambda manifest: manifest.files)
         if self._files is None or self._files[0] != files:
             self._files = dict(files), pack_files(files)
         return self._files[1]

@@ -17,15 +17,17 @@ from pulse_p2p.protocol.core import Core, Traffic
 from pulse_p2p.protocol.progress import Progress, progress
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records import peers as roles
-from pulse_p2p.records.address import parse_listen, parse_peers
+from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.roles.events import OnEvent, event, ignore
-from pulse_p2p.roles.keeper import Commit, Keeper, read_block
-from pulse_p2p.roles.node import Node, node_name
+from pulse_p2p.roles.keeper import Commit, Keeper
+from pulse_p2p.roles.node import Node, Options
+from pulse_p2p.roles.supplier import read_block
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
-from pulse_p2p.store.restore import restore
+from pulse_p2p.store.partial import Partial
+from pulse_p2p.store.restore import restore, restore_partial
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_destination, model_folder
@@ -37,9 +39,10 @@ log = logging.getLogger(__name__)
 class Follower:
     """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
 
-    `start_from` is a checkpoint whose blocks need not be fetched where they match. With `verify`, every
-    version is hashed in full, not just checked with xxh3. `on_event` gets the `synced` events on a background
-    thread, and must not call back into the follower.
+    `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
+    With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
+    words like "20Mbit". `on_event` gets events on background threads, and must not call back into the
+    follower.
     """
 
     def __init__(
@@ -52,12 +55,14 @@ class Follower:
         name: str | None = None,
         start_from: str | os.PathLike[str] | None = None,
         verify: bool = False,
+        max_upload: float | str | None = None,
+        max_download: float | str | None = None,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
         role: str = roles.FOLLOWER,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        endpoint = parse_listen(listen)
+        options = Options.parse(listen, name, max_upload, max_download)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
         with ExitStack() as stack:
@@ -66,18 +71,15 @@ class Follower:
             self._home.lock()
             stack.callback(self._home.unlock)
             self._home.join(self._invite)
-            archive = Archive(self._home.path / "weights", self._invite.swarm)
-            self.keeper = Keeper(archive, self._committed, verify=verify)
-            self.keeper.start_from = start
-            self._resume(archive)
+            self._resume(start)
             self._node = Node(
                 self._core,
                 self._home,
                 self._invite,
-                listen=endpoint,
-                name=node_name(name),
+                options,
                 role=role,
                 work=self._work,
+                on_event=on_event,
                 on_stop=self.keeper.stop,
             )
             stack.callback(self._node.close)
@@ -156,17 +158,29 @@ class Follower:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _resume(self, archive: Archive) -> None:
-        restored = restore(archive, self.keeper.replica)
+    def _resume(self, start: Checkpoint | None) -> None:
+        archive = Archive(self._home.path / "weights", self._invite.swarm)
+        partial = Partial(self._home.path / "joining", self._invite.swarm)
+        joining = not archive.newest
+        self.keeper = Keeper(
+            archive, self._committed, partial=partial if joining else None, verify=self._verify
+        )
+        if joining:
+            restored = restore_partial(partial, self.keeper.replica)
+        else:
+            partial.clear()
+            restored = restore(archive, self.keeper.replica)
         for info, chunks in restored.versions:
             self._core.library.add(info, chunks)
         if restored.versions:
             info = restored.versions[-1][0]
             self._core.hold(info, (), self.keeper.resume(info, stored=restored.intact), 0.0)
+        if start and not self.version:
+            self.keeper.start_from, self._core.planner.start.unread = start, True
 
     def _work(self, command: Job | ReadBlock) -> Result:
         return (
-            read_block(self.keeper.replica, command)
+            read_block(self.keeper.replica, command, self.keeper.origin)
             if isinstance(command, ReadBlock)
             else self.keeper.run(command)
         )
@@ -184,5 +198,7 @@ class Follower:
                 via=commit.via,
                 bytes_from_trainer=now.from_trainer - before.from_trainer,
                 bytes_from_peers=now.from_peers - before.from_peers,
+                total_sent=now.stream_out,
+                total_received=now.stream_in,
             )
         )

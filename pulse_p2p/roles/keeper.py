@@ -4,28 +4,30 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from pulse_p2p.codec import planes, segment
+from pulse_p2p.codec import pool, segment
 from pulse_p2p.errors import Malformed, PeerError, PulseError, WaitTimeout, WrongBase
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import (
     Advance,
-    BlockRead,
     Holdings,
     Install,
     Installed,
     Job,
-    ReadBlock,
     Rebase,
+    StartReport,
 )
-from pulse_p2p.protocol.messages import VERSION_BYTES
+from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.roles.supplier import OriginWeights
 from pulse_p2p.store.archive import Archive, Chunks
+from pulse_p2p.store.partial import Partial
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.feed import Feed
-from pulse_p2p.weights.replica import UNKNOWN, Replica
-from pulse_p2p.weights.source import Source
+from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
+from pulse_p2p.weights.source import Source, base_of
+from pulse_p2p.weights.tensors import cast_like
 
 
 @dataclass(frozen=True)
@@ -34,20 +36,22 @@ class Commit:
     via: str  # patch, repair or full
 
 
-def read_block(replica: Replica, command: ReadBlock) -> BlockRead:
-    """Safe on any thread."""
-    found = replica.copy(command.key)
-    return BlockRead(command, found and found[0].to_bytes(VERSION_BYTES, "little") + planes.pack(found[1]))
-
-
 class Keeper:
     def __init__(
-        self, archive: Archive | None, on_commit: Callable[[Commit], None], *, verify: bool = False
+        self,
+        archive: Archive | None,
+        on_commit: Callable[[Commit], None],
+        *,
+        partial: Partial | None = None,
+        verify: bool = False,
     ) -> None:
         self.replica = Replica()
         self.feed = Feed()
         self.start_from: Source | None = None  # weights that may save fetching some blocks
+        self.origin: OriginWeights | None = None  # those weights, if they are version 1
         self.synced: VersionInfo | None = None
+        self._partial = partial  # until the first whole version
+        self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
         self._archive, self._on_commit, self._verify = archive, on_commit, verify
         self._info: VersionInfo | None = None
         self._astray: set[bytes] = set()  # blocks that are not at the current version
@@ -62,6 +66,9 @@ class Keeper:
         """Takes over a restored replica."""
         with self._writing:
             holdings = self._survey(info)
+            if self._partial:
+                self._rebased = True
+                self._fetched = sum(b.nbytes for b in info.layout.blocks if b.key not in self._astray)
             if holdings.whole:
                 self._commit(info, None, save=not stored)
             return holdings
@@ -114,28 +121,61 @@ class Keeper:
         self._chunks = job.segments.chunks
         if holdings.whole:
             self._commit(job.info, changes if keep else None, by_patch=direct)
+        elif self._partial:
+            self._partial.moved(job.info, self._chunks, self.replica)
         return holdings
 
     def _rebase(self, job: Rebase) -> Holdings:
         forward = self._info is None or job.info.version > self._info.version
-        if self.start_from:
-            self.replica.reshape(job.info.layout)
-            transitions.load(self.replica, self.start_from, UNKNOWN)
-            self.start_from = None
+        report, self.start_from = self._start(self.start_from, job.info) if self.start_from else None, None
         transitions.rebase(self.replica, job.info, keep_ahead=forward)
         holdings = self._survey(job.info)
         self._chunks, self._rebased = (), True
         if holdings.whole:
             self._commit(job.info, None)
-        return holdings
+        elif self._partial:
+            self._partial.moved(job.info, (), self.replica)
+        return replace(holdings, start=report)
+
+    def _start(self, given: Source, info: VersionInfo) -> StartReport:
+        """Fills the empty blocks from the checkpoint to start from."""
+        source, origin, blocks = cast_like(given, info.layout), info.origin(), info.layout.blocks
+        self.replica.reshape(info.layout)
+
+        def load(block: Block) -> bytes:
+            if (bits := base_of(source, block)) is None:
+                return b""
+            found = block_hash(bits)
+            if block.key not in self.replica.versions:
+                with self.replica.writing(block, UNKNOWN) as target:
+                    target[:] = bits
+                if found == origin.get(block.key):
+                    self._based.add(block.key)
+            return found
+
+        hashes = pool.run(load, blocks, None)
+        as_origin = [
+            found == origin[b.key] for b, found in zip(blocks, hashes, strict=True) if b.key in origin
+        ]
+        if as_origin and all(as_origin):
+            self.origin = OriginWeights(source, origin)
+        return StartReport(
+            info.layout.digest(b"".join(hashes)) if all(hashes) else None,
+            sum(found == info.table.hash(place) for place, found in enumerate(hashes)),
+            self.origin is not None,
+        )
 
     def _install(self, job: Install) -> Installed:
         block, info = job.block, self._info
         assert info is not None, "the planner installs only into a replica that has a version"
+        result = Installed(job.peer, block.key, honest=True, kept=False, whole=False, shortcut=job.shortcut)
+        if job.shortcut and not self._is_based(block):  # it has been filled since the request
+            return result
         try:
-            bits = transitions.unpack_block(block, job.packed, job.info)
+            base = self.replica.read(block) if job.shortcut else None
+            bits = transitions.unpack_block(block, job.packed, job.info, base)
         except PeerError:
-            return Installed(job.peer, block.key, honest=False, kept=False, whole=False)
+            return replace(result, honest=False)
         try:
             for coded in job.segments:
                 segment.apply(bits, coded, block.tensor.dtype)
@@ -145,12 +185,17 @@ class Keeper:
         if sound and block.key in self._astray:
             with self.replica.writing(block, max(job.info.version, info.version)) as target:
                 target[:] = bits
-            self._fetched += block.nbytes
+            self._fetched += 0 if job.shortcut else block.nbytes
+            if self._partial:
+                self._partial.add(block, self.replica.versions[block.key], bits)
             if job.info.version <= info.version:
                 self._astray.remove(block.key)
                 if not self._astray:
                     self._commit(info, None)
-        return Installed(job.peer, block.key, honest=True, kept=sound, whole=not self._astray)
+        return replace(result, kept=sound, whole=not self._astray)
+
+    def _is_based(self, block: Block) -> bool:
+        return block.key in self._based and self.replica.versions.get(block.key) == UNKNOWN
 
     def _survey(self, info: VersionInfo) -> Holdings:
         held = [self.replica.versions.get(block.key, UNKNOWN) for block in info.layout.blocks]
@@ -158,9 +203,9 @@ class Keeper:
             b.key for b, version in zip(info.layout.blocks, held, strict=True) if version != info.version
         }
         self._info = info
-        return Holdings(
-            bitset.of(place for place, version in enumerate(held) if version < info.version), not self._astray
-        )
+        missing = [place for place, version in enumerate(held) if version < info.version]
+        based = (place for place in missing if self._is_based(info.layout.blocks[place]))
+        return Holdings(bitset.of(missing), not self._astray, bitset.of(based))
 
     def _commit(
         self,
@@ -175,6 +220,9 @@ class Keeper:
         if is_new:
             if self._archive and save:
                 self._archive.save(info, self._chunks, self.replica, by_patch=by_patch)
+            if self._partial:
+                self._partial.clear()
+                self._partial = None
             self.feed.add(info.version, info.layout, changes)
             via = (
                 "patch"

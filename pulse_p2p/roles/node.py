@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from pulse_p2p.errors import Closed, MachineError, NetworkError, PulseError
@@ -19,10 +19,11 @@ from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
-from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.address import Contact, Endpoint, parse_listen
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.store.home import Home
-from pulse_p2p.text import plain
+from pulse_p2p.text import parse_rate, plain
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,21 @@ T = TypeVar("T")
 _REMEMBER_SECONDS = 5.0
 
 
-def node_name(name: str | None) -> str:
-    return plain(name or socket.gethostname(), MAX_NAME)
+@dataclass(frozen=True)
+class Options:
+    """What every node takes from its user."""
+
+    listen: Endpoint
+    name: str
+    max_upload: float | None
+    max_download: float | None
+
+    @classmethod
+    def parse(
+        cls, listen: str | None, name: str | None, max_upload: object, max_download: object
+    ) -> "Options":
+        name = plain(name or socket.gethostname(), MAX_NAME)
+        return cls(parse_listen(listen), name, parse_rate(max_upload), parse_rate(max_download))
 
 
 def as_pulse_error(error: BaseException) -> PulseError:
@@ -57,20 +71,28 @@ class Node:
         core: Core,
         home: Home,
         invite: Invite,
+        options: Options,
         *,
-        listen: Endpoint,
-        name: str,
         role: str,
         work: Callable[[Job | ReadBlock], Result],
-        on_stop: Callable[[PulseError], None],
+        on_event: OnEvent = ignore,
+        on_stop: Callable[[PulseError], None] = lambda _: None,
     ) -> None:
         hivemind_api.load()
         self._home, self._network, self._on_stop = home, home.network(), on_stop
         setup = Setup(
-            invite, self._network.peers, home.path, home.key("identity"), self._claim(listen), name, role
+            invite,
+            self._network.peers,
+            home.path,
+            home.key("identity"),
+            self._claim(options.listen),
+            options.name,
+            role,
+            options.max_upload,
+            options.max_download,
         )
         self._network = replace(self._network, port=setup.listen.port)
-        self.driver = Driver(core, setup, work)
+        self.driver = Driver(core, setup, work, lambda version: on_event(event("fetched", version=version)))
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
         self._ended: Future[Any] = Future()

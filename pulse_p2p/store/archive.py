@@ -39,7 +39,9 @@ class _Head:
 
 
 class Archive:
-    def __init__(self, folder: Path, swarm: bytes) -> None:
+    def __init__(self, folder: Path, swarm: bytes, *, keeps_origin: bool = False) -> None:
+        self.origin = folder / "origin.safetensors"  # the snapshot of version 1, which shortcuts start from
+        self._keeps_origin = keeps_origin
         self._folder = folder
         self._swarm = swarm
         self._stored: set[Ref] = set()  # blobs that this run has written, and so knows to be sound
@@ -72,10 +74,6 @@ class Archive:
 
     def save(self, info: VersionInfo, chunks: Chunks, weights: Source, *, by_patch: bool) -> None:
         """Stores a whole version. `by_patch` says that its patch leads to it from the last one saved."""
-        manifest = info.manifest
-        for ref in manifest.refs:
-            if ref != manifest.table and ref not in self._stored:
-                atomic.write(self._blob(ref), info.blobs[ref.hash])
         renew = not by_patch or self._snapshot_is_due(info)
         snapshot = self._folder / f"{info.version}.safetensors"
         if renew:
@@ -84,14 +82,24 @@ class Archive:
                 pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, None)
         else:
             snapshot.unlink(missing_ok=True)  # a crash may have left one of other weights under this number
+        if self._keeps_origin and info.version == 1:
+            atomic.duplicate(snapshot, self.origin)
+        self.save_records(info, chunks)
+        if renew:
+            self.prune(info)
+
+    def save_records(self, info: VersionInfo, chunks: Chunks) -> None:
+        """All of a version but its weights."""
+        manifest = info.manifest
+        for ref in manifest.refs:
+            if ref != manifest.table and ref not in self._stored:
+                atomic.write(self._blob(ref), info.blobs[ref.hash])
         with atomic.replacing(self._folder / f"{info.version}.version") as file:
             head = wire.pack(_Head(FORMAT, info.announcement.raw))
             file.write(len(head).to_bytes(4, "little") + head + info.blobs[manifest.table.hash])
             if None not in chunks:
                 file.writelines(chunk for chunk in chunks if chunk)
         self._stored = set(manifest.refs)
-        if renew:
-            self._prune(info)
 
     def _read(self, path: Path, other: VersionInfo | None) -> tuple[VersionInfo, Chunks]:
         with path.open("rb") as file:
@@ -123,8 +131,8 @@ class Archive:
         stored = coming + sum(path.stat().st_size for path in since)
         return len(since) >= _MOST_PATCHES or stored > info.layout.nbytes // 2
 
-    def _prune(self, info: VersionInfo) -> None:
-        """Removes all that the new snapshot makes needless."""
+    def prune(self, info: VersionInfo) -> None:
+        """Removes every other version, once the weights are stored at this one."""
         for pattern in (_VERSION_FILE, _SNAPSHOT_FILE):
             for version, path in self._numbered(pattern).items():
                 if version != info.version:

@@ -31,6 +31,16 @@ def write(path: Path, data: bytes, mode: int = 0o666) -> None:
         file.write(data)
 
 
+def duplicate(source: Path, path: Path) -> None:
+    """Gives a file that is never written again a second name, or copies it where that cannot be done."""
+    path.unlink(missing_ok=True)
+    try:
+        os.link(source, path)
+    except OSError:
+        with source.open("rb") as original, replacing(path) as file:
+            shutil.copyfileobj(original, file)
+
+
 def scratch_for(folder: Path) -> Path:
     """Makes a folder on the file system where `folder` is, or will be."""
     folder = folder.resolve()

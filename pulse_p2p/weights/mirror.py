@@ -3,10 +3,11 @@
 import logging
 from collections import Counter
 
+import numpy as np
 import torch
 
 import cuda_ops
-from pulse_p2p.codec.change import Change
+from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.text import size
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.replica import Replica
@@ -21,6 +22,7 @@ class Mirror:
         self._wanted = wanted
         self._blocks: list[torch.Tensor] = []
         self._holds: Capture | None = None
+        self._base = 0  # the version that it differs from
         self._captures = 0
 
     def capture(self, source: TensorSource, replica: Replica, version: int) -> Capture:
@@ -28,11 +30,23 @@ class Mirror:
         held, self._holds = self._holds, None  # an error below leaves the copy half written
         self._captures += 1
         parts = map(source.on_device, source.layout.blocks)
-        if held and held.version == version and held.layout == source.layout and self._is_beside(source):
+        # A capture that never became a version is a step that merges with this one.
+        merging = held and held.version is None and self._base == version and not held.fresh
+        self._base = version
+        if (
+            held
+            and (merging or held.version == version)
+            and held.layout == source.layout
+            and self._is_beside(source)
+        ):
             changes = {}
             found = cuda_ops.diff(zip(parts, self._blocks, strict=True))
             for block, (indices, values) in zip(held.layout.blocks, found, strict=True):
-                changes[block.key] = Change(indices.numpy(), to_numpy(values)).compact(replica.read(block))
+                change, old = Change(indices.numpy(), to_numpy(values)), replica.read(block)
+                if merging:
+                    change.write(new := np.array(held.read(block)))
+                    change = compare(old, new)
+                changes[block.key] = change.compact(old)
             self._holds = Capture(held.layout, replica, changes, frozenset(), {})
             return self._holds
         self._blocks = []

@@ -67,10 +67,11 @@ class Replica:
         with self._lock:
             self.versions.pop(block.key, None)
 
-    def copy(self, key: bytes) -> tuple[int, np.ndarray] | None:
-        """A block's version and bits, if it has a version."""
+    def copy(self, key: bytes) -> tuple[Block, int, np.ndarray] | None:
+        """A block with its version and bits, if it has a version."""
         with self._lock:
             version = self.versions.get(key, UNKNOWN)
             if version == UNKNOWN:
                 return None
-            return version, self.read(self.layout.blocks[self.layout.index[key]]).copy()
+            block = self.layout.blocks[self.layout.index[key]]
+            return block, version, self.read(block).copy()

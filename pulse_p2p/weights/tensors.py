@@ -143,6 +143,13 @@ class CastSource:
         return to_numpy(to_torch(bits, stored.dtype).to(TORCH_DTYPES[block.tensor.dtype]))
 
 
+def cast_like(source: Source, layout: Layout) -> Source:
+    """`source` as it would be if it had been published with the dtype that `layout`'s floats all have."""
+    dtypes = {spec.dtype for spec in layout.tensors if spec.dtype in _CASTABLE}
+    differs = any(spec.dtype in _CASTABLE and spec.dtype not in dtypes for spec in source.layout.tensors)
+    return CastSource(source, dtypes.pop()) if len(dtypes) == 1 and differs else source
+
+
 @functools.lru_cache(maxsize=2)  # one version after another has the same
 def _specs(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...], dtype: str | None) -> list[TensorSpec]:
     return [_cast(TensorSpec(name, _CODES[own], tuple(shape)), dtype) for name, own, shape in tensors]

@@ -82,9 +82,20 @@ def rebase(replica: Replica, info: VersionInfo, *, keep_ahead: bool) -> None:
     pool.run(check, range(len(info.layout.blocks)), None)
 
 
-def unpack_block(block: Block, packed: memoryview, info: VersionInfo) -> np.ndarray:
-    """A block from a peer, checked against the table of the version that it is said to be at."""
-    bits = planes.unpack(packed, block.count, bits_dtype(block.tensor.width))
+def unpack_block(
+    block: Block, packed: memoryview, info: VersionInfo, base: np.ndarray | None = None
+) -> np.ndarray:
+    """A block from a peer, checked against the table of the version that it is said to be at.
+
+    With `base`, what came is a shortcut from those bits.
+    """
+    if base is None:
+        bits = planes.unpack(packed, block.count, bits_dtype(block.tensor.width))
+    else:
+        try:
+            segment.apply(bits := base.copy(), bytes(packed), block.tensor.dtype)
+        except WrongBase:
+            raise Untrusted("a shortcut does not fit its block") from None
     if not is_block_of(info, block, bits):
         raise Untrusted("a block fails its hash")
     return bits

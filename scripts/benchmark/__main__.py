@@ -5,9 +5,17 @@ import re
 from pathlib import Path
 
 import benchmark
-from benchmark import memory, scale, sizes, speed, startup
+from benchmark import memory, scale, sizes, speed, spread, startup
+from benchmark.cases import CASES
 
-PARTS = {"sizes": sizes, "speed": speed, "memory": memory, "startup": startup, "scale": scale}
+PARTS = {
+    "sizes": sizes,
+    "speed": speed,
+    "memory": memory,
+    "startup": startup,
+    "scale": scale,
+    "spread": spread,
+}
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
@@ -16,6 +24,10 @@ parser.add_argument(
     type=Path,
     default=Path(__file__).parents[2] / "build" / "benchmark",
     help="where checkpoints are kept between runs: 3 GB, and 45 GB while `scale` runs",
+)
+parser.add_argument("--case", action="append", choices=CASES, help="of `spread`; may be repeated")
+parser.add_argument(
+    "--no-rivals", action="store_true", help="leave libtorrent and direct downloads out of `spread`"
 )
 options = parser.parse_args()
 if unknown := set(options.parts) - PARTS.keys():
@@ -27,4 +39,5 @@ cores = len(os.sched_getaffinity(0))
 print(f"{cpu[1] if cpu else platform.machine()}, {cores} cores, Python {platform.python_version()}")
 for name in options.parts or PARTS:
     print(f"\n## {name}", flush=True)
-    PARTS[name].report(options.work.absolute())
+    more = (options.case or (), not options.no_rivals) if name == "spread" else ()
+    PARTS[name].report(options.work.absolute(), *more)

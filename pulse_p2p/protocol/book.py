@@ -55,22 +55,27 @@ class AddressBook:
     def is_banned(self, peer: str, now: float) -> bool:
         return self._banned.get(peer, now) > now
 
-    def to_dial(self, now: float, *, trainer_first: bool) -> list[Entry]:
-        """Those that answered last time first, and otherwise at random."""
+    def to_dial(self, wanted: int, taken: set[str], own_id: str, starving: bool, now: float) -> list[Entry]:
+        """Enough to have `wanted` with those that are connected or being dialled, or twice that if starving.
+
+        Those that answered last time come first, and otherwise it is at random.
+        """
+        room = wanted * (2 if starving else 1) - len(taken)
         ready = [
             entry
-            for peer, entry in self.entries.items()
+            for peer, entry in (self.entries.items() if room > 0 else ())
             if entry.contact.endpoints and entry.not_before <= now and not self.is_banned(peer, now)
+            if peer not in taken and peer != own_id
         ]
-        return sorted(
-            ready,
+        ready.sort(
             key=lambda e: (
-                not (trainer_first and e.is_trainer),
+                not (starving and e.is_trainer),
                 e.wait,
                 not e.is_entry_point,
                 self._random.random(),
-            ),
+            )
         )
+        return ready[:room]
 
     def worth_remembering(self) -> tuple[Contact, ...]:
         dialable = (entry for entry in self.entries.values() if entry.contact.endpoints)

@@ -1,0 +1,22 @@
+"""`--max-upload` and `--max-download`. To the protocol they look like a slower link, which it adapts to."""
+
+import asyncio
+
+# TCP, TLS and yamux are charged too, so that the limit holds at the network interface.
+_OVERHEAD, _PACKET_BYTES = 1.05, 100
+_CATCH_UP_SECONDS = 0.05  # timers fire late, and that time would otherwise be lost
+
+
+class Throttle:
+    def __init__(self, rate: float | None) -> None:
+        self.rate = rate
+        self._free_at = 0.0
+
+    async def take(self, size: int) -> None:
+        """Waits as long as these bytes would take, after those that were taken before."""
+        if self.rate:
+            now = asyncio.get_running_loop().time()
+            start = max(self._free_at, now - _CATCH_UP_SECONDS)
+            self._free_at = start + (_OVERHEAD * size + _PACKET_BYTES) / self.rate
+            if self._free_at > now:
+                await asyncio.sleep(self._free_at - now)

@@ -1,0 +1,35 @@
+"""Whether a node that is behind should fetch the patches since, or the blocks that differ."""
+
+from pulse_p2p.limits import HISTORY
+from pulse_p2p.protocol.library import Library
+from pulse_p2p.protocol.messages import Item
+from pulse_p2p.records.version import VersionInfo
+
+_PACKED = 0.7  # about what is left of bf16 weights on the wire
+_TABLES = 16  # the goal's table is fetched to decide only if the patches are this many times its size
+
+
+def blocks_are_cheaper(library: Library, info: VersionInfo, goal: int) -> tuple[bool, dict[Item, int]]:
+    """The answer so far, and the records that could change it."""
+    if library.ledger.head - info.version >= HISTORY:
+        return True, {}
+    base, cost = info.manifest.digest, 0
+    for version in range(info.version + 1, goal + 1):
+        manifest = library.manifest(version)
+        if manifest is None:  # on its way
+            return False, {}
+        if manifest.patch is None or manifest.patch.base != base:
+            return True, {}
+        base = manifest.digest
+        patch = library.patches.get(version)
+        cost += max(manifest.patch.size - (patch.have.bit_count() * patch.info.chunk_size if patch else 0), 0)
+    # One patch is never much larger than its blocks, and it is what the others are passing around.
+    if goal - info.version < 2:
+        return False, {}
+    if cost > _PACKED * info.layout.nbytes:
+        return True, {}
+    if cost < _TABLES * info.manifest.table.size:
+        return False, {}
+    if (target := library.info(goal)) is None:
+        return False, library.lacking(goal)
+    return cost > _PACKED * library.differing(info, target), {}

@@ -1,0 +1,107 @@
+"""Shares a node's one uplink among its neighbours.
+
+Replies go out one after another within a single window, because a chunk that arrives whole can be passed on
+and eight half chunks cannot. Delay that several neighbours see is the uplink's, and shrinks that window.
+Delay that one sees alone is its downlink's, and shrinks only its own window, so a slow peer holds up nobody.
+"""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pulse_p2p.limits import MAX_PIECE_BYTES
+from pulse_p2p.protocol.messages import Ack, Piece
+from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.window import LEAST_PIECE, QUEUE_SECONDS, Window
+
+_PIECES_IN_A_WINDOW = 2
+_BLOCK_SHARE = 1 / 8  # of what patches take: without it, patches that never pause would starve a joiner
+_RECENT_SECONDS = 0.25
+_RATE_SECONDS = 0.5
+_PAUSE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class _Sample:
+    at: float
+    peer: str
+    delay: float
+    round_trip: float
+
+
+class Uplink:
+    def __init__(self) -> None:
+        self.window = Window(QUEUE_SECONDS)
+        self.rate = 0  # the most bytes a second that it has lately shown; 0 before any
+        self._samples: deque[_Sample] = deque(maxlen=8)
+        self._horizon = 4 * QUEUE_SECONDS
+        self._full_at = -1.0
+        self._owed_to_blocks = 0.0
+        self._counted, self._counting_since, self._queued = 0, 0.0, True
+
+    def weight(self, neighbour: Neighbour, now: float) -> float:
+        """Bytes that are slow to be acknowledged lie in someone else's queue, and count for less."""
+        return self._horizon / max(neighbour.uploads.slowness(now), self._horizon)
+
+    def pieces(self, neighbours: list[Neighbour], now: float) -> Iterator[tuple[Neighbour, Piece]]:
+        """As much as the windows allow: the most urgent kind first, and then in the order asked."""
+        waiting = [(n, u) for n in neighbours for u in n.uploads.queue.values() if u.data is not None]
+        if self._samples and now - self._samples[-1].at > _PAUSE_SECONDS:
+            self._samples.clear()
+            self.window.restart()
+        if not waiting:
+            return
+        # One neighbour alone cannot show what a usual round trip is: it may be the slow one.
+        if len({sample.peer for sample in self._samples}) > 1:
+            self._horizon = 3 * QUEUE_SECONDS + 1.5 * min(sample.round_trip for sample in self._samples)
+        room = self.window.size - sum(
+            n.uploads.in_flight * self.weight(n, now) for n in neighbours if n.uploads.in_flight
+        )
+        waiting.sort(key=lambda entry: (entry[1].item.kind, entry[1].asked_at))
+        while room > 0 and (
+            ready := [e for e in waiting if e[0].uploads.in_flight < e[0].uploads.window.size]
+        ):
+            block = next((entry for entry in ready if entry[1].item.is_block), None)
+            neighbour, upload = block if block and self._owed_to_blocks > 0 else ready[0]
+            about = int(min(self.window.size, neighbour.uploads.window.size)) // _PIECES_IN_A_WINDOW
+            piece = neighbour.uploads.piece(upload, min(max(about, LEAST_PIECE), MAX_PIECE_BYTES), now)
+            if piece.last:
+                waiting = [entry for entry in waiting if entry[1] is not upload]
+            if block and not ready[0][1].item.is_block:
+                self._owed_to_blocks += len(piece.data) * (-1 if upload.item.is_block else _BLOCK_SHARE)
+            room -= len(piece.data) * self.weight(neighbour, now)
+            yield neighbour, piece
+        if room <= 0:
+            self._full_at = now
+
+    def acknowledged(self, neighbour: Neighbour, ack: Ack, now: float) -> None:
+        uploads = neighbour.uploads
+        was_full = 2 * uploads.in_flight >= uploads.window.size
+        for milliseconds in ack.arrivals:
+            size, delay, declined = uploads.acknowledged(milliseconds / 1000, now)
+            if declined:
+                neighbour.declined(declined.version, declined.chunks, now)
+            recent = [sample for sample in self._samples if now - sample.at < _RECENT_SECONDS]
+            others = min((sample.delay for sample in recent if sample.peer != neighbour.id), default=None)
+            self._samples.append(_Sample(now, neighbour.id, delay, uploads.round_trip))
+            if not size:
+                continue
+            shared = min(delay, min((sample.delay for sample in recent[-2:]), default=delay))
+            uploads.window.shrink(size, delay - (others or 0))
+            if was_full:
+                uploads.window.grow(size, max(delay - (others or 0), 0))
+            if others is not None:
+                self.window.shrink(size, min(shared, others))
+            if self._full_at >= now - uploads.round_trip:
+                self.window.grow(size, shared)
+            self._count(size, others is not None and min(shared, others) > QUEUE_SECONDS / 2, now)
+
+    def _count(self, size: int, queued: bool, now: float) -> None:
+        """A busy link shows its rate, and an idle one only that its rate is no lower."""
+        self._counted += size
+        self._queued &= queued
+        if (seconds := now - self._counting_since) >= _RATE_SECONDS:
+            rate = self._counted / seconds
+            busy = self._queued and seconds < 2 * _RATE_SECONDS
+            self.rate = int((self.rate + rate) / 2 if busy and rate < self.rate else max(self.rate, rate))
+            self._counted, self._counting_since, self._queued = 0, now, True

@@ -1,0 +1,46 @@
+"""How many bytes may be unacknowledged, judged by how long they queue on the way.
+
+The daemon's buffers take whatever they are given, so a write that returns says nothing about the link. A
+window grows while its bytes arrive promptly and shrinks once they queue, which fills the link and still lets
+control messages through. Delays are measured one way, as in LEDBAT (RFC 6817): an acknowledgement waits in
+the other side's uplink, and that says nothing about ours.
+"""
+
+from pulse_p2p.limits import KIB, MIB
+
+QUEUE_SECONDS = 0.05  # what a node lets build up in its own uplink
+LEAST_PIECE = 8 * KIB  # each piece costs an acknowledgement of about 190 bytes, with TCP's share
+_LEAST, _FIRST, _MOST = 2 * LEAST_PIECE, 4 * LEAST_PIECE, 8 * MIB
+_AFTER_A_PAUSE = 128 * KIB
+_DRIFT = 2e-4  # two clocks that nobody corrects drift apart by less
+
+
+class Window:
+    def __init__(self, target: float) -> None:
+        self.size = float(_FIRST)
+        self._target = target
+
+    def restart(self) -> None:
+        """After a pause, in which the link may have got slower."""
+        self.size = min(self.size, _AFTER_A_PAUSE)
+
+    def grow(self, acknowledged: int, delay: float) -> None:
+        """With no delay at all, the window doubles in a round trip."""
+        if delay < self._target:
+            self.size = min(self.size + acknowledged * (1 - delay / self._target), _MOST)
+
+    def shrink(self, acknowledged: int, delay: float) -> None:
+        if delay > self._target:
+            self.size = max(self.size - acknowledged * min(delay / self._target - 1, 1) / 2, _LEAST)
+
+
+class Floor:
+    """The least of a series of delays. It creeps up, so that it follows a drifting clock or a new route."""
+
+    def __init__(self) -> None:
+        self.value = float("inf")
+        self._at = 0.0
+
+    def excess(self, delay: float, now: float) -> float:
+        self.value, self._at = min(delay, self.value + _DRIFT * (now - self._at)), now
+        return delay - self.value

@@ -1,0 +1,1 @@
+"""The production protocol core on a modelled network. Every figure that it gives is simulated."""

@@ -1,0 +1,69 @@
+"""The same bytes over the same links by libtorrent, and by everyone downloading from the trainer."""
+
+import json
+import math
+import os
+import statistics
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import libtorrent
+
+from benchmark.lab import Host
+
+_ROUNDS = 3
+_MEETING_SECONDS = 2.0
+
+_Peer = subprocess.Popen[str]
+
+
+def measure(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tuple[float, float, float]:
+    """libtorrent's median seconds and seed upload in patches, and the seconds for direct downloads.
+
+    The first host is the trainer, and the time is that of the last of the `counted` hosts after it.
+    """
+    peers = [host.python("rival_peer", host.address) for host in hosts]
+    rounds = [_torrent(hosts, peers, counted, size, folder / f"torrent{n}") for n in range(_ROUNDS)]
+    for peer in peers:
+        peer.kill()
+    peers = [host.python("rival_peer", host.address) for host in hosts]
+    _ask(peers[:1], "serve", str(folder / "torrent0" / "seed" / "patch"))
+    _ask(peers[1:], "connect", [])  # so that all have started
+    start = time.time()
+    direct = _ask(peers[1:], "download", hosts[0].address, size, wait=counted) - start
+    return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds), direct
+
+
+def _torrent(
+    hosts: Sequence[Host], peers: list[_Peer], counted: int, size: int, folder: Path
+) -> tuple[float, float]:
+    """The downloaders meet before the clock starts, as pulse's neighbours have."""
+    (folder / "seed").mkdir(parents=True)
+    (folder / "seed" / "patch").write_bytes(os.urandom(size))
+    files = libtorrent.file_storage()
+    files.add_file("patch", size)
+    piece = max(1 << round(math.log2(size / 128)), 1 << 14)  # about as many as pulse has chunks
+    torrent = libtorrent.create_torrent(files, piece, libtorrent.create_torrent.v1_only)
+    libtorrent.set_piece_hashes(torrent, str(folder / "seed"))
+    (path := folder / "patch.torrent").write_bytes(libtorrent.bencode(torrent.generate()))
+
+    for number, peer in enumerate(peers):
+        _ask([peer], "add", str(path), str(folder / (str(number) if number else "seed")), not number)
+    for host, peer in zip(hosts[1:], peers[1:], strict=True):
+        _ask(
+            [peer], "connect", [other.address for other in hosts[1:] if other.link.dialable and other != host]
+        )
+    time.sleep(_MEETING_SECONDS)
+    sent, start = hosts[0].counters()[0], time.time()
+    _ask(peers[1:], "connect", [hosts[0].address])
+    seconds = _ask(peers[1 : 1 + counted], "finish") - start
+    return seconds, (hosts[0].counters()[0] - sent) / size
+
+
+def _ask(peers: Sequence[_Peer], *command: object, wait: int | None = None) -> float:
+    """When the last of them, or of the first `wait`, was done."""
+    for peer in peers:
+        print(json.dumps(command), file=peer.stdin, flush=True)
+    return max(float(peer.stdout.readline()) for peer in peers[:wait] if peer.stdout)

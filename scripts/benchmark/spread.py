@@ -1,0 +1,106 @@
+"""How long a version takes to reach everyone over limited links, and what it costs."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmark import rival_swarms, table
+from benchmark.cases import CASES, Case
+from benchmark.lab import Host, lab
+from benchmark.swarms import Trainer, checkpoints
+from pulse_p2p.sim.swarm import Swarm
+from pulse_p2p.text import size
+
+_VERSIONS = 5
+
+
+@dataclass(frozen=True)
+class Measured:
+    patch: int
+    seconds: list[float]  # for each version
+    trainer: float  # its upload at the interface, in patches
+    on_streams: float  # the share of bytes that is not one copy of the patch for each peer
+    at_interfaces: float
+    least_upload: float  # of any peer, in patches
+
+
+def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured:
+    """Bytes are counted over all the versions and the pauses between them, so the DHT's are among them."""
+    trainer = Trainer(hosts[0], folder, checkpoints(work, real=case.real), "--no-merge")
+    nodes = trainer.followers(hosts[1:])
+    counted, kind = nodes[: len(case.peers)], "synced" if case.real else "fetched"
+    seconds, patches, uploads = [], [], []
+    before = [host.counters()[0] for host in hosts]
+    slow = -sum(host.counters()[1] for host in hosts[1 + len(counted) :])  # what those peers took is not waste
+    for _ in range(_VERSIONS):
+        sent, published = hosts[0].counters()[0], trainer.publish()
+        seconds.append(max(node.wait(kind, trainer.version)["time"] for node in counted) - published["time"])
+        uploads.append((hosts[0].counters()[0] - sent) / published["patch_bytes"])
+        patches.append(published["patch_bytes"])
+        for node in counted:
+            node.wait("synced", trainer.version)
+    sent_by = [host.counters()[0] - start for host, start in zip(hosts, before, strict=True)]
+    slow += sum(host.counters()[1] for host in hosts[1 + len(counted) :])
+    carried = sum(
+        node.wait("synced", trainer.version)["total_received"] - node.wait("synced")["total_received"]
+        for node in counted
+    )
+    carried += trainer.publish()["total_received"] - trainer.node.wait("published", 2)["total_received"]
+    for node in (trainer.node, *nodes):
+        node.stop(kill=True)
+    useful = sum(patches) * len(counted)
+    return Measured(
+        round(statistics.median(patches)),
+        seconds,
+        statistics.median(uploads),
+        1 - useful / carried,
+        1 - useful / (sum(sent_by) - slow),
+        min(sent_by[1 : 1 + len(counted)]) / sum(patches),
+    )
+
+
+def predict(case: Case, patch: int, model_bytes: int) -> float:
+    swarm = Swarm(case.trainer, case.links[1:], model_bytes)
+    counted, seconds = swarm.followers[: len(case.peers)], []
+    for _ in range(_VERSIONS):
+        seconds.append(max(swarm.spread(patch, counted)))
+        swarm.network.run(2)
+    return statistics.median(seconds)
+
+
+def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
+    table.heading(
+        "case",
+        "patch",
+        "bound",
+        "pulse, in bounds (range)",
+        "simulated",
+        "libtorrent",
+        "direct",
+        "trainer's upload: pulse, libtorrent",
+        "least upload of a peer",
+        "overhead: streams, interfaces",
+    )
+    for case in (CASES[name] for name in names or CASES):
+        with tempfile.TemporaryDirectory(dir=work) as name, lab(case.links) as hosts:
+            ours, others = measure(case, hosts, work, Path(name)), None
+            if rivals:
+                time.sleep(2)  # for what the killed nodes left in the queues
+                others = rival_swarms.measure(hosts, len(case.peers), ours.patch, Path(name))
+        bound = case.bound(ours.patch)
+        simulated = predict(case, ours.patch, checkpoints(work, real=case.real)[0].stat().st_size)
+        ratios = [seconds / bound for seconds in ours.seconds]
+        table.row(
+            case.title,
+            size(ours.patch),
+            f"{bound:.1f} s",
+            f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{simulated / bound:.2f}",
+            *((f"{others[0] / bound:.2f}", f"{others[2] / bound:.1f}") if others else ("-", "-")),
+            f"{ours.trainer:.2f}, " + (f"{others[1]:.2f}" if others else "-"),
+            f"{ours.least_upload:.2f}",
+            f"{ours.on_streams:.1%}, {ours.at_interfaces:.1%}",
+        )
