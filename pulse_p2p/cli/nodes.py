@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 _LINGER_SECONDS = 2.0
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -116,7 +116,7 @@ def publish(
             folder = FolderPublisher(publisher, watched)
             while True:
                 folder.poll(time.monotonic())
-                time.sleep(2 * _POLL_SECONDS)
+                time.sleep(_POLL_SECONDS)
     finally:
         publisher.close(_LINGER_SECONDS)
 
@@ -287,7 +287,7 @@ def seed(
         events(event("ready", invite=node.invite, addresses=node.addresses))
         while True:
             node.check()
-            time.sleep(5 * _POLL_SECONDS)
+            time.sleep(_POLL_SECONDS)
 
 
 def _watch(follower: "Follower", meter: Meter) -> Iterator["Progress"]:

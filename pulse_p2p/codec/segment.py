@@ -62,8 +62,11 @@ def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Chang
             raise WrongBase("the segment does not fit the block")
         return decoded[0], decoded[1].compact(block)
     if mode == Mode.PLAIN:
-        new = planes.unpack(body, len(block), block.dtype) ^ block
-        return compare(block, new).compact(new), compare(new, block).compact(block)
+        flipped = planes.unpack(body, len(block), block.dtype)
+        new = flipped ^ block
+        if np.count_nonzero(flipped) * (4 + block.itemsize) > block.nbytes:  # positions would take more room
+            return Change(None, new), Change(None, block.copy())
+        return compare(block, new), compare(new, block)
     if mode == Mode.WHOLE:
         return Change(None, planes.unpack(body, len(block), block.dtype)), Change(None, block.copy())
     raise Malformed(f"a segment of mode {mode} is not valid here")

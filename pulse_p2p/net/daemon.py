@@ -5,12 +5,14 @@ bootstrap peers), its own session, and a supervisor. It ends by itself when this
 """
 
 import asyncio
+import ctypes
 import errno
 import os
 import re
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -21,12 +23,16 @@ from typing import Any
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.limits import MAX_ADDRESSES
 from pulse_p2p.net import hivemind_api
+from pulse_p2p.net.loop import tick
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.text import plain
 
 _START_SECONDS = 120  # slow machines miss hivemind's 15
 _CONNECT_SECONDS = 15
+# One thread carries far more than a home link, and wakes no others to do so.
+_ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
+_SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
 _FOLDER_PREFIX = "p2pd-"
 _SHORT_PATH = re.compile(r"[A-Za-z0-9_./-]{1,62}")  # a socket's path has 104 bytes, and 41 are added to this
 _TCP = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
@@ -56,7 +62,7 @@ class Daemon:
 
     async def ended(self) -> None:
         while self.process.poll() is None:
-            await asyncio.sleep(0.25)
+            await tick()
 
 
 def claim(listen: Endpoint) -> Endpoint:
@@ -119,6 +125,7 @@ def _takes_sockets(folder: Path) -> bool:
 
 def _flags(listen: Endpoint, accept: bool) -> list[str]:
     flags = ["-b=0", "-natPortMap=0", "-autoRelay=0", "-connManager=1", f"-idleTimeout={_START_SECONDS}s"]
+    flags += ["-tls=0", "-noise=1"]  # Noise's records are larger than those of TLS, and cost less CPU time
     flags.append(f"-hostAddrs={listen.multiaddr}" if accept else "-noListenAddrs=1")
     if listen.is_loopback:
         # libp2p's own routing table would dial whatever addresses its peers name.
@@ -129,19 +136,34 @@ def _flags(listen: Endpoint, accept: bool) -> list[str]:
 def _spawn(flags: list[str], output: Path) -> subprocess.Popen[bytes]:
     program = hivemind_api.load().daemon
     try:
-        with output.open("wb") as file:
+        with output.open("wb") as file, _lazy_timers():
             return subprocess.Popen(
                 [program, *flags],
                 stdin=subprocess.DEVNULL,
                 stdout=file,
                 stderr=file,
-                env=os.environ | {"GOLOG_LOG_LEVEL": "fatal"},
+                env=os.environ | _ENVIRONMENT,
                 start_new_session=True,  # Ctrl-C is for this process, which still has things to say
             )
     except OSError as error:
         raise NetworkError(
             f"hivemind's daemon {program} cannot run ({error.strerror}). It needs Linux, macOS or WSL."
         ) from None
+
+
+@contextmanager
+def _lazy_timers() -> Iterator[None]:
+    """Lets the timers of a child that is started meanwhile fire late.
+
+    After each packet, Go's scheduler watches itself with naps of 20 microseconds. Those wake-ups would be a
+    third of the daemon's CPU time.
+    """
+    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
+    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(_SLACK_NANOSECONDS))
+    try:
+        yield
+    finally:
+        prctl(_SET_TIMER_SLACK, ctypes.c_ulong(0))  # this thread's default
 
 
 async def _attach(process: subprocess.Popen[bytes], control: Path, output: Path) -> Any:

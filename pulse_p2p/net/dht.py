@@ -17,6 +17,7 @@ from pulse_p2p.records.peers import PeerRecord
 HEAD_TTL = 600.0
 PEER_TTL = 30.0
 _CALL_SECONDS = 20  # lookups take up to 12 s when a quarter of the peers are frozen
+_LOOKUP_SECONDS = 120  # between searches for the nodes that keep the peers' records
 
 
 class Dht:
@@ -24,6 +25,8 @@ class Dht:
 
     def __init__(self, node: Any, membership: Membership, records: Records) -> None:
         self._node, self._membership, self._records = node, membership, records
+        self._keepers: dict[Any, Any] = {}  # peer ids, by DHT id
+        self._keepers_until = 0.0
 
     @classmethod
     async def start(cls, daemon: Daemon, membership: Membership, *, client: bool = False) -> Self:
@@ -46,15 +49,30 @@ class Dht:
     async def meet(self, peer: str) -> None:
         """Puts a connected peer in the routing table. This also joins up a DHT that has split."""
         peer_id = hivemind_api.load().PeerID.from_base58(peer)
+        self._keepers_until = 0.0
         self._node.blacklist.register_success(peer_id)
         if node_id := await self._node.protocol.call_ping(peer_id):
             await self._node.protocol.update_routing_table(node_id, peer_id)
 
     async def put_head(self, announcement: Announcement) -> None:
-        await self._store(HEAD, None, announcement.raw, HEAD_TTL)
+        expiry = time.time() + HEAD_TTL
+        value = self._records.seal(HEAD, None, announcement.raw, expiry)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_SECONDS):
+                await self._node.store(self._membership.dht_key(HEAD), value, expiry)
 
     async def put_peer(self, record: PeerRecord) -> None:
-        await self._store(PEERS, record.contact.id, wire.pack(record), PEER_TTL)
+        """hivemind's `store` would search each time, and download every peer's record as it did."""
+        key, subkey = self._membership.dht_key(PEERS), record.contact.id
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_SECONDS):
+                if time.monotonic() > self._keepers_until:
+                    self._keepers_until = time.monotonic() + _LOOKUP_SECONDS
+                    self._keepers = await hivemind_api.find_keepers(self._node, key)
+                expiry = time.time() + PEER_TTL
+                value = self._records.seal(PEERS, subkey, wire.pack(record), expiry)
+                if not await hivemind_api.store_on(self._node, self._keepers, key, subkey, value, expiry):
+                    self._keepers_until = 0.0
 
     async def head(self) -> tuple[Announcement, float] | None:
         """The announcement, and the seconds until it expires."""
@@ -69,13 +87,6 @@ class Dht:
             with suppress(PeerError):
                 records.append(self._records.peer(subkey, *entry))
         return records
-
-    async def _store(self, topic: str, subkey: str | None, payload: bytes, ttl: float) -> None:
-        expiry = time.time() + ttl
-        value = self._records.seal(topic, subkey, payload, expiry)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CALL_SECONDS):
-                await self._node.store(self._membership.dht_key(topic), value, expiry, subkey=subkey)
 
     async def _get(self, topic: str) -> Any:
         with suppress(TimeoutError):

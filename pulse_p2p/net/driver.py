@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -63,6 +62,7 @@ class Driver:
         self._results: list[Future[Result]] = []
         self._wake = asyncio.Event()
         self._stop = asyncio.Event()
+        self._timer_is_set = False
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
@@ -101,6 +101,12 @@ class Driver:
 
     def head(self) -> Announcement | None:
         return self.core.head
+
+    def is_informed(self) -> bool:
+        """Whether manifests are being pushed here: there are neighbours, and none knows a newer one."""
+        core, head = self.core, self.core.library.ledger.head
+        heads = [neighbour.head for neighbour in core.neighbours.values()]
+        return core.tuning.push and bool(head and heads) and max(heads) <= head
 
     def starving(self) -> bool:
         return self.core.planner.starving(self.now())
@@ -168,9 +174,14 @@ class Driver:
                 self._carry_out(command, mesh, outbox)
             for peer, messages in outbox.items():
                 self.core.traffic.stream_out += mesh.send(peer, messages)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self.core.tick):
-                    await self._wake.wait()
+            if not self._timer_is_set:
+                self._timer_is_set = True
+                asyncio.get_running_loop().call_later(self.core.tick, self._on_timer)
+            await self._wake.wait()
+
+    def _on_timer(self) -> None:
+        self._timer_is_set = False
+        self.wake()
 
     def _carry_out(self, command: Command, mesh: Mesh, outbox: dict[str, list[Message]]) -> None:
         match command:

@@ -78,3 +78,31 @@ async def open_stream(
     except api.errors as error:
         raise NetworkError("it does not speak this release's protocol") from error
     return reader, writer
+
+
+async def find_keepers(node: Any, key: bytes) -> dict[Any, Any]:
+    """The DHT nodes nearest to a key. The search is for the id next to it, so that no value comes back."""
+    beside = load().DHTID(load().DHTID.generate(key) ^ 1)
+    found = await node.find_nearest_nodes([beside], node.num_replicas, beam_size=2 * node.num_replicas)
+    return dict(found[beside])
+
+
+async def store_on(
+    node: Any, keepers: dict[Any, Any], key: bytes, subkey: str, value: bytes, expiry: float
+) -> bool:
+    """On those nodes, or nearer ones that have turned up since. Returns whether all of them answered."""
+    key_id, protocol = load().DHTID.generate(key), node.protocol
+    known = dict(
+        protocol.routing_table.get_nearest_neighbors(key_id, node.num_replicas, exclude=node.node_id)
+    )
+    known = keepers | {other: peer for other, peer in known.items() if peer not in node.blacklist}
+    nearest = sorted({*known, node.node_id}, key=key_id.xor_distance)[: node.num_replicas]
+    packed = protocol.serializer.dumps(value)
+    if node.node_id in nearest:
+        protocol.storage.store(key_id, packed, expiry, subkey=subkey)
+    calls = (
+        protocol.call_store(known[other], [key_id], [packed], expiry, [subkey])
+        for other in nearest
+        if other != node.node_id
+    )
+    return None not in await asyncio.gather(*calls)

@@ -11,6 +11,14 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_TICK = 0.25
+
+
+async def tick() -> None:
+    """Sleeps until the next quarter second. All who poll then wake together, which costs one wake-up."""
+    now = asyncio.get_running_loop().time()
+    await asyncio.sleep(_TICK - (now + 0.01) % _TICK + 0.01)
+
 
 def run(main: Coroutine[Any, Any, T]) -> T:
     """On a uvloop of its own, leaving the process's loop policy alone."""

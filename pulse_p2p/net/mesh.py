@@ -9,6 +9,7 @@ from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
+from pulse_p2p.net.loop import tick
 from pulse_p2p.net.stream import LENGTH_BYTES, PROTOCOL, Stream, framed
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.protocol import messages
@@ -67,7 +68,7 @@ class Mesh:
             self._tasks.create_task(self._release())
             while True:
                 self._dial_more()
-                await asyncio.sleep(0.25)
+                await tick()
 
     def send(self, peer: str, batch: list[messages.Message]) -> int:
         """Never waits. Returns the bytes that this puts on the stream."""

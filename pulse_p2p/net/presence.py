@@ -1,22 +1,25 @@
 """A node's routine on the DHT: say that it is here, look for peers, and keep the newest manifest there."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
+from pulse_p2p.net.loop import tick
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import GONE, PeerRecord
 
-_TICK = 0.25
+_INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
 
 
 class Subject(Protocol):
     def record(self) -> PeerRecord: ...
     def head(self) -> Announcement | None: ...
+    def is_informed(self) -> bool: ...
     def announced(self, announcement: Announcement) -> None: ...
     def found(self, record: PeerRecord) -> None: ...
 
@@ -58,9 +61,9 @@ class Presence:
             meetings = self._meetings
             yield
             deadline = self._now() + seconds
-            await asyncio.sleep(_TICK)
+            await tick()
             while self._now() < deadline and self._meetings == meetings and not early():
-                await asyncio.sleep(_TICK)
+                await tick()
 
     async def _advertise(self) -> None:
         async for _ in self._rounds(PEER_TTL / 3, lambda: self._subject.record() != self._advertised):
@@ -75,8 +78,15 @@ class Presence:
                         self._subject.found(record)
 
     async def _follow_head(self) -> None:
+        looked_at = -math.inf
         async for _ in self._rounds(self._poll_seconds, lambda: self._unstored() is not None):
             await self._store_own_head()
+            if (
+                self._subject.is_informed()
+                and self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
+            ):
+                continue
+            looked_at = self._now()
             found = await self._dht.head()
             if found:
                 self._subject.announced(found[0])

@@ -2,7 +2,7 @@
 
 import asyncio
 
-# TCP, TLS and yamux are charged too, so that the limit holds at the network interface.
+# TCP, Noise and yamux are charged too, so that the limit holds at the network interface.
 _OVERHEAD, _PACKET_BYTES = 1.05, 100
 _CATCH_UP_SECONDS = 0.05  # timers fire late, and that time would otherwise be lost
 

@@ -50,7 +50,7 @@ from pulse_p2p.records.ledger import Conflict
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 
-_BUSY_TICK, _IDLE_TICK = 0.05, 0.25
+_BUSY_TICK, _IDLE_TICK = 0.1, 0.25
 
 
 @dataclass
@@ -80,6 +80,9 @@ class Core:
         self._news = News(self.library, tuning, is_trainer=is_trainer)
         self._relay = Relay(self.library, tuning.stall) if is_seed else None
         self._out: list[Command] = []
+        self._wants = Wants()
+        self._spoke: list[Neighbour] = []  # since the last poll
+        self._sweep_at = 0.0
         self._pruned = (0, 0)
         self._conflict = 0
 
@@ -89,7 +92,7 @@ class Core:
 
     @property
     def tick(self) -> float:
-        """Short while chunks are moving, since news and late chunks then wait on the clock."""
+        """Short while chunks are moving, since those that are late wait on the clock."""
         return _BUSY_TICK if self._picker.coming else _IDLE_TICK
 
     def admits(self, is_trainer: bool) -> bool:
@@ -105,8 +108,10 @@ class Core:
         """The replica is at this version, which was just published or read from the home folder."""
         self.library.add(info, chunks)
         self.planner.resume(info, holdings, now)
+        self._replan()
 
     def announced(self, announcement: Announcement) -> None:
+        self._replan()
         try:
             self.library.ledger.add(announcement)
         except Conflict as conflict:
@@ -116,9 +121,12 @@ class Core:
 
     def connected(self, peer: str, is_trainer: bool, now: float) -> None:
         self.neighbours[peer] = Neighbour(peer, is_trainer, now)
+        self._replan()
 
     def disconnected(self, peer: str, now: float) -> None:
         if neighbour := self.neighbours.pop(peer, None):
+            self._spoke = [other for other in self._spoke if other is not neighbour]
+            self._replan()
             for download in neighbour.downloads.open.values():
                 self.planner.progressed(download.item, now)  # the others get their full time to supply it
         self._out = [
@@ -128,12 +136,15 @@ class Core:
     def received(self, peer: str, message: Message, now: float) -> None:
         if neighbour := self.neighbours.get(peer):
             neighbour.heard_at = now
+            if neighbour not in self._spoke:
+                self._spoke.append(neighbour)
             try:
                 self._handle(neighbour, message, now)
             except PeerError as error:
                 self._drop(peer, str(error), now, dishonest=True)
 
     def finished(self, result: Result, now: float) -> None:
+        self._replan()
         if isinstance(result, BlockRead):
             self._supply([result])
         elif isinstance(result, Holdings):
@@ -150,22 +161,37 @@ class Core:
                 self._drop(result.peer, "it sent a block that fails its hash", now, dishonest=True)
 
     def poll(self, now: float) -> list[Command]:
+        """Most calls follow a piece or an offer, which need an answer and change no plans."""
+        sweep = now >= self._sweep_at
+        if sweep:
+            self._sweep(now)
+        neighbours = list(self.neighbours.values())
+        self._out += self._picker.take_offers(self._wants, neighbours, self._spoke, now)
+        if sweep:
+            self._out += self._picker.pick(self._wants, neighbours, now)
+            self._read_blocks(neighbours, now)
+        pieces = list(self.uplink.pieces(neighbours, now))
+        self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
+        sends = [*self._offers.make(neighbours, now), *(Send(n.id, piece) for n, piece in pieces)]
+        self._tell(neighbours if sweep else self._spoke, sends, now)
+        commands, self._out, self._spoke = [*self._out, *sends], [], []
+        return commands
+
+    def _sweep(self, now: float) -> None:
         for neighbour in list(self.neighbours.values()):
             waiting = neighbour.downloads.waiting_since if neighbour.downloads.open else now
             if now - min(neighbour.heard_at, waiting) > self.tuning.stall:
                 self._drop(neighbour.id, "it stopped answering", now, dishonest=False)
         neighbours = list(self.neighbours.values())
-        self._out += self._picker.pick(self._plan(neighbours, now), neighbours, now)
+        self._wants = self._plan(neighbours, now)
         if self._pruned != (state := (self.planner.current, self.library.ledger.head)):
             self._pruned = state
             self.library.prune(self.planner.current)
-        self._read_blocks(neighbours, now)
-        pieces = [Send(n.id, piece) for n, piece in self.uplink.pieces(neighbours, now)]
-        self.traffic.sent += sum(len(send.message.data) for send in pieces if isinstance(send.message, Piece))
-        sends = [*self._offers.make(neighbours, now), *pieces]
-        self._tell(neighbours, sends, now)
-        commands, self._out = [*self._out, *sends], []
-        return commands
+        self._news.prepare(self._status(neighbours, now), now)
+        self._sweep_at = now + _BUSY_TICK
+
+    def _replan(self) -> None:
+        self._sweep_at = 0.0
 
     def _plan(self, neighbours: list[Neighbour], now: float) -> Wants:
         if self.is_trainer:
@@ -213,16 +239,16 @@ class Core:
 
     def _tell(self, neighbours: list[Neighbour], sends: list[Send], now: float) -> None:
         """News goes ahead of the offers that depend on it, and of the Ack that declines one."""
-        news = self._news
-        news.prepare(self._status(neighbours, now), self._picker.coming, len(neighbours), now)
-        addressed = {command.peer for command in (*self._out, *sends) if isinstance(command, Send)}
+        news, coming = self._news, self._picker.coming
+        addressed = [command.peer for command in (*self._out, *sends) if isinstance(command, Send)]
         offered = {send.peer for send in sends if isinstance(send.message, Offer)}
-        for neighbour in neighbours:
-            peer, status, ack = neighbour.id, news.status(neighbour, now), neighbour.downloads.acknowledge()
+        for peer in dict.fromkeys([*addressed, *(neighbour.id for neighbour in neighbours)]):
+            neighbour = self.neighbours[peer]
+            status, ack = news.status(neighbour, now), neighbour.downloads.acknowledge()
             messages = [
                 *news.manifest(neighbour, peer in offered, now),
                 status,
-                *news.chunks(neighbour, bool(status or ack) or peer in addressed, now),
+                *news.chunks(neighbour, coming, bool(status or ack) or peer in addressed, now),
                 ack,
             ]
             self._out += [Send(peer, message) for message in messages if message]
@@ -241,12 +267,14 @@ class Core:
                 self._request(neighbour, request, item, now)
             case Status():
                 neighbour.reported(message)
+                self._replan()
             case Announce(raw):
                 announcement = self.library.ledger.verify(raw)
                 neighbour.head = max(neighbour.head, announcement.version)
                 self.announced(announcement)
             case Refuse(request):
                 download = neighbour.downloads.refuse(request, now)
+                self._replan()
                 if download.item.kind == Kind.CHUNK and not download.cancelled:
                     neighbour.share(download.item.version).have &= ~(1 << download.item.index)
             case Cancel(request):
@@ -259,7 +287,9 @@ class Core:
             self._out.append(Send(neighbour.id, Refuse(request)))
             return
         neighbour.uploads.add(request, item, data, now)
-        if item.kind == Kind.CHUNK:
+        if item.is_block:
+            self._replan()
+        elif item.kind == Kind.CHUNK:
             share = neighbour.share(item.version)
             share.coming, share.given = share.coming | 1 << item.index, share.given + 1
 
@@ -283,6 +313,8 @@ class Core:
                     raise Untrusted(f"chunk {item.index} of version {item.version} fails its hash")
                 patch.add(item.index, data)
                 self._out += [] if patch.lacking else [Fetched(item.version)]
+                if patch.lacking and not self._picker.is_asking(item.version):
+                    return
         elif item.kind == Kind.BLOB:
             if hash_of(data) != item.key:
                 raise Untrusted("a layout, table or file fails its hash")
@@ -296,6 +328,7 @@ class Core:
             self._supply(self._relay.arrived(neighbour, item, data, now))
         else:
             self.planner.block_arrived(neighbour, item, data, now)
+        self._replan()
 
     def _drop(self, peer: str, reason: str, now: float, *, dishonest: bool) -> None:
         self.disconnected(peer, now)

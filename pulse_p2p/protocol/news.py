@@ -1,8 +1,8 @@
 """What a node tells its neighbours about itself, and how often.
 
-A small message costs about 190 bytes with TCP's share, and there is one for each chunk and neighbour. So news
-rides along with other messages when it can, and otherwise waits long enough to keep to a small part of the
-uplink.
+A message of its own for each chunk and neighbour would cost more CPU time than the chunks do, and a tenth of
+a slow uplink. So news of chunks rides along with other messages, and otherwise waits. Little is lost: an
+offer names many chunks, and the Ack that declines one brings the news.
 """
 
 from collections.abc import Iterator
@@ -13,9 +13,7 @@ from pulse_p2p.protocol.messages import Announce, Have, Message, Status
 from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.protocol.tuning import Tuning
 
-_MESSAGE_BYTES = 190
-_SHARE = 0.04  # of the uplink
-_LEAST_GAP, _LONGEST_GAP = 0.05, 0.3
+_CHUNK_NEWS_SECONDS = 2.0
 _BITMAP_SECONDS = 0.5  # how often a joiner tells its neighbours which blocks it has gained
 _PUSH_SECONDS = 0.5  # most neighbours get a manifest from someone else by then, and say so
 
@@ -26,15 +24,9 @@ class News:
         self._push_delay = 0.0 if is_trainer else _PUSH_SECONDS
         self._head, self._head_since = 0, 0.0
         self._status = Status(0, False)
-        self._coming: dict[int, int] = {}
-        self._gap = _LONGEST_GAP
 
-    def prepare(self, status: Status, coming: dict[int, int], neighbours: int, now: float) -> None:
-        """`coming` has the chunks that this node has asked for, by version."""
-        self._status, self._coming = status, coming
-        self._gap = min(
-            max(neighbours * _MESSAGE_BYTES / _SHARE / (status.rate or 1), _LEAST_GAP), _LONGEST_GAP
-        )
+    def prepare(self, status: Status, now: float) -> None:
+        self._status = status
         if self._head != self._library.ledger.head:
             self._head, self._head_since = self._library.ledger.head, now
 
@@ -60,24 +52,20 @@ class News:
         neighbour.told, neighbour.told_at = status, now
         return status
 
-    def chunks(self, neighbour: Neighbour, free_ride: bool, now: float) -> Iterator[Have]:
-        """For the versions that either side may still want from the other."""
+    def chunks(
+        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, now: float
+    ) -> Iterator[Have]:
+        """For the versions that either side may still want. The first news of one does not wait."""
         library, own = self._library, self._status.version
         if not own or not neighbour.version or min(own, neighbour.version) >= self._head:
             return
-        waited = now - neighbour.chunks_told_at
+        is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
         for version in sorted({*library.ahead_of(own), *library.ahead_of(neighbour.version)}):
             if patch := library.patches.get(version):
-                share, state = neighbour.share(version), (patch.have, self._coming.get(version, 0))
-                if share.told == state:
-                    continue
-                if share.told and not free_ride:
-                    # What stops an offer is urgent. That a chunk has arrived matters only if another is late.
-                    urgent = share.told[0] | share.told[1] != state[0] | state[1]
-                    if waited < (self._gap if urgent else 2 * _LONGEST_GAP):
-                        continue
-                share.told, neighbour.chunks_told_at = state, now
-                yield Have(version, *map(bitset.to_bytes, state))
+                share, state = neighbour.share(version), (patch.have, coming.get(version, 0))
+                if share.told != state and (is_due or share.told is None):
+                    share.told, neighbour.chunks_told_at = state, now
+                    yield Have(version, *map(bitset.to_bytes, state))
 
 
 def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:

@@ -5,8 +5,9 @@ not asked for: a node offers them just before its uplink has room, and the neigh
 else is sending it. Every uplink then works at its own pace, and a slow one holds only the chunk or two that
 it sends.
 
-The trainer names a single chunk, the one that the fewest neighbours have, so every chunk leaves it once
-before any leaves it twice. Rare chunks go to the neighbours that can pass them on fastest.
+A follower serves whoever lacks its rarest chunks and, of those, whoever lacks most. The trainer names a
+single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves it
+twice. It deals them out in proportion to its neighbours' uplinks, since each must pass its chunks on.
 """
 
 import statistics
@@ -31,25 +32,21 @@ class Offers:
     def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
         """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
         head = self._library.ledger.head
-        behind = [n for n in neighbours if 0 < n.version < head and not n.is_trainer]
         room, free = self._uplink.window.size, []
-        for neighbour in behind:
-            promised = self._promised(neighbour)
-            room -= promised and min(promised, neighbour.uploads.window.size) * self._uplink.weight(
-                neighbour, now
-            )
-            free += [neighbour] if promised < neighbour.uploads.window.size else []
+        for neighbour in neighbours:
+            if 0 < neighbour.version < head and not neighbour.is_trainer:
+                uploads = neighbour.uploads
+                if promised := uploads.promised if uploads.queue or uploads.offers else 0:
+                    room -= min(promised, uploads.window.size) * self._uplink.weight(neighbour, now)
+                if promised < uploads.window.size:
+                    free.append(neighbour)
         while room > 0 and (choice := self._choose(free, neighbours, now)):
             neighbour, version, chunks = choice
             size, uploads = self._library.patches[version].info.chunk_size, neighbour.uploads
             room -= min(size, uploads.window.size) * self._uplink.weight(neighbour, now)
-            yield Send(neighbour.id, uploads.offer(version, chunks, size, now))
+            yield Send(neighbour.id, uploads.offer(version, chunks, size, self._uplink.position, now))
             if uploads.promised >= uploads.window.size:
                 free.remove(neighbour)
-
-    def _promised(self, neighbour: Neighbour) -> int:
-        uploads = neighbour.uploads
-        return uploads.promised if uploads.queue or uploads.offers else 0
 
     def _choose(
         self, free: list[Neighbour], neighbours: list[Neighbour], now: float
@@ -61,11 +58,13 @@ class Offers:
             version: bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
             for version in {version for _, version, _ in useful}
         }
-        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1])
+        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1]) if self._is_trainer else 1
 
         def rank(entry: tuple[Neighbour, int, int]) -> tuple[float, ...]:
             neighbour, version, chunks = entry
             rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
+            if not self._is_trainer:
+                return rarity, -chunks.bit_count(), self._random.random()
             given = neighbour.share(version).given + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             # A joiner's downlink is full of blocks, so what goes through it spreads late.

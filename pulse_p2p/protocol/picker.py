@@ -42,16 +42,23 @@ class Picker:
         self._usual = 0.5  # seconds from asking for a chunk to having it
         self._unoffered: set[int] = set()  # versions that have been overdue, and not offered since
 
-    def pick(self, wants: Wants, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
-        asked = [
-            d for n in neighbours if n.downloads.open for d in n.downloads.open.values() if not d.cancelled
-        ]
+    def is_asking(self, version: int) -> bool:
+        """Whether its chunks are asked for without waiting for offers."""
+        return version in self._unoffered
+
+    def take_offers(
+        self, wants: Wants, neighbours: list[Neighbour], offering: list[Neighbour], now: float
+    ) -> Iterator[Send]:
         self.coming = {}
-        for item in (download.item for download in asked if download.item.kind == Kind.CHUNK):
-            self.coming[item.version] = self.coming.get(item.version, 0) | 1 << item.index
-        for neighbour in neighbours:
-            if neighbour.downloads.offers:
-                yield from self._take_offers(neighbour, wants, neighbours, now)
+        for download in _asked(neighbours):
+            if (item := download.item).kind == Kind.CHUNK:
+                self.coming[item.version] = self.coming.get(item.version, 0) | 1 << item.index
+        for neighbour in offering:
+            yield from self._take_offers(neighbour, wants, neighbours, now)
+
+    def pick(self, wants: Wants, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
+        """All that is asked for without an offer. Call it after `take_offers`."""
+        asked = _asked(neighbours)
         if wants.records:
             yield from self._records(wants, {download.item for download in asked}, neighbours, now)
         self._unoffered = self._unoffered.union(wants.overdue).intersection(wants.patches)
@@ -189,6 +196,10 @@ def blocks_held(neighbour: Neighbour, info: VersionInfo, library: Library) -> in
         return everything
     theirs = library.manifest(neighbour.version)
     return everything & ~neighbour.missing if theirs and theirs.layout == info.manifest.layout else 0
+
+
+def _asked(neighbours: list[Neighbour]) -> list[Download]:
+    return [d for n in neighbours if n.downloads.open for d in n.downloads.open.values() if not d.cancelled]
 
 
 def _may_ask(neighbour: Neighbour, item: Item, now: float) -> bool:

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 from pulse_p2p.limits import MAX_PIECE_BYTES
 from pulse_p2p.protocol.messages import Ack, Piece
 from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.uploads import Flight
 from pulse_p2p.protocol.window import LEAST_PIECE, QUEUE_SECONDS, Window
 
 _PIECES_IN_A_WINDOW = 2
 _BLOCK_SHARE = 1 / 8  # of what patches take: without it, patches that never pause would starve a joiner
-_RECENT_SECONDS = 0.25
 _RATE_SECONDS = 0.5
 _PAUSE_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class _Sample:
-    at: float
+    position: int
     peer: str
     delay: float
     round_trip: float
@@ -31,11 +31,12 @@ class _Sample:
 
 class Uplink:
     def __init__(self) -> None:
-        self.window = Window(QUEUE_SECONDS)
+        self.window = Window()
         self.rate = 0  # the most bytes a second that it has lately shown; 0 before any
+        self.position = 0  # bytes of all pieces so far
         self._samples: deque[_Sample] = deque(maxlen=8)
         self._horizon = 4 * QUEUE_SECONDS
-        self._full_at = -1.0
+        self._heard_at = 0.0
         self._owed_to_blocks = 0.0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
 
@@ -45,8 +46,14 @@ class Uplink:
 
     def pieces(self, neighbours: list[Neighbour], now: float) -> Iterator[tuple[Neighbour, Piece]]:
         """As much as the windows allow: the most urgent kind first, and then in the order asked."""
-        waiting = [(n, u) for n in neighbours for u in n.uploads.queue.values() if u.data is not None]
-        if self._samples and now - self._samples[-1].at > _PAUSE_SECONDS:
+        waiting = [
+            (n, u)
+            for n in neighbours
+            if n.uploads.queue
+            for u in n.uploads.queue.values()
+            if u.data is not None
+        ]
+        if self._samples and now - self._heard_at > _PAUSE_SECONDS:
             self._samples.clear()
             self.window.restart()
         if not waiting:
@@ -64,37 +71,39 @@ class Uplink:
             block = next((entry for entry in ready if entry[1].item.is_block), None)
             neighbour, upload = block if block and self._owed_to_blocks > 0 else ready[0]
             about = int(min(self.window.size, neighbour.uploads.window.size)) // _PIECES_IN_A_WINDOW
-            piece = neighbour.uploads.piece(upload, min(max(about, LEAST_PIECE), MAX_PIECE_BYTES), now)
+            # Under CPU load delays look like queues, and smaller pieces would only add to the load.
+            about = max(about, min(int(self.rate * QUEUE_SECONDS), int(neighbour.uploads.window.size)))
+            about = min(max(about, LEAST_PIECE), MAX_PIECE_BYTES)
+            piece = neighbour.uploads.piece(upload, about, self.window.size - room, self.position, now)
+            self.position += len(piece.data)
             if piece.last:
                 waiting = [entry for entry in waiting if entry[1] is not upload]
             if block and not ready[0][1].item.is_block:
                 self._owed_to_blocks += len(piece.data) * (-1 if upload.item.is_block else _BLOCK_SHARE)
             room -= len(piece.data) * self.weight(neighbour, now)
             yield neighbour, piece
-        if room <= 0:
-            self._full_at = now
 
     def acknowledged(self, neighbour: Neighbour, ack: Ack, now: float) -> None:
         uploads = neighbour.uploads
-        was_full = 2 * uploads.in_flight >= uploads.window.size
         for milliseconds in ack.arrivals:
-            size, delay, declined = uploads.acknowledged(milliseconds / 1000, now)
+            flight, delay, declined = uploads.acknowledged(milliseconds / 1000, now)
             if declined:
                 neighbour.declined(declined.version, declined.chunks, now)
-            recent = [sample for sample in self._samples if now - sample.at < _RECENT_SECONDS]
-            others = min((sample.delay for sample in recent if sample.peer != neighbour.id), default=None)
-            self._samples.append(_Sample(now, neighbour.id, delay, uploads.round_trip))
-            if not size:
-                continue
-            shared = min(delay, min((sample.delay for sample in recent[-2:]), default=delay))
-            uploads.window.shrink(size, delay - (others or 0))
-            if was_full:
-                uploads.window.grow(size, max(delay - (others or 0), 0))
-            if others is not None:
-                self.window.shrink(size, min(shared, others))
-            if self._full_at >= now - uploads.round_trip:
-                self.window.grow(size, shared)
-            self._count(size, others is not None and min(shared, others) > QUEUE_SECONDS / 2, now)
+            shared = self._shared(flight, delay)
+            self._samples.append(_Sample(flight.position, neighbour.id, delay, uploads.round_trip))
+            self._heard_at = now
+            if flight.size:
+                size, round_trip = flight.size, uploads.round_trip
+                self.window.adjust(size, flight.on_uplink, round_trip, shared, QUEUE_SECONDS)
+                # On a connection that has been idle, TCP takes a few round trips to get a piece across.
+                own_target = 2 * QUEUE_SECONDS + 3 * uploads.least_round_trip.value
+                uploads.window.adjust(size, flight.to_neighbour, round_trip, delay - shared, own_target)
+                self._count(size, shared > QUEUE_SECONDS / 2, now)
+
+    def _shared(self, flight: Flight, delay: float) -> float:
+        """The uplink's part of a delay: no more than any other flight met, and the bytes between the two."""
+        rate = max(self.rate, 1)
+        return min([delay, *(s.delay + max(flight.position - s.position, 0) / rate for s in self._samples)])
 
     def _count(self, size: int, queued: bool, now: float) -> None:
         """A busy link shows its rate, and an idle one only that its rate is no lower."""

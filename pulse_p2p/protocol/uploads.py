@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed
-from pulse_p2p.limits import MAX_BLOCK_UPLOADS, MAX_REQUESTS
+from pulse_p2p.limits import MAX_BLOCK_UPLOADS, MAX_PIECE_BYTES, MAX_REQUESTS
 from pulse_p2p.protocol.messages import Item, Kind, Offer, Piece
-from pulse_p2p.protocol.window import QUEUE_SECONDS, Floor, Window
+from pulse_p2p.protocol.window import Floor, Window
 
 
 @dataclass
@@ -33,12 +33,15 @@ class Flight:
 
     size: int
     sent_at: float
+    position: int  # bytes that the uplink had been given, with it
     offer: OpenOffer | None = None
+    to_neighbour: int = 0  # bytes in flight, with it
+    on_uplink: float = 0.0
 
 
 class Uploads:
     def __init__(self) -> None:
-        self.window = Window(2 * QUEUE_SECONDS)  # against the delay that is this neighbour's alone
+        self.window = Window()  # against the delay that is this neighbour's alone
         self.in_flight = 0
         self.offers: list[OpenOffer] = []  # neither taken nor declined
         self.round_trip = 0.0  # the latest
@@ -57,9 +60,9 @@ class Uploads:
         """How long an acknowledgement takes, counting the one that is still awaited."""
         return max(self.round_trip, now - self._flights[0].sent_at) if self._flights else self.round_trip
 
-    def offer(self, version: int, chunks: int, chunk_size: int, now: float) -> Offer:
+    def offer(self, version: int, chunks: int, chunk_size: int, position: int, now: float) -> Offer:
         self.offers.append(offer := OpenOffer(version, chunks, chunk_size))
-        self._flights.append(Flight(0, now, offer))
+        self._flights.append(Flight(0, now, position, offer))
         return Offer.of(version, chunks)
 
     def add(self, request: int, item: Item, data: bytes | None, now: float) -> None:
@@ -91,21 +94,21 @@ class Uploads:
             del self.queue[request]
         return True
 
-    def piece(self, upload: Upload, about: int, now: float) -> Piece:
+    def piece(self, upload: Upload, about: int, on_uplink: float, position: int, now: float) -> Piece:
         """The next part of a reply, which is cut evenly so that no crumb is left over."""
         assert upload.data is not None
         left = len(upload.data) - upload.sent
-        size = -(-left // max(-(-left // about), 1))
+        size = -(-left // max(round(left / about), -(-left // MAX_PIECE_BYTES), 1))
         data = upload.data[upload.sent : upload.sent + size]
         upload.sent += size
         self.in_flight += size
-        self._flights.append(Flight(size, now))
+        self._flights.append(Flight(size, now, position + size, None, self.in_flight, on_uplink + size))
         if size == left:
             del self.queue[upload.request]
         return Piece(upload.request, size == left, data)
 
-    def acknowledged(self, arrived_at: float, now: float) -> tuple[int, float, OpenOffer | None]:
-        """The oldest flight's size, how long it queued, and its offer if that has not been taken."""
+    def acknowledged(self, arrived_at: float, now: float) -> tuple[Flight, float, OpenOffer | None]:
+        """The oldest flight, how long it queued, and its offer if that has not been taken."""
         if not self._flights:
             raise Malformed("it acknowledges what was never sent")
         flight = self._flights.popleft()
@@ -115,4 +118,4 @@ class Uploads:
         most = self.least_round_trip.excess(self.round_trip, now)
         delay = min(self._one_way.excess(arrived_at - flight.sent_at, now), most)
         declined = self.offers.pop(0) if self.offers and self.offers[0] is flight.offer else None
-        return flight.size, delay, declined
+        return flight, delay, declined

@@ -16,22 +16,21 @@ _DRIFT = 2e-4  # two clocks that nobody corrects drift apart by less
 
 
 class Window:
-    def __init__(self, target: float) -> None:
+    def __init__(self) -> None:
         self.size = float(_FIRST)
-        self._target = target
 
     def restart(self) -> None:
         """After a pause, in which the link may have got slower."""
         self.size = min(self.size, _AFTER_A_PAUSE)
 
-    def grow(self, acknowledged: int, delay: float) -> None:
-        """With no delay at all, the window doubles in a round trip."""
-        if delay < self._target:
-            self.size = min(self.size + acknowledged * (1 - delay / self._target), _MOST)
-
-    def shrink(self, acknowledged: int, delay: float) -> None:
-        if delay > self._target:
-            self.size = max(self.size - acknowledged * min(delay / self._target - 1, 1) / 2, _LEAST)
+    def adjust(self, size: int, in_flight: float, round_trip: float, delay: float, target: float) -> None:
+        """For an acknowledged piece, which brought the bytes in flight to `in_flight` when it left."""
+        rate = in_flight / max(round_trip, 1e-3)
+        fitting = min(max(rate * (round_trip - delay + target), _LEAST), 2 * in_flight, _MOST)
+        if delay <= target:
+            self.size = max(self.size, fitting)
+        elif fitting < self.size:
+            self.size = max(self.size - (self.size - fitting) * min(size / in_flight, 1), _LEAST)
 
 
 class Floor:

@@ -1,6 +1,6 @@
 """Hosts with real cores, joined by modelled links under a fake clock.
 
-Each host has one queue for its uplink and one for its downlink, which never drop. Messages pay for TCP, TLS
+Each host has one queue for its uplink and one for its downlink, which never drop. Messages pay for TCP, Noise
 and yamux, and TCP's acknowledgements take their share of the other uplink. Congestion control and CPU time
 are not modelled.
 """
@@ -19,7 +19,7 @@ from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.messages import Message, Piece
 
 _SEGMENT, _PACKET_HEADERS = 1448, 66
-_RECORD, _RECORD_HEADERS = 16384, 34
+_RECORD, _RECORD_HEADERS = 32768, 30
 _LENGTH, _PIECE_FIELDS = 4, 10
 
 

@@ -1,21 +1,14 @@
 import argparse
+import importlib
 import os
 import platform
 import re
 from pathlib import Path
 
 import benchmark
-from benchmark import memory, scale, sizes, speed, spread, startup
 from benchmark.cases import CASES
 
-PARTS = {
-    "sizes": sizes,
-    "speed": speed,
-    "memory": memory,
-    "startup": startup,
-    "scale": scale,
-    "spread": spread,
-}
+PARTS = ("sizes", "speed", "memory", "startup", "scale", "spread", "joining", "shortcut", "simulated")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)
 parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
@@ -26,11 +19,9 @@ parser.add_argument(
     help="where checkpoints are kept between runs: 3 GB, and 45 GB while `scale` runs",
 )
 parser.add_argument("--case", action="append", choices=CASES, help="of `spread`; may be repeated")
-parser.add_argument(
-    "--no-rivals", action="store_true", help="leave libtorrent and direct downloads out of `spread`"
-)
+parser.add_argument("--no-rivals", action="store_true", help="in `spread`, measure pulse alone")
 options = parser.parse_args()
-if unknown := set(options.parts) - PARTS.keys():
+if unknown := set(options.parts) - set(PARTS):
     parser.error(f"there is no part '{min(unknown)}'; choose from {', '.join(PARTS)}")
 options.work.mkdir(parents=True, exist_ok=True)
 
@@ -40,4 +31,4 @@ print(f"{cpu[1] if cpu else platform.machine()}, {cores} cores, Python {platform
 for name in options.parts or PARTS:
     print(f"\n## {name}", flush=True)
     more = (options.case or (), not options.no_rivals) if name == "spread" else ()
-    PARTS[name].report(options.work.absolute(), *more)
+    importlib.import_module(f"benchmark.{name}").report(options.work.absolute(), *more)

@@ -1,4 +1,4 @@
-"""One host's part in a rival scheme. It takes a JSON command a line, and answers with the time it was done."""
+"""One host's part in a rival scheme. It takes a JSON command a line, and answers with when it was done."""
 
 import json
 import socket

@@ -34,7 +34,9 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
     counted, kind = nodes[: len(case.peers)], "synced" if case.real else "fetched"
     seconds, patches, uploads = [], [], []
     before = [host.counters()[0] for host in hosts]
-    slow = -sum(host.counters()[1] for host in hosts[1 + len(counted) :])  # what those peers took is not waste
+    slow = -sum(
+        host.counters()[1] for host in hosts[1 + len(counted) :]
+    )  # what those peers took is not waste
     for _ in range(_VERSIONS):
         sent, published = hosts[0].counters()[0], trainer.publish()
         seconds.append(max(node.wait(kind, trainer.version)["time"] for node in counted) - published["time"])

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from benchmark.lab import Host
 from benchmark.runs import cast, last_step
+from pulse_p2p.codec import warmup
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.roles.events import Event
 
@@ -34,6 +35,8 @@ class Trainer:
         self._watched, self._sources, self._steps = folder / "checkpoints", sources, 0
         self._folder = folder
         self._watched.mkdir()
+        warmup.encoder()  # so that no node is still compiling while it is timed
+        warmup.decoder()
         self.save()
         self.node = host.pulse(folder / "trainer", "publish", self._watched, *options)
         self.invite = self.node.wait("ready")["invite"]

@@ -1,0 +1,100 @@
+"""Large swarms with a 7B model's patch, in the simulator. Writes the plot to the work folder."""
+
+import math
+import statistics
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from random import Random
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmark import table
+from benchmark.cases import link
+from pulse_p2p.sim.network import Link
+from pulse_p2p.sim.swarm import Swarm, bound
+
+_MODEL, _PATCH = 14 * 10**9, 60 * 10**6  # 0.86% of 7 billion weights, at 8 bits a change
+_SIZES = (10, 30, 100, 300, 1000)
+_LEAVING = 0.1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    bound: float
+    seconds: list[float]  # sorted
+    messages: float  # received by each peer
+    trainer: float  # its upload, in patches
+
+    def share(self, share: float) -> float:
+        """When that share of the peers was done, in bounds."""
+        return self.seconds[math.ceil(share * len(self.seconds)) - 1] / self.bound
+
+
+def _equal(_: Random) -> Link:
+    return link(20, latency=0.015)
+
+
+def _homes(random: Random) -> Link:
+    up = random.choice([5, 10, 20, 20, 50])
+    return link(up, max(5 * up, 50), latency=random.uniform(0.005, 0.05), dialable=random.random() < 0.5)
+
+
+def simulate(count: int, *, homes: bool) -> Outcome:
+    """Of two versions, the second: by then the nodes know their links. Among homes, some leave meanwhile."""
+    random, trainer = Random(count), _equal(Random())
+    swarm = Swarm(trainer, [(_homes if homes else _equal)(random) for _ in range(count)], _MODEL, seed=count)
+    swarm.network.run(20)
+    swarm.spread(_PATCH // 16)
+    leaving = random.sample(swarm.followers, int(_LEAVING * count)) if homes else []
+    staying = [peer for peer in swarm.followers if peer not in leaving]
+    least = bound(_PATCH, trainer, [peer.host.link for peer in staying])
+    for peer in leaving:
+        swarm.network.at(swarm.network.now + random.uniform(0, least), partial(swarm.remove, peer))
+    before, sent = sum(peer.host.messages for peer in staying), swarm.trainer.host.sent
+    seconds = sorted(swarm.spread(_PATCH, staying))
+    messages = (sum(peer.host.messages for peer in staying) - before) / len(staying)
+    return Outcome(least, seconds, messages, (swarm.trainer.host.sent - sent) / _PATCH)
+
+
+def report(work: Path) -> None:
+    table.heading(
+        "simulated swarm", "peers", "bound", "half", "95%", "all", "messages a peer", "trainer's upload"
+    )
+    series: dict[str, list[Outcome]] = {}
+    for title, homes in (("equal links", False), ("home links", True)):
+        for count in _SIZES:
+            series.setdefault(title, []).append(outcome := simulate(count, homes=homes))
+            shares = (f"{outcome.share(share):.2f}" for share in (0.5, 0.95, 1))
+            table.row(
+                title,
+                count,
+                f"{outcome.bound:.0f} s",
+                *shares,
+                f"{outcome.messages:.0f}",
+                f"{outcome.trainer:.2f}",
+            )
+    _plot(series, work / "swarm-size.svg")
+    print(f"\nThe plot is {work / 'swarm-size.svg'}.")
+
+
+def _plot(series: dict[str, list[Outcome]], path: Path) -> None:
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    for (title, outcomes), colour in zip(series.items(), ("C0", "C1"), strict=True):
+        axes.plot(
+            _SIZES,
+            [o.share(0.95) * o.bound for o in outcomes],
+            "o-",
+            color=colour,
+            label=f"{title}: 95% of peers",
+        )
+        axes.plot(_SIZES, [o.bound for o in outcomes], ":", color=colour, label=f"{title}: the bound")
+    axes.set(xscale="log", xlabel="peers", ylabel="seconds", title="A 60 MB patch (simulated)")
+    axes.set_ylim(0, 2 * statistics.mean(o.bound for outcomes in series.values() for o in outcomes))
+    axes.set_xticks(_SIZES, labels=map(str, _SIZES))
+    axes.grid(alpha=0.3)
+    axes.legend(loc="lower center", ncols=2)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pulse"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
