@@ -36,6 +36,8 @@ def parse_rate(rate: object) -> float | None:
     if isinstance(rate, int | float) and not isinstance(rate, bool):
         found = float(rate)
     elif (match := _RATE.fullmatch(str(rate).strip())) and (unit := _RATE_UNITS.get(match[4])):
+        if (match[2], match[4]) in (("m", "b"), ("g", "b")):
+            raise InputError(f"'{plain(rate, 40)}' could be bits or bytes. Write it like 20Mbit or 20MB/s.")
         prefix = "kmg".index(match[2].lower()) + 1 if match[2] else 0
         found = float(match[1]) * (1024 if match[3] else 1000) ** prefix * unit
     else:

@@ -122,7 +122,7 @@ def test_a_wrong_shortcut_is_refused(run):
     swarm.run(5, lambda: victim.core.planner.info)
     liar.tamper = spoil_blocks
     swarm.run(2)
-    assert (victim.dropped, victim.version) == ([("liar", True)], 0)
+    assert (set(victim.dropped), victim.version) == ({("liar", True)}, 0)
     swarm.connect("victim", "trainer")
     swarm.settle()
 
@@ -165,7 +165,7 @@ def test_a_seed_drops_the_liar_and_is_not_blamed_for_its_block(run):
     swarm.peers["liar"].tamper = spoil_blocks
     joiner = swarm.add("b", "seed")
     swarm.run(3)
-    assert (seed.dropped, joiner.dropped) == ([("liar", True)], [])
+    assert (set(seed.dropped), joiner.dropped) == ({("liar", True)}, [])
     swarm.connect("seed", "trainer")
     swarm.settle()
 

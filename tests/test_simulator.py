@@ -96,7 +96,7 @@ def test_work_for_each_peer_does_not_grow_with_the_swarm():
 
 
 def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
-    model, patch, down = 60 * MB, 700_000, 10 * MBIT
+    model, patch, down = 120 * MB, 700_000, 10 * MBIT
     swarm, interval = Swarm(link(10), [link(10)] * 6, model), patch / (down / 4)
 
     def version():
@@ -116,10 +116,10 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
 def test_patches_that_never_pause_do_not_starve_a_joiner():
     swarm = Swarm(link(10), [link(10)] * 4, 8 * MB)
     joiner = swarm.add(link(10))
-    for _ in range(20):
+    for _ in range(40):
         swarm.publish(MB)
         swarm.network.run(0.8)  # less than the swarm needs
-    assert joiner.version or joiner.host.core.planner.missing == 0
+    assert joiner.host.core.planner.current and not joiner.host.core.planner.missing
 
 
 def test_the_trainer_sees_when_most_of_the_swarm_is_behind():

@@ -4,19 +4,22 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from pulse_p2p.limits import MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from pulse_p2p.limits import KIB, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.manifest import PatchInfo
 from pulse_p2p.records.version import VersionInfo
 
-_CHUNKS_WANTED = 128  # the last chunk takes about 2 log2(peers) chunk times to spread; each costs messages
+# A chunk takes a few times its own sending time for each hop, so many small ones spread sooner. But each
+# costs four messages and a hash in the manifest.
+_FEWEST, _MOST, _LARGE = 128, 1024, 192 * KIB
 
 
 def cut(base: bytes, parts: Sequence[bytes]) -> tuple[PatchInfo, list[bytes]]:
     """The patch that these parts make end to end, as the manifest names it and as chunks."""
     total = sum(map(len, parts))
-    size = min(max(-(-total // _CHUNKS_WANTED), MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+    size = max(min(-(-total // _FEWEST), _LARGE), -(-total // _MOST))
+    size = min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
     chunks = list(split(parts, size))
     return PatchInfo(base, total, size, b"".join(map(hash_of, chunks))), chunks
 

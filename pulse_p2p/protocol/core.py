@@ -93,7 +93,7 @@ class Core:
     @property
     def tick(self) -> float:
         """Short while chunks are moving, since those that are late wait on the clock."""
-        return _BUSY_TICK if self._picker.coming else _IDLE_TICK
+        return _BUSY_TICK if self._picker.coming or self.uplink.is_holding else _IDLE_TICK
 
     def admits(self, is_trainer: bool) -> bool:
         """Whether there is room for one more neighbour. A trainer that cannot be dialled has to get in."""
@@ -170,6 +170,8 @@ class Core:
         if sweep:
             self._out += self._picker.pick(self._wants, neighbours, now)
             self._read_blocks(neighbours, now)
+        if self._picker.coming:
+            self.uplink.expect_chunks(now)
         pieces = list(self.uplink.pieces(neighbours, now))
         self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
         sends = [*self._offers.make(neighbours, now), *(Send(n.id, piece) for n, piece in pieces)]

@@ -63,11 +63,11 @@ class Offers:
         def rank(entry: tuple[Neighbour, int, int]) -> tuple[float, ...]:
             neighbour, version, chunks = entry
             rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
+            # A joiner's downlink is full of blocks, so what goes through it spreads late.
             if not self._is_trainer:
-                return rarity, -chunks.bit_count(), self._random.random()
+                return rarity, not neighbour.whole, -chunks.bit_count(), self._random.random()
             given = neighbour.share(version).given + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
-            # A joiner's downlink is full of blocks, so what goes through it spreads late.
             return rarity, not neighbour.whole, (given + 1) / rate, self._random.random()
 
         neighbour, version, chunks = min(useful, key=rank)

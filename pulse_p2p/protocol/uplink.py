@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.limits import MAX_PIECE_BYTES
-from pulse_p2p.protocol.messages import Ack, Piece
+from pulse_p2p.protocol.messages import Ack, Kind, Piece
 from pulse_p2p.protocol.neighbour import Neighbour
-from pulse_p2p.protocol.uploads import Flight
+from pulse_p2p.protocol.uploads import Flight, Upload
 from pulse_p2p.protocol.window import LEAST_PIECE, QUEUE_SECONDS, Window
 
-_PIECES_IN_A_WINDOW = 2
-_BLOCK_SHARE = 1 / 8  # of what patches take: without it, patches that never pause would starve a joiner
+_PIECE_SECONDS = 0.05  # what comes after a piece waits this long; shorter ones cost more CPU time
+_BLOCK_SHARE = 1 / 8  # while chunks are moving; with none, patches that never pause would starve a joiner
+_CHUNK_LULL_SECONDS = 0.12
 _RATE_SECONDS = 0.5
 _PAUSE_SECONDS = 1.0
 
@@ -33,11 +34,12 @@ class Uplink:
     def __init__(self) -> None:
         self.window = Window()
         self.rate = 0  # the most bytes a second that it has lately shown; 0 before any
+        self.is_holding = False  # any replies back
         self.position = 0  # bytes of all pieces so far
         self._samples: deque[_Sample] = deque(maxlen=8)
         self._horizon = 4 * QUEUE_SECONDS
         self._heard_at = 0.0
-        self._owed_to_blocks = 0.0
+        self._chunks_until = self._blocks_due_at = 0.0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
 
     def weight(self, neighbour: Neighbour, now: float) -> float:
@@ -56,6 +58,7 @@ class Uplink:
         if self._samples and now - self._heard_at > _PAUSE_SECONDS:
             self._samples.clear()
             self.window.restart()
+        self.is_holding = bool(waiting)
         if not waiting:
             return
         # One neighbour alone cannot show what a usual round trip is: it may be the slow one.
@@ -65,23 +68,35 @@ class Uplink:
             n.uploads.in_flight * self.weight(n, now) for n in neighbours if n.uploads.in_flight
         )
         waiting.sort(key=lambda entry: (entry[1].item.kind, entry[1].asked_at))
-        while room > 0 and (
-            ready := [e for e in waiting if e[0].uploads.in_flight < e[0].uploads.window.size]
-        ):
-            block = next((entry for entry in ready if entry[1].item.is_block), None)
-            neighbour, upload = block if block and self._owed_to_blocks > 0 else ready[0]
-            about = int(min(self.window.size, neighbour.uploads.window.size)) // _PIECES_IN_A_WINDOW
-            # Under CPU load delays look like queues, and smaller pieces would only add to the load.
-            about = max(about, min(int(self.rate * QUEUE_SECONDS), int(neighbour.uploads.window.size)))
+        while room > 0 and (chosen := self._next(waiting, now)):
+            neighbour, upload = chosen
+            about = int(
+                min(self.rate * _PIECE_SECONDS or self.window.size / 2, neighbour.uploads.window.size)
+            )
             about = min(max(about, LEAST_PIECE), MAX_PIECE_BYTES)
             piece = neighbour.uploads.piece(upload, about, self.window.size - room, self.position, now)
             self.position += len(piece.data)
             if piece.last:
                 waiting = [entry for entry in waiting if entry[1] is not upload]
-            if block and not ready[0][1].item.is_block:
-                self._owed_to_blocks += len(piece.data) * (-1 if upload.item.is_block else _BLOCK_SHARE)
+            if upload.item.is_block:
+                rest = len(piece.data) / _BLOCK_SHARE / max(self.rate, len(piece.data))
+                self._blocks_due_at = now + rest
+            elif upload.item.kind == Kind.CHUNK:
+                self.expect_chunks(now)
             room -= len(piece.data) * self.weight(neighbour, now)
             yield neighbour, piece
+
+    def expect_chunks(self, now: float) -> None:
+        """Blocks keep to their share for a moment, so that the next chunk does not wait behind them."""
+        self._chunks_until = now + _CHUNK_LULL_SECONDS
+
+    def _next(self, waiting: list[tuple[Neighbour, Upload]], now: float) -> tuple[Neighbour, Upload] | None:
+        ready = [entry for entry in waiting if entry[0].uploads.in_flight < entry[0].uploads.window.size]
+        block = next((entry for entry in ready if entry[1].item.is_block), None)
+        other = next((entry for entry in ready if not entry[1].item.is_block), None)
+        if now >= self._chunks_until:
+            return other or block
+        return block if block and now >= self._blocks_due_at else other
 
     def acknowledged(self, neighbour: Neighbour, ack: Ack, now: float) -> None:
         uploads = neighbour.uploads

@@ -1,1 +1,1 @@
-"""Measures patch sizes, speed and memory on real GRPO runs. Needs Linux."""
+"""Measures patch sizes, speed and memory on real GRPO runs, and swarms on limited links. Needs Linux."""

@@ -19,6 +19,7 @@ class Case:
     peers: list[Link]
     slow: list[Link]  # peers that take part, and are not waited for
     real: bool = False  # a real SmolLM2 patch, timed to `synced`; otherwise 20 MB, timed to `fetched`
+    direct: bool = False  # also time everyone downloading from the trainer, which no other link would change
 
     @property
     def links(self) -> list[Link]:
@@ -32,8 +33,8 @@ _MIXED = [link(up) for up in (100, 2, 20, 5, 50, 10, 100, 2, 20, 5, 50, 10, 100,
 _FAR = link(20, latency=0.025)
 
 CASES = {
-    "1mbit": Case("8 peers, 1 Mbit/s, real patch", link(1), [link(1)] * 8, [], real=True),
-    "20mbit": Case("16 peers, 20 Mbit/s", link(20), [link(20)] * 16, []),
+    "1mbit": Case("8 peers, 1 Mbit/s, real patch", link(1), [link(1)] * 8, [], real=True, direct=True),
+    "20mbit": Case("16 peers, 20 Mbit/s", link(20), [link(20)] * 16, [], direct=True),
     "mixed": Case("16 peers, 2 to 100 Mbit/s; trainer 20", link(20), _MIXED, []),
     "slow": Case("15 at 20 Mbit/s, beside one at 2 both ways", link(20), [link(20)] * 15, [link(2, 2)]),
     "nat": Case(

@@ -5,7 +5,6 @@ import socket
 import sys
 import threading
 import time
-from pathlib import Path
 from typing import Any
 
 import libtorrent
@@ -23,7 +22,7 @@ class Peer:
                 "enable_lsd": False,
                 "enable_upnp": False,
                 "enable_natpmp": False,
-                # Over TCP, like the others. With uTP it was slower.
+                # Over TCP, like the others.
                 "enable_outgoing_utp": False,
                 "enable_incoming_utp": False,
                 "torrent_connect_boost": 100,
@@ -55,8 +54,8 @@ class Peer:
         while not self._torrent.status().is_seeding:
             time.sleep(0.02)
 
-    def serve(self, path: str) -> None:
-        server, data = socket.create_server((self._address, _DIRECT_PORT)), Path(path).read_bytes()
+    def serve(self, size: int) -> None:
+        server, data = socket.create_server((self._address, _DIRECT_PORT)), bytes(size)
 
         def send(connection: socket.socket) -> None:
             with connection:

@@ -19,8 +19,8 @@ _MEETING_SECONDS = 2.0
 _Peer = subprocess.Popen[str]
 
 
-def measure(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tuple[float, float, float]:
-    """libtorrent's median seconds and seed upload in patches, and the seconds for direct downloads.
+def torrent(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tuple[float, float]:
+    """The median seconds, and the seed's upload in patches.
 
     The first host is the trainer, and the time is that of the last of the `counted` hosts after it.
     """
@@ -28,12 +28,15 @@ def measure(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tup
     rounds = [_torrent(hosts, peers, counted, size, folder / f"torrent{n}") for n in range(_ROUNDS)]
     for peer in peers:
         peer.kill()
+    return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds)
+
+
+def direct(hosts: Sequence[Host], size: int) -> float:
     peers = [host.python("rival_peer", host.address) for host in hosts]
-    _ask(peers[:1], "serve", str(folder / "torrent0" / "seed" / "patch"))
+    _ask(peers[:1], "serve", size)
     _ask(peers[1:], "connect", [])  # so that all have started
     start = time.time()
-    direct = _ask(peers[1:], "download", hosts[0].address, size, wait=counted) - start
-    return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds), direct
+    return _ask(peers[1:], "download", hosts[0].address, size) - start
 
 
 def _torrent(
@@ -62,8 +65,8 @@ def _torrent(
     return seconds, (hosts[0].counters()[0] - sent) / size
 
 
-def _ask(peers: Sequence[_Peer], *command: object, wait: int | None = None) -> float:
-    """When the last of them, or of the first `wait`, was done."""
+def _ask(peers: Sequence[_Peer], *command: object) -> float:
+    """When the last of them was done."""
     for peer in peers:
         print(json.dumps(command), file=peer.stdin, flush=True)
-    return max(float(peer.stdout.readline()) for peer in peers[:wait] if peer.stdout)
+    return max(float(peer.stdout.readline()) for peer in peers if peer.stdout)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,7 @@ from pulse_p2p.sim.swarm import Swarm, bound
 
 _MODEL, _PATCH = 14 * 10**9, 60 * 10**6  # 0.86% of 7 billion weights, at 8 bits a change
 _SIZES = (10, 30, 100, 300, 1000)
+_KINDS = {False: "equal links", True: "home links"}
 _LEAVING = 0.1
 
 
@@ -63,18 +65,15 @@ def report(work: Path) -> None:
         "simulated swarm", "peers", "bound", "half", "95%", "all", "messages a peer", "trainer's upload"
     )
     series: dict[str, list[Outcome]] = {}
-    for title, homes in (("equal links", False), ("home links", True)):
-        for count in _SIZES:
-            series.setdefault(title, []).append(outcome := simulate(count, homes=homes))
+    with ProcessPoolExecutor() as pool:
+        runs = {
+            (count, homes): pool.submit(simulate, count, homes=homes) for count in _SIZES for homes in _KINDS
+        }
+        for (count, homes), run in runs.items():
+            series.setdefault(_KINDS[homes], []).append(outcome := run.result())
             shares = (f"{outcome.share(share):.2f}" for share in (0.5, 0.95, 1))
-            table.row(
-                title,
-                count,
-                f"{outcome.bound:.0f} s",
-                *shares,
-                f"{outcome.messages:.0f}",
-                f"{outcome.trainer:.2f}",
-            )
+            work_done = f"{outcome.messages:.0f}", f"{outcome.trainer:.2f}"
+            table.row(_KINDS[homes], count, f"{outcome.bound:.0f} s", *shares, *work_done)
     _plot(series, work / "swarm-size.svg")
     print(f"\nThe plot is {work / 'swarm-size.svg'}.")
 

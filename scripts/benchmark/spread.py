@@ -88,10 +88,11 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
     )
     for case in (CASES[name] for name in names or CASES):
         with tempfile.TemporaryDirectory(dir=work) as name, lab(case.links) as hosts:
-            ours, others = measure(case, hosts, work, Path(name)), None
+            ours, torrent, direct = measure(case, hosts, work, Path(name)), None, None
             if rivals:
                 time.sleep(2)  # for what the killed nodes left in the queues
-                others = rival_swarms.measure(hosts, len(case.peers), ours.patch, Path(name))
+                torrent = rival_swarms.torrent(hosts, len(case.peers), ours.patch, Path(name))
+                direct = rival_swarms.direct(hosts, ours.patch) if case.direct else None
         bound = case.bound(ours.patch)
         simulated = predict(case, ours.patch, checkpoints(work, real=case.real)[0].stat().st_size)
         ratios = [seconds / bound for seconds in ours.seconds]
@@ -101,8 +102,9 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
             f"{bound:.1f} s",
             f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
             f"{simulated / bound:.2f}",
-            *((f"{others[0] / bound:.2f}", f"{others[2] / bound:.1f}") if others else ("-", "-")),
-            f"{ours.trainer:.2f}, " + (f"{others[1]:.2f}" if others else "-"),
+            f"{torrent[0] / bound:.2f}" if torrent else "-",
+            f"{direct / bound:.1f}" if direct else "-",
+            f"{ours.trainer:.2f}, " + (f"{torrent[1]:.2f}" if torrent else "-"),
             f"{ours.least_upload:.2f}",
             f"{ours.on_streams:.1%}, {ours.at_interfaces:.1%}",
         )

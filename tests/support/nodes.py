@@ -79,4 +79,9 @@ class Nodes(ExitStack):
         # Patience is long unless a test is about it, so a slow machine cannot turn a patch into a repair.
         tuning = Tuning(**{"patience": 60, "dht_poll": 1} | options.pop("tuning", {}))
         self.events[name] = []
-        return {"name": name, "tuning": tuning, "on_event": self.events[name].append} | options
+
+        def keep(event, events=self.events[name]):
+            if event["event"] in ("published", "synced"):
+                events.append(event)
+
+        return {"name": name, "tuning": tuning, "on_event": keep} | options
