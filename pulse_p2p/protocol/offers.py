@@ -14,7 +14,6 @@ import statistics
 from collections.abc import Iterator
 from random import Random
 
-from pulse_p2p.limits import MAX_CHUNK_REQUESTS
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import Send
 from pulse_p2p.protocol.library import Library
@@ -78,7 +77,7 @@ class Offers:
     def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
         """The oldest version of which this node has chunks that the neighbour may want, and those chunks."""
         uploads = neighbour.uploads
-        if len(uploads.offers) + len(uploads.queue) >= MAX_CHUNK_REQUESTS:
+        if not uploads.may_offer:
             return None
         for version in self._library.ahead_of(neighbour.version):
             if (patch := self._library.patches.get(version)) and patch.have:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed
-from pulse_p2p.limits import MAX_BLOCK_UPLOADS, MAX_PIECE_BYTES, MAX_REQUESTS
+from pulse_p2p.limits import MAX_ACKS, MAX_BLOCK_UPLOADS, MAX_CHUNK_REQUESTS, MAX_PIECE_BYTES, MAX_REQUESTS
 from pulse_p2p.protocol.messages import Item, Kind, Offer, Piece
 from pulse_p2p.protocol.window import Floor, Window
 
@@ -55,6 +55,10 @@ class Uploads:
         """Bytes of chunks that are offered or asked for, and not sent yet."""
         asked = (u for u in self.queue.values() if u.item.kind == Kind.CHUNK)
         return sum(len(u.data or b"") - u.sent for u in asked) + sum(o.chunk_size for o in self.offers)
+
+    @property
+    def may_offer(self) -> bool:
+        return len(self.offers) + len(self.queue) < MAX_CHUNK_REQUESTS and len(self._flights) < MAX_ACKS
 
     def slowness(self, now: float) -> float:
         """How long an acknowledgement takes, counting the one that is still awaited."""
