@@ -114,12 +114,16 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
 
 
 def test_patches_that_never_pause_do_not_starve_a_joiner():
-    swarm = Swarm(link(10), [link(10)] * 4, 8 * MB)
-    joiner = swarm.add(link(10))
-    for _ in range(40):
-        swarm.publish(MB)
-        swarm.network.run(0.8)  # less than the swarm needs
-    assert joiner.host.core.planner.current and not joiner.host.core.planner.missing
+    swarm = Swarm(link(10), [link(10)] * 4, 100 * MB)
+    joiner, library = swarm.add(link(10)), swarm.followers[0].host.core.library
+    for _ in range(45):
+        version = swarm.publish(MB // 2)
+        # The next version comes while the last chunks of this one are still moving.
+        swarm.network.run(
+            5, lambda v=version: v in library.patches and library.patches[v].have.bit_count() > 28
+        )
+    planner = joiner.host.core.planner
+    assert len(planner.info.layout.blocks) - planner.missing.bit_count() >= 4
 
 
 def test_the_trainer_sees_when_most_of_the_swarm_is_behind():

@@ -46,8 +46,16 @@ def tiers(sets: Iterable[int]) -> tuple[int, ...]:
     return ~once, ~twice, ~thrice, ~often, -1
 
 
-def rarest(candidates: int, sets: Iterable[int], random: Random) -> int:
-    """A random one of the candidates that the fewest sets hold."""
+def rarest(candidates: int, sets: Iterable[int], random: Random, preferred: int = -1) -> int:
+    """One of the candidates that the fewest sets hold: the preferred one, or else any."""
     best = next(candidates & tier for tier in tiers(sets) if candidates & tier)
+    if preferred >= 0 and best >> preferred & 1:
+        return preferred
     start = random.randrange(best.bit_length())
     return start + lowest(best >> start)
+
+
+def runs(bits: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each stretch of members."""
+    edges = members(bits ^ bits << 1)
+    return zip(edges, edges, strict=True)

@@ -315,7 +315,7 @@ class Core:
                     raise Untrusted(f"chunk {item.index} of version {item.version} fails its hash")
                 patch.add(item.index, data)
                 self._out += [] if patch.lacking else [Fetched(item.version)]
-                if patch.lacking and not self._picker.is_asking(item.version):
+                if patch.wanted and not self._picker.is_asking(item.version):
                     return
         elif item.kind == Kind.BLOB:
             if hash_of(data) != item.key:

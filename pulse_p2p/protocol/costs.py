@@ -1,6 +1,9 @@
-"""Whether a node that is behind should fetch the patches since, or the blocks that differ."""
+"""What a node that is behind need not fetch: patches that outweigh their blocks, and spare chunks."""
+
+from itertools import accumulate
 
 from pulse_p2p.limits import HISTORY
+from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.library import Library
 from pulse_p2p.protocol.messages import Item
 from pulse_p2p.records.version import VersionInfo
@@ -33,3 +36,23 @@ def blocks_are_cheaper(library: Library, info: VersionInfo, goal: int) -> tuple[
     if (target := library.info(goal)) is None:
         return False, library.lacking(goal)
     return cost > _PACKED * library.differing(info, target), {}
+
+
+def needless_chunks(library: Library, info: VersionInfo, version: int, absent: int) -> int:
+    """The chunks of a later version that hold segments of `absent` blocks alone."""
+    manifest = library.manifest(version)
+    if manifest is None or manifest.patch is None or manifest.layout != info.manifest.layout:
+        return 0
+    patch, first = manifest.patch, manifest.table.size
+    # Until its table is here, the segments are taken to be like the last ones, or else all alike.
+    sizes = (library.info(version) or info).table.segment_sizes
+    sizes = sizes if len(sizes) == len(info.layout.blocks) and any(sizes) else (1,) * len(info.layout.blocks)
+    starts, needless = list(accumulate(sizes, initial=0)), 0
+    for run in bitset.runs(absent):
+        start, stop = (first + starts[place] * (patch.size - first) // starts[-1] for place in run)
+        low, high = (
+            -(-start // patch.chunk_size),
+            patch.count if stop == patch.size else stop // patch.chunk_size,
+        )
+        needless |= bitset.full(max(high - low, 0)) << low
+    return needless

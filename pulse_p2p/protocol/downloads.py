@@ -1,9 +1,11 @@
 """Requests to one neighbour, and the replies as they come together."""
 
+import math
 from dataclasses import dataclass, field
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import (
+    BLOCK_BYTES,
     MAX_ACKS,
     MAX_BLOCK_REQUESTS,
     MAX_CHUNK_REQUESTS,
@@ -13,6 +15,7 @@ from pulse_p2p.limits import (
 from pulse_p2p.protocol.messages import Ack, Item, Kind, Offer, Piece, Request
 
 _ASK_AGAIN_SECONDS = 1.0
+_BLOCK_QUEUE_SECONDS = 1.0
 # Each has a pipeline of its own, so that a join never holds up a patch.
 _PIPELINES = {
     kind: (kinds, most)
@@ -45,12 +48,18 @@ class Downloads:
         self._arrivals: list[int] = []
         self._next_id = 0
         self._refused: dict[Item, float] = {}
+        self._delivered, self._delivered_at = 0.0, 0.0  # bytes of blocks, fading with time
 
     def count(self, kind: Kind) -> int:
         return sum(download.item.kind in _PIPELINES[kind][0] for download in self.open.values())
 
     def has_room(self, kind: Kind) -> bool:
         return self.count(kind) < _PIPELINES[kind][1]
+
+    def keeps_up(self, now: float) -> bool:
+        """Whether it will soon run out of blocks to send. One that waits here could come from another."""
+        queued = sum(d.limit - d.size for d in self.open.values() if d.item.is_block)
+        return queued < BLOCK_BYTES / 2 + self._lately_delivered(now) and self.has_room(Kind.BLOCK)
 
     def refused(self, now: float) -> dict[Item, float]:
         """The items that it is too early to ask for again."""
@@ -93,6 +102,8 @@ class Downloads:
         self.waiting_since = download.moved_at = now
         if piece.last:
             del self.open[piece.id]
+            if download.item.is_block:
+                self._delivered, self._delivered_at = self._lately_delivered(now) + download.limit, now
         return download
 
     def acknowledge(self) -> Ack | None:
@@ -101,6 +112,9 @@ class Downloads:
             return None
         arrivals, self._arrivals = self._arrivals[:MAX_ACKS], self._arrivals[MAX_ACKS:]
         return Ack(tuple(arrivals))
+
+    def _lately_delivered(self, now: float) -> float:
+        return self._delivered * math.exp((self._delivered_at - now) / _BLOCK_QUEUE_SECONDS)
 
     def _find(self, request: int) -> Download:
         if request not in self.open:

@@ -20,10 +20,15 @@ class Patch:
         self.info = info
         self.chunks: list[bytes | None] = [None] * info.count
         self.have = 0
+        self.skipped = 0  # chunks that a joiner has no use for
 
     @property
     def lacking(self) -> int:
         return bitset.full(self.info.count) & ~self.have
+
+    @property
+    def wanted(self) -> int:
+        return self.lacking & ~self.skipped
 
     def add(self, index: int, chunk: bytes) -> None:
         self.chunks[index] = chunk

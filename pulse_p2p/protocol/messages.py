@@ -59,11 +59,12 @@ class Announce:
 
 @dataclass(frozen=True)
 class Have:
-    """The chunks of a version that the sender holds, and those that it has asked someone for."""
+    """The chunks of a version that the sender holds, has asked someone for, and does not want."""
 
     version: int
     chunks: _Chunks
     coming: _Chunks
+    skipped: _Chunks = b""
 
 
 @dataclass(frozen=True)

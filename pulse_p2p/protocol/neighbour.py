@@ -17,13 +17,14 @@ class Share:
 
     have: int = 0
     coming: int = 0  # chunks that it has asked someone for
+    skipped: int = 0
     given: int = 0  # how many it has asked this node for
     declined: int = 0
     declined_until: float = 0.0
-    told: tuple[int, int] | None = None  # this node's own `have` and `coming`, as last sent
+    told: tuple[int, int, int] | None = None  # the same three of this node's own, as last sent
 
     def unwanted(self, now: float) -> int:
-        return self.declined if now < self.declined_until else 0
+        return self.skipped | self.declined if now < self.declined_until else self.skipped
 
 
 @dataclass(eq=False)
@@ -72,7 +73,7 @@ class Neighbour:
     def claims(self, have: Have) -> None:
         share = self.share(have.version)
         share.have, share.coming = bitset.from_bytes(have.chunks), bitset.from_bytes(have.coming)
-        share.declined_until = 0.0
+        share.skipped, share.declined_until = bitset.from_bytes(have.skipped), 0.0
         self.head = max(self.head, have.version)
 
     def declined(self, version: int, chunks: int, now: float) -> None:

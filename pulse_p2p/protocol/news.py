@@ -62,8 +62,9 @@ class News:
         is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
         for version in sorted({*library.ahead_of(own), *library.ahead_of(neighbour.version)}):
             if patch := library.patches.get(version):
-                share, state = neighbour.share(version), (patch.have, coming.get(version, 0))
-                if share.told != state and (is_due or share.told is None):
+                share, state = neighbour.share(version), (patch.have, coming.get(version, 0), patch.skipped)
+                # Nothing is offered of what was skipped, so no other message would carry a change to that.
+                if share.told != state and (is_due or share.told is None or share.told[2] & ~patch.skipped):
                     share.told, neighbour.chunks_told_at = state, now
                     yield Have(version, *map(bitset.to_bytes, state))
 

@@ -39,6 +39,7 @@ class Picker:
     def __init__(self, library: Library, patience: float, random: Random) -> None:
         self._library, self._patience, self._random = library, patience, random
         self.coming: dict[int, int] = {}  # the chunks that are asked for, by version
+        self._last_block = -2
         self._usual = 0.5  # seconds from asking for a chunk to having it
         self._unoffered: set[int] = set()  # versions that have been overdue, and not offered since
 
@@ -63,10 +64,10 @@ class Picker:
             yield from self._records(wants, {download.item for download in asked}, neighbours, now)
         self._unoffered = self._unoffered.union(wants.overdue).intersection(wants.patches)
         for version in wants.patches:
-            if (patch := self._library.patch(version)) and patch.lacking:
+            if (patch := self._library.patch(version)) and patch.wanted:
                 if version in self._unoffered:
                     yield from self._ask_all(version, patch, neighbours, now)
-                if not patch.lacking & ~self.coming.get(version, 0):
+                if not patch.wanted & ~self.coming.get(version, 0):
                     yield from self._ask_again(version, asked, neighbours, now)
         if wants.info and wants.blocks:
             yield from self._blocks(wants, wants.info, asked, neighbours, now)
@@ -98,7 +99,7 @@ class Picker:
         resting = bitset.of(
             item.index for item in refused if item.kind == Kind.CHUNK and item.version == version
         )
-        return patch.lacking & ~self.coming.get(version, 0) & ~resting
+        return patch.wanted & ~self.coming.get(version, 0) & ~resting
 
     def _take_offers(
         self, neighbour: Neighbour, wants: Wants, neighbours: list[Neighbour], now: float
@@ -121,7 +122,7 @@ class Picker:
         """Every neighbour that has the chunks or should have them."""
         claims = [n.holds(version) for n in neighbours]
         for neighbour in self._order(neighbours):
-            held = patch.lacking if neighbour.version >= version else neighbour.holds(version)
+            held = patch.wanted if neighbour.version >= version else neighbour.holds(version)
             while neighbour.downloads.count(Kind.CHUNK) < _UNOFFERED_DEPTH and (
                 chunks := held & self._askable(neighbour, version, patch, now)
             ):
@@ -161,20 +162,18 @@ class Picker:
         if room <= 0:
             return
         wanted = wants.blocks & ~_places((download.item for download in blocks), info)
-        if (
-            not wanted
-        ):  # only blocks that are on their way are lacking: those that have stopped are asked again
+        if not wanted:  # all are on their way: those that have stopped are asked of another
             moving = (d.item for d in blocks if now - d.moved_at < self._patience)
             wanted = wants.blocks & ~_places(moving, info)
         offers = {n: self._blocks_offered(n, wants, info, now) for n in neighbours} if wanted else {}
         while room > 0:
-            willing = (
-                n for n, offer in offers.items() if wanted & offer and n.downloads.has_room(Kind.BLOCK)
-            )
+            willing = (n for n, offer in offers.items() if wanted & offer and n.downloads.keeps_up(now))
             if not (neighbour := next(iter(self._order(willing)), None)):
                 return
             choice = wanted & offers[neighbour]
-            place = bitset.rarest(choice & wants.based or choice, offers.values(), self._random)
+            # Adjacent blocks share their chunks, so a joiner that takes them in order skips more.
+            choice, following = choice & wants.based or choice, self._last_block + 1
+            self._last_block = place = bitset.rarest(choice, offers.values(), self._random, following)
             block, wanted = info.layout.blocks[place], wanted & ~(1 << place)
             room -= block.nbytes
             item = Item(Kind.SHORTCUT if wants.based >> place & 1 else Kind.BLOCK, key=block.key)

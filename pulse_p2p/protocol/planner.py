@@ -112,6 +112,7 @@ class Planner:
         if self._head < following or (supplied and not self._supplied):
             self._patch_moved = now
         self._head, self._supplied = self._library.ledger.head, supplied
+        self._skip_chunks(neighbours)
         patch = self._library.patches.get(following)
         self._slack = _SLACK_CHUNKS * patch.info.chunk_size / max(rate, _SLOW_RATE) if patch else 0.0
         job: Advance | Rebase | None = None
@@ -119,7 +120,7 @@ class Planner:
             patch
             and not self._target
             and self._applies(following)
-            and (not patch.lacking or self._repairs(neighbours, now))
+            and (not patch.wanted or self._repairs(neighbours, now))
         ):
             info, segments = self._library.info(following), self._library.segments(following)
             job = Advance(info, segments) if info and segments else None
@@ -163,6 +164,19 @@ class Planner:
             while (patch := library.patches.get(wants.oldest_block)) and not patch.lacking:
                 wants.oldest_block -= 1
         return wants
+
+    def _skip_chunks(self, neighbours: list[Neighbour]) -> None:
+        """A block that is not asked for yet will come at a later version, so it needs no segments."""
+        absent = self.missing
+        if absent and self.info:
+            asked = (download.item.key for n in neighbours for download in n.downloads.open.values())
+            index, keys = self.info.layout.index, (*asked, *self._arrivals.by_key, *self._installing)
+            absent &= ~bitset.of(index[key] for key in keys if key in index)
+        for version in self._library.ahead_of(self.current):
+            if self.info and (
+                patch := self._library.patch(version) if absent else self._library.patches.get(version)
+            ):
+                patch.skipped = absent and costs.needless_chunks(self._library, self.info, version, absent)
 
     def _report(self, missing: int, whole: bool) -> None:
         self.missing = missing

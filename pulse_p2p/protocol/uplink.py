@@ -39,7 +39,8 @@ class Uplink:
         self._samples: deque[_Sample] = deque(maxlen=8)
         self._horizon = 4 * QUEUE_SECONDS
         self._heard_at = 0.0
-        self._chunks_until = self._blocks_due_at = 0.0
+        self._chunks_until = 0.0
+        self._block_sent_at, self._block_piece = 0.0, 0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
 
     def weight(self, neighbour: Neighbour, now: float) -> float:
@@ -79,8 +80,7 @@ class Uplink:
             if piece.last:
                 waiting = [entry for entry in waiting if entry[1] is not upload]
             if upload.item.is_block:
-                rest = len(piece.data) / _BLOCK_SHARE / max(self.rate, len(piece.data))
-                self._blocks_due_at = now + rest
+                self._block_sent_at, self._block_piece = now, len(piece.data)
             elif upload.item.kind == Kind.CHUNK:
                 self.expect_chunks(now)
             room -= len(piece.data) * self.weight(neighbour, now)
@@ -96,7 +96,8 @@ class Uplink:
         other = next((entry for entry in ready if not entry[1].item.is_block), None)
         if now >= self._chunks_until:
             return other or block
-        return block if block and now >= self._blocks_due_at else other
+        is_due = (now - self._block_sent_at) * self.rate * _BLOCK_SHARE >= self._block_piece
+        return block if block and is_due else other
 
     def acknowledged(self, neighbour: Neighbour, ack: Ack, now: float) -> None:
         uploads = neighbour.uploads

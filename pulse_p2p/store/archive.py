@@ -6,6 +6,7 @@ Nothing read back is trusted: manifests are verified again, and chunks, blobs an
 """
 
 import logging
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -97,8 +98,11 @@ class Archive:
         with atomic.replacing(self._folder / f"{info.version}.version") as file:
             head = wire.pack(_Head(FORMAT, info.announcement.raw))
             file.write(len(head).to_bytes(4, "little") + head + info.blobs[manifest.table.hash])
-            if None not in chunks:
-                file.writelines(chunk for chunk in chunks if chunk)
+            for chunk in chunks:
+                if chunk:
+                    file.write(chunk)
+                elif manifest.patch:  # a hole, which fails its hash when it is read
+                    file.seek(manifest.patch.chunk_size, os.SEEK_CUR)
         self._stored = set(manifest.refs)
 
     def _read(self, path: Path, other: VersionInfo | None) -> tuple[VersionInfo, Chunks]:

@@ -36,7 +36,7 @@ class Partial:
         archive = self._archive()
         archive.save_records(info, chunks)
         too_many = len(self._patches) >= HISTORY or sum(self._patches) > info.layout.nbytes // 2
-        if too_many or not chunks or None in chunks:
+        if too_many or not chunks:
             held = [b for b in info.layout.blocks if replica.versions.get(b.key, UNKNOWN) >= info.version]
             for stale in set(self._folder.glob("*.block")) - set(map(self._path, held)):
                 stale.unlink()
