@@ -30,7 +30,7 @@ from pulse_p2p.weights.tensors import (
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
     """The patch that turns `old` into `new`, bit for bit. Each is a module or a mapping of tensors."""
     out = io.BytesIO()
-    write_patch(TensorSource(old), TensorSource(new), out, threads=threads)
+    write_patch(TensorSource(old), TensorSource(new), out, threads=threads, streaming=False)
     return out.getvalue()
 
 

@@ -41,8 +41,9 @@ def write_patch(
     old_files: Mapping[str, bytes] | None = None,
     new_files: Mapping[str, bytes] | None = None,
     on_progress: OnProgress | None = None,
+    streaming: bool = True,
 ) -> Summary:
-    """Without `out`, it only measures."""
+    """Without `out`, it only measures. Unless `streaming`, all segments are held and no thread ever waits."""
     layout = _with_common_ties(old.layout, new.layout)
     old_files, new_files = old_files or {}, new_files or {}
     files = tuple(
@@ -55,7 +56,7 @@ def write_patch(
         return segment.encode(base_of(old, block), new.read(block), block.tensor.dtype)
 
     changed = 0
-    for batch in _batches(layout, threads, on_progress):
+    for batch in _batches(layout, threads, on_progress) if streaming else [layout.blocks]:
         for coded, count in pool.run(encode, batch, threads):
             writer.add(coded)
             changed += count

@@ -80,7 +80,23 @@ def is_on_host(tensor: torch.Tensor) -> bool:
 
 
 def flat_bits(tensor: torch.Tensor) -> np.ndarray:
-    return to_numpy(tensor).reshape(-1)
+    """Torch's own views release the GIL for a microsecond, and a thread sleeps far longer to get it back."""
+    if type(tensor) is not torch.Tensor or tensor.is_neg() or tensor.is_conj() or not tensor.data_ptr():
+        return to_numpy(tensor).reshape(-1)
+    return np.asarray(_Memory(tensor))
+
+
+class _Memory:
+    """A contiguous CPU tensor as numpy wants it described. The array keeps this, and so the tensor, alive."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (tensor.data_ptr(), False),
+            "shape": (tensor.numel(),),
+            "typestr": f"<u{tensor.element_size()}",
+        }
 
 
 def to_torch(bits: np.ndarray, dtype: str) -> torch.Tensor:
