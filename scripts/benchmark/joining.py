@@ -91,15 +91,15 @@ def _report_limits(work: Path) -> None:
         ("--max-download", 50),
     ):
         uploading, limit = flag == "--max-upload", (flag, f"{mbit}Mbit")
-        with tempfile.TemporaryDirectory(dir=work) as folder, lab([link(1000)] * 3) as hosts:
+        with tempfile.TemporaryDirectory(dir=work) as folder, lab([link(1000, 1000)] * 3) as hosts:
             trainer = Trainer(
                 hosts[0], Path(folder), checkpoints(work, real=True), *(limit if uploading else ())
             )
             trainer.join(hosts[1]).wait("ready" if uploading else "synced")
             trainer.join(hosts[2], *(() if uploading else limit)).wait("ready")
-            host, direction = (hosts[0], 0) if uploading else (hosts[2], 1)
+            counter = hosts[0].sent if uploading else hosts[2].received
             time.sleep(3)
-            before, start = host.counters()[direction], time.time()
+            before, start = counter(), time.time()
             time.sleep(15)
-            measured = (host.counters()[direction] - before) / (time.time() - start) / MBIT
+            measured = (counter() - before) / (time.time() - start) / MBIT
         table.row(f"`{' '.join(limit)}`", f"{measured:.2f} Mbit/s", f"{measured / mbit - 1:+.1%}")

@@ -25,6 +25,8 @@ table ip lab {
 
 @dataclass(frozen=True)
 class Host:
+    hub: str
+    port: str
     namespace: str
     address: str
     link: Link
@@ -34,10 +36,12 @@ class Host:
     def prefix(self) -> list[str]:
         return ["ip", "netns", "exec", self.namespace]
 
-    def counters(self) -> tuple[int, int]:
-        """Bytes sent and received at the interface, with every header and acknowledgement."""
-        stats = json.loads(_run(f"ip -n {self.namespace} -j -s link show eth0"))[0]["stats64"]
-        return stats["tx"]["bytes"], stats["rx"]["bytes"]
+    def sent(self) -> int:
+        return _shaped_bytes(self.namespace, "eth0")
+
+    def received(self) -> int:
+        """Only for a host with a limited downlink."""
+        return _shaped_bytes(self.hub, self.port)
 
     def pulse(self, home: os.PathLike[str], *arguments: object) -> NodeProcess:
         where = ["--home", home, "--listen", f"{self.address}:0", "--name", self.address]
@@ -57,7 +61,10 @@ def lab(links: Sequence[Link]) -> Iterator[list[Host]]:
     hub, delay = f"pulse{os.getpid()}", 2 * links[0].latency
     with ExitStack() as stack:
         _add_namespace(stack, hub)
-        hosts = [Host(f"{hub}h{n}", f"10.88.0.{n + 1}", link, stack) for n, link in enumerate(links)]
+        hosts = [
+            Host(hub, f"port{n}", f"{hub}h{n}", f"10.88.0.{n + 1}", link, stack)
+            for n, link in enumerate(links)
+        ]
         for host in hosts:
             _add_namespace(stack, host.namespace)
         if delay:
@@ -65,13 +72,18 @@ def lab(links: Sequence[Link]) -> Iterator[list[Host]]:
             assert line.stdout and line.stdout.readline(), "the delay line did not start"
         else:
             _run(f"ip -n {hub} link add name switch up type bridge")
-        for number, host in enumerate(hosts):
-            _wire(hub, f"port{number}", host, bridged=not delay)
+        for host in hosts:
+            _wire(host, bridged=not delay)
         yield hosts
 
 
-def _wire(hub: str, port: str, host: Host, *, bridged: bool) -> None:
-    inside = f"ip -n {host.namespace}"
+def _shaped_bytes(namespace: str, device: str) -> int:
+    """With every packet's headers. The interface's own counters have one set for a whole offloaded burst."""
+    return int(json.loads(_run(f"tc -n {namespace} -j -s qdisc show dev {device}"))[0]["bytes"])
+
+
+def _wire(host: Host, *, bridged: bool) -> None:
+    hub, port, inside = host.hub, host.port, f"ip -n {host.namespace}"
     if bridged:
         peer = f"peer name eth0 netns {host.namespace}"
         _run(f"ip -n {hub} link add name {port} up master switch type veth {peer}")

@@ -59,10 +59,10 @@ def _torrent(
             [peer], "connect", [other.address for other in hosts[1:] if other.link.dialable and other != host]
         )
     time.sleep(_MEETING_SECONDS)
-    sent, start = hosts[0].counters()[0], time.time()
+    sent, start = hosts[0].sent(), time.time()
     _ask(peers[1:], "connect", [hosts[0].address])
     seconds = _ask(peers[1 : 1 + counted], "finish") - start
-    return seconds, (hosts[0].counters()[0] - sent) / size
+    return seconds, (hosts[0].sent() - sent) / size
 
 
 def _ask(peers: Sequence[_Peer], *command: object) -> float:

@@ -33,19 +33,17 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
     nodes = trainer.followers(hosts[1:])
     counted, kind = nodes[: len(case.peers)], "synced" if case.real else "fetched"
     seconds, patches, uploads = [], [], []
-    before = [host.counters()[0] for host in hosts]
-    slow = -sum(
-        host.counters()[1] for host in hosts[1 + len(counted) :]
-    )  # what those peers took is not waste
+    before = [host.sent() for host in hosts]
+    slow = -sum(host.received() for host in hosts[1 + len(counted) :])  # what those took is not waste
     for _ in range(_VERSIONS):
-        sent, published = hosts[0].counters()[0], trainer.publish()
+        sent, published = hosts[0].sent(), trainer.publish()
         seconds.append(max(node.wait(kind, trainer.version)["time"] for node in counted) - published["time"])
-        uploads.append((hosts[0].counters()[0] - sent) / published["patch_bytes"])
+        uploads.append((hosts[0].sent() - sent) / published["patch_bytes"])
         patches.append(published["patch_bytes"])
         for node in counted:
             node.wait("synced", trainer.version)
-    sent_by = [host.counters()[0] - start for host, start in zip(hosts, before, strict=True)]
-    slow += sum(host.counters()[1] for host in hosts[1 + len(counted) :])
+    sent_by = [host.sent() - start for host, start in zip(hosts, before, strict=True)]
+    slow += sum(host.received() for host in hosts[1 + len(counted) :])
     carried = sum(
         node.wait("synced", trainer.version)["total_received"] - node.wait("synced")["total_received"]
         for node in counted
