@@ -39,6 +39,20 @@ def test_blocks_are_fetched_where_few_of_them_change_a_lot():
     assert peer.received - before < 3 * frozen["layers.0.weight"].nbytes
 
 
+def test_a_joiner_skips_the_chunks_of_blocks_that_it_has_not_asked_for():
+    run = Run(tensors=64, size=60_000, rate=1e-4)
+    swarm = started(run)
+    joiner = swarm.add("a", "trainer")
+    joiner.limit(down=1_000_000)
+    swarm.run(0.5)
+    manifest = swarm.publish(run.step())
+    swarm.run(2)
+    patch = joiner.core.library.patches[2]
+    assert joiner.core.planner.current == 2
+    assert 0 < patch.have.bit_count() < manifest.patch.count / 2
+    swarm.settle()
+
+
 def test_the_first_checkpoint_makes_a_join_a_shortcut(run):
     swarm, model = after(30, run, "a")
     joiner = swarm.add("b", "a", "trainer", start_from=swarm.published[1])

@@ -1,7 +1,7 @@
 """Invites, addresses, manifests and the other records: what is accepted, and what is refused."""
 
 import time
-from dataclasses import replace
+from dataclasses import astuple, replace
 from types import SimpleNamespace
 
 import msgpack
@@ -148,7 +148,8 @@ def test_a_compression_bomb_is_refused_unopened():
 
 
 def test_later_releases_may_add_fields_and_messages_but_a_new_format_is_refused():
-    assert messages.decode(wire.pack((0, (3, True, b"", "added")))) == messages.Status(3, True)
+    status = messages.Status(3, True)
+    assert messages.decode(wire.pack((0, (*astuple(status), "added")))) == status
     assert messages.decode(wire.pack((99, ()))) is None
     with pytest.raises(NewerFormat):
         Layout.from_blob(blobs.compress(wire.pack((2, "anything"))))

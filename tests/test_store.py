@@ -54,6 +54,17 @@ def test_versions_cost_their_patches_and_come_back_whole(tmp_path, run):
     assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.15 * author.last.layout.nbytes
 
 
+def test_chunks_keep_their_places_after_one_that_was_skipped(tmp_path):
+    run, (author, _) = Run(rate=1e-3), start(tmp_path)
+    write(author, run.weights)
+    written = author.write(author.capture(TensorSource(run.step())), None, None)
+    chunks = [written.chunks[0], None, *written.chunks[2:]]
+    assert len(chunks) > 2
+    archive = Archive(tmp_path, CREDENTIALS.swarm)
+    archive.save_records(written.info, chunks)
+    assert list(archive.versions())[-1][1] == chunks
+
+
 def test_the_snapshot_is_renewed_and_the_folder_does_not_grow(tmp_path):
     run, (author, _) = Run(rate=1e-3), start(tmp_path)
     for _ in range(30):

@@ -17,7 +17,7 @@ from pulse_p2p.weights.checkpoint import INDEX
 class Recorder:
     """Stands in for the publisher: reads each checkpoint's one value."""
 
-    dtype_code, has_files = None, True
+    dtype_code, has_files, is_due = None, True, True
 
     def __init__(self, folder, version=0):
         self.version, self.published, self.while_reading = version, [], lambda: None
@@ -73,6 +73,16 @@ def test_each_that_appears_or_is_rewritten_is_published_unless_a_newer_one_waits
     (tmp_path / "step_10" / "optimizer.pt").write_bytes(b"")
     save(tmp_path / "tmp-checkpoint-13", 5)
     assert recorder.news() == []
+
+
+def test_checkpoints_wait_on_disk_while_the_swarm_is_behind(tmp_path):
+    recorder = Recorder(tmp_path)
+    recorder.is_due = False
+    for step in (1, 2):
+        save(tmp_path / f"step_{step}", step)
+        assert recorder.news() == []
+    recorder.is_due = True
+    assert recorder.news() == [(2, 2)]
 
 
 def test_a_single_file_is_published_again_when_it_is_rewritten(tmp_path):
