@@ -15,7 +15,7 @@ import pulse_p2p
 from benchmark import rivals, table
 from benchmark.runs import Tensors, cast, last_step
 
-_ROUNDS = 15
+_ROUNDS = 41
 
 
 def measure(old: Tensors, new: Tensors, rounds: int, *, with_rivals: bool) -> dict[str, float]:
