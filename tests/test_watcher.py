@@ -35,9 +35,9 @@ class Recorder:
         done.set_result(len(self.published))
         return done
 
-    def news(self):
+    def news(self, polls=4):
         self.published = []
-        for _ in range(4):
+        for _ in range(polls):
             self._folder.poll(next(self._clock))
         return self.published
 
@@ -77,10 +77,11 @@ def test_each_that_appears_or_is_rewritten_is_published_unless_a_newer_one_waits
 
 def test_checkpoints_wait_on_disk_while_the_swarm_is_behind(tmp_path):
     recorder = Recorder(tmp_path)
+    save(tmp_path / "step_1", 1)
+    assert recorder.news(polls=1) == []
     recorder.is_due = False
-    for step in (1, 2):
-        save(tmp_path / f"step_{step}", step)
-        assert recorder.news() == []
+    save(tmp_path / "step_2", 2)
+    assert recorder.news() == []
     recorder.is_due = True
     assert recorder.news() == [(2, 2)]
 

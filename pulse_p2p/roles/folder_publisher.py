@@ -22,8 +22,9 @@ class FolderPublisher:
     def poll(self, now: float) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
         self._publisher.check()
-        # While the swarm is behind, checkpoints wait on disk, where a newer one may take their place.
-        for candidate in self._watcher.ready(now) if self._publisher.is_due else ():
+        # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
+        ready = self._watcher.ready(now)
+        for candidate in ready if self._publisher.is_due else ():
             try:
                 version = self._publish(candidate)
             except InputError as error:
