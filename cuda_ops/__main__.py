@@ -127,24 +127,25 @@ class Bench:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m cuda_ops", description=__doc__)
-    parser.add_argument("--parameters", type=float, default=7e9, help="needs 4 bytes of GPU memory for each")
-    parser.add_argument("--tensors", type=int, default=_TENSORS)
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    parameters, tensors = (1e5, 4) if interpreted else (7e9, _TENSORS)
+    parser.add_argument(
+        "--parameters", type=float, default=parameters, help="needs 4 bytes of GPU memory for each"
+    )
+    parser.add_argument("--tensors", type=int, default=tensors)
     parser.add_argument("--share", type=float, default=0.01, help="of the weights that change")
     parser.add_argument("--repeats", type=int, default=10)
     options = parser.parse_args()
     if not (options.parameters >= options.tensors >= 1 and options.repeats >= 1 and 0 <= options.share <= 1):
         parser.error("counts must be at least 1, with a parameter for each tensor, and the share from 0 to 1")
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if interpreted:
         device, where = torch.device("cpu"), "Triton's interpreter, whose times say nothing about a GPU"
     elif torch.cuda.is_available():
         device, where = torch.device("cuda"), torch.cuda.get_device_name()
         if 4.3 * options.parameters > (free := torch.cuda.mem_get_info()[0]):
             sys.exit(f"Error: {free / 1e9:.0f} GB of GPU memory is free. Try --parameters {free / 5:.1e}.")
     else:
-        sys.exit(
-            "Error: torch sees no GPU. To check the kernels without one,"
-            " set TRITON_INTERPRET=1 and add --parameters 1e5 --tensors 4."
-        )
+        sys.exit("Error: torch sees no GPU. To check the kernels without one, set TRITON_INTERPRET=1.")
     print(
         f"{options.parameters:.3g} bf16 weights, {options.share:.1%} changed,"
         f" torch {torch.__version__}, on {where}"

@@ -88,7 +88,11 @@ def rebuild(
                 elif (found := base_of(base, block)) is not None:
                     bits = found
                 else:
-                    raise WrongBase("it is absent, or has another shape or dtype")
+                    wanted, held = block.tensor, base.layout.specs.get(block.tensor.name)
+                    here = f"{held.dtype} {list(held.shape)}" if held else "absent"
+                    raise WrongBase(
+                        f"it is {here} here, and {wanted.dtype} {list(wanted.shape)} in the patch"
+                    )
                 segment.apply(bits, coded, block.tensor.dtype)
             except (WrongBase, Malformed) as error:
                 raise blame(block, error) from None

@@ -11,7 +11,12 @@ from benchmark.cases import CASES
 PARTS = ("sizes", "speed", "memory", "startup", "scale", "spread", "joining", "shortcut", "simulated")
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)
-parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default, all")
+parser.add_argument(
+    "parts",
+    nargs="*",
+    metavar="PART",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread` and `joining` need root",
+)
 parser.add_argument(
     "--work",
     type=Path,
