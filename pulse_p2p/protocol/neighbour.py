@@ -18,6 +18,7 @@ class Share:
     have: int = 0
     coming: int = 0  # chunks that it has asked someone for
     skipped: int = 0
+    has_offered: bool = False  # any chunk, to this node
     given: int = 0  # how many it has asked this node for
     declined: int = 0
     declined_until: float = 0.0

@@ -66,7 +66,7 @@ class Picker:
         for version in wants.patches:
             if (patch := self._library.patch(version)) and patch.wanted:
                 if version in self._unoffered:
-                    yield from self._ask_all(version, patch, neighbours, now)
+                    yield from self._ask_all(version, patch, neighbours, version in wants.overdue, now)
                 if not patch.wanted & ~self.coming.get(version, 0):
                     yield from self._ask_again(version, asked, neighbours, now)
         if wants.info and wants.blocks:
@@ -109,8 +109,8 @@ class Picker:
             version = offer.version
             patch = self._library.patch(version) if version in wants.patches else None
             if patch and neighbour.downloads.has_room(Kind.CHUNK):
-                offered = bitset.from_bytes(offer.chunks)
-                neighbour.share(version).have |= offered
+                offered, share = bitset.from_bytes(offer.chunks), neighbour.share(version)
+                share.have, share.has_offered = share.have | offered, True
                 if chunks := offered & self._askable(neighbour, version, patch, now):
                     self._unoffered.discard(version)
                     claims = (n.claimed(version) for n in neighbours if not n.is_trainer)
@@ -118,10 +118,16 @@ class Picker:
                         neighbour, version, bitset.rarest(chunks, claims, self._random), now
                     )
 
-    def _ask_all(self, version: int, patch: Patch, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
-        """Every neighbour that has the chunks or should have them."""
-        claims = [n.holds(version) for n in neighbours]
-        for neighbour in self._order(neighbours):
+    def _ask_all(
+        self, version: int, patch: Patch, neighbours: list[Neighbour], overdue: bool, now: float
+    ) -> Iterator[Send]:
+        """Every neighbour that has the chunks or should have them.
+
+        Once chunks move again, only those that make no offers. A node that went on asking the others would be
+        offered nothing, being ahead, and would crowd new chunks out of the trainer's uplink.
+        """
+        claims = [n.claimed(version) for n in neighbours]
+        for neighbour in self._order(n for n in neighbours if overdue or not n.share(version).has_offered):
             held = patch.wanted if neighbour.version >= version else neighbour.holds(version)
             while neighbour.downloads.count(Kind.CHUNK) < _UNOFFERED_DEPTH and (
                 chunks := held & self._askable(neighbour, version, patch, now)
