@@ -11,6 +11,7 @@ from pulse_p2p.errors import (
     BadInvite,
     BadPatch,
     Closed,
+    EngineError,
     HomeError,
     InputError,
     LayoutChanged,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from pulse_p2p.protocol.tuning import Tuning
     from pulse_p2p.roles.follower import Follower
     from pulse_p2p.roles.publisher import Publisher
+    from pulse_p2p.roles.rollouts import Rollout, VolunteerInfo
     from pulse_p2p.weights.inplace import apply, diff
 
 __version__ = "0.1.0"
@@ -33,6 +35,7 @@ __all__ = [
     "BadInvite",
     "BadPatch",
     "Closed",
+    "EngineError",
     "Follower",
     "HomeError",
     "InputError",
@@ -41,7 +44,9 @@ __all__ = [
     "NetworkError",
     "Publisher",
     "PulseError",
+    "Rollout",
     "Tuning",
+    "VolunteerInfo",
     "WaitTimeout",
     "WrongBase",
     "apply",
@@ -51,6 +56,8 @@ __all__ = [
 _MODULES = {
     "Follower": "roles.follower",
     "Publisher": "roles.publisher",
+    "Rollout": "roles.rollouts",
+    "VolunteerInfo": "roles.rollouts",
     "Tuning": "protocol.tuning",
     "apply": "weights.inplace",
     "diff": "weights.inplace",

@@ -70,7 +70,7 @@ class EngineError(MachineError):
 
 
 class WaitTimeout(PulseError, TimeoutError):
-    """A version did not arrive in time."""
+    """A version or a rollout did not arrive in time."""
 
 
 class Closed(PulseError):

@@ -51,8 +51,23 @@ MAX_DHT_PEER_BYTES = KIB + 256  # a name and 16 numeric addresses
 MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
-MAX_CHOICES = 128  # completions in one request; each has its own attention cache
-MAX_WAITING_GENERATIONS = 256  # they run one at a time, so more would only time out
+MAX_ROWS = 128  # rollouts in one batch or HTTP request; each has its own attention cache
+MAX_WAITING_GENERATIONS = 256  # on a volunteer they run one at a time, so more would only time out
+MAX_WAITING_REQUESTS = (
+    4096  # on the trainer's API: enough to fill the batches of 32 volunteers with single rows
+)
+MAX_STOPS, MAX_STOP_CHARS, MAX_END_TOKENS, MAX_TOP_LOGPROBS = 16, 256, 64, 20  # OpenAI allows 4 stops and 20
+
+MAX_VOLUNTEERS = 500  # lines that a node answers or passes on; the daemon trims its connections from 512
+MAX_RELAYED_FOR_ONE = 4  # a volunteer needs one, and another while the last is found to be dead
+MAX_LINE_RECORD_BYTES = 32 * KIB  # crosses the slowest allowed link in 3 s, so a long message is not silence
+MAX_TASK_TOKENS = 1 << 20  # of the distinct prompts in one batch
+MAX_TASK_BYTES = 8 * MIB  # those tokens, and each row's stop strings
+MAX_OPEN_TASKS = 4  # on a volunteer; the trainer sends one ahead of the one that runs
+MAX_RESULT_TOKENS = 4096  # a volunteer sends what it has at this many
+MAX_RESULT_BYTES = MIB  # those, each with 20 alternatives
+MAX_REASON = 400
+AUDITED_VERSIONS = 8  # before the newest; rollouts that are staler are not audited
 
 
 def block_bytes_coming(model_bytes: int) -> int:

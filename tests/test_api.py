@@ -1,4 +1,4 @@
-"""A volunteer's OpenAI-compatible API, through the stock client."""
+"""The OpenAI-compatible API of a volunteer and of the trainer, through the stock client."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,43 +10,39 @@ import torch
 import transformers
 
 import cuda_ops
-from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.openai_api import make_app
-from pulse_p2p.engines.sampling import Transcript
-from pulse_p2p.net.http import HttpServer
-from pulse_p2p.records.address import Endpoint
-from pulse_p2p.roles.volunteer import Volunteer
-from tests.support.models import cold_load, tiny_model, tiny_tokenizer, train
+from pulse_p2p.engines.transcript import Transcript
+from pulse_p2p.roles.gateway import Front
+from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
 
 PROMPT = [40, 41, 42, 43]
 CHAT = [{"role": "user", "content": "Hello"}]
 
 
-def serving(nodes, version_timeout=LONG):
+def serving(nodes, version_timeout=LONG, through_swarm=False):
     publisher = nodes.publisher(dtype=torch.bfloat16, files=tiny_tokenizer())
-    follower, events = nodes.follower(publisher.invite, "a"), []
-    engine = TransformersEngine(torch.device("cpu"))
-    server = nodes.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
-    volunteer = nodes.enter_context(Volunteer(follower, engine, events.append, version_timeout))
-    server.serve(make_app(volunteer, "key"))
-    http = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=server.url + "/v1", api_key="key", max_retries=0, http_client=http)
+    own = nodes.volunteer(publisher.invite, "a", version_timeout=version_timeout)
+    client = nodes.client(
+        Front(publisher.sender.gateway, version_timeout, None) if through_swarm else own.volunteer
+    )
 
     def complete(prompt=PROMPT, extra=None, **options):
         extra = {"return_token_ids": True, "min_version": publisher.version} | (extra or {})
         return client.completions.create(model="any", prompt=prompt, extra_body=extra, **options)
 
     def reference():
-        return cold_load(nodes.export(follower))
+        return cold_load(nodes.export(own.follower))
 
-    return SimpleNamespace(**locals())
+    return SimpleNamespace(**locals(), **vars(own))
 
 
-@pytest.fixture(scope="module")
-def node(tmp_path_factory):
+@pytest.fixture(scope="module", params=["serve", "publish"])
+def node(request, tmp_path_factory):
     with ExitStack() as stack:
-        node = serving(stack.enter_context(Nodes(tmp_path_factory.mktemp("api"))))
+        node = serving(
+            stack.enter_context(Nodes(tmp_path_factory.mktemp("api"))),
+            through_swarm=request.param == "publish",
+        )
         model = tiny_model()
         model.generation_config = transformers.GenerationConfig(do_sample=True, top_k=1, eos_token_id=256)
         node.publisher.publish(model).result(LONG)
@@ -107,6 +103,18 @@ def test_several_prompts_and_stop_strings(node):
     assert (stopped.text, stopped.finish_reason) == (text[: text.index(stop)], "stop")
 
 
+def test_prompts_of_different_lengths_share_a_batch_without_mixing(node):
+    prompts = [PROMPT, [7], list(range(60, 90))]
+    together = node.complete(
+        prompts, max_tokens=6, logprobs=0, seed=2, extra={"stop_token_ids": list(range(40))}
+    )
+    assert len({len(choice.token_ids) for choice in together.choices}) > 1  # so rows left the batch
+    model = node.reference().float()
+    for prompt, choice in zip(prompts, together.choices, strict=True):
+        expected = logprobs_of(model, prompt, choice.token_ids)
+        assert choice.logprobs.token_logprobs == pytest.approx(expected, abs=0.3)
+
+
 def test_a_streamed_chat_adds_up_to_the_whole_one(node):
     options = {"model": "any", "messages": CHAT, "max_tokens": 30, "seed": 5, "logprobs": True}
     whole = node.client.chat.completions.create(**options)
@@ -126,6 +134,13 @@ def test_text_is_held_back_while_a_character_or_a_stop_string_is_unfinished():
     released = [transcript.add(token, last=False) for token in tokenizer("éENxEND").input_ids]
     assert released == ["", "é", "", "", "ENx", "", "", ""]
     assert transcript.stopped
+
+
+def test_a_long_text_is_whole_although_its_start_is_forgotten():
+    tokenizer, text = tiny_tokenizer(), "añb 日本語 " * 40
+    transcript = Transcript(tokenizer.decode, [], ("END",))
+    assert "".join(transcript.add(token, last=False) for token in tokenizer(text + "END").input_ids) == text
+    assert len(transcript._tokens) < 40
 
 
 @pytest.mark.parametrize(
@@ -167,9 +182,12 @@ def test_a_request_waits_for_its_version_and_every_version_equals_a_cold_load(no
     assert_matches_a_cold_load(node)
 
 
-def test_a_version_that_never_comes_is_a_503(nodes):
-    with pytest.raises(openai.InternalServerError, match=r"503.*needs version 9"):
-        serving(nodes, version_timeout=0.1).complete(extra={"min_version": 9})
+@pytest.mark.parametrize(
+    ("through_swarm", "words"), [(False, "needs version 9"), (True, "has not been published")]
+)
+def test_a_version_that_never_comes_is_a_503(nodes, through_swarm, words):
+    with pytest.raises(openai.InternalServerError, match=f"503.*{words}"):
+        serving(nodes, 0.1, through_swarm).complete(extra={"min_version": 9})
 
 
 def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch, caplog):
@@ -191,7 +209,7 @@ def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch
 def test_a_model_whose_tensors_the_loader_renames_is_reloaded_for_each_version(nodes, tmp_path):
     node, trainer = serving(nodes), tiny_model()
     trainer.config.save_pretrained(tmp_path / "config")
-    node.publisher._given_files["config.json"] = (tmp_path / "config" / "config.json").read_bytes()
+    node.publisher.sender.given_files["config.json"] = (tmp_path / "config" / "config.json").read_bytes()
     for seed in range(2):
         train(trainer, seed, 1e-3)
         node.publisher.publish(trainer.model.state_dict()).result(LONG)  # without the "model." prefix

@@ -165,6 +165,7 @@ def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes):
     assert not alive(seen)
     spreads = [event for event in demo.events if event["event"] == "spread"]
     assert [spread["matching"] for spread in spreads] == [3, 3, 2, 2, 4]
+    assert [sum(spread["rollouts"].values()) for spread in spreads] == [0, 8, 8, 8, 8]
     assert all(0 < spread["patch_bytes"] < spread["full_bytes"] / 100 for spread in spreads[1:])
     assert {event["name"]: event["via"] for event in demo.events if "via" in event} == {
         "C": "patch",

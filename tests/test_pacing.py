@@ -29,7 +29,12 @@ def stuck_swarm(nodes, run, **options):
     nodes.callback(going.set)
     follower.wait(publisher.publish(run.weights).result(LONG), LONG)
     eventually(
-        lambda: publisher._node.call(lambda: [n.settled for n in publisher._core.neighbours.values()]) == [1]
+        lambda: (
+            publisher.sender._node.call(
+                lambda: [n.settled for n in publisher.sender._core.neighbours.values()]
+            )
+            == [1]
+        )
     )
     work = follower.keeper.run
     follower.keeper.run = lambda job: going.wait() and work(job)

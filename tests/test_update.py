@@ -174,7 +174,7 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
         pytest.raises(OSError),
     ):  # the copy has moved on, and the replica not
         patched.setattr(
-            publisher._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
+            publisher.sender._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
         )
         step(pair, trainer)
     assert [reads_in_a_step() > 0 for _ in range(2)] == [False, False]

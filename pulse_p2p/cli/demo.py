@@ -10,10 +10,10 @@ from pulse_p2p.text import plain, size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_ROW = "{:>3} {:>6} {:>7} {:>8} {:>7} {:>8} {:>8} {:>8}  {}"
+_ROW = "{:>3} {:>6} {:>7} {:>8} {:>7} {:>8} {:>8} {:>8}  {:7}  {}"
 _HEADINGS = (
-    ("", "", "", "", "of full", "to reach", "from", "from", ""),
-    ("ver", "reward", "changed", "update", "size", "everyone", "trainer", "peers", "digests"),
+    ("", "", "", "", "of full", "to reach", "from", "from", "", "rollouts"),
+    ("ver", "reward", "changed", "update", "size", "everyone", "trainer", "peers", "digests", "by"),
 )
 
 
@@ -64,4 +64,5 @@ def _row(spread: Event) -> str:
         size(spread["bytes_from_trainer"]),
         size(spread["bytes_from_peers"]),
         f"{spread['matching']} match",
+        " ".join(f"{name}{count}" for name, count in spread["rollouts"].items()) or "-",
     )

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import pulse_p2p
-from pulse_p2p.cli import demo, looking, nodes, patches
+from pulse_p2p.cli import demo, looking, nodes, patches, publish
 from pulse_p2p.errors import PulseError
 from pulse_p2p.text import plain
 
@@ -17,7 +17,7 @@ app = typer.Typer(
 
 for command in (
     demo.demo,
-    nodes.publish,
+    publish.publish,
     nodes.join,
     nodes.serve,
     nodes.seed,

@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from pulse_p2p.cli.config import load_config
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.address import Endpoint
 
 
 def option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
@@ -39,3 +41,14 @@ MaxUpload = Annotated[
 ]
 MaxDownload = Annotated[str | None, option("--max-download", "RATE", "Likewise.")]
 Threads = Annotated[int | None, option("--threads", "N", "By default, one for each core, up to 8.", min=1)]
+Api = Annotated[
+    str | None, option("--api", "HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")
+]
+ApiKey = Annotated[str | None, option("--api-key", "KEY", "Demand this key. Required off loopback.")]
+
+
+def api_endpoint(api: str | None, key: str | None) -> Endpoint | None:
+    endpoint = None if api is None else Endpoint.parse(api, default_host="127.0.0.1")
+    if endpoint and not endpoint.is_loopback and not key:
+        raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
+    return endpoint

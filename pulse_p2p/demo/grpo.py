@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from random import Random
 from typing import Any
 
@@ -14,6 +15,9 @@ from pulse_p2p.text import plain
 from pulse_p2p.weights.checkpoint import locate
 
 _ANSWER_TOKENS = 6
+_PADDING = -100  # what cross_entropy ignores
+
+Generate = Callable[[list[int], int, int], list[list[int]]]  # from a prompt, how many and how long
 
 
 class Grpo:
@@ -39,18 +43,21 @@ class Grpo:
         self._prompts, self._group = prompts, group
         self._random, self._generator = Random(seed), torch.Generator().manual_seed(seed)
 
-    def step(self) -> float:
-        """Takes one optimizer step, and returns the mean reward of its samples."""
+    def step(self, generate: Generate | None = None) -> float:
+        """Takes one optimizer step, and returns the mean reward. Without `generate`, it samples by itself."""
         mean = 0.0
         for _ in range(self._prompts):
             left, right = self._random.randrange(10, 60), self._random.randrange(10, 60)
             prompt = self.tokenizer(f"The sum of {left} and {right} is")["input_ids"]
-            answers = self._sample(prompt)
+            drawn = (
+                generate(prompt, self._group, _ANSWER_TOKENS) if generate else self._sample(prompt).tolist()
+            )
+            answers = torch.tensor([ids + [_PADDING] * (_ANSWER_TOKENS - len(ids)) for ids in drawn])
             rewards = torch.tensor(
-                [_reward(text, left + right) for text in self.tokenizer.batch_decode(answers)]
+                [_reward(text, left + right) for text in self.tokenizer.batch_decode(drawn)]
             )
             advantages = (rewards - rewards.mean()) / rewards.std().clamp(min=1e-4)
-            rows = torch.cat([torch.tensor([prompt] * self._group), answers[:, :-1]], dim=1)
+            rows = torch.cat([torch.tensor([prompt] * self._group), answers[:, :-1].clamp(min=0)], dim=1)
             logits = self.model(input_ids=rows, logits_to_keep=_ANSWER_TOKENS, use_cache=False).logits
             surprise = torch.nn.functional.cross_entropy(logits.transpose(1, 2), answers, reduction="none")
             (advantages @ surprise.mean(dim=1) / (self._group * self._prompts)).backward()

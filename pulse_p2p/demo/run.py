@@ -1,9 +1,8 @@
-"""The demo's script: train, publish, kill a volunteer, add another, and ask one a question."""
+"""The demo's script: train on volunteers' rollouts, kill one, add another, and ask a question."""
 
-import json
 import tempfile
 import time
-import urllib.request
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.errors import InputError, PulseError
 from pulse_p2p.roles.events import Event, event
 from pulse_p2p.roles.publisher import Publisher
+from pulse_p2p.roles.rollouts import Rollout
 
 LEARNING_RATE = 3e-6
 QUESTION = "What is the capital of France?"
@@ -51,9 +51,14 @@ def run(model: str, steps: int, report: Callable[[Event], None]) -> None:
             if step == steps // 2 + 2:
                 report(event("note", text="Restarting C from its home folder, and adding volunteer D."))
                 swarm.catch_up("C", "D")
-            swarm.publish(trainer, step, trainer.step())
-        swarm.ask("D")
+            swarm.publish(trainer, step, trainer.step(swarm.generate))
+        swarm.ask()
     report(event("note", text=f"Done in {time.monotonic() - started:.0f} s. Every digest matched."))
+
+
+def _threads() -> int:
+    """For each volunteer. Threads that outnumber the cores wait for each other."""
+    return max(torch.get_num_threads() // 4, 1)
 
 
 class _Swarm(ExitStack):
@@ -62,6 +67,7 @@ class _Swarm(ExitStack):
         self.volunteers: dict[str, NodeProcess] = {}
         self._folder, self._report = folder, report
         self._published: list[Event] = []
+        self._rollouts: list[Rollout] = []  # of the last step
         self._publisher = self.enter_context(
             Publisher(
                 folder / "trainer", _LOOPBACK, torch.bfloat16, name="demo", on_event=self._published.append
@@ -73,8 +79,8 @@ class _Swarm(ExitStack):
         for name in names:
             arguments = ["serve", "--home", str(self._folder / name), "--listen", _LOOPBACK, "--name", name]
             # With --verify, the digest that a volunteer reports is hashed from its own memory.
-            arguments += ["--api", "0", "--verify"]
-            environment = {"PULSE_INVITE": self._publisher.invite}
+            arguments += ["--verify"]
+            environment = {"PULSE_INVITE": self._publisher.invite, "OMP_NUM_THREADS": str(_threads())}
             self.volunteers[name] = NodeProcess(f"Volunteer {name}", arguments, environment)
         for name in names:
             self.volunteers[name].wait("ready")
@@ -91,6 +97,7 @@ class _Swarm(ExitStack):
                     for key in ("version", "step", "digest", "changed", "patch_bytes", "full_bytes")
                 },
                 reward=reward,
+                rollouts=dict(sorted(Counter(self._names(self._rollouts)).items())),
                 seconds=max(each["time"] for each in synced) - published["time"],
                 bytes_from_trainer=sum(each["bytes_from_trainer"] for each in synced),
                 bytes_from_peers=sum(each["bytes_from_peers"] for each in synced),
@@ -113,21 +120,21 @@ class _Swarm(ExitStack):
                 event("caught_up", name=name, version=last["version"], via=last["via"], bytes=fetched)
             )
 
-    def ask(self, name: str) -> None:
-        body = {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0, "max_tokens": 16}
-        request = urllib.request.Request(
-            self.volunteers[name].wait("ready")["api"] + "/v1/chat/completions",
-            json.dumps(body | {"min_version": self._publisher.version}).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-            request, timeout=300
-        ) as response:
-            reply = json.load(response)
-        answer = reply["choices"][0]["message"]["content"]
+    def generate(self, prompt: list[int], count: int, length: int) -> list[list[int]]:
+        self._rollouts = self._publisher.generate(prompt, n=count, max_tokens=length)
+        return [rollout.token_ids for rollout in self._rollouts]
+
+    def ask(self) -> None:
+        chat = [{"role": "user", "content": QUESTION}]
+        (reply,) = self._publisher.generate(chat, temperature=0, max_tokens=16)
+        (name,) = self._names([reply])
         self._report(
-            event("answered", name=name, version=reply["policy_version"], question=QUESTION, answer=answer)
+            event("answered", name=name, version=reply.version, question=QUESTION, answer=reply.text)
         )
+
+    def _names(self, rollouts: list[Rollout]) -> list[str]:
+        names = {volunteer.id: volunteer.name for volunteer in self._publisher.volunteers}
+        return [names[rollout.volunteer] for rollout in rollouts]
 
     def _synced(self, name: str, version: int) -> Event:
         synced = self.volunteers[name].wait("synced", version)

@@ -1,59 +1,15 @@
-"""What an engine is asked, what it answers, and where it gets its weights."""
+"""What an engine is asked, what it answers, and where it gets its weights. It deals in token ids alone."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import Part, Row
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, str]]
-
-
-Prompt = str | list[int] | Chat
-
-
-@dataclass(frozen=True)
-class Request:
-    """Sampling follows these fields alone, never the checkpoint's defaults."""
-
-    prompts: list[Prompt]
-    max_tokens: int | None  # None for as many as the context has room for
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int | None = None
-    stop: tuple[str, ...] = ()
-    top_logprobs: int = 0
-    scale_logprobs: bool = False  # divide the logits by the temperature before the log-softmax
-    min_version: int = 0
-
-
-@dataclass(frozen=True)
-class Started:
-    """The first answer to a request. All of its tokens come from this version."""
-
-    version: int
-    prompt_ids: list[list[int]]
-
-
-@dataclass(frozen=True)
-class Token:
-    choice: int  # n for each prompt, in order
-    id: int
-    piece: str
-    logprob: float
-    alternatives: list[tuple[str, float]]
-    text: str  # what the choice's text grows by; it lags while a stop string or a character is unfinished
-    finish_reason: str | None
 
 
 class Supply(Protocol):
@@ -74,9 +30,11 @@ class Engine(Protocol):
     """Only one thread calls it, so a generation never meets an update."""
 
     version: int  # 0 while it holds no whole version
+    batch_size: int  # rows that it would like at once
+    built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
 
     def sync(self, supply: Supply) -> None:
         """Takes on the newest whole version. After an error, `version` is 0 unless nothing was written."""
 
-    def generate(self, request: Request) -> Iterator[Started | Token]:
-        """Raises `InputError`, before anything is yielded, for a request that it cannot answer."""
+    def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
+        """Yields tokens as they are drawn, until each row has ended or is in `dropped`."""

@@ -1,50 +1,51 @@
 """The transformers engine."""
 
 import logging
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
+from functools import partial
+from random import Random
 
-import jinja2
 import torch
 
-from pulse_p2p.engines import hf_loading
-from pulse_p2p.engines.base import Chat, Prompt, Request, Started, Supply, Token
+from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.hf_decoder import Decoder
-from pulse_p2p.engines.sampling import Transcript, sample
-from pulse_p2p.errors import EngineError, InputError, LayoutChanged, WaitTimeout
+from pulse_p2p.engines.hf_loading import Loaded, load, recipe
+from pulse_p2p.engines.sampling import log_probabilities, sample
+from pulse_p2p.errors import EngineError, LayoutChanged, WaitTimeout
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import Part, Row, Sampling
 from pulse_p2p.text import plain
+from pulse_p2p.weights.feed import replica_tensor
 
 log = logging.getLogger(__name__)
 
-_CONTEXT_TOKENS = 4
-_DEFAULT_CONTEXT = 2048  # for a config that states none
+_BATCH_SIZE = 32  # on a CPU, larger batches gain little
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: str | None, flag: str = "--device") -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = plain(str(error).partition("\n")[0], 160)
-        raise EngineError(
-            f"The device '{plain(name)}' cannot be used ({reason}). Try --device cpu."
-        ) from None
+        raise EngineError(f"The device '{plain(name)}' cannot be used ({reason}). Try {flag} cpu.") from None
     return device
 
 
 class TransformersEngine:
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
+        self.device, self.batch_size = device, batch_size or _BATCH_SIZE
         self.version = 0
-        self.loaded: hf_loading.Loaded | None = None
-        self._built_from: object = None
+        self.loaded: Loaded | None = None
+        self.built_from: VersionInfo | None = None
 
     def sync(self, supply: Supply) -> None:
         if self._scatter(supply):
             return
         with supply.frozen() as (info, replica):
             self.version, self.loaded = 0, None  # frees the device for the new model
-            self.loaded, self._built_from = hf_loading.load(info, replica, self.device), _recipe(info)
+            self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
             if self.loaded.sparse:
                 supply.update(self.loaded.model)  # from here on, the follower keeps its changes
             else:
@@ -52,9 +53,8 @@ class TransformersEngine:
             self.version = info.version
 
     def _scatter(self, supply: Supply) -> bool:
-        if (
-            not (self.version and self.loaded and self.loaded.sparse)
-            or _recipe(supply.newest) != self._built_from
+        if not (self.version and self.loaded and self.loaded.sparse) or recipe(supply.newest) != recipe(
+            self.built_from
         ):
             return False
         try:
@@ -68,95 +68,47 @@ class TransformersEngine:
             log.warning("An update failed halfway (%s); loading the model again.", plain(error))
             version = 0
         # A version with another config may have arrived since the check above.
-        self.version = version if _recipe(supply.newest) == self._built_from else 0
+        self.version = version if recipe(supply.newest) == recipe(self.built_from) else 0
         return self.version > 0
 
-    def generate(self, request: Request) -> Iterator[Started | Token]:
+    @torch.inference_mode()
+    def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         if self.loaded is None or not self.version:
             raise EngineError("The engine holds no whole version.")
-        prompts = [_encode(self.loaded, prompt) for prompt in request.prompts]
-        budgets = [_budget(self.loaded, ids, request.max_tokens) for ids in prompts]
-        yield Started(self.version, prompts)
-        generator = torch.Generator(self.device)
-        if request.seed is None:
-            generator.seed()
-        else:
-            generator.manual_seed(request.seed % (1 << 64))
-        for place, (ids, budget) in enumerate(zip(prompts, budgets, strict=True)):
-            yield from _complete(self.loaded, request, place, ids, budget, generator)
-
-
-def _recipe(info: VersionInfo | None) -> object:
-    """When this changes, so may the module."""
-    return info and (info.manifest.layout, info.manifest.files)
-
-
-def _encode(loaded: hf_loading.Loaded, prompt: Prompt) -> list[int]:
-    tokenizer = loaded.tokenizer
-    if isinstance(prompt, list):
-        ids = prompt
-    elif tokenizer is None:
-        raise InputError("This swarm has no tokenizer. Send the prompt as token ids.")
-    elif not isinstance(prompt, Chat):
-        ids = tokenizer(prompt)["input_ids"]
-    elif not tokenizer.chat_template:
-        raise InputError("This model has no chat template. Use /v1/completions.")
-    else:
-        try:
-            ids = tokenizer.apply_chat_template(
-                prompt.messages, add_generation_prompt=True, return_dict=False
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(f"The model's chat template refuses these messages: {plain(error)}") from None
-    vocabulary = loaded.model.get_input_embeddings().num_embeddings
-    if not ids or not all(0 <= token < vocabulary for token in ids):
-        raise InputError(f"A prompt needs at least one token, and each token id must be below {vocabulary}.")
-    return list(ids)
-
-
-def _budget(loaded: hf_loading.Loaded, ids: list[int], max_tokens: int | None) -> int:
-    context = getattr(loaded.model.config, "max_position_embeddings", None) or _DEFAULT_CONTEXT
-    if len(ids) + (max_tokens or 1) > context:
-        raise InputError(
-            f"{len(ids)} prompt tokens and {max_tokens or 1} more exceed the model's context of {context}."
-        )
-    return max_tokens or context - len(ids)
-
-
-@torch.inference_mode()
-def _complete(
-    loaded: hf_loading.Loaded,
-    request: Request,
-    place: int,
-    ids: list[int],
-    budget: int,
-    generator: torch.Generator,
-) -> Iterator[Token]:
-    def decode(tokens: list[int], special: bool = False) -> str:
-        if loaded.tokenizer is None:
-            return ""
-        return loaded.tokenizer.decode(
-            tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
-        )
-
-    context = [] if isinstance(request.prompts[place], Chat) else ids[-_CONTEXT_TOKENS:]
-    live = {row: Transcript(decode, context, request.stop) for row in range(request.n)}
-    inputs = torch.tensor([ids] * request.n, device=generator.device)
-    decoder = Decoder(loaded.model)
-    for step in range(1, budget + 1):
-        tokens, logprobs = sample(decoder.next_logits(inputs), request, generator)
-        top = logprobs.topk(min(request.top_logprobs, logprobs.shape[-1]))
-        for row, transcript in list(live.items()):
-            token = int(tokens[row])
-            ended = token in loaded.end_tokens
-            text = transcript.add(None if ended else token, last=ended or step == budget)
-            reason = "stop" if ended or transcript.stopped else "length" if step == budget else None
-            pieces = [decode([other], special=True) for other in top.indices[row].tolist()]
-            alternatives = list(zip(pieces, top.values[row].tolist(), strict=True))
-            choice, logprob = place * request.n + row, float(logprobs[row, token])
-            yield Token(choice, token, decode([token], special=True), logprob, alternatives, text, reason)
-            if reason:
-                del live[row]
+        live = [number for number in range(len(rows)) if number not in dropped]
         if not live:
             return
-        inputs = tokens[:, None]
+        decoder, dice = Decoder(self.loaded.model), [Random(row.seed) for row in rows]
+        logits, step = decoder.start([rows[number].prompt for number in live]), 1
+        while True:
+            parts = _draw(logits, [(number, rows[number].sampling, dice[number]) for number in live], step)
+            going = [(place, part.row, part.tokens[0]) for place, part in enumerate(parts) if not part.last]
+            yield parts
+            if not (going := [entry for entry in going if entry[1] not in dropped]):
+                return
+            places, numbers, tokens = map(list, zip(*going, strict=True))
+            if numbers != live:
+                decoder.keep(places)
+            live, step = numbers, step + 1
+            logits = decoder.next_logits(torch.tensor(tokens, device=self.device)[:, None])
+
+
+def _draw(logits: torch.Tensor, rows: list[tuple[int, Sampling, Random]], step: int) -> list[Part]:
+    """A token for each row. Rows that sample alike are done together."""
+    groups: dict[Sampling, list[int]] = defaultdict(list)
+    for place, (_, sampling, _) in enumerate(rows):
+        groups[sampling].append(place)
+    parts = [Part(number) for number, _, _ in rows]
+    for sampling, places in groups.items():
+        own = logits if len(groups) == 1 else logits[places]
+        tokens = sample(own, sampling, [rows[place][2].random() for place in places])
+        logprobs = log_probabilities(own, sampling)
+        drawn = zip(places, tokens.tolist(), logprobs.gather(1, tokens[:, None]).tolist(), strict=True)
+        for place, token, logprob in drawn:
+            parts[place].tokens, parts[place].logprobs = [token], logprob
+            parts[place].last = token in sampling.end_tokens or step == sampling.max_tokens
+        if sampling.top_logprobs:
+            top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[-1]))
+            for place, others, values in zip(places, top.indices.tolist(), top.values.tolist(), strict=True):
+                parts[place].alternatives = [list(zip(others, values, strict=True))]
+    return parts

@@ -1,10 +1,11 @@
 """The OpenAI-compatible HTTP API, in front of anything that generates."""
 
+import asyncio
 import hmac
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import fastapi
 from fastapi.responses import JSONResponse, Response, StreamingResponse
@@ -12,11 +13,13 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from pulse_p2p.engines import openai_replies
-from pulse_p2p.engines.base import Request, Started, Token
 from pulse_p2p.engines.openai_replies import Reply
-from pulse_p2p.engines.openai_requests import ChatBody, CompletionBody
+from pulse_p2p.engines.openai_requests import ChatBody, CompletionBody, refusal
+from pulse_p2p.engines.requests import Request, Started, Token
 from pulse_p2p.errors import Closed, InputError, PulseError, WaitTimeout
 from pulse_p2p.limits import MAX_HTTP_BODY_BYTES
+
+T = TypeVar("T")
 
 Answers = AsyncGenerator[Started | Token, None]
 
@@ -28,7 +31,7 @@ class Backend(Protocol):
     @property
     def version(self) -> int: ...
 
-    def generate(self, request: Request) -> Answers:
+    def answer(self, request: Request) -> Answers:
         """Closing the generator abandons the request."""
 
 
@@ -78,32 +81,41 @@ async def _read(http: fastapi.Request, kind: type[CompletionBody | ChatBody]) ->
     try:
         return kind.model_validate_json(raw)
     except ValidationError as error:
-        first = error.errors()[0]
-        problem = (
-            "This field is not supported"
-            if first["type"] == "extra_forbidden"
-            else first["msg"].removeprefix("Value error, ")
-        )
-        raise InputError(f"{first['loc'][0] if first['loc'] else 'The request'}: {problem}.") from None
+        raise refusal(error) from None
 
 
 async def _answer(backend: Backend, http: fastapi.Request, kind: type[CompletionBody | ChatBody]) -> Response:
     body = await _read(http, kind)
-    answers = backend.generate(body.request())
-    started = await anext(answers)
+    answers = backend.answer(body.request())
+    started = await _unless_gone(http, anext(answers))
     assert isinstance(started, Started)
     reply = Reply(body, started, backend.model_name)
     if body.stream:
         return StreamingResponse(
             _events(answers, reply, body.stream_options.include_usage), media_type="text/event-stream"
         )
-    async with aclosing(answers):
-        async for token in answers:
-            assert isinstance(token, Token)
-            reply.add(token)
-            if await http.is_disconnected():
-                break
+
+    async def collect() -> None:
+        async with aclosing(answers):
+            async for token in answers:
+                assert isinstance(token, Token)
+                reply.add(token)
+
+    await _unless_gone(http, collect())
     return JSONResponse(reply.whole())
+
+
+async def _unless_gone(http: fastapi.Request, work: Awaitable[T]) -> T:
+    """A client that hangs up takes its request with it. Its body has been read, so nothing else can come."""
+    task, gone = asyncio.ensure_future(work), asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise Closed("The client has gone.")
+        return task.result()
+    finally:
+        task.cancel()
+        gone.cancel()
 
 
 async def _events(answers: Answers, reply: Reply, with_usage: bool) -> AsyncIterator[str]:

@@ -7,8 +7,8 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import Any
 
-from pulse_p2p.engines.base import Started, Token
 from pulse_p2p.engines.openai_requests import ChatBody, CompletionBody
+from pulse_p2p.engines.requests import Started, Token
 
 Json = dict[str, Any]
 
@@ -24,6 +24,7 @@ class Reply:
             "created": int(time.time()),
             "model": model,
             "policy_version": started.version,
+            **started.more,
         }
 
     def add(self, token: Token) -> None:
@@ -60,11 +61,12 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
             if not first:
-                choice["prompt_token_ids"] = self._started.prompt_ids[index // self._body.n]
+                choice["prompt_token_ids"] = self._started.prompt_ids[index]
         return choice
 
     def _usage(self) -> Json:
-        prompt, completion = sum(map(len, self._started.prompt_ids)), sum(map(len, self._tokens.values()))
+        prompt = sum(map(len, self._started.prompt_ids[:: self._body.n]))
+        completion = sum(map(len, self._tokens.values()))
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 

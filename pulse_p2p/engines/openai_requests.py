@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
 
-from pulse_p2p.engines.base import Chat, Prompt, Request
+from pulse_p2p.engines.requests import Chat, Prompt, Request
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_CHOICES
+from pulse_p2p.limits import MAX_END_TOKENS, MAX_ROWS, MAX_STOP_CHARS, MAX_STOPS, MAX_TOP_LOGPROBS
+from pulse_p2p.text import plain
 
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 # Accepted only with the value that switches them off, which clients often send.
@@ -21,9 +22,17 @@ _UNSUPPORTED: dict[str, object] = {
     "tools": [],
 }
 
-_Stop = Annotated[str, Field(min_length=1, max_length=256)]
-_Top = Annotated[int, Field(ge=0, le=20)]
-_Count = Annotated[int, Field(ge=1)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
+_Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Count = Annotated[int, Field(ge=1, lt=1 << 31)]
+_Natural = Annotated[int, Field(ge=0, lt=1 << 62)]
+
+
+def refusal(error: ValidationError) -> InputError:
+    first = error.errors()[0]
+    is_unknown = first["type"] == "extra_forbidden"
+    problem = "This field is not supported" if is_unknown else first["msg"].removeprefix("Value error, ")
+    return InputError(f"{plain(first['loc'][0], 80) if first['loc'] else 'The request'}: {problem}.")
 
 
 class StreamOptions(BaseModel):
@@ -40,10 +49,12 @@ class Body(BaseModel):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] = []
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    min_version: Annotated[int, Field(ge=0)] = 0
+    stop_token_ids: Annotated[list[_Natural], Field(max_length=MAX_END_TOKENS)] = []
+    min_version: _Natural | None = None
+    max_staleness: _Natural | None = None
     return_token_ids: bool = False
     scale_logprobs: bool = False
 
@@ -59,8 +70,11 @@ class Body(BaseModel):
         return fields
 
     def _request(self, prompts: list[Prompt], max_tokens: int | None, top_logprobs: int) -> Request:
-        if len(prompts) * self.n > MAX_CHOICES:
-            raise InputError(f"A request may have {MAX_CHOICES} choices at most, over all its prompts.")
+        if len(prompts) * self.n > MAX_ROWS:
+            raise InputError(f"A request may have {MAX_ROWS} choices at most, over all its prompts.")
+        return self.about(prompts, max_tokens, top_logprobs)
+
+    def about(self, prompts: list[Prompt], max_tokens: int | None, top_logprobs: int) -> Request:
         return Request(
             prompts,
             max_tokens,
@@ -72,7 +86,10 @@ class Body(BaseModel):
             stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
             top_logprobs=top_logprobs,
             scale_logprobs=self.scale_logprobs,
+            stop_token_ids=tuple(self.stop_token_ids),
             min_version=self.min_version,
+            max_staleness=self.max_staleness,
+            stream=self.stream,
         )
 
 

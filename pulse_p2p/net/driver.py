@@ -13,6 +13,7 @@ from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
 from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence
+from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.protocol.book import AddressBook
 from pulse_p2p.protocol.commands import Command, Drop, Fetched, Job, Note, ReadBlock, Result, Send, Warn
@@ -52,7 +53,7 @@ class Driver:
         on_fetched: Callable[[int], None],
     ) -> None:
         self.core = core
-        self.book = AddressBook(setup.invite.contacts, Random())
+        self.book = AddressBook(setup.invite.contacts, Random(), keeps_entry_points=core.is_trainer)
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
         self.daemon: Daemon | None = None
@@ -66,6 +67,9 @@ class Driver:
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
+        self.service: asyncio.Future[Service] = (
+            asyncio.Future()
+        )  # set by a node that asks for or makes rollouts
         self._readers.submit(warmup.encoder if self.core.is_trainer else warmup.decoder)
         try:
             while not self._stop.is_set():
@@ -140,12 +144,15 @@ class Driver:
         presence = Presence(await Dht.start(daemon, membership), self, tuning.dht_poll, self.core.is_trainer)
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
         mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
+        board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
         await mesh.listen()
+        await board.listen()
         routines = [
             self._stop.wait(),
             daemon.ended(),
             self._pump(mesh),
             mesh.run(),
+            board.run(self.service),
             # A loopback daemon cannot look peers up by id, so newcomers rely on their entry point's cache.
             presence.run(lambda: daemon.loopback_only or mesh.needs_peers),
         ]

@@ -60,6 +60,11 @@ async def attach(socket: Path) -> Any:
     return p2p
 
 
+def peer_id(public_key: bytes) -> str:
+    """libp2p's name for whoever has this Ed25519 key."""
+    return load().PeerID(b"\x00\x24\x08\x01\x12\x20" + public_key).to_base58()
+
+
 async def connect(p2p: Any, contact: Contact) -> None:
     api = load()
     try:

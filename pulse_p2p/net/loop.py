@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import threading
 from collections.abc import Coroutine
-from typing import Any, TypeVar
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
 
 import uvloop
 
@@ -18,6 +21,42 @@ async def tick() -> None:
     """Sleeps until the next quarter second. All who poll then wake together, which costs one wake-up."""
     now = asyncio.get_running_loop().time()
     await asyncio.sleep(_TICK - (now + 0.01) % _TICK + 0.01)
+
+
+class Mailbox(Generic[T]):
+    """Any thread puts, and the loop that made it gets."""
+
+    def __init__(self) -> None:
+        self._queue: asyncio.Queue[T] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
+        self.get = self._queue.get
+
+    def put(self, item: T) -> None:
+        with suppress(RuntimeError):  # that loop has ended
+            self._loop.call_soon_threadsafe(self._queue.put_nowait, item)
+
+
+class Background:
+    """A loop on a thread of its own, for callers that are not asynchronous."""
+
+    def __init__(self, name: str) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
+        self._thread.start()
+
+    def submit(self, routine: Coroutine[Any, Any, T]) -> Future[T]:
+        return asyncio.run_coroutine_threadsafe(routine, self._loop)
+
+    def close(self) -> None:
+        """Waits for all that has been submitted."""
+
+        async def finish() -> None:
+            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+        self.submit(finish()).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:

@@ -51,6 +51,13 @@ class Stream:
             self._writer.transport.write(data)
             self.hold(0)
 
+    async def drain(self) -> None:
+        """Waits while the daemon takes no more."""
+        try:
+            await self._writer.drain()
+        except (OSError, RuntimeError):
+            raise NetworkError("it closed the connection") from None
+
     def hold(self, size: int) -> None:
         """Counts bytes that wait elsewhere to be written, so that they too are capped."""
         self._held += size

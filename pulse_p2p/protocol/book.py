@@ -23,8 +23,12 @@ class Entry:
 
 
 class AddressBook:
-    def __init__(self, entry_points: Iterable[Contact], random: Random) -> None:
+    def __init__(
+        self, entry_points: Iterable[Contact], random: Random, keeps_entry_points: bool = False
+    ) -> None:
+        """A trainer always dials its entry points, since volunteers call it through them."""
         self.entries = {contact.id: Entry(contact, is_entry_point=True) for contact in merge(*entry_points)}
+        self._kept = set(self.entries) if keeps_entry_points else set()
         self._banned: dict[str, float] = {}
         self._random = random
 
@@ -60,10 +64,10 @@ class AddressBook:
 
         Those that answered last time come first, and otherwise it is at random.
         """
-        room = wanted * (2 if starving else 1) - len(taken)
+        room = max(wanted * (2 if starving else 1) - len(taken), 0)
         ready = [
             entry
-            for peer, entry in (self.entries.items() if room > 0 else ())
+            for peer, entry in (self.entries.items() if room or self._kept - taken else ())
             if entry.contact.endpoints and entry.not_before <= now and not self.is_banned(peer, now)
             if peer not in taken and peer != own_id
         ]
@@ -75,7 +79,7 @@ class AddressBook:
                 self._random.random(),
             )
         )
-        return ready[:room]
+        return ready[:room] + [entry for entry in ready[room:] if entry.contact.id in self._kept]
 
     def worth_remembering(self) -> tuple[Contact, ...]:
         dialable = (entry for entry in self.entries.values() if entry.contact.endpoints)

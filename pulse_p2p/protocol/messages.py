@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from pulse_p2p import limits
-from pulse_p2p.errors import Malformed
 from pulse_p2p.protocol import bitset
 from pulse_p2p.records import wire
 from pulse_p2p.records.wire import Length
@@ -116,11 +115,8 @@ class Cancel:
 Message = Status | Announce | Have | Request | Piece | Refuse | Ack | Offer | Cancel
 
 # Append only.
-_TYPES: tuple[type[Message], ...] = (Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel)
-
-
-def encode(message: Message) -> bytes:
-    return wire.pack((_TYPES.index(type(message)), message))
+_MESSAGES = wire.Messages[Message](Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel)
+encode, decode = _MESSAGES.encode, _MESSAGES.decode
 
 
 def writes(batch: list[Message]) -> Iterator[list[Message]]:
@@ -130,11 +126,3 @@ def writes(batch: list[Message]) -> Iterator[list[Message]]:
         if isinstance(message, Piece) or end == len(batch):
             yield batch[start:end]
             start = end
-
-
-def decode(frame: bytes) -> Message | None:
-    """None for a type that a later release has added."""
-    match wire.parse(frame):
-        case (int(number), fields) if number >= 0:
-            return wire.convert(_TYPES[number], fields) if number < len(_TYPES) else None
-    raise Malformed("a frame is not a message")

@@ -11,9 +11,12 @@ from pulse_p2p.text import plain
 
 FORMAT = 1
 
+ADAPTER_CONFIG = "adapter_config.json"
+
 # Only these names are read, sent or written. None of them is code or a pickle, and none has a folder in it.
 KNOWN_FILES = frozenset(
     {
+        ADAPTER_CONFIG,
         "added_tokens.json",
         "chat_template.jinja",
         "chat_template.json",

@@ -20,13 +20,13 @@ class Signed:
     body: bytes
     signature: Annotated[bytes, wire.Length(64, 64)]
 
-    def open(self, public_key: bytes, purpose: str) -> bytes:
+    def open(self, public_key: bytes, purpose: str, whose: str = "this swarm's") -> bytes:
         try:
             Ed25519PublicKey.from_public_bytes(public_key).verify(
                 self.signature, _message(purpose, self.body)
             )
         except InvalidSignature:
-            raise Untrusted(f"the {purpose} is not signed by this swarm's key") from None
+            raise Untrusted(f"the {purpose} is not signed by {whose} key") from None
         return self.body
 
 
@@ -60,6 +60,9 @@ class Membership:
     def dht_key(self, topic: str) -> bytes:
         return self._derive("dht key", topic)
 
+    def line_key(self, sender: str, agreed: bytes) -> bytes:
+        return self._derive("line", sender, agreed)
+
     def seal(self, data: bytes, context: bytes) -> bytes:
         nonce = os.urandom(self._NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, data, context)
@@ -70,6 +73,6 @@ class Membership:
         except (InvalidTag, ValueError):
             raise Untrusted("the record is not from a member of this swarm") from None
 
-    def _derive(self, *labels: str) -> bytes:
+    def _derive(self, *labels: str | bytes) -> bytes:
         material = wire.pack([self.swarm, self._secret, *labels])
         return blake3.blake3(material, derive_key_context="pulse-p2p membership 1").digest()

@@ -11,7 +11,7 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgpack
 
@@ -62,6 +62,23 @@ def parse(raw: bytes) -> object:
 
 def convert(kind: type[T], value: object) -> T:
     return _checker(typing.cast(Any, kind))(value)
+
+
+class Messages(Generic[T]):
+    """A family of records that share a stream. Each is sent as `[its place in the family, its fields]`."""
+
+    def __init__(self, *kinds: type[T]) -> None:
+        self._kinds = kinds
+
+    def encode(self, message: T) -> bytes:
+        return pack((self._kinds.index(type(message)), message))
+
+    def decode(self, frame: bytes) -> T | None:
+        """None for a kind that a later release has added."""
+        match parse(frame):
+            case (int(number), fields) if number >= 0:
+                return convert(self._kinds[number], fields) if number < len(self._kinds) else None
+        raise Malformed("a frame is not a message")
 
 
 def _fields(record: Any) -> list[object]:

@@ -18,6 +18,7 @@ from pulse_p2p.store.archive import Archive
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.mirror import Mirror
 from pulse_p2p.weights.replica import Replica, block_hash
+from pulse_p2p.weights.sharded import ShardedSource
 from pulse_p2p.weights.source import Source
 from pulse_p2p.weights.tensors import TensorSource
 
@@ -47,7 +48,7 @@ class Author:
         version = self.last.version if self.last else -1
         if isinstance(source, TensorSource):
             return self._mirror.capture(source, self.replica, version)
-        return Capture.take(source, self.replica, version)
+        return Capture.take(source, self.replica, version, 1 if isinstance(source, ShardedSource) else None)
 
     def write(
         self,

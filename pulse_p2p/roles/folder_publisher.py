@@ -4,17 +4,18 @@ import logging
 from pathlib import Path
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.roles.publisher import Publisher
-from pulse_p2p.weights.checkpoint import Checkpoint, read_files
+from pulse_p2p.roles.trainer_node import TrainerNode
+from pulse_p2p.weights.checkpoint import read_files
 from pulse_p2p.weights.tensors import CastSource
+from pulse_p2p.weights.trained import open_trained
 from pulse_p2p.weights.watcher import Candidate, Watcher
 
 log = logging.getLogger(__name__)
 
 
 class FolderPublisher:
-    def __init__(self, publisher: Publisher, path: Path) -> None:
-        self._publisher, self._path = publisher, path
+    def __init__(self, publisher: TrainerNode, path: Path, base: str | None = None) -> None:
+        self._publisher, self._path, self._base = publisher, path, base
         self._watcher = Watcher(path, resumed=publisher.version > 0)
         self._step: int | None = None
         self._is_first = True
@@ -36,11 +37,9 @@ class FolderPublisher:
 
     def _publish(self, candidate: Candidate) -> int:
         publisher = self._publisher
-        if (candidate.path / "adapter_config.json").exists() and not any(candidate.path.glob("model*")):
-            raise InputError(f"{candidate.path} holds a LoRA adapter, not a model. Save the merged model.")
-        with Checkpoint(candidate.path) as checkpoint:
+        with open_trained(candidate.path, self._base) as (checkpoint, own_files):
             source = CastSource(checkpoint, publisher.dtype_code) if publisher.dtype_code else checkpoint
-            files = (read_files(self._path) if self._path.is_dir() else {}) | checkpoint.files
+            files = (read_files(self._path) if self._path.is_dir() else {}) | own_files
             pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
         version = pending.result()
         if self._step is not None and candidate.step is not None and candidate.step < self._step:

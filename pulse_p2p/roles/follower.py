@@ -10,6 +10,8 @@ from pathlib import Path
 from random import Random
 from typing import Self
 
+import torch
+
 from pulse_p2p.codec import pool
 from pulse_p2p.errors import InputError, MachineError
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
@@ -31,7 +33,7 @@ from pulse_p2p.store.restore import restore, restore_partial
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_destination, model_folder
-from pulse_p2p.weights.tensors import Weights
+from pulse_p2p.weights.tensors import Weights, published_tensors
 
 log = logging.getLogger(__name__)
 
@@ -109,6 +111,10 @@ class Follower:
         """The swarm's invite, with this node as one more entry point."""
         return self._invite.with_contacts(self._node.contact).encode()
 
+    @property
+    def node(self) -> Node:
+        return self._node
+
     def progress(self) -> Progress:
         """Raises the error that stopped the node, if one has."""
         return self._node.call(lambda: progress(self._core))
@@ -131,6 +137,8 @@ class Follower:
         """
         if self._node.error:
             raise self._node.error
+        if not isinstance(model, torch.nn.Module):
+            model = published_tensors(model)
         if (version := self.keeper.feed.scatter(model)) is not None:
             return version
         with self.keeper.frozen(timeout) as info:

@@ -17,6 +17,7 @@ from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
+from pulse_p2p.net.switchboard import Service
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.records.address import Contact, Endpoint, parse_listen
@@ -80,7 +81,7 @@ class Node:
     ) -> None:
         hivemind_api.load()
         self._home, self._network, self._on_stop = home, home.network(), on_stop
-        setup = Setup(
+        self.setup = setup = Setup(
             invite,
             self._network.peers,
             home.path,
@@ -106,6 +107,14 @@ class Node:
             self.close()
             raise
 
+    def attach(self, service: Service) -> None:
+        self.call(lambda: self.driver.service.set_result(service))
+
+    def post(self, function: Callable[[], None]) -> None:
+        """Has `function` run on the network's thread, unless that has ended."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function)
+
     def call(self, function: Callable[[], T]) -> T:
         """Runs `function` on the network's thread, where the core may be touched."""
         result: Future[T] = Future()
@@ -117,8 +126,7 @@ class Node:
                 result.set_exception(error)
             self.driver.wake()
 
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(run)
+        self.post(run)
         wait([result, self._ended], return_when=FIRST_COMPLETED)
         if not result.done():
             raise self.error or Closed("The node has been closed.")
@@ -128,8 +136,7 @@ class Node:
         atexit.unregister(self.close)
         if os.getpid() == self._pid:  # a forked child has the object, but not the thread
             wait([self._ready])
-            with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self.driver.stop)
+            self.post(self.driver.stop)
             self._thread.join()
 
     def _claim(self, listen: Endpoint) -> Endpoint:

@@ -1,52 +1,27 @@
-"""`pulse_p2p.Publisher`: the trainer's end of a swarm."""
+"""`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
-import atexit
-import logging
-import operator
 import os
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from random import Random
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
 
-from pulse_p2p.errors import BadCheckpoint, Closed, InputError, PulseError
-from pulse_p2p.protocol import bitset
-from pulse_p2p.protocol.commands import Holdings, Job, ReadBlock, Result
-from pulse_p2p.protocol.core import Core
+from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.protocol.pace import Pace
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.address import parse_peers
-from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import Layout
-from pulse_p2p.records.peers import TRAINER
-from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.roles.author import Author
-from pulse_p2p.roles.events import OnEvent, event, ignore
-from pulse_p2p.roles.merger import Merger
-from pulse_p2p.roles.node import Node, Options
-from pulse_p2p.roles.supplier import OriginWeights, read_block
-from pulse_p2p.store.archive import Archive
-from pulse_p2p.store.home import Home, default_home
-from pulse_p2p.store.restore import restore
-from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.checkpoint import Checkpoint
-from pulse_p2p.weights.model_files import files_from, files_of, with_dtype
-from pulse_p2p.weights.source import Source
-from pulse_p2p.weights.tensors import TensorSource, Weights, cast_code
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Step:
-    capture: Capture
-    number: int | None
-    files: dict[str, bytes]
+from pulse_p2p.roles.auditor import Audit
+from pulse_p2p.roles.events import OnEvent, ignore
+from pulse_p2p.roles.node import Options
+from pulse_p2p.roles.rollouts import Rollout, VolunteerInfo, make_request
+from pulse_p2p.roles.trainer_node import TrainerNode
+from pulse_p2p.weights import sharded
+from pulse_p2p.weights.model_files import files_from, files_of
+from pulse_p2p.weights.tensors import TensorSource, Weights, cast_code, is_sharded, published_tensors
 
 
 class Publisher:
@@ -60,6 +35,9 @@ class Publisher:
     While the swarm is behind, steps merge into fewer versions. Versions come at least `min_interval` seconds
     apart, and a step waits for the swarm at most until `max_interval` after the last version. With
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
+
+    `audit` is the share of rollouts whose log-probabilities are recomputed, by a model on `audit_device`.
+    In a torch.distributed job only `rank` runs a node; with None, this process does, whatever its rank.
     """
 
     def __init__(
@@ -73,6 +51,10 @@ class Publisher:
         merge: bool = True,
         min_interval: float = 0.0,
         max_interval: float | None = None,
+        audit: float = 0.0,
+        audit_tolerance: float | None = None,
+        audit_device: str | torch.device | None = None,
+        rank: int | None = 0,
         peers: Iterable[str] = (),
         name: str | None = None,
         max_upload: float | str | None = None,
@@ -80,195 +62,146 @@ class Publisher:
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
-        self.dtype_code = cast_code(dtype)
+        self._dtype_code = cast_code(dtype)
         options, entry_points = Options.parse(listen, name, max_upload, max_download), parse_peers(peers)
         pace = Pace.of(merge, min_interval, max_interval)
-        self._given_files = {} if files is None else files_from(files)
+        self.rank = sharded.own_rank() if rank is None else rank
         self._model_files: tuple[Layout, dict[str, bytes]] | None = None
-        self._on_event, self._warned = on_event, False
-        self._origin: OriginWeights | None = None
-        self._open_files = ExitStack()
-        self._closed = False
-        with ExitStack() as stack:
-            self._home = Home(default_home(None) if home is None else home)
-            self._home.lock()
-            stack.callback(self._home.unlock)
-            invite, credentials, key = self._home.found(options.name)
-            self._invite: Invite = invite.with_contacts(*entry_points)
-            self._archive = archive = Archive(self._home.path / "weights", invite.swarm, keeps_origin=True)
-            stack.push(self._open_files)
-            self._author = Author(credentials, key, archive, gpu_copy)
-            self._core = Core(invite.swarm, tuning or Tuning(), Random(), is_trainer=True)
-            self._resume(archive)
-            self._node = Node(self._core, self._home, self._invite, options, role=TRAINER, work=self._work)
-            stack.callback(self._node.close)
-            self._merger = Merger(pace, self._swarm_is_behind, self._announce)
-            atexit.register(self._merger.close)  # before the node closes, so that the last step is not lost
-            stack.callback(atexit.unregister, self._merger.close)
-            self._cleanup = stack.pop_all()
+        self._sender: TrainerNode | None = None
+        if self.rank == sharded.own_rank():
+            given = {} if files is None else files_from(files)
+            self._sender = TrainerNode(
+                home,
+                options,
+                entry_points,
+                pace=pace,
+                tuning=tuning or Tuning(),
+                dtype_code=self._dtype_code,
+                gpu_copy=gpu_copy,
+                audit=Audit.of(audit, audit_tolerance, audit_device),
+                on_event=on_event,
+            )
+            self._sender.given_files = given
+
+    @property
+    def is_sender(self) -> bool:
+        """False on the ranks that run no node. There the invite is empty, and every version is 0."""
+        return self._sender is not None
+
+    @property
+    def sender(self) -> TrainerNode:
+        if self._sender is None:
+            raise InputError(f"Only rank {self.rank} is in the swarm. Ask there, and pass the result on.")
+        return self._sender
 
     @property
     def invite(self) -> str:
         """All that a volunteer needs. Whoever has it can join."""
-        return self._invite.with_contacts(self._node.contact).encode()
+        return self._sender.invite if self._sender else ""
 
     @property
     def addresses(self) -> list[str]:
-        return self._node.contact.addresses
+        return self._sender.addresses if self._sender else []
 
     @property
     def version(self) -> int:
         """The last version published from this home; 0 before the first."""
-        return info.version if (info := self._author.last) else 0
+        return self._sender.version if self._sender else 0
 
     @property
-    def has_files(self) -> bool:
-        """Whether the last version came with a config or a tokenizer."""
-        return bool((info := self._author.last) and info.manifest.files)
+    def line(self) -> int:
+        """Goes up when the step goes back. Rollouts of a lower line are from weights that were undone."""
+        return self._sender.line if self._sender else 0
 
     @property
-    def is_due(self) -> bool:
-        """Whether a step that is published now becomes a version at once, rather than waiting to merge."""
-        return self._merger.is_due()
+    def volunteers(self) -> list[VolunteerInfo]:
+        """Those that have called since this publisher started."""
+        return self._sender.gateway.volunteers() if self._sender else []
 
     def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
         """Takes the weights of a module or a mapping as they are now, and returns a future of their version.
 
         It waits for the previous encode, never for the network. The weights may change as soon as it returns.
-        If later steps merge with this one, the version has the last one's weights.
+        If later steps merge with this one, the version has the last one's weights. With sharded weights,
+        every rank must call it.
         """
-        source = TensorSource(weights, self.dtype_code)
-        if self._model_files is None or self._model_files[0] != source.layout:
-            self._model_files = source.layout, files_of(weights)
-        return self.publish_source(source, step, self._model_files[1])
+        tensors, dtype = published_tensors(weights), self._dtype_code
+        has_shards = any(map(is_sharded, tensors.values()))
+        if self._sender is None:
+            if has_shards:
+                sharded.assist(tensors, dtype, self.rank)
+            nothing: Future[int] = Future()
+            nothing.set_result(0)
+            return nothing
+        with (
+            sharded.gathering(tensors, dtype)
+            if has_shards
+            else nullcontext(TensorSource(tensors, dtype)) as source
+        ):
+            if self._model_files is None or self._model_files[0] != source.layout:
+                self._model_files = source.layout, files_of(weights, source.layout)
+            return self._sender.publish_source(source, step, self._model_files[1])
 
-    def publish_source(
+    def submit(
         self,
-        source: Source,
-        step: int | None,
-        files: Mapping[str, bytes],
-        confirm: Callable[[], None] = lambda: None,
-    ) -> Future[int]:
-        """As `publish`, for weights that are not tensors. `confirm` may raise once they have been read."""
-        step = _checked_step(step)
-        if not source.layout.tensors:
-            raise InputError("There are no tensors to publish.")
-        self._warn_if_fp32(source.layout)
-        merged_files = {**files, **self._given_files}
+        prompts: Any,
+        *,
+        n: int = 1,
+        max_tokens: int | None = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
+        scale_logprobs: bool = False,
+        min_version: int | None = None,
+        max_staleness: int | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = 600.0,
+    ) -> Future[list[Rollout]]:
+        """Has volunteers generate `n` rollouts for each prompt. Cancelling the future withdraws the work.
 
-        def take() -> _Step:
-            self.check()
-            capture = self._author.capture(source)
-            confirm()
-            return _Step(capture, step, merged_files)
+        A prompt is text, token ids or chat messages; give one or a list. By default, rollouts are from the
+        last step that was published, or a later one. `batch_size` fixes the batches, which makes seeded
+        rollouts repeat exactly. docs/python.md has the rest.
+        """
+        self.sender.check()
+        if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
+            raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+        request = make_request(
+            prompts,
+            seed,
+            n=n,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            scale_logprobs=scale_logprobs,
+            min_version=min_version,
+            max_staleness=max_staleness,
+        )
+        return self.sender.gateway.submit(request, batch_size, timeout)
 
-        return self._merger.submit(take)
-
-    def check(self) -> None:
-        """Raises the error that stopped the publisher, if one has."""
-        if self._closed or self._node.error:
-            raise self._node.error or Closed("The publisher has been closed.")
+    def generate(self, prompts: Any, **settings: Any) -> list[Rollout]:
+        """As `submit`, but waits. The rollouts are in order, with those of each prompt together."""
+        future = self.submit(prompts, **settings)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
 
     def close(self, linger: float = 60.0) -> None:
         """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds."""
-        if self._closed:
-            return
-        self._closed = True
-        with self._cleanup:
-            self._merger.close()
-            with suppress(PulseError):  # a node that has stopped has nothing left to send
-                self._linger(time.monotonic() + linger)
+        if self._sender:
+            self._sender.close(linger)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
         self.close(0.0) if error else self.close()
-
-    def _resume(self, archive: Archive) -> None:
-        replica = self._author.replica
-        versions = restore(archive, replica).versions
-        for info, chunks in versions:
-            self._core.library.add(info, chunks)
-        if versions:
-            self._author.last = info = versions[-1][0]
-            missing = bitset.of(
-                n for n, block in enumerate(info.layout.blocks) if block.key not in replica.versions
-            )
-            self._core.hold(info, (), Holdings(missing, not missing), 0.0)
-            self._open_origin(info)
-
-    def _open_origin(self, info: VersionInfo) -> None:
-        try:
-            source = self._open_files.enter_context(Checkpoint(self._archive.origin))
-        except BadCheckpoint as error:
-            log.warning("Joiners cannot take shortcuts from this trainer: %s", error)
-        else:
-            self._origin, self._core.planner.start.is_origin = OriginWeights(source, info.origin()), True
-
-    def _swarm_is_behind(self) -> bool:
-        with suppress(PulseError):  # a node that has stopped has nobody to wait for
-            return self._node.call(lambda: self._core.swarm_is_behind(self._node.driver.now()))
-        return False
-
-    def _work(self, command: Job | ReadBlock) -> Result:
-        assert isinstance(command, ReadBlock), "a trainer's core has no planner at work"
-        return read_block(self._author.replica, command, self._origin)
-
-    def _announce(self, taken: _Step) -> int:
-        node, core, capture, step, files = self._node, self._core, taken.capture, taken.number, taken.files
-        try:
-            if self.dtype_code:
-                files = with_dtype(files, capture.layout)
-            written = self._author.write(capture, step, files, node.call(lambda: core.head))
-        except Exception as error:
-            log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
-            raise
-        manifest = written.info.manifest
-        if manifest.version == 1:
-            self._open_origin(written.info)
-        published = event(
-            "published",
-            version=manifest.version,
-            step=step,
-            digest=manifest.digest.hex(),
-            patch_bytes=manifest.patch.size if manifest.patch else 0,
-            full_bytes=manifest.model_bytes,
-            changed=manifest.changed / max(capture.layout.count, 1),
-            total_sent=core.traffic.stream_out,
-            total_received=core.traffic.stream_in,
-        )
-        node.call(lambda: core.hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
-        self._on_event(published)
-        return manifest.version
-
-    def _linger(self, deadline: float) -> None:
-        core, sent, moved_at = self._core, -1, 0.0
-        while (now := time.monotonic()) < deadline:
-            if self._node.call(
-                lambda: all(n.whole and n.version >= self.version for n in core.neighbours.values())
-            ):
-                return
-            if core.traffic.sent != sent:
-                sent, moved_at = core.traffic.sent, now
-            elif now - moved_at > 2 * core.tuning.patience:
-                return
-            time.sleep(0.05)
-
-    def _warn_if_fp32(self, layout: Layout) -> None:
-        fp32 = sum(spec.nbytes for spec in layout.tensors if spec.dtype == "F32")
-        if self.dtype_code is None and 2 * fp32 > layout.nbytes and not self._warned:
-            self._warned = True
-            log.warning(
-                "These weights are fp32, where a step changes nearly every value, so patches will be large."
-                " Publish with --dtype bf16 (dtype=torch.bfloat16) if volunteers run bf16."
-            )
-
-
-def _checked_step(step: Any) -> int | None:
-    try:
-        if step is None or 0 <= operator.index(step) < 1 << 63:
-            return None if step is None else operator.index(step)
-    except TypeError:
-        pass
-    raise InputError(f"step must be a whole number from 0 up, not {step!r}.")

@@ -1,37 +1,32 @@
-"""An inference node: keeps an engine on the newest version, and runs requests between updates."""
+"""An inference node: keeps an engine on the newest version, and runs batches between updates."""
 
-import asyncio
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Self
 
 import torch
 
-from pulse_p2p.engines.base import Engine, Request, Started, Token
-from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, WaitTimeout
+from pulse_p2p.engines.base import Engine
+from pulse_p2p.engines.language import Language
+from pulse_p2p.engines.requests import Request, Started, Token
+from pulse_p2p.engines.transcript import Narrator
+from pulse_p2p.errors import Closed, EngineError, PulseError, WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_GENERATIONS
+from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.roles.caller import Caller
 from pulse_p2p.roles.events import OnEvent, event
 from pulse_p2p.roles.follower import Follower
 from pulse_p2p.roles.node import as_pulse_error
+from pulse_p2p.roles.orders import Begun, Order, Report
 from pulse_p2p.text import plain
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
 
 _IDLE_SECONDS = 0.02
-
-_Answer = Started | Token | PulseError | None  # None ends a request
-
-
-@dataclass(eq=False)
-class _Job:
-    request: Request
-    deadline: float  # for its version to arrive
-    deliver: Callable[[_Answer], None]
-    abandoned: bool = False
 
 
 class _Supply:
@@ -55,17 +50,20 @@ class _Supply:
 
 
 class Volunteer:
-    """One thread owns the engine, so each request is answered on exactly one version."""
+    """One thread owns the engine, so each order is answered on exactly one version."""
 
     def __init__(
         self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
     ) -> None:
         self.error: PulseError | None = None
-        self._supply, self._engine, self._on_event = _Supply(follower), engine, on_event
+        self._follower, self._supply = follower, _Supply(follower)
+        self._engine, self._on_event = engine, on_event
         self._version_timeout = version_timeout
-        self._jobs: list[_Job] = []
+        self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
+        self._caller = Caller(follower.node, self.take)
+        follower.node.attach(self._caller)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
 
@@ -77,29 +75,39 @@ class Volunteer:
     def model_name(self) -> str:
         return plain(info.announcement.swarm_name) if (info := self._supply.newest) else "pulse"
 
-    async def generate(self, request: Request) -> AsyncGenerator[Started | Token, None]:
-        answers: asyncio.Queue[_Answer] = asyncio.Queue()
-        loop = asyncio.get_running_loop()
-
-        def deliver(answer: _Answer) -> None:
-            with suppress(RuntimeError):  # the server has gone
-                loop.call_soon_threadsafe(answers.put_nowait, answer)
-
-        job = _Job(request, time.monotonic() + self._version_timeout, deliver)
+    def take(self, order: Order) -> None:
+        """Queues it, from any thread. Whatever happens is reported to it."""
         with self._changed:
             if self._stopping:
-                raise Closed("The node is shutting down.")
-            if len(self._jobs) >= MAX_WAITING_GENERATIONS:
-                raise WaitTimeout(f"{len(self._jobs)} requests are already waiting. Try again later.")
-            self._jobs.append(job)
-            self._changed.notify()
+                order.report(Closed("The node is shutting down."))
+            elif len(self._orders) >= MAX_WAITING_GENERATIONS:
+                order.report(
+                    WaitTimeout(f"{len(self._orders)} requests are already waiting. Try again later.")
+                )
+            else:
+                self._orders[order] = time.monotonic() + self._version_timeout
+                self._changed.notify()
+
+    async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
+        """For this node's own HTTP API."""
+        needed, head = request.min_version or 0, self._follower.head
+        if head and request.max_staleness is not None:
+            needed = max(needed, head.version - request.max_staleness)
+        reports = Mailbox[Report]()
+        self.take(order := Order(lambda language: language.rows(request), needed, reports.put))
         try:
-            while (answer := await answers.get()) is not None:
-                if isinstance(answer, PulseError):
-                    raise answer
-                yield answer
+            while (report := await reports.get()) is not None:
+                if isinstance(report, PulseError):
+                    raise report
+                if isinstance(report, Begun):
+                    narrators = [Narrator(report.language, row) for row in report.rows]
+                    yield Started(report.version, [list(row.prompt) for row in report.rows])
+                    continue
+                for part in report:
+                    for token in narrators[part.row].tell(part.row, part):
+                        yield token
         finally:
-            job.abandoned = True
+            order.abandon()
 
     def __enter__(self) -> Self:
         return self
@@ -112,14 +120,15 @@ class Volunteer:
         try:
             while not self._stopping:
                 self._sync()
-                if job := self._next_job():
-                    self._answer(job)
+                if order := self._next_order():
+                    order.report(self._carry_out(order))
         except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
             self.error = as_pulse_error(error)
+        self._caller.offer(0, 0)
         with self._changed:
             self._stopping = True
-            for job in self._jobs:
-                job.deliver(self.error or Closed("The node is shutting down."))
+            for order in self._orders:
+                order.report(self.error or Closed("The node is shutting down."))
 
     def _sync(self) -> None:
         newest = self._supply.newest
@@ -127,32 +136,45 @@ class Volunteer:
             with suppress(WaitTimeout):  # a full copy is needed, and the replica is between versions again
                 self._engine.sync(self._supply)
                 self._on_event(event("serving", version=self.version))
+            self._caller.offer(self.version, self._engine.batch_size)
 
-    def _next_job(self) -> _Job | None:
+    def _next_order(self) -> Order | None:
         with self._changed:
-            for job in self._jobs:
-                needed = max(job.request.min_version, 1)
+            for order, deadline in self._orders.items():
+                needed = max(order.min_version, 1)
                 if needed <= self.version:
-                    self._jobs.remove(job)
-                    return job
-                if job.abandoned or time.monotonic() > job.deadline:
-                    self._jobs.remove(job)
+                    del self._orders[order]
+                    return order
+                if order.is_abandoned or time.monotonic() > deadline:
+                    del self._orders[order]
                     held = f"version {self.version}" if self.version else "no version yet"
-                    job.deliver(
+                    order.report(
                         WaitTimeout(f"The request needs version {needed}, and this node serves {held}.")
                     )
                     return None
             self._changed.wait(_IDLE_SECONDS)
             return None
 
-    def _answer(self, job: _Job) -> None:
+    def _carry_out(self, order: Order) -> PulseError | None:
         try:
-            for answer in self._engine.generate(job.request):
-                if job.abandoned or self._stopping:
+            assert self._engine.built_from is not None, "an engine with a version has been built"
+            language = Language.of(self._engine.built_from)
+            rows = order.rows(language)
+            order.report(Begun(self.version, language, rows))
+            # Text is needed here only to find stop strings.
+            narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
+            for parts in self._engine.generate(rows, order.dropped):
+                if self._stopping:
                     raise Closed("The node is shutting down.")
-                job.deliver(answer)
-            job.deliver(None)
-        except (InputError, Closed) as error:
-            job.deliver(error)
+                for place, part in enumerate(parts):
+                    if narrator := narrators.get(part.row):
+                        narrator.add(*part.tokens)
+                        if narrator.reason:
+                            parts[place] = replace(part, last=True)
+                            order.dropped.add(part.row)
+                order.report(parts)
+        except PulseError as error:
+            return error
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
-            job.deliver(EngineError(f"The engine failed on this request: {plain(repr(error), 300)}"))
+            return EngineError(f"The engine failed on this request: {plain(repr(error), 300)}")
+        return None

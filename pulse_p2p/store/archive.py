@@ -79,7 +79,7 @@ class Archive:
         snapshot = self._folder / f"{info.version}.safetensors"
         if renew:
             with atomic.replacing(snapshot) as file:
-                writer = SafetensorsWriter(file, info.layout, aliases=False)
+                writer = SafetensorsWriter(file, {spec.name: spec for spec in info.layout.tensors})
                 pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, None)
         else:
             snapshot.unlink(missing_ok=True)  # a crash may have left one of other weights under this number

@@ -27,7 +27,7 @@ class Capture:
     version: int | None = None  # once it is committed
 
     @classmethod
-    def take(cls, source: Source, replica: Replica, version: int) -> "Capture":
+    def take(cls, source: Source, replica: Replica, version: int, threads: int | None = None) -> "Capture":
         """Reads all of `source`, and keeps no reference to it. The replica is at `version`."""
         layout = replica.layout if source.layout == replica.layout else source.layout
         fresh = frozenset(block.key for block in layout.blocks if replica.versions.get(block.key) != version)
@@ -49,7 +49,7 @@ class Capture:
             copy[:] = new
             return block.key, Change(None, copy)
 
-        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, None)), fresh, added)
+        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, threads)), fresh, added)
 
     def base(self, block: Block) -> np.ndarray | None:
         return None if block.key in self.fresh else self.replica.read(block)

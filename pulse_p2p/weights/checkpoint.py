@@ -14,13 +14,14 @@ import safetensors
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed, MissingCheckpoint
 from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES
-from pulse_p2p.records.files import KNOWN_FILES
+from pulse_p2p.records.files import ADAPTER_CONFIG, KNOWN_FILES
 from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.text import plain
 from pulse_p2p.weights.source import find_layout
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
@@ -108,7 +109,7 @@ def locate(where: str | os.PathLike[str], patterns: Sequence[str] = ("model*.saf
 
 def read_files(folder: Path) -> dict[str, bytes]:
     """The config and tokenizer files in a folder."""
-    paths = [folder / name for name in sorted(KNOWN_FILES) if (folder / name).is_file()]
+    paths = [folder / name for name in sorted(KNOWN_FILES - {ADAPTER_CONFIG}) if (folder / name).is_file()]
     if sum(path.stat().st_size + 64 for path in paths) > MAX_FILES_BYTES:
         raise BadCheckpoint(f"The config and tokenizer in {folder} are over {MAX_FILES_BYTES >> 20} MiB.")
     return {path.name: path.read_bytes() for path in paths}

@@ -4,23 +4,25 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.records.layout import Block, Layout
+from pulse_p2p.records.files import ADAPTER_CONFIG
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.weights import atomic
-from pulse_p2p.weights.checkpoint import SINGLE
+from pulse_p2p.weights.checkpoint import ADAPTER, SINGLE
+from pulse_p2p.weights.names import PEFT_PREFIX, adapted_module
 
 
 class SafetensorsWriter:
     """Takes blocks in any order, from any thread."""
 
-    def __init__(self, file: BinaryIO, layout: Layout, *, aliases: bool) -> None:
-        specs = layout.specs if aliases else {spec.name: spec for spec in layout.tensors}
+    def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec]) -> None:
+        """`specs` has each name that the file lists, with the tensor that is written for it."""
         header: dict[str, object] = {"__metadata__": {"format": "pt"}}
         self._offsets: dict[str, list[int]] = defaultdict(list)
         offset = 0
@@ -40,12 +42,18 @@ class SafetensorsWriter:
         self._descriptor = file.fileno()
 
     def write(self, block: Block, bits: np.ndarray) -> None:
-        for offset in self._offsets[block.tensor.name]:
+        for offset in self._offsets.get(block.tensor.name, ()):
             rest = bits.data.cast("B")
             position = self._start + offset + block.start * block.tensor.width
             while rest:
                 written = os.pwrite(self._descriptor, rest, position)
                 rest, position = rest[written:], position + written
+
+
+class _Writers(list[SafetensorsWriter]):
+    def write(self, block: Block, bits: np.ndarray) -> None:
+        for writer in self:
+            writer.write(block, bits)
 
 
 def check_destination(folder: Path) -> None:
@@ -62,11 +70,18 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator[SafetensorsWriter]:
+def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator["_Writers"]:
     """Yields the writer for every block. The folder appears only if no error comes of it."""
     check_destination(folder)
-    with atomic.filling(folder) as scratch:
+    adapter = {name for name in layout.specs if ADAPTER_CONFIG in files and adapted_module(name)}
+    contents = {
+        SINGLE: {name: spec for name, spec in layout.specs.items() if name not in adapter},
+        **({ADAPTER: {PEFT_PREFIX + name: layout.specs[name] for name in adapter}} if adapter else {}),
+    }
+    with atomic.filling(folder) as scratch, ExitStack() as stack:
         for name, content in files.items():
             atomic.write(scratch / name, content)
-        with atomic.replacing(scratch / SINGLE) as file:
-            yield SafetensorsWriter(file, layout, aliases=True)
+        yield _Writers(
+            SafetensorsWriter(stack.enter_context(atomic.replacing(scratch / name)), specs)
+            for name, specs in contents.items()
+        )

@@ -10,6 +10,7 @@ import torch
 
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.records.layout import DTYPES, Layout
+from pulse_p2p.weights import lora
 from pulse_p2p.weights.checkpoint import locate, read_files
 from pulse_p2p.weights.tensors import Weights, unwrap
 
@@ -28,15 +29,19 @@ def files_from(given: Any) -> dict[str, bytes]:
         return read_files(Path(scratch))
 
 
-def files_of(weights: Weights) -> dict[str, bytes]:
+def files_of(weights: Weights, layout: Layout) -> dict[str, bytes]:
     """A transformers model's own config, and the tokenizer where it was loaded from. Downloads nothing."""
-    model = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
+    model: Any = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
+    files = {}
+    if adapter := lora.active_adapter(model):
+        files = lora.config_file(model.peft_config[adapter].to_dict(), layout.specs)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
     if not hasattr(config, "to_json_string") or config is None:
-        return {}
-    files = _files_near(getattr(config, "name_or_path", ""))
+        return files
+    files |= _files_near(getattr(config, "name_or_path", ""))
     settings = json.loads(config.to_json_string())
-    settings["architectures"] = settings.get("architectures") or [type(model).__name__]
+    settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
     files["config.json"] = json.dumps(settings, indent=2).encode()
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()

@@ -1,7 +1,6 @@
 """Torch tensors and modules as a source of blocks."""
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Mapping
 
@@ -13,6 +12,8 @@ from pulse_p2p.codec.change import Change, bits_dtype, compare, compare_rounded
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
 from pulse_p2p.text import plain
+from pulse_p2p.weights.lora import active_adapter
+from pulse_p2p.weights.names import from_peft_module, plain_names, unwrapped
 from pulse_p2p.weights.source import Source, find_layout, preference
 
 Weights = torch.nn.Module | Mapping[str, torch.Tensor]
@@ -20,13 +21,15 @@ Weights = torch.nn.Module | Mapping[str, torch.Tensor]
 TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (_, name) in DTYPES.items()}
 _CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
 _CASTABLE = ("F16", "BF16", "F32", "F64")  # fp8 comes with scales, which a cast would ignore
-_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
-def named_tensors(weights: Weights) -> dict[str, torch.Tensor]:
+def named_tensors(weights: Weights, *, sharded: bool = False) -> dict[str, torch.Tensor]:
     """The tensors under the names that a checkpoint would give them."""
     if isinstance(weights, torch.nn.Module):
-        weights = {_WRAPPERS.sub("", name): value for name, value in unwrap(weights).state_dict().items()}
+        module = unwrap(weights)
+        weights = {unwrapped(name): value for name, value in module.state_dict().items()}
+        if adapter := active_adapter(module):
+            weights = {name: weights[own] for name, own in from_peft_module(weights, adapter).items()}
     if not isinstance(weights, Mapping):
         raise InputError(
             f"Expected a torch module or a mapping of names to tensors, not {type(weights).__name__}."
@@ -38,9 +41,21 @@ def named_tensors(weights: Weights) -> dict[str, torch.Tensor]:
             )
         if tensor.dtype not in _CODES:
             raise InputError(f"{plain(name)} has the unsupported dtype {tensor.dtype}.")
-        if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "device_mesh"):
+        if tensor.is_meta or tensor.layout != torch.strided or (is_sharded(tensor) and not sharded):
             raise InputError(f"{plain(name)} is a meta, sparse or sharded tensor; pass a plain one.")
     return {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in weights.items()}
+
+
+def published_tensors(weights: Weights) -> dict[str, torch.Tensor]:
+    """As `named_tensors`, but a state dict loses its wrappers' prefixes too, and tensors may be sharded."""
+    tensors = named_tensors(weights, sharded=True)
+    if isinstance(weights, torch.nn.Module):
+        return tensors
+    return {name: tensors[own] for name, own in plain_names(tensors).items()}
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
 
 
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
@@ -119,8 +134,7 @@ class TensorSource:
 
     def __init__(self, weights: Weights, dtype: str | None = None) -> None:
         self._tensors = named_tensors(weights)
-        specs = _specs(tuple((name, t.dtype, t.shape) for name, t in self._tensors.items()), dtype)
-        self.layout = find_layout(specs, _ties(self._tensors), self.read)
+        self.layout = find_layout(specs_of(self._tensors, dtype), find_ties(self._tensors), self.read)
 
     def read(self, block: Block) -> np.ndarray:
         if (bits := self._on_host(block, block.tensor.dtype)) is not None:
@@ -166,12 +180,16 @@ def cast_like(source: Source, layout: Layout) -> Source:
     return CastSource(source, dtypes.pop()) if len(dtypes) == 1 and differs else source
 
 
+def specs_of(tensors: dict[str, torch.Tensor], dtype: str | None) -> list[TensorSpec]:
+    return _specs(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), dtype)
+
+
 @functools.lru_cache(maxsize=2)  # one version after another has the same
 def _specs(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...], dtype: str | None) -> list[TensorSpec]:
     return [_cast(TensorSpec(name, _CODES[own], tuple(shape)), dtype) for name, own, shape in tensors]
 
 
-def _ties(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
+def find_ties(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
     """From each further name of a tensor to the one that is stored."""
     addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
     uses = Counter(addresses.values())

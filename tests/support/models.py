@@ -51,3 +51,36 @@ def cold_load(folder):
 def logits(model):
     with torch.no_grad():
         return model(input_ids=torch.arange(40, 60)[None]).logits
+
+
+def logprobs_of(model, prompt, tokens):
+    with torch.no_grad():
+        found = model(input_ids=torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]
+    return found.float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
+
+
+def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, **settings):
+    from trl import GRPOConfig, GRPOTrainer
+
+    tokenizer = tiny_tokenizer()
+    tokenizer.pad_token = tokenizer.eos_token
+    defaults = {
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+        "num_generations": 4,
+        "max_completion_length": 6,
+    }
+    quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
+    config = GRPOConfig(
+        str(folder), use_cpu=True, bf16=False, learning_rate=1e-3, **quiet | defaults | settings
+    )
+    return GRPOTrainer(
+        model,
+        reward,
+        config,
+        prompts,
+        processing_class=tokenizer,
+        peft_config=peft_config,
+        callbacks=[swarm],
+        rollout_func=swarm.rollout_func,
+    )

@@ -4,13 +4,20 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
 
+import openai
+import torch
 from safetensors.torch import load_file
 
 from pulse_p2p import Follower, Publisher, Tuning
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.records.address import Contact
+from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.openai_api import make_app
+from pulse_p2p.net.http import HttpServer
+from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.roles.volunteer import Volunteer
 
 LOOPBACK = "127.0.0.1:0"
 LONG = 120  # seconds; only a failing test waits this long
@@ -34,8 +41,24 @@ def peer_id(node):
     return Contact.parse(node.addresses[0]).id
 
 
+def inner(node):
+    """Whatever holds the node's core."""
+    return node.sender if isinstance(node, Publisher) else node
+
+
 def neighbours(node):
-    return node._node.call(lambda: set(node._core.neighbours))
+    return inner(node)._node.call(lambda: set(inner(node)._core.neighbours))
+
+
+def client_of(url):
+    http = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=url + "/v1", api_key="key", max_retries=0, http_client=http)
+
+
+def serving(publisher, *volunteers):
+    """Waits until the trainer knows that these volunteers serve its last version."""
+    wanted = {volunteer.id for volunteer in volunteers}
+    eventually(lambda: wanted <= {v.id for v in publisher.volunteers if v.version == publisher.version})
 
 
 def pulse(*arguments, **options):
@@ -57,6 +80,21 @@ class Nodes(ExitStack):
         return self.enter_context(
             Follower(invite, self.folder / name, LOOPBACK, **self._options(name, options))
         )
+
+    def volunteer(self, invite, name, engine=None, version_timeout=LONG, **options):
+        """A follower with an engine. Closing `.follower` is how it leaves without a word."""
+        follower = self.follower(invite, name, role="volunteer", **options)
+        engine, events = engine or TransformersEngine(torch.device("cpu")), []
+        volunteer = self.enter_context(Volunteer(follower, engine, events.append, version_timeout))
+        return SimpleNamespace(
+            follower=follower, engine=engine, volunteer=volunteer, events=events, id=peer_id(follower)
+        )
+
+    def client(self, backend):
+        """The stock client, on an API in front of `backend`."""
+        server = self.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
+        server.serve(make_app(backend, "key"))
+        return client_of(server.url)
 
     def process(self, name, *arguments):
         where = ["--home", self.folder / name, "--listen", LOOPBACK, "--name", name]

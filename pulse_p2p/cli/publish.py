@@ -1,0 +1,153 @@
+"""`pulse publish`."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from typing import Annotated
+
+import typer
+
+from pulse_p2p.cli.options import (
+    Api,
+    ApiKey,
+    Config,
+    HomeDir,
+    Json,
+    Listen,
+    MaxDownload,
+    MaxUpload,
+    Name,
+    Peers,
+    api_endpoint,
+    option,
+)
+from pulse_p2p.cli.output import Events, start_logging
+from pulse_p2p.errors import InputError, MissingCheckpoint
+from pulse_p2p.roles.events import event
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_LINGER_SECONDS = 2.0
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+
+
+def publish(
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH", envvar="PULSE_PATH", help="A checkpoint, or a folder that receives them."
+        ),
+    ],
+    dtype: Annotated[
+        str | None, option("--dtype", "bf16|fp16|fp32", "Cast floating-point tensors to this.")
+    ] = None,
+    files: Annotated[
+        str | None,
+        option("--files", "MODEL", "A folder or hub id with the config and tokenizer, if PATH has none."),
+    ] = None,
+    base: Annotated[
+        str | None, option("--base", "MODEL", "The model under a LoRA adapter, if not the one that it names.")
+    ] = None,
+    api: Api = None,
+    api_key: ApiKey = None,
+    api_timeout: Annotated[
+        float,
+        option("--api-timeout", "SECONDS", "The longest that a request may take. By default, 300.", min=0.1),
+    ] = 300,
+    max_staleness: Annotated[
+        int | None,
+        option(
+            "--max-staleness", "VERSIONS", "How far behind a reply may be, unless the request says.", min=0
+        ),
+    ] = None,
+    audit: Annotated[
+        float, option("--audit", "SHARE", "Recompute this share of the rollouts, like 0.1. By default, none.")
+    ] = 0,
+    audit_tolerance: Annotated[
+        float | None,
+        option("--audit-tolerance", "NATS", "The mean error in a log-probability to put up with."),
+    ] = None,
+    audit_device: Annotated[str | None, option("--audit-device", "DEVICE", "By default, cpu.")] = None,
+    merge: Annotated[
+        bool,
+        option("--merge/--no-merge", None, "Wait for the swarm between versions, skipping to the newest."),
+    ] = True,
+    min_interval: Annotated[
+        float, option("--min-interval", "SECONDS", "The least time between versions.")
+    ] = 0,
+    max_interval: Annotated[
+        float | None,
+        option("--max-interval", "SECONDS", "The longest to wait for the swarm. By default, 60."),
+    ] = None,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
+    home: HomeDir = None,
+    listen: Listen = None,
+    peer: Peers = None,
+    name: Name = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Create or resume a swarm, print its invite, and publish checkpoints."""
+    from pulse_p2p.weights.checkpoint import locate
+    from pulse_p2p.weights.watcher import is_checkpoint
+
+    start_logging()
+    if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
+        raise InputError(f"--dtype must be bf16, fp16 or fp32, not '{plain(dtype, 20)}'.")
+    endpoint = api_endpoint(api, api_key)
+    try:
+        watched = locate(path)
+    except MissingCheckpoint as error:
+        raise MissingCheckpoint(
+            f"{error} To watch a folder that is still to be filled, create it first."
+        ) from None
+
+    import torch
+
+    from pulse_p2p.net.http import HttpServer
+    from pulse_p2p.roles.folder_publisher import FolderPublisher
+    from pulse_p2p.roles.gateway import Front
+    from pulse_p2p.roles.publisher import Publisher
+    from pulse_p2p.weights.trained import open_trained
+
+    if is_checkpoint(watched):
+        with open_trained(watched, base):  # so that a bad one is an error before a swarm is made
+            pass
+
+    events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype))
+    with ExitStack() as stack:
+        server = endpoint and stack.enter_context(HttpServer(endpoint))
+        publisher = Publisher(
+            home,
+            listen,
+            cast or None,
+            files=files,
+            merge=merge,
+            min_interval=min_interval,
+            max_interval=max_interval,
+            audit=audit,
+            audit_tolerance=audit_tolerance,
+            audit_device=audit_device,
+            rank=None,
+            peers=peer or (),
+            name=name,
+            max_upload=max_upload,
+            max_download=max_download,
+            on_event=events,
+        )
+        stack.callback(publisher.close, _LINGER_SECONDS)
+        if server:
+            from pulse_p2p.engines.openai_api import make_app
+
+            server.serve(make_app(Front(publisher.sender.gateway, api_timeout, max_staleness), api_key))
+        with suppress(KeyboardInterrupt):
+            opened = {"api": server.url} if server else {}
+            events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
+            log.info("Watching %s for checkpoints.", watched)
+            folder = FolderPublisher(publisher.sender, watched, base)
+            while True:
+                folder.poll(time.monotonic())
+                time.sleep(_POLL_SECONDS)

@@ -1,0 +1,1 @@
+"""Hooks for trainers. None of them is imported until it is asked for."""

@@ -1,0 +1,95 @@
+"""One rank of a two-rank job, for tests/test_trainers.py. Arguments: the rank and a folder."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from datasets import Dataset
+from safetensors.torch import save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import pulse_p2p
+from pulse_p2p.integrations.trl import PulseCallback
+from pulse_p2p.weights import sharded
+from pulse_p2p.weights.tensors import named_tensors
+from tests.support.models import grpo_trainer, tiny_model, train
+from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
+
+
+def ddp():
+    model = tiny_model()
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    return torch.nn.parallel.DistributedDataParallel(model)
+
+
+def fsdp():
+    model = tiny_model()
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    for layer in model.model.layers:
+        fully_shard(layer)
+    return fully_shard(model)
+
+
+def most_whole_at_once():
+    """Watches the tensors that the sender has gathered."""
+    counts, read = [], sharded.ShardedSource.read
+
+    def counted(source, block):
+        bits = read(source, block)
+        counts.append(len(source._whole))
+        return bits
+
+    sharded.ShardedSource.read = counted
+    return counts
+
+
+def main(rank, folder):
+    dist.init_process_group(
+        "gloo", f"file://{folder}/rendezvous", timedelta(seconds=LONG), world_size=2, rank=rank
+    )
+    counts = most_whole_at_once()
+    with Nodes(folder) as nodes:
+        swarm = PulseCallback(folder / "trainer", LOOPBACK, merge=False)
+        nodes.callback(swarm.publisher.close, 0)
+        publisher = swarm.publisher
+        volunteer = nodes.volunteer(publisher.invite, "a") if rank == 0 else None
+        # A volunteer in this process must not load its model while another is being built.
+        plain, models = tiny_model(), {"ddp": ddp(), "fsdp": fsdp()}
+        for kind, model in models.items():
+            for step in range(2):
+                train(model, 2 * step + rank, 1e-3)
+                version = publisher.publish(model, step).result(LONG)
+                serving(publisher, *[volunteer] * (rank == 0))
+            tensors = named_tensors(model, sharded=True)
+            whole = {
+                n: (t.full_tensor() if isinstance(t, DTensor) else t).bfloat16() for n, t in tensors.items()
+            }
+            if volunteer:
+                volunteer.follower.wait(version, LONG)
+                volunteer.follower.export(folder / kind)
+                save_file(whole, folder / f"{kind}.safetensors")
+        if volunteer:
+            assert max(counts) == 2
+            with pytest.raises(pulse_p2p.InputError, match="step must be"):
+                publisher.publish(model, -1)
+        else:
+            publisher.publish(model, -1)  # returns, although the sender fails
+            with pytest.raises(pulse_p2p.InputError, match="Only rank 0"):
+                publisher.generate("a")
+
+        def reward(prompts, completion_ids, policy_version, **_):
+            print(rank, *policy_version, flush=True)
+            return [float(sum(ids) % 5) for ids in completion_ids]
+
+        prompts = Dataset.from_list([{"prompt": "ab" * n} for n in range(1, 9)])
+        grpo_trainer(swarm, plain, prompts, reward, folder / "trl", ddp_backend="gloo").train()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]))
