@@ -5,7 +5,6 @@ GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
 import os
-import sys
 from typing import Any
 
 import torch
@@ -51,7 +50,7 @@ class PulseCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self.publisher.is_sender:
-            print(f"Volunteers join with: pulse serve {self.invite}", file=sys.stderr, flush=True)
+            print(f"Volunteers join with: pulse serve {self.invite}", flush=True)
         self._publish(given["model"], state.global_step, given.get("processing_class"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:

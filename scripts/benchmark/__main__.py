@@ -8,7 +8,20 @@ from pathlib import Path
 import benchmark
 from benchmark.cases import CASES
 
-PARTS = ("sizes", "speed", "memory", "startup", "scale", "spread", "joining", "shortcut", "simulated", "rollouts", "audit", "learning")
+PARTS = (
+    "sizes",
+    "speed",
+    "memory",
+    "startup",
+    "scale",
+    "spread",
+    "joining",
+    "shortcut",
+    "simulated",
+    "rollouts",
+    "audit",
+    "learning",
+)
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)
 parser.add_argument(

@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
-from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmark import table
+from benchmark import plots, table
 from benchmark.cases import link
 from pulse_p2p.sim.network import Link
 from pulse_p2p.sim.swarm import Swarm, bound
@@ -75,7 +74,6 @@ def report(work: Path) -> None:
             work_done = f"{outcome.messages:.0f}", f"{outcome.trainer:.2f}"
             table.row(_KINDS[homes], count, f"{outcome.bound:.0f} s", *shares, *work_done)
     _plot(series, work / "swarm-size.svg")
-    print(f"\nThe plot is {work / 'swarm-size.svg'}.")
 
 
 def _plot(series: dict[str, list[Outcome]], path: Path) -> None:
@@ -95,5 +93,4 @@ def _plot(series: dict[str, list[Outcome]], path: Path) -> None:
     axes.set_xticks(_SIZES, labels=map(str, _SIZES))
     axes.grid(alpha=0.3)
     axes.legend(loc="lower center", ncols=2)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pulse"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+    plots.save(figure, path)
