@@ -61,6 +61,14 @@ class HomeError(MachineError):
     """The home folder is in use, damaged or belongs to something else."""
 
 
+class NoRoom(MachineError):
+    """The disk, or the share of it that the node may use, is too small."""
+
+
+class Halted(PulseError):
+    """This trainer's key has signed two manifests for one version, or has been replaced."""
+
+
 class NetworkError(MachineError):
     """The libp2p daemon cannot run, or no peer can be reached."""
 

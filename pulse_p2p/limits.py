@@ -12,6 +12,7 @@ MAX_SEGMENT_BYTES = BLOCK_BYTES + 64
 MAX_TENSORS = 1 << 18
 MAX_BLOCKS = 1 << 20
 MAX_TENSOR_NAME = 1024
+MAX_MODULES = 1024  # layers, or experts in one, that a config may call for; public models have up to 512
 MAX_DIMENSIONS = 16
 MAX_LAYOUT_BYTES = 64 * MIB
 MAX_TABLE_BYTES = 49 * MAX_BLOCKS  # a hash for each block, and a length or a key
@@ -29,6 +30,10 @@ MAX_MANIFEST_BYTES = 32 * MAX_CHUNKS + 4 * KIB
 # Versions for which a node keeps manifests and patches. A peer further behind fetches blocks.
 HISTORY = 256
 
+MAX_OLD_BLOB_BYTES = (
+    256 * MIB
+)  # layouts, tables and files of earlier versions; usually they share all but tables
+
 MAX_NAME = 64
 MAX_ADDRESS = 320  # a host name of 253 characters and a peer id
 MAX_ADDRESSES = 16
@@ -43,11 +48,14 @@ MAX_RECORD_REQUESTS, MAX_CHUNK_REQUESTS, MAX_BLOCK_REQUESTS = 16, 32, 16  # open
 MAX_REQUESTS = MAX_RECORD_REQUESTS + MAX_CHUNK_REQUESTS + MAX_BLOCK_REQUESTS
 MAX_BLOCK_UPLOADS = 2  # of those, blocks that are packed and waiting in memory
 MAX_ACKS = 2048  # in one message; the largest window holds fewer pieces
+# Messages a second from one peer, and how many may come at once. A gigabit of pieces is 500 a second.
+MAX_MESSAGE_RATE, MAX_MESSAGE_BURST = 2000, 10_000
 MAX_HOPS = 4  # a seed this far from any weights says that it has none, which ends a count to infinity
-MAX_KNOWN_PEERS = 3000  # their records make one DHT value, which hivemind caps at 4 MiB
+MAX_KNOWN_PEERS = 2500  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
-MAX_DHT_PEER_BYTES = KIB + 256  # a name and 16 numeric addresses
+MAX_DHT_PEER_BYTES = KIB + 512  # a name, 16 numeric addresses and two signatures
+MAX_FOREIGN_DHT_BYTES = MAX_KNOWN_PEERS * MAX_DHT_PEER_BYTES  # kept for other swarms that share the DHT
 MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids

@@ -6,6 +6,8 @@ import re
 from pulse_p2p.errors import InputError
 
 _RATE = re.compile(r"([0-9]+(?:\.[0-9]*)?|\.[0-9]+) *(?:([kKmMgG])(i)?)?([A-Za-z]+?)(?:/s)?")
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]*)?) *(?:([kmgt])(i)?)?(b|bytes)?", re.IGNORECASE)
+_INVITE = re.compile(r"pulse[0-9]+-[a-z2-7]{20,}", re.IGNORECASE)
 _RATE_UNITS = dict.fromkeys(["b", "bit", "bits", "Bit", "bps"], 1 / 8) | dict.fromkeys(
     ["B", "Bps", "byte", "bytes"], 1
 )
@@ -27,6 +29,25 @@ def size(count: float) -> str:
         if count < 999.5 or unit == "TB":
             break
     return f"{count:.{2 if count < 10 else 1 if count < 100 else 0}f} {unit}"
+
+
+def parse_size(size: object) -> int | None:
+    """Bytes, from a number of them or from words like 20GB and 20 GiB."""
+    if size is None or (isinstance(size, int) and not isinstance(size, bool) and size >= 0):
+        return size
+    if not (match := _SIZE.fullmatch(str(size).strip())) or not (
+        match[2] or match[4] or float(match[1]) == 0
+    ):
+        raise InputError(f"'{plain(size, 40)}' is not a size. Write it with a unit, like 20GB or 500MiB.")
+    return int(
+        float(match[1])
+        * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0)
+    )
+
+
+def without_secrets(text: str) -> str:
+    """For logs and errors, which may repeat an invite that was given in the wrong place."""
+    return _INVITE.sub("pulse1-...", text)
 
 
 def parse_rate(rate: object) -> float | None:

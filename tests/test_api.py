@@ -1,5 +1,6 @@
 """The OpenAI-compatible API of a volunteer and of the trainer, through the stock client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import torch
 import transformers
 
 import cuda_ops
+from pulse_p2p.engines import hf
 from pulse_p2p.engines.transcript import Transcript
 from pulse_p2p.roles.gateway import Front
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
@@ -227,3 +229,21 @@ def test_weights_that_cannot_be_served_are_an_error_at_start(nodes, drop, words)
     node.publisher.publish(model.state_dict() if drop == "config" else model).result(LONG)
     assert words in str(eventually(lambda: node.volunteer.error))
     assert not node.events
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [({"intermediate_size": 10**9}, "config calls for"), ({"num_hidden_layers": 10**9}, "is over")],
+)
+def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, setting, words):
+    node, model = serving(nodes), tiny_model()
+    node.publisher.sender.given_files["config.json"] = json.dumps(model.config.to_dict() | setting).encode()
+    node.publisher.publish(model).result(LONG)
+    assert words in str(eventually(lambda: node.volunteer.error))
+
+
+def test_a_batch_that_would_not_fit_in_memory_is_refused(node, monkeypatch):
+    node.complete(max_tokens=1)
+    monkeypatch.setattr(hf, "free_memory", lambda: 100_000)
+    with pytest.raises(openai.InternalServerError, match="does not fit"):
+        node.complete(n=100, max_tokens=1)

@@ -1,10 +1,21 @@
 """The remedies for hivemind's traps."""
 
 import asyncio
+import signal
 import subprocess
 import sys
 from types import SimpleNamespace
 from uuid import uuid4
+
+import pytest
+
+from pulse_p2p.errors import Malformed, NetworkError
+from pulse_p2p.limits import MAX_MESSAGE_BURST, MAX_MESSAGE_RATE
+from pulse_p2p.net import daemon
+from pulse_p2p.net.stream import Stream
+from pulse_p2p.net.throttle import Pacer
+from pulse_p2p.records.address import Endpoint
+from tests.support.nodes import eventually
 
 
 def test_importing_it_leaves_a_trainers_settings_alone():
@@ -21,7 +32,7 @@ multiprocessing.set_start_method("spawn")
 
 
 def test_the_reply_to_a_cancelled_call_does_not_kill_the_reader(nodes):
-    node = nodes.publisher()._node
+    node = nodes.publisher().sender._node
     control = node.driver.daemon.p2p._client.control
     from hivemind.p2p.p2p_daemon_bindings.utils import write_pbmsg
     from hivemind.proto import p2pd_pb2
@@ -41,3 +52,52 @@ def test_the_reply_to_a_cancelled_call_does_not_kill_the_reader(nodes):
         return waiting.result()
 
     assert asyncio.run_coroutine_threadsafe(replies(), node._loop).result(60) == b"!"
+
+
+def test_a_daemon_that_hangs_is_replaced(nodes, monkeypatch):
+    monkeypatch.setattr(daemon, "_CHECK_TICKS", 1)
+    monkeypatch.setattr(daemon, "_HUNG_SECONDS", 0.5)
+    driver = nodes.publisher().sender._node.driver
+    (first := driver.daemon).process.send_signal(signal.SIGSTOP)
+    eventually(lambda: driver.daemon is not first)
+    assert first.process.returncode == -signal.SIGKILL
+
+
+def test_a_start_that_fails_once_is_tried_again(nodes, monkeypatch):
+    spawn, extra = daemon._spawn, [[], ["-no-such-flag"]]
+    monkeypatch.setattr(daemon, "_spawn", lambda flags, output: spawn(flags + extra.pop(), output))
+    assert nodes.publisher().addresses
+    assert not extra
+
+
+def test_no_node_maps_ports_or_calls_public_bootstrap_peers():
+    for listen in (Endpoint("0.0.0.0", 1), Endpoint("127.0.0.1", 1)):
+        assert {"-natPortMap=0", "-b=0", "-autoRelay=0"} <= set(daemon._flags(listen, True))
+
+
+@pytest.mark.parametrize(
+    ("sent", "error"), [((1 << 31).to_bytes(4, "little"), Malformed), (b"\x09\0\0\0cut", NetworkError)]
+)
+def test_a_frame_that_is_huge_or_cut_short_is_not_taken_for_a_message(sent, error):
+    async def receive():
+        reader = asyncio.StreamReader()
+        reader.feed_data(sent), reader.feed_eof()
+        await Stream("peer", reader, None, False).receive()
+
+    with pytest.raises(error):
+        asyncio.run(receive())
+
+
+def test_a_flood_of_messages_is_read_no_faster_than_the_limit(monkeypatch):
+    async def flood():
+        pacer = Pacer()
+        for _ in range(MAX_MESSAGE_BURST + 100 * MAX_MESSAGE_RATE):
+            await pacer.take()
+
+    async def sleep(seconds):
+        slept.append(seconds)
+
+    slept = []
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    asyncio.run(flood())
+    assert slept[0] == 0 and 50 < slept[-1] <= 100

@@ -37,7 +37,7 @@ def stuck_swarm(nodes, run, **options):
         )
     )
     work = follower.keeper.run
-    follower.keeper.run = lambda job: going.wait() and work(job)
+    follower.node.driver._work = lambda job: going.wait() and work(job)
     return publisher, follower, going
 
 

@@ -1,7 +1,6 @@
 """The swarm protocol in memory. `Peer` checks every commit against what the trainer published."""
 
 from dataclasses import replace
-from itertools import pairwise
 from random import Random
 
 import pytest
@@ -12,6 +11,7 @@ from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.messages import Ack, Announce, Have, Item, Kind, Offer, Piece, Request, Status
 from pulse_p2p.records import wire
 from pulse_p2p.records.keys import SigningKey
+from tests.support import liars
 from tests.support.memory import CREDENTIALS, TRAINER, Swarm, started
 from tests.support.weights import Run
 
@@ -135,7 +135,7 @@ def test_a_corrupt_chunk_is_refused_and_not_passed_on(run):
 
 def test_a_corrupt_block_is_refused(run):
     swarm = started(run, "liar")
-    swarm.peers["liar"].replica.tensor(swarm.peers["liar"].replica.layout.tensors[3])[5] ^= 1
+    liars.corrupt(swarm, swarm.peers["liar"])
     victim = swarm.add("victim", "liar")
     swarm.run(2)
     assert (victim.dropped, victim.version) == ([("liar", True)], 0)
@@ -245,6 +245,23 @@ def test_a_bit_that_flips_in_the_replica_costs_one_block(run):
     assert peer.received - before < patch.size + spec.nbytes
 
 
+@pytest.mark.parametrize("found_by", ["a joiner's request", "a full copy"])
+def test_a_flipped_bit_is_never_handed_out_while_no_patch_comes(run, found_by):
+    swarm = started(run, "a")
+    peer, before = swarm.peers["a"], swarm.peers["a"].received
+    peer.replica.tensor(spec := peer.replica.layout.tensors[3])[5] ^= 1
+    if found_by == "a full copy":
+        with pytest.raises(TimeoutError), peer.keeper.frozen(0):
+            pass
+    else:
+        swarm.add("joiner", "a")
+    swarm.run(5), swarm.settle()
+    with peer.keeper.frozen(0) as info:
+        peer.check(info)
+    assert 0 < peer.received - before < spec.nbytes
+    assert not any(each.dropped for each in swarm.peers.values())
+
+
 def test_without_pushes_a_version_waits_for_the_dht(run):
     swarm = Swarm(push=False)
     swarm.publish(run.weights)
@@ -252,22 +269,12 @@ def test_without_pushes_a_version_waits_for_the_dht(run):
     swarm.run(20)
     assert peer.core.head is None
     for _ in range(2):
-        peer.core.announced(swarm.trainer.core.head)
+        peer.core.announced(swarm.trainer.core.head, swarm.now)
         swarm.settle()
         swarm.publish(run.step())
         swarm.publish(run.step())
         swarm.run(20)
     assert peer.commits == [(1, "full"), (2, "patch"), (3, "patch")]
-
-
-def test_a_second_manifest_for_a_version_is_ignored_with_a_warning(run):
-    swarm = started(run, "a")
-    peer, first = swarm.peers["a"], swarm.trainer.core.head
-    second = CREDENTIALS.announce(TRAINER, replace(first.manifest, step=99))
-    peer.core.received("trainer", Announce(second.raw), swarm.now)
-    swarm.run(1)
-    assert peer.core.head.id == first.id
-    assert "two different manifests for version 1" in peer.said[0]
 
 
 def forged(swarm):
@@ -311,37 +318,6 @@ def test_idle_neighbours_stay_and_silent_ones_go(run):
     swarm.peers["b"].tamper = lambda to, message: None
     swarm.run(3 * swarm.tuning.stall)
     assert list(swarm.peers["a"].core.neighbours) == ["trainer"]
-
-
-@pytest.mark.parametrize("seed", range(25))
-def test_any_mix_of_cuts_losses_and_joins_ends_with_everyone_on_the_head(seed):
-    random, run = Random(seed), Run(tensors=6, size=30_000, rate=1e-4, seed=seed)
-    swarm = Swarm(seed, patch_cache=random.choice([60_000, None]))
-    swarm.trainer.limit(up=random.choice([100_000, 10**7]))
-    swarm.publish(run.weights)
-    swarm.add("p0", "trainer")
-    for turn in range(1, 40):
-        one, other = random.sample(sorted(swarm.peers), 2)
-        action = random.choice(["publish", "publish", "cut", "connect", "join", "lose", "reshape"])
-        if action == "publish":
-            swarm.publish(run.step())
-        elif action in ("cut", "connect"):
-            swarm.cut(one, other)
-            if action == "connect":
-                swarm.connect(one, other)
-        elif action == "join" and len(swarm.peers) < 6:
-            swarm.add(f"p{turn}", one, other).limit(up=random.choice([100_000, 10**7]))
-        elif action == "lose":
-            swarm.trainer.lose(max(swarm.published) + 1, random.choice([None, [0], [1]]))
-        elif action == "reshape" and run.master.pop("extra", None) is None:
-            run.master["extra"] = torch.full((random.choice([500, 900]),), 0.01 * turn)
-        swarm.run(random.choice([0.02, 0.3, 8]))
-    names = list(swarm.peers)
-    for one, other in pairwise(names):
-        swarm.cut(one, other)
-        swarm.connect(one, other)
-    swarm.settle(within=300)
-    assert not any(dishonest for peer in swarm.peers.values() for _, dishonest in peer.dropped)
 
 
 def test_the_rarest_candidate_is_picked():

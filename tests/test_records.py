@@ -1,8 +1,6 @@
 """Invites, addresses, manifests and the other records: what is accepted, and what is refused."""
 
-import time
 from dataclasses import astuple, replace
-from types import SimpleNamespace
 
 import msgpack
 import pytest
@@ -10,19 +8,17 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pulse_p2p import BadInvite, InputError, limits
+from pulse_p2p import BadInvite, InputError
 from pulse_p2p.errors import Malformed, NewerFormat, PeerError, Untrusted
-from pulse_p2p.net.dht_records import HEAD, PEERS, Records
 from pulse_p2p.protocol import messages
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.keys import Membership, SigningKey
+from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Announcement, Credentials
-from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.text import plain
 from tests.support.memory import CREDENTIALS, OWNER, TRAINER, Swarm
 from tests.support.weights import Run
@@ -169,31 +165,6 @@ def test_any_frame_is_a_message_or_malformed(frame):
     except Malformed:
         return
     assert message is None or messages.decode(messages.encode(message)) == message
-
-
-def test_the_dht_takes_only_sealed_records_with_their_own_key_and_expiry(manifests):
-    membership, expiry = INVITE.membership, time.time() + 30
-    records, stranger = Records(membership, bytes), Records(Membership(INVITE.swarm, b"?" * 16), bytes)
-    head = CREDENTIALS.announce(TRAINER, manifests[0]).raw
-    peer = wire.pack(PeerRecord(1, CONTACT, "name", "follower", 1, "synced"))
-
-    def accepted(topic, subkey, value, until=expiry):
-        fields = {"subkey": msgpack.packb(subkey), "value": msgpack.packb(value), "expiration_time": until}
-        return records.validate(SimpleNamespace(key=membership.dht_key(topic), **fields))
-
-    assert accepted(HEAD, None, records.seal(HEAD, None, head, expiry))
-    assert accepted(PEERS, PEER, records.seal(PEERS, PEER, peer, expiry))
-    assert not accepted(HEAD, None, head)
-    assert not accepted(HEAD, None, stranger.seal(HEAD, None, head, expiry))
-    assert not accepted(HEAD, None, records.seal(HEAD, None, head, expiry), until=expiry + 1)
-    assert not accepted(
-        HEAD, None, records.seal(HEAD, None, envelope(CREDENTIALS, THIEF, manifests[0]), expiry)
-    )
-    assert not accepted(PEERS, None, records.seal(PEERS, None, peer, expiry))
-    assert not accepted(PEERS, "other", records.seal(PEERS, "other", peer, expiry))
-    assert not accepted("other", None, records.seal("other", None, head, expiry))
-    for far in (expiry + limits.MAX_DHT_TTL, float("inf"), float("nan")):
-        assert not accepted(HEAD, None, records.seal(HEAD, None, head, far), until=far)
 
 
 def test_a_peers_text_cannot_reach_the_terminal_as_anything_else():

@@ -168,8 +168,8 @@ def test_a_stream_flows_as_it_is_drawn_and_outlives_its_volunteer(nodes):
     )
     choices = [next(chunks).choices[0] for _ in range(3)]
     first.follower.close()
-    nodes.volunteer(publisher.invite, "second")
-    choices += [chunk.choices[0] for chunk in chunks]
+    second = nodes.volunteer(publisher.invite, "second")
+    choices += [chunk.choices[0] for chunk in chunks if chunk.volunteer == second.id]
     tokens = [choice.token_ids[0] for choice in choices]
     assert [choice.finish_reason for choice in choices] == [None] * 8 + ["length"]
     assert "".join(choice.text for choice in choices) == tiny_tokenizer().decode(tokens)

@@ -149,7 +149,7 @@ def test_a_manifest_under_another_key_is_refused(nodes, run, caplog):
     own_grant = key.sign("grant", wire.pack(Grant(1, real.swarm, 1, key.public)))
     raw = wire.pack((1, replace(real, grant=own_grant), key.sign("manifest", wire.pack(manifest))))
     # The rogue believes its forgery, so it pushes it to its neighbours and stores it on the DHT.
-    rogue._node.call(lambda: rogue._core.announced(replace(head, raw=raw, manifest=manifest)))
+    rogue._node.call(lambda: rogue._core.announced(replace(head, raw=raw, manifest=manifest), 0.0))
     eventually(lambda: peer_id(rogue) not in neighbours(victim) | neighbours(publisher))
     assert "not signed by this swarm's key" in caplog.text
     assert spread(publisher, run.step(), victim) == 2

@@ -61,6 +61,9 @@ def _as_json(overview: "Overview") -> dict[str, object]:
         "version": manifest.version if manifest else 0,
         "step": manifest.step if manifest else None,
         "digest": manifest.digest.hex() if manifest else None,
+        "epoch": manifest.epoch if manifest else None,
+        "stale": overview.is_stale,
+        "halted": overview.is_halted,
         "peers": [
             {
                 "id": peer.contact.id,
@@ -82,6 +85,10 @@ def _as_table(overview: "Overview") -> str:
         step = "" if manifest.step is None else f", step {manifest.step}"
         digest = manifest.digest.hex()[:12]
         title = f"Version {manifest.version}{step}, {size(manifest.model_bytes)}, digest {digest}"
+    if overview.is_stale:
+        title += "\nStale: the trainer is silent. Peers go on seeding."
+    if overview.is_halted:
+        title += "\nHalted: peers have seen two manifests for one version. Their logs have the proof."
     rows = [("NAME", "ROLE", "VERSION", "STATE", "ID")] + [
         (
             plain(p.name, 28),

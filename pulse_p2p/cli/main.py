@@ -1,15 +1,19 @@
 """The entry point: the list of commands, and how failures leave the process."""
 
+import os
 import signal
 import sys
+import threading
 from typing import Annotated
 
 import typer
 
 import pulse_p2p
-from pulse_p2p.cli import demo, looking, nodes, patches, publish
+from pulse_p2p.cli import demo, handover, looking, nodes, patches, publish
 from pulse_p2p.errors import PulseError
-from pulse_p2p.text import plain
+from pulse_p2p.text import plain, without_secrets
+
+_CLOSING_SECONDS = 9.0  # Docker waits 10
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
@@ -23,6 +27,7 @@ for command in (
     nodes.seed,
     looking.invite,
     looking.status,
+    handover.handover,
     patches.diff,
     patches.apply,
 ):
@@ -44,14 +49,22 @@ def _root(
     """Lossless peer-to-peer weight sync from an RL trainer to volunteer inference nodes."""
 
 
+def _interrupt(number: int, _: object) -> None:
+    """Closing may wait on a long write or prompt. The home folder survives a kill, so that is cut short."""
+    deadline = threading.Timer(_CLOSING_SECONDS, os._exit, [128 + number])
+    deadline.daemon = True
+    deadline.start()
+    raise KeyboardInterrupt
+
+
 def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
-            signal.signal(number, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
+            signal.signal(number, _interrupt)
     try:
         app(prog_name="pulse")
     except (PulseError, OSError, MemoryError) as error:
-        print(f"Error: {plain(_words(error), 1000)}", file=sys.stderr)
+        print(f"Error: {plain(without_secrets(_words(error)), 1000)}", file=sys.stderr)
         sys.exit(1)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from pulse_p2p.cli.options import (
+    Announce,
     Api,
     ApiKey,
     Config,
@@ -15,6 +16,7 @@ from pulse_p2p.cli.options import (
     InviteText,
     Json,
     Listen,
+    MaxDisk,
     MaxDownload,
     MaxUpload,
     Name,
@@ -52,6 +54,8 @@ def join(
     verify: Verify = False,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
+    max_disk: MaxDisk = None,
+    announce: Announce = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -81,6 +85,8 @@ def join(
         verify=verify,
         max_upload=max_upload,
         max_download=max_download,
+        max_disk=max_disk,
+        announce=announce or (),
         on_event=events,
     ) as follower:
         events(event("ready", addresses=follower.addresses))
@@ -115,6 +121,8 @@ def serve(
     verify: Verify = False,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
+    max_disk: MaxDisk = None,
+    announce: Announce = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -153,6 +161,8 @@ def serve(
                 verify=verify,
                 max_upload=max_upload,
                 max_download=max_download,
+                max_disk=max_disk,
+                announce=announce or (),
                 on_event=events,
                 role=VOLUNTEER,
             )
@@ -176,6 +186,7 @@ def seed(
     invite: InviteText,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
+    announce: Announce = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -201,6 +212,7 @@ def seed(
             name=name,
             max_upload=max_upload,
             max_download=max_download,
+            announce=announce or (),
             on_event=events,
         ) as node,
         suppress(KeyboardInterrupt),

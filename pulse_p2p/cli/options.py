@@ -40,6 +40,13 @@ MaxUpload = Annotated[
     str | None, option("--max-upload", "RATE", "Like 20Mbit or 2.5MB/s. By default, no limit.")
 ]
 MaxDownload = Annotated[str | None, option("--max-download", "RATE", "Likewise.")]
+MaxDisk = Annotated[
+    str | None, option("--max-disk", "SIZE", "For the home folder, like 40GB. By default, no limit.")
+]
+Announce = Annotated[
+    list[str] | None,
+    option("--announce", "HOST[:PORT]", "A public address that leads here. May be repeated."),
+]
 Threads = Annotated[int | None, option("--threads", "N", "By default, one for each core, up to 8.", min=1)]
 Api = Annotated[
     str | None, option("--api", "HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")

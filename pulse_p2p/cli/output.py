@@ -8,7 +8,7 @@ import time
 from typing import TYPE_CHECKING, Any, Self
 
 from pulse_p2p.roles.events import Event
-from pulse_p2p.text import plain, size
+from pulse_p2p.text import plain, size, without_secrets
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -27,7 +27,7 @@ class _Lines(logging.Handler):
             else ""
         )
         # Looked up each time, since a progress bar stands in for the stream while it is shown.
-        sys.stderr.write(f"{label}{plain(record.getMessage(), 1000)}\n")
+        sys.stderr.write(f"{label}{plain(without_secrets(record.getMessage()), 1000)}\n")
 
 
 def start_logging() -> None:

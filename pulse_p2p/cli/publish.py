@@ -8,12 +8,14 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli.options import (
+    Announce,
     Api,
     ApiKey,
     Config,
     HomeDir,
     Json,
     Listen,
+    MaxDisk,
     MaxDownload,
     MaxUpload,
     Name,
@@ -83,6 +85,8 @@ def publish(
     ] = None,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
+    max_disk: MaxDisk = None,
+    announce: Announce = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -98,6 +102,8 @@ def publish(
     if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
         raise InputError(f"--dtype must be bf16, fp16 or fp32, not '{plain(dtype, 20)}'.")
     endpoint = api_endpoint(api, api_key)
+    if not endpoint and (audit or max_staleness is not None):
+        raise InputError("--audit and --max-staleness are about rollouts, which need --api. Add it.")
     try:
         watched = locate(path)
     except MissingCheckpoint as error:
@@ -136,6 +142,8 @@ def publish(
             name=name,
             max_upload=max_upload,
             max_download=max_download,
+            max_disk=max_disk,
+            announce=announce or (),
             on_event=events,
         )
         stack.callback(publisher.close, _LINGER_SECONDS)

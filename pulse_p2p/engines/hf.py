@@ -1,6 +1,7 @@
 """The transformers engine."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
@@ -13,6 +14,7 @@ from pulse_p2p.engines.hf_decoder import Decoder
 from pulse_p2p.engines.hf_loading import Loaded, load, recipe
 from pulse_p2p.engines.sampling import log_probabilities, sample
 from pulse_p2p.errors import EngineError, LayoutChanged, WaitTimeout
+from pulse_p2p.machine import free_memory
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row, Sampling
 from pulse_p2p.text import plain
@@ -20,6 +22,8 @@ from pulse_p2p.weights.feed import replica_tensor
 
 log = logging.getLogger(__name__)
 
+_SHAPE = ("num_hidden_layers", "hidden_size", "num_attention_heads")
+_PROMPT_WEIGHT = 4  # reading a prompt also holds one layer's activations for all of it
 _BATCH_SIZE = 32  # on a CPU, larger batches gain little
 
 
@@ -78,6 +82,8 @@ class TransformersEngine:
         live = [number for number in range(len(rows)) if number not in dropped]
         if not live:
             return
+        room = self._room()
+        _check_room(room, len(live), max(len(rows[number].prompt) for number in live) * _PROMPT_WEIGHT)
         decoder, dice = Decoder(self.loaded.model), [Random(row.seed) for row in rows]
         logits, step = decoder.start([rows[number].prompt for number in live]), 1
         while True:
@@ -90,7 +96,23 @@ class TransformersEngine:
             if numbers != live:
                 decoder.keep(places)
             live, step = numbers, step + 1
+            _check_room(room, len(live), step + max(len(rows[number].prompt) for number in live))
             logits = decoder.next_logits(torch.tensor(tokens, device=self.device)[:, None])
+
+    def _room(self) -> float:
+        """Tokens that fit in the attention cache. A full GPU raises, but a full host kills the node."""
+        assert self.loaded is not None
+        config = self.loaded.model.config.get_text_config()
+        if self.device.type != "cpu" or not all(hasattr(config, key) for key in _SHAPE):
+            return math.inf
+        layers, width, heads = (getattr(config, key) for key in _SHAPE)
+        width = width * (getattr(config, "num_key_value_heads", None) or heads) // heads
+        return free_memory() / 2 / (2 * layers * width * self.loaded.model.dtype.itemsize)
+
+
+def _check_room(room: float, rows: int, length: int) -> None:
+    if rows * length > room:
+        raise EngineError(f"A batch of {rows} rollouts this long does not fit in this machine's memory.")
 
 
 def _draw(logits: torch.Tensor, rows: list[tuple[int, Sampling, Random]], step: int) -> list[Part]:

@@ -12,15 +12,17 @@ import transformers
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.language import Language
 from pulse_p2p.errors import EngineError, LayoutChanged
+from pulse_p2p.machine import free_memory
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.text import plain
+from pulse_p2p.text import plain, size
 from pulse_p2p.weights import lora
 from pulse_p2p.weights.names import adapted_module
 from pulse_p2p.weights.targets import match
 from pulse_p2p.weights.tensors import TORCH_DTYPES, named_tensors
 
+_SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
 
 Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may be a view
@@ -41,6 +43,11 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
     """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives."""
     config, layout = copy.deepcopy(Language.of(info).config), info.layout
     transformers.logging.disable_progress_bar()
+    if (free := free_memory()) < layout.nbytes:
+        raise EngineError(
+            f"The engine needs its own copy of the weights, {size(layout.nbytes)},"
+            f" and {size(free)} of memory is free. `pulse join` works without."
+        )
     try:
         floats = [spec for spec in layout.tensors if TORCH_DTYPES[spec.dtype].is_floating_point]
         # transformers keeps the tensors that it is given, and the replica's must stay its own.
@@ -48,7 +55,8 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
         adapter = {name: state.pop(name) for name in list(state) if adapted_module(name)}
         with _LOADING:
-            model, report = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
+            _check_size(kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, layout)
+            model, report = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=state,
@@ -68,6 +76,16 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
             " The trainer must publish the whole model under its checkpoint names."
         )
     return Loaded(model, sparse)
+
+
+def _check_size(kind: Any, config: Any, layout: Layout) -> None:
+    """transformers would allocate whatever the config calls for, and only then report what is missing."""
+    with torch.device("meta"):
+        model = kind(copy.deepcopy(config))
+    if (
+        count := sum(t.numel() for t in (*model.parameters(), *model.buffers()))
+    ) > 2 * layout.count + _SPARE_ELEMENTS:
+        raise ValueError(f"its config calls for {count} values, and its weights have {layout.count}")
 
 
 def _is_faithful(model: torch.nn.Module, layout: Layout, read: Read) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import secrets
 import tempfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import jinja2
 
 from pulse_p2p.engines.requests import Chat, Prompt, Request
 from pulse_p2p.errors import EngineError, InputError
-from pulse_p2p.limits import MAX_END_TOKENS
+from pulse_p2p.limits import MAX_END_TOKENS, MAX_MODULES
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling, derive_seed
@@ -22,6 +23,9 @@ NO_CONFIG = (
     " The trainer can add one with --files; `pulse join` works without."
 )
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
+_COUNTS = re.compile(
+    r"(layers?|experts|labels|depth|blocks)$"
+)  # each is a Python object, even without weights
 _DEFAULT_CONTEXT = 2048  # for a config that states none
 
 
@@ -49,6 +53,8 @@ class Language:
         ends = tuple(sorted(self._end_tokens.union(request.stop_token_ids)))
         if len(ends) > MAX_END_TOKENS:
             raise InputError(f"There may be {MAX_END_TOKENS} end tokens at most, with the model's own.")
+        if max(request.stop_token_ids, default=0) >= self.vocabulary:
+            raise InputError(f"Each of stop_token_ids must be below {self.vocabulary}.")
         if request.stop and self._tokenizer is None:
             raise InputError("This swarm has no tokenizer, so stop strings cannot be found.")
         count, seeds = len(request.prompts) * request.n, request.seed
@@ -83,7 +89,7 @@ class Language:
         if len(row.prompt) + row.sampling.max_tokens > self.context:
             raise InputError(
                 f"{len(row.prompt)} prompt tokens and {row.sampling.max_tokens} more"
-                f" exceed the model's context of {self.context}."
+                f" exceed the model's context of {self.context}. Lower max_tokens."
             )
 
     def decode(self, tokens: list[int], *, special: bool = False) -> str:
@@ -133,6 +139,9 @@ def _read(files: dict[str, bytes]) -> tuple[Any, Any | None]:
 
 def _defused(settings: dict[str, Any]) -> dict[str, Any]:
     """Drops the settings that make transformers fetch code or kernels, or open other files."""
+    for key, value in settings.items():
+        if _COUNTS.search(key) and isinstance(value, int) and value > MAX_MODULES:
+            raise ValueError(f"{key} is over {MAX_MODULES}")
     return {
         key: value
         for key, value in settings.items()

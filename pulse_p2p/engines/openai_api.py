@@ -45,10 +45,17 @@ def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     app.add_exception_handler(HTTPException, _failure)
     app.add_exception_handler(PulseError, _failure)
 
+    def described() -> dict[str, object]:
+        model = {"id": backend.model_name, "object": "model", "created": 0, "owned_by": "pulse-p2p"}
+        return model | {"policy_version": backend.version}
+
     @app.get("/v1/models")
     async def models() -> Response:
-        model = {"id": backend.model_name, "object": "model", "created": 0, "owned_by": "pulse-p2p"}
-        return JSONResponse({"object": "list", "data": [model | {"policy_version": backend.version}]})
+        return JSONResponse({"object": "list", "data": [described()]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model() -> Response:
+        return JSONResponse(described())
 
     @app.post("/v1/completions")
     async def completions(http: fastapi.Request) -> Response:
@@ -125,7 +132,9 @@ async def _events(answers: Answers, reply: Reply, with_usage: bool) -> AsyncIter
     try:
         async with aclosing(answers):
             async for token in answers:
-                assert isinstance(token, Token)
+                if isinstance(token, Started):
+                    reply.carry_on(token)
+                    continue
                 reply.add(token)
                 yield event(reply.chunk(token))
         if with_usage:

@@ -27,6 +27,10 @@ class Reply:
             **started.more,
         }
 
+    def carry_on(self, started: Started) -> None:
+        """Another volunteer has taken the stream over."""
+        self._head |= started.more
+
     def add(self, token: Token) -> None:
         self._tokens[token.choice].append(token)
 
@@ -84,7 +88,8 @@ def _completion_logprobs(tokens: list[Token], offset: int) -> Json:
         "tokens": [token.piece for token in tokens],
         "token_logprobs": [_finite(token.logprob) for token in tokens],
         "top_logprobs": [
-            {piece: _finite(value) for piece, value in reversed(t.alternatives)} for t in tokens
+            {piece: _finite(value) for piece, value in [(t.piece, t.logprob), *reversed(t.alternatives)]}
+            for t in tokens
         ],
         "text_offset": list(accumulate((len(token.piece) for token in tokens[:-1]), initial=offset)),
     }

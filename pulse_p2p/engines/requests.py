@@ -35,7 +35,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Started:
-    """The first answer to a request. All of its tokens come from this version."""
+    """The first answer to a request, repeated if its volunteer changes. All tokens are of this version."""
 
     version: int
     prompt_ids: list[list[int]]  # of each choice

@@ -7,6 +7,7 @@ bootstrap peers), its own session, and a supervisor. It ends by itself when this
 import asyncio
 import ctypes
 import errno
+import itertools
 import os
 import re
 import shutil
@@ -14,7 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,8 @@ from pulse_p2p.text import plain
 
 _START_SECONDS = 120  # slow machines miss hivemind's 15
 _CONNECT_SECONDS = 15
+_CHECK_TICKS, _HUNG_SECONDS = 40, 30.0
+_STARTS = 3
 # One thread carries far more than a home link, and wakes no others to do so.
 _ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
 _SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
@@ -44,6 +47,7 @@ class Daemon:
     contact: Contact
     loopback_only: bool
     process: subprocess.Popen[bytes]
+    identity: SigningKey
 
     def reachable(self, contact: Contact) -> Contact | None:
         """The part of a contact that this node may dial."""
@@ -61,8 +65,13 @@ class Daemon:
             raise NetworkError("no answer") from None
 
     async def ended(self) -> None:
-        while self.process.poll() is None:
+        """Returns when it has died or hangs. hivemind notices neither."""
+        for ticks in itertools.count(1):
             await tick()
+            if self.process.poll() is not None:
+                return
+            if ticks % _CHECK_TICKS == 0 and not await hivemind_api.answers(self.p2p, _HUNG_SECONDS):
+                return
 
 
 def claim(listen: Endpoint) -> Endpoint:
@@ -82,24 +91,46 @@ def claim(listen: Endpoint) -> Endpoint:
 
 @asynccontextmanager
 async def run_daemon(
-    identity: bytes, listen: Endpoint, home: Path | None, *, accept: bool = True
+    identity: bytes,
+    listen: Endpoint,
+    home: Path | None,
+    *,
+    accept: bool = True,
+    announce: Sequence[Endpoint] = (),
 ) -> AsyncIterator[Daemon]:
     """Without `accept` it opens no port, and `listen` says only whether it keeps to loopback."""
     with _private_folder(home) as folder:
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
-        process = _spawn([f"-listen=/unix{control}", f"-id={key}", *_flags(listen, accept)], output)
+        flags = [f"-listen=/unix{control}", f"-id={key}", *_flags(listen, accept)]
+        process, p2p = await _start(flags, control, output)
         try:
-            p2p = await _attach(process, control, output)
-            try:
-                key.unlink()
-                endpoints = await _endpoints(p2p) if accept else ()
-                yield Daemon(p2p, Contact(p2p.peer_id.to_base58(), endpoints), listen.is_loopback, process)
-            finally:
-                await p2p.shutdown()
+            key.unlink()
+            endpoints = tuple(dict.fromkeys([*announce, *(await _endpoints(p2p) if accept else ())]))
+            contact = Contact(p2p.peer_id.to_base58(), endpoints[:MAX_ADDRESSES])
+            yield Daemon(p2p, contact, listen.is_loopback, process, SigningKey(identity))
         finally:
+            try:
+                await p2p.shutdown()
+            finally:
+                process.kill()
+                process.wait()
+
+
+async def _start(flags: list[str], control: Path, output: Path) -> tuple[subprocess.Popen[bytes], Any]:
+    """A start sometimes fails once, as when the last daemon has yet to let go of the port."""
+    for tries_left in reversed(range(_STARTS)):
+        control.unlink(missing_ok=True)
+        process = _spawn(flags, output)
+        try:
+            return process, await _attach(process, control, output)
+        except BaseException as error:
             process.kill()
             process.wait()
+            if not tries_left or not isinstance(error, NetworkError):
+                raise
+        await asyncio.sleep(0.5)
+    raise AssertionError("the last try returns or raises")
 
 
 @contextmanager
@@ -180,4 +211,4 @@ async def _attach(process: subprocess.Popen[bytes], control: Path, output: Path)
 async def _endpoints(p2p: Any) -> tuple[Endpoint, ...]:
     matches = [_TCP.match(str(address)) for address in await p2p.get_visible_maddrs()]
     found = {Endpoint(match[1], int(match[2])) for match in matches if match}
-    return tuple(sorted(found, key=lambda endpoint: (endpoint.is_loopback, endpoint.host)))[:MAX_ADDRESSES]
+    return tuple(sorted(found, key=lambda endpoint: (endpoint.is_loopback, endpoint.host)))

@@ -6,11 +6,10 @@ from contextlib import suppress
 from typing import Any, Self
 
 from pulse_p2p.errors import PeerError
-from pulse_p2p.net import hivemind_api
+from pulse_p2p.net import clock, hivemind_api
 from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.dht_records import HEAD, PEERS, Records
-from pulse_p2p.records import wire
-from pulse_p2p.records.keys import Membership
+from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import PeerRecord
 
@@ -23,8 +22,9 @@ _LOOKUP_SECONDS = 120  # between searches for the nodes that keep the peers' rec
 class Dht:
     """A call that fails or times out finds nothing and stores nothing; callers repeat them anyway."""
 
-    def __init__(self, node: Any, membership: Membership, records: Records) -> None:
-        self._node, self._membership, self._records = node, membership, records
+    def __init__(self, node: Any, identity: SigningKey, records: Records) -> None:
+        self._node, self._identity, self._records = node, identity, records
+        self._clock = clock.Setter()
         self._keepers: dict[Any, Any] = {}  # peer ids, by DHT id
         self._keepers_until = 0.0
 
@@ -44,33 +44,39 @@ class Dht:
             cache_refresh_before_expiry=0,
             reuse_get_requests=False,
         )
-        return cls(node, membership, records)
+        hivemind_api.guard(node.protocol)
+        return cls(node, daemon.identity, records)
 
     async def meet(self, peer: str) -> None:
-        """Puts a connected peer in the routing table. This also joins up a DHT that has split."""
+        """Puts a dialled peer in the routing table. This also joins up a DHT that has split."""
         peer_id = hivemind_api.load().PeerID.from_base58(peer)
         self._keepers_until = 0.0
         self._node.blacklist.register_success(peer_id)
-        if node_id := await self._node.protocol.call_ping(peer_id):
+        theirs = await hivemind_api.time_at(self._node, peer_id)
+        if theirs and self._clock.heard(peer, theirs):  # what it has stored so far expires at the wrong time
+            protocol = self._node.protocol
+            protocol.storage, protocol.cache = type(protocol.storage)(), type(protocol.cache)()
+        if theirs and (node_id := await self._node.protocol.call_ping(peer_id)):
             await self._node.protocol.update_routing_table(node_id, peer_id)
 
-    async def put_head(self, announcement: Announcement) -> None:
-        expiry = time.time() + HEAD_TTL
+    async def put_head(self, announcement: Announcement, outlast: float = 0.0) -> None:
+        """`outlast` is the seconds left to a record that is in the way."""
+        expiry = clock.now() + max(HEAD_TTL, outlast + 0.001)
         value = self._records.seal(HEAD, None, announcement.raw, expiry)
         with suppress(TimeoutError):
             async with asyncio.timeout(_CALL_SECONDS):
-                await self._node.store(self._membership.dht_key(HEAD), value, expiry)
+                await self._node.store(self._records.key(HEAD), value, expiry)
 
     async def put_peer(self, record: PeerRecord) -> None:
         """hivemind's `store` would search each time, and download every peer's record as it did."""
-        key, subkey = self._membership.dht_key(PEERS), record.contact.id
+        key, subkey = self._records.key(PEERS), record.contact.id
         with suppress(TimeoutError):
             async with asyncio.timeout(_CALL_SECONDS):
                 if time.monotonic() > self._keepers_until:
                     self._keepers_until = time.monotonic() + _LOOKUP_SECONDS
                     self._keepers = await hivemind_api.find_keepers(self._node, key)
-                expiry = time.time() + PEER_TTL
-                value = self._records.seal(PEERS, subkey, wire.pack(record), expiry)
+                expiry = clock.now() + PEER_TTL
+                value = self._records.seal_peer(record, self._identity, expiry)
                 if not await hivemind_api.store_on(self._node, self._keepers, key, subkey, value, expiry):
                     self._keepers_until = 0.0
 
@@ -78,7 +84,7 @@ class Dht:
         """The announcement, and the seconds until it expires."""
         if found := await self._get(HEAD):
             with suppress(PeerError):
-                return self._records.head(*found), found.expiration_time - time.time()
+                return self._records.head(*found), found.expiration_time - clock.now()
         return None
 
     async def peers(self) -> list[PeerRecord]:
@@ -91,5 +97,5 @@ class Dht:
     async def _get(self, topic: str) -> Any:
         with suppress(TimeoutError):
             async with asyncio.timeout(_CALL_SECONDS):
-                return await self._node.get(self._membership.dht_key(topic), latest=True)
+                return await self._node.get(self._records.key(topic), latest=True)
         return None

@@ -1,67 +1,137 @@
 """A swarm's two DHT keys, and the check that every node makes before it stores or believes a record.
 
-hivemind lets anyone replace a value by sending a later expiry. So values are sealed with the invite's secret,
-together with their key, subkey and expiry. Members can still replay or withhold, so the DHT is only a hint.
+hivemind lets anyone replace a value by sending a later expiry. So a value is encrypted with the invite's
+secret, and signed together with its subkey and expiry by a key that members derive from it. The DHT key is
+the hash of that public key, so the nodes of another swarm can keep the record safe without being able to read
+it. Inside, a head is signed by the trainer and a peer's record by that peer. Keepers can still withhold, so
+the DHT is only a hint.
 """
 
-import time
+import functools
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated, Any
 
+from pulse_p2p import limits
 from pulse_p2p.errors import Malformed, PeerError
-from pulse_p2p.limits import MAX_DHT_PEER_BYTES, MAX_DHT_TTL, MAX_DHT_VALUE_BYTES, MAX_KNOWN_PEERS
+from pulse_p2p.net import clock
 from pulse_p2p.records import peers, wire
-from pulse_p2p.records.keys import Membership
+from pulse_p2p.records.address import public_key_of
+from pulse_p2p.records.keys import Membership, Signed, SigningKey
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import PeerRecord
 
+FORMAT = 1
 HEAD = "head"  # the newest announcement
 PEERS = "peers"  # a record under each peer's id
+
+_LIMITS = {HEAD: limits.MAX_DHT_VALUE_BYTES, PEERS: limits.MAX_DHT_PEER_BYTES}
+
+
+@dataclass(frozen=True)
+class Value:
+    format: int
+    topic: Annotated[str, wire.Length(8)]
+    public_key: wire.Hash
+    sealed: bytes
+    signature: Annotated[bytes, wire.Length(64, 64)]
 
 
 class Records:
     def __init__(self, membership: Membership, key_id: Callable[[bytes], bytes]) -> None:
-        self._membership = membership
-        self._topics = {key_id(membership.dht_key(topic)): topic for topic in (HEAD, PEERS)}
-        self._expiries: dict[str, float] = {}  # of the peers that have been let in
+        self._membership, self._key, self._key_id = membership, membership.dht_signer(), key_id
+        self._peers = _Room(limits.MAX_KNOWN_PEERS)
+        self._foreign = _Room(limits.MAX_FOREIGN_DHT_BYTES)
+        self._newest = (0, 0)  # the epoch and version of the best head so far
+        # Each lookup brings every peer's record several times over.
+        self._peer = functools.lru_cache(limits.MAX_KNOWN_PEERS)(self._read_peer)
+
+    def key(self, topic: str) -> bytes:
+        return self._key.public + topic.encode()
 
     def seal(self, topic: str, subkey: str | None, payload: bytes, expiry: float) -> bytes:
-        return self._membership.seal(payload, wire.pack((topic, subkey, expiry)))
+        sealed = self._membership.seal(payload, context := wire.pack((topic, subkey, expiry)))
+        signature = self._key.sign("dht", context + sealed).signature
+        return wire.pack(Value(FORMAT, topic, self._key.public, sealed, signature))
+
+    def seal_peer(self, record: PeerRecord, identity: SigningKey, expiry: float) -> bytes:
+        signed = identity.sign("peer", wire.pack((record, expiry)))
+        return self.seal(PEERS, record.contact.id, wire.pack(signed), expiry)
 
     def head(self, value: object, expiry: float) -> Announcement:
-        return Announcement.verify(
-            self._unseal(HEAD, None, value, expiry, MAX_DHT_VALUE_BYTES), self._membership.swarm
-        )
+        return Announcement.verify(self._unseal(HEAD, None, value, expiry), self._membership.swarm)
 
     def peer(self, subkey: object, value: object, expiry: float) -> PeerRecord:
-        payload = self._unseal(PEERS, wire.convert(str, subkey), value, expiry, MAX_DHT_PEER_BYTES)
-        record = wire.unpack(PeerRecord, payload, format=peers.FORMAT)
-        if record.contact.id != subkey:
-            raise Malformed("a peer's record is under another peer's id")
-        return record
+        _check(PEERS, value, expiry)
+        return self._peer(wire.convert(str, subkey), value, expiry)
 
     def validate(self, record: Any) -> bool:
         """Takes hivemind's `DHTRecord`, whose subkey and value are msgpack."""
-        topic, expiry = self._topics.get(record.key), record.expiration_time
+        expiry = record.expiration_time
         try:
-            subkey, value = wire.parse(record.subkey), wire.parse(record.value)
-            if topic == HEAD and subkey is None:
-                self.head(value, expiry)
-                return True
-            return topic == PEERS and self._has_room(self.peer(subkey, value, expiry).contact.id, expiry)
+            subkey, raw = wire.parse(record.subkey), wire.convert(bytes, wire.parse(record.value))
+            value = wire.unpack(Value, raw, format=FORMAT)
+            is_in_place = record.key == self._key_id(value.public_key + value.topic.encode())
+            if not is_in_place or value.topic != (HEAD if subkey is None else PEERS):
+                return False
+            if value.public_key != self._key.public:
+                return self._keeps_foreign(value, subkey, raw, expiry)
+            if value.topic == PEERS:
+                return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
+            # A member could otherwise put an old head back, with a later expiry.
+            self._newest = max(self._newest, order := self.head(raw, expiry).order)
+            return order == self._newest
         except PeerError:
             return False
 
-    def _unseal(self, topic: str, subkey: str | None, value: object, expiry: float, limit: int) -> bytes:
-        if not isinstance(value, bytes) or len(value) > limit or not expiry <= time.time() + MAX_DHT_TTL:
-            raise Malformed("a DHT record is too large or lasts too long")
-        return self._membership.unseal(value, wire.pack((topic, subkey, expiry)))
+    def _keeps_foreign(self, value: Value, subkey: object, raw: bytes, expiry: float) -> bool:
+        _check(value.topic, raw, expiry)
+        if subkey is not None and len(wire.convert(str, subkey)) > limits.MAX_NAME:
+            return False
+        signed = Signed(wire.pack((value.topic, subkey, expiry)) + value.sealed, value.signature)
+        signed.open(value.public_key, "dht")
+        # Each counts as a full peer's record at least, which also keeps any one key under hivemind's 4 MiB.
+        return self._foreign.takes(
+            (value.public_key, subkey), max(len(raw), limits.MAX_DHT_PEER_BYTES), expiry
+        )
 
-    def _has_room(self, peer: str, expiry: float) -> bool:
-        if peer not in self._expiries and len(self._expiries) >= MAX_KNOWN_PEERS:
-            now = time.time()
-            self._expiries = {other: until for other, until in self._expiries.items() if until > now}
-            if len(self._expiries) >= MAX_KNOWN_PEERS:
-                return False
-        self._expiries[peer] = max(expiry, self._expiries.get(peer, 0.0))
+    def _read_peer(self, subkey: str, value: object, expiry: float) -> PeerRecord:
+        signed = wire.unpack(Signed, self._unseal(PEERS, subkey, value, expiry))
+        match wire.parse(signed.open(public_key_of(subkey), "peer", "that peer's")):
+            case (fields, signed_expiry) if signed_expiry == expiry:
+                record = wire.unpack(PeerRecord, wire.pack(fields), format=peers.FORMAT)
+                if record.contact.id == subkey:
+                    return record
+        raise Malformed("a peer's record is under another id or expiry than it was signed for")
+
+    def _unseal(self, topic: str, subkey: str | None, value: object, expiry: float) -> bytes:
+        sealed = wire.unpack(Value, _check(topic, value, expiry), format=FORMAT).sealed
+        return self._membership.unseal(sealed, wire.pack((topic, subkey, expiry)))
+
+
+def _check(topic: str, value: object, expiry: float) -> bytes:
+    if (
+        not isinstance(value, bytes)
+        or len(value) > _LIMITS[topic]
+        or not expiry <= clock.now() + limits.MAX_DHT_TTL
+    ):
+        raise Malformed("a DHT record is too large or lasts too long")
+    return value
+
+
+class _Room:
+    """Lets records in until those that have not expired add up to a limit."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used, self._swept_at = limit, 0, 0.0
+        self._held: dict[object, tuple[int, float]] = {}
+
+    def takes(self, name: object, size: int, expiry: float) -> bool:
+        if self._used + size > self._limit and abs((now := clock.now()) - self._swept_at) > 1:
+            self._held = {other: entry for other, entry in self._held.items() if entry[1] > now}
+            self._used, self._swept_at = sum(size for size, _ in self._held.values()), now
+        before, until = self._held.get(name, (0, expiry))
+        if self._used + (more := max(size - before, 0)) > self._limit:
+            return False
+        self._held[name], self._used = (before + more, max(until, expiry)), self._used + more
         return True

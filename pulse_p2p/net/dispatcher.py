@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from pulse_p2p.errors import PeerError
 from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
-from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.line import Line
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.protocol.jobs import Job
 from pulse_p2p.protocol.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
 from pulse_p2p.records import wire, work
+from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.sealing import Handshake
@@ -69,7 +69,7 @@ class Dispatcher:
         handshake = Handshake(board.membership)
         await board.send(stream, handshake.answer(await board.receive(stream), self._credentials, self._key))
         caller = handshake.introduced(await board.receive(stream))
-        peer, name = hivemind_api.peer_id(caller.identity), plain(caller.name)
+        peer, name = peer_id_of(caller.identity), plain(caller.name)
         if earlier := self._lines.get(peer):
             earlier.close()
         self._lines[peer] = line = Line(stream, board, handshake, MAX_RESULT_BYTES)

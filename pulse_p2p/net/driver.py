@@ -16,7 +16,19 @@ from pulse_p2p.net.presence import Presence
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.protocol.book import AddressBook
-from pulse_p2p.protocol.commands import Command, Drop, Fetched, Job, Note, ReadBlock, Result, Send, Warn
+from pulse_p2p.protocol.commands import (
+    Command,
+    Drop,
+    Fail,
+    Fetched,
+    Job,
+    Note,
+    ReadBlock,
+    Remember,
+    Result,
+    Send,
+    Warn,
+)
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.messages import Message
 from pulse_p2p.protocol.progress import progress
@@ -40,6 +52,7 @@ class Setup:
     role: str
     max_upload: float | None  # bytes a second
     max_download: float | None
+    announce: tuple[Endpoint, ...]
 
 
 class Driver:
@@ -51,6 +64,7 @@ class Driver:
         setup: Setup,
         work: Callable[[Job | ReadBlock], Result],
         on_fetched: Callable[[int], None],
+        remember: Callable[[tuple[bytes, ...]], None],
     ) -> None:
         self.core = core
         self.book = AddressBook(setup.invite.contacts, Random(), keeps_entry_points=core.is_trainer)
@@ -58,6 +72,7 @@ class Driver:
             self.book.learn(contact)
         self.daemon: Daemon | None = None
         self._setup, self._work, self._on_fetched = setup, work, on_fetched
+        self._remember = remember
         self._writer = ThreadPoolExecutor(1, "pulse-writer")
         self._readers = ThreadPoolExecutor(2, "pulse-reader")
         self._results: list[Future[Result]] = []
@@ -74,11 +89,11 @@ class Driver:
         try:
             while not self._stop.is_set():
                 async with run_daemon(
-                    self._setup.identity, self._setup.listen, self._setup.home
+                    self._setup.identity, self._setup.listen, self._setup.home, announce=self._setup.announce
                 ) as self.daemon:
                     await self._session(self.daemon, on_ready)
                 if not self._stop.is_set():
-                    log.warning("The libp2p daemon died; starting another.")
+                    log.warning("The libp2p daemon died or hung; starting another.")
         finally:
             self._readers.shutdown(cancel_futures=True)
             self._writer.shutdown(cancel_futures=True)
@@ -123,7 +138,7 @@ class Driver:
             self.book.learn(record.contact, is_trainer=record.role == peers.TRAINER)
 
     def announced(self, announcement: Announcement) -> None:
-        self.core.announced(announcement)
+        self.core.announced(announcement, self.now())
         self.wake()
 
     def connected(self, record: PeerRecord) -> None:
@@ -141,7 +156,8 @@ class Driver:
 
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
-        presence = Presence(await Dht.start(daemon, membership), self, tuning.dht_poll, self.core.is_trainer)
+        self.dht = await Dht.start(daemon, membership)
+        presence = Presence(self.dht, self, tuning.dht_poll, self.core.is_trainer)
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
         mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
         board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
@@ -200,6 +216,10 @@ class Driver:
                 log.warning("%s", text)
             case Note(text):
                 log.info("%s", text)
+            case Remember(announcements):
+                self._remember(announcements)
+            case Fail(error):
+                raise error
             case Fetched(version):
                 self._on_fetched(version)
             case _:

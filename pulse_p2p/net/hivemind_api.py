@@ -4,11 +4,14 @@ import asyncio
 import functools
 import logging
 import multiprocessing
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
 
 from pulse_p2p.errors import NetworkError
+from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.net import clock
 from pulse_p2p.records.address import Contact
 
 
@@ -26,10 +29,13 @@ def load() -> SimpleNamespace:
         from hivemind.dht.validation import RecordValidatorBase
         from hivemind.p2p import P2P, P2PDaemonError, PeerID
         from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+        from hivemind.proto.dht_pb2 import PingRequest
         from hivemind.utils.multiaddr import Multiaddr
     finally:
         multiprocessing.set_start_method(start_method, force=True)
         torch.multiprocessing.set_sharing_strategy(sharing)
+    for module in ("utils.timed_storage", "dht.routing", "dht.protocol", "dht.node"):
+        vars(sys.modules[f"hivemind.{module}"])["get_dht_time"] = clock.now
     logging.getLogger("hivemind").setLevel(logging.CRITICAL)  # it logs peers' text unescaped
     return SimpleNamespace(
         daemon=Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd",
@@ -38,6 +44,7 @@ def load() -> SimpleNamespace:
         Multiaddr=Multiaddr,
         P2P=P2P,
         PeerID=PeerID,
+        PingRequest=PingRequest,
         RecordValidatorBase=RecordValidatorBase,
         errors=(ControlFailure, P2PDaemonError, OSError, EOFError, ValueError),
     )
@@ -60,11 +67,6 @@ async def attach(socket: Path) -> Any:
     return p2p
 
 
-def peer_id(public_key: bytes) -> str:
-    """libp2p's name for whoever has this Ed25519 key."""
-    return load().PeerID(b"\x00\x24\x08\x01\x12\x20" + public_key).to_base58()
-
-
 async def connect(p2p: Any, contact: Contact) -> None:
     api = load()
     try:
@@ -72,6 +74,15 @@ async def connect(p2p: Any, contact: Contact) -> None:
         await p2p._client.connect(api.PeerID.from_base58(contact.id), addresses)
     except api.errors as error:
         raise NetworkError("no answer") from error
+
+
+async def answers(p2p: Any, seconds: float) -> bool:
+    try:
+        async with asyncio.timeout(seconds):
+            await p2p._client.identify()
+    except load().errors:  # a timeout is one of them
+        return False
+    return True
 
 
 async def open_stream(
@@ -83,6 +94,45 @@ async def open_stream(
     except api.errors as error:
         raise NetworkError("it does not speak this release's protocol") from error
     return reader, writer
+
+
+def guard(protocol: Any) -> None:
+    """Keeps a peer out of the routing table until this node has called it, and refuses empty dictionaries.
+
+    A peer that only calls in may be behind a NAT, where keys would be lost, or a stranger. hivemind's
+    `client_mode` would need each node to know whether it can be dialled. An empty dictionary passes any
+    validator, and with a late expiry it would hide the real value.
+    """
+    called: dict[Any, None] = {}
+    get_stub, update, validate = (
+        protocol.get_stub,
+        protocol.update_routing_table,
+        protocol._validate_dictionary,
+    )
+
+    def calling(peer: Any) -> Any:
+        called[peer] = called.pop(peer, None)
+        if len(called) > MAX_KNOWN_PEERS:
+            del called[next(iter(called))]
+        return get_stub(peer)
+
+    async def update_if_called(node_id: Any, peer_id: Any, responded: bool = True) -> None:
+        if peer_id in called:
+            await update(node_id, peer_id, responded)
+
+    protocol.get_stub, protocol.update_routing_table = calling, update_if_called
+    protocol._validate_dictionary = lambda key, values: len(values.data) > 0 and validate(key, values)
+
+
+async def time_at(node: Any, peer: Any) -> float | None:
+    """hivemind's own ping keeps the answer to itself, or raises over it."""
+    try:
+        request = load().PingRequest()
+        return (
+            await node.protocol.get_stub(peer).rpc_ping(request, timeout=node.protocol.wait_timeout)
+        ).dht_time
+    except Exception:  # noqa: BLE001 - as hivemind does; what a failed call raises has no common class
+        return None
 
 
 async def find_keepers(node: Any, key: bytes) -> dict[Any, Any]:

@@ -166,7 +166,6 @@ class Mesh:
                 return
             finally:
                 self._handshakes -= 1
-            self._on_reached(stream.peer)
             if self._admits(stream, record):
                 stream.greet(self._membership, self._listener.record())
                 await self._serve(stream, record)

@@ -31,7 +31,7 @@ class Presence:
         self._reached: asyncio.Queue[str] = asyncio.Queue()
         self._meetings = 0
         self._advertised: PeerRecord | None = None
-        self._stored_head = 0
+        self._stored_head = b""
         self._now = asyncio.get_running_loop().time
 
     def reached(self, peer: str) -> None:
@@ -92,14 +92,14 @@ class Presence:
                 self._subject.announced(found[0])
             # Nothing republishes by itself, and the trainer may be away, so any node keeps the head alive.
             head = self._subject.head()
-            if head and (not found or found[0].version < head.version or found[1] < HEAD_TTL / 2):
-                await self._dht.put_head(head)
+            if head and (not found or found[0].order < head.order or found[1] < HEAD_TTL / 2):
+                await self._dht.put_head(head, found[1] if found else 0.0)
 
     def _unstored(self) -> Announcement | None:
         head = self._subject.head()
-        return head if self._is_trainer and head and head.version > self._stored_head else None
+        return head if self._is_trainer and head and head.id != self._stored_head else None
 
     async def _store_own_head(self) -> None:
         if head := self._unstored():
             await self._dht.put_head(head)
-            self._stored_head = head.version
+            self._stored_head = head.id

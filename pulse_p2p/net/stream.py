@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed, NetworkError, Untrusted
 from pulse_p2p.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_UNSENT_BYTES
+from pulse_p2p.net.throttle import Pacer
 from pulse_p2p.records import wire
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
@@ -35,12 +36,14 @@ class Stream:
         self.dialled = dialled  # by this node
         self._reader, self._writer = reader, writer
         self._held = 0
+        self._pacer = Pacer()
 
     async def receive(self, limit: int = MAX_FRAME_BYTES) -> bytes:
         try:
             length = int.from_bytes(await self._reader.readexactly(LENGTH_BYTES), "little")
             if length > limit:
                 raise Malformed(f"a frame of {length} bytes is over the limit of {limit}")
+            await self._pacer.take()
             return await self._reader.readexactly(length)
         except (EOFError, OSError):
             raise NetworkError("it closed the connection") from None

@@ -1,6 +1,8 @@
-"""`--max-upload` and `--max-download`. To the protocol they look like a slower link, which it adapts to."""
+"""Limits on bytes and on messages. To the protocol they look like a slower link, which it adapts to."""
 
 import asyncio
+
+from pulse_p2p.limits import MAX_MESSAGE_BURST, MAX_MESSAGE_RATE
 
 # TCP, Noise and yamux are charged too, so that the limit holds at the network interface.
 _OVERHEAD, _PACKET_BYTES = 1.05, 100
@@ -8,6 +10,8 @@ _CATCH_UP_SECONDS = 0.05  # timers fire late, and that time would otherwise be l
 
 
 class Throttle:
+    """`--max-upload` or `--max-download`."""
+
     def __init__(self, rate: float | None) -> None:
         self.rate = rate
         self._free_at = 0.0
@@ -20,3 +24,21 @@ class Throttle:
             self._free_at = start + (_OVERHEAD * size + _PACKET_BYTES) / self.rate
             if self._free_at > now:
                 await asyncio.sleep(self._free_at - now)
+
+
+class Pacer:
+    """Reads one peer's messages no faster than the limit, so that a flood waits in its sender's buffers."""
+
+    _TURN = 64  # reading what is buffered never yields by itself
+
+    def __init__(self) -> None:
+        self._count, self._free_at = 0, 0.0
+
+    async def take(self) -> None:
+        self._count += 1
+        if self._count % self._TURN == 0:
+            now = asyncio.get_running_loop().time()
+            self._free_at = (
+                max(self._free_at, now - MAX_MESSAGE_BURST / MAX_MESSAGE_RATE) + self._TURN / MAX_MESSAGE_RATE
+            )
+            await asyncio.sleep(max(self._free_at - now, 0))

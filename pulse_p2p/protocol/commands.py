@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pulse_p2p.codec.chunks import Segments
+from pulse_p2p.errors import PulseError
 from pulse_p2p.protocol.messages import Item, Message
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
@@ -34,6 +35,20 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Fail:
+    """Stop the node."""
+
+    error: PulseError
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Store these announcements, so that a restart neither goes back to an old epoch nor ends a halt."""
+
+    announcements: tuple[bytes, ...]
+
+
+@dataclass(frozen=True)
 class Fetched:
     """Every chunk of this version's patch is here."""
 
@@ -53,9 +68,10 @@ class ReadBlock:
 class BlockRead:
     command: ReadBlock
     reply: bytes | None
+    damaged: bool = False  # the replica no longer holds what it should
 
 
-# The three commands below change the replica. They run one at a time, in order.
+# The four commands below change the replica. They run one at a time, in order.
 
 
 @dataclass(frozen=True)
@@ -86,6 +102,11 @@ class Install:
 
 
 @dataclass(frozen=True)
+class Void:
+    """Keep the replica's bits, but vouch for none: their versions may be void. Gives itself."""
+
+
+@dataclass(frozen=True)
 class StartReport:
     """What the checkpoint to start from turned out to be."""
 
@@ -112,6 +133,6 @@ class Installed:
     shortcut: bool = False
 
 
-Job = Advance | Rebase | Install
-Command = Send | Drop | Warn | Note | Fetched | ReadBlock | Job
-Result = BlockRead | Holdings | Installed
+Job = Advance | Rebase | Install | Void
+Command = Send | Drop | Warn | Note | Fail | Remember | Fetched | ReadBlock | Job
+Result = BlockRead | Holdings | Installed | Void

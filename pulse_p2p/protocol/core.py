@@ -5,7 +5,7 @@ that it returns. It also calls `poll` once `tick` has passed, which is all the t
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from random import Random
 
 from pulse_p2p.errors import PeerError, Untrusted
@@ -19,7 +19,7 @@ from pulse_p2p.protocol.commands import (
     ReadBlock,
     Result,
     Send,
-    Warn,
+    Void,
 )
 from pulse_p2p.protocol.downloads import Download
 from pulse_p2p.protocol.library import Library
@@ -40,13 +40,14 @@ from pulse_p2p.protocol.messages import (
 from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.protocol.news import News
 from pulse_p2p.protocol.offers import Offers
-from pulse_p2p.protocol.picker import Picker, Wants
+from pulse_p2p.protocol.overload import Overload
+from pulse_p2p.protocol.picker import Picker, Wants, call_off
 from pulse_p2p.protocol.planner import Planner
 from pulse_p2p.protocol.relay import Relay
+from pulse_p2p.protocol.trust import Trust
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.protocol.uplink import Uplink
 from pulse_p2p.records.blobs import Ref, hash_of
-from pulse_p2p.records.ledger import Conflict
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 
@@ -79,12 +80,13 @@ class Core:
         self._picker = Picker(self.library, tuning.patience, random)
         self._news = News(self.library, tuning, is_trainer=is_trainer)
         self._relay = Relay(self.library, tuning.stall) if is_seed else None
+        self._trust = Trust(self.library, self.planner, is_trainer=is_trainer, is_seed=is_seed)
+        self.overload = Overload()
         self._out: list[Command] = []
         self._wants = Wants()
         self._spoke: list[Neighbour] = []  # since the last poll
         self._sweep_at = 0.0
         self._pruned = (0, 0)
-        self._conflict = 0
 
     @property
     def head(self) -> Announcement | None:
@@ -106,18 +108,20 @@ class Core:
 
     def hold(self, info: VersionInfo, chunks: Sequence[bytes | None], holdings: Holdings, now: float) -> None:
         """The replica is at this version, which was just published or read from the home folder."""
+        self.announced(info.announcement, now)
         self.library.add(info, chunks)
         self.planner.resume(info, holdings, now)
         self._replan()
 
-    def announced(self, announcement: Announcement) -> None:
+    def announced(self, announcement: Announcement, now: float) -> None:
         self._replan()
-        try:
-            self.library.ledger.add(announcement)
-        except Conflict as conflict:
-            if announcement.version != self._conflict:
-                self._conflict = announcement.version
-                self._out.append(Warn(f"Keeping the first manifest: {conflict}."))
+        head = self.library.ledger.head
+        for command in self._trust.add(announcement, list(self.neighbours.values())):
+            if isinstance(command, Drop):
+                self.disconnected(command.peer, now)
+            self._out.append(command)
+        if self.library.ledger.head > head and (patch := announcement.manifest.patch):
+            self.overload.announced(patch.size, now)
 
     def connected(self, peer: str, is_trainer: bool, now: float) -> None:
         self.neighbours[peer] = Neighbour(peer, is_trainer, now)
@@ -146,7 +150,10 @@ class Core:
     def finished(self, result: Result, now: float) -> None:
         self._replan()
         if isinstance(result, BlockRead):
+            self.planner.is_suspect |= result.damaged
             self._supply([result])
+        elif isinstance(result, Void):
+            self.planner.voided()
         elif isinstance(result, Holdings):
             self.planner.moved(result, now)
         else:
@@ -166,6 +173,8 @@ class Core:
         if sweep:
             self._sweep(now)
         neighbours = list(self.neighbours.values())
+        if sweep:
+            self._picker.write_off_late(neighbours, now)
         self._out += self._picker.take_offers(self._wants, neighbours, self._spoke, now)
         if sweep:
             self._out += self._picker.pick(self._wants, neighbours, now)
@@ -196,7 +205,12 @@ class Core:
         self._sweep_at = 0.0
 
     def _plan(self, neighbours: list[Neighbour], now: float) -> Wants:
-        if self.is_trainer:
+        ledger, fetched = self.library.ledger, self.traffic.from_trainer + self.traffic.from_peers
+        if self.is_trainer or ledger.conflict:
+            return Wants()
+        self._out += self.overload.poll(ledger.head, self.planner.synced, fetched, now)
+        if self.overload.is_resting:
+            self._out += call_off(neighbours, lambda _: True)
             return Wants()
         self._out += self.planner.jobs(neighbours, self.uplink.rate, now)
         wants = self.planner.wants(now)
@@ -237,7 +251,15 @@ class Core:
             around.append(own.version)
         settled = min(own.version, pace.held_by_half(around, own.version))
         shortcuts = own.shortcuts or self.planner.start.is_origin
-        return Status(own.version, own.whole, own.missing, own.hops, shortcuts, settled, self.uplink.rate)
+        ledger = self.library.ledger
+        return replace(
+            own,
+            shortcuts=shortcuts,
+            settled=settled,
+            rate=self.uplink.rate,
+            epoch=ledger.epoch,
+            tag=ledger.tag(own.version),
+        )
 
     def _tell(self, neighbours: list[Neighbour], sends: list[Send], now: float) -> None:
         """News goes ahead of the offers that depend on it, and of the Ack that declines one."""
@@ -256,8 +278,13 @@ class Core:
             self._out += [Send(peer, message) for message in messages if message]
 
     def _handle(self, neighbour: Neighbour, message: Message, now: float) -> None:
+        if isinstance(message, Status):
+            neighbour.epoch = message.epoch
         match message:
+            case Status() | Have() if self._trust.is_elsewhere(neighbour):
+                pass
             case Have():
+                self._out += self._trust.compare(neighbour, message.version, message.tag)
                 neighbour.claims(message)
             case Ack():
                 self.uplink.acknowledged(neighbour, message, now)
@@ -268,12 +295,14 @@ class Core:
             case Request(request, item):
                 self._request(neighbour, request, item, now)
             case Status():
+                self._out += self._trust.compare(neighbour, message.version, message.tag)
                 neighbour.reported(message)
                 self._replan()
             case Announce(raw):
                 announcement = self.library.ledger.verify(raw)
-                neighbour.head = max(neighbour.head, announcement.version)
-                self.announced(announcement)
+                if announcement.manifest.epoch >= self.library.ledger.epoch:
+                    neighbour.head = max(neighbour.head, announcement.version)
+                self.announced(announcement, now)
             case Refuse(request):
                 download = neighbour.downloads.refuse(request, now)
                 self._replan()
@@ -288,16 +317,17 @@ class Core:
         if data is None and not item.is_block:
             self._out.append(Send(neighbour.id, Refuse(request)))
             return
-        neighbour.uploads.add(request, item, data, now)
+        neighbour.uploads.add(request, item, data, self.uplink.rate, now)
         if item.is_block:
             self._replan()
         elif item.kind == Kind.CHUNK:
             share = neighbour.share(item.version)
-            share.coming, share.given = share.coming | 1 << item.index, share.given + 1
+            share.coming, share.given = share.coming | 1 << item.index, share.given | 1 << item.index
 
     def _piece(self, neighbour: Neighbour, piece: Piece, now: float) -> None:
         download = neighbour.downloads.add(piece, now)
-        self.planner.progressed(download.item, now)
+        if neighbour.downloads.has_moved:
+            self.planner.progressed(download.item, now)
         if neighbour.is_trainer:
             self.traffic.from_trainer += len(piece.data)
         else:
@@ -325,7 +355,9 @@ class Core:
             announcement = self.library.ledger.verify(data)
             if announcement.version != item.version:
                 raise Untrusted("it sent the manifest of another version")
-            self.announced(announcement)
+            self.announced(announcement, now)
+            if not self.library.ledger.get(item.version):  # it is void, or its heirs have yet to come
+                neighbour.downloads.rest(item, now)
         elif self._relay:
             self._supply(self._relay.arrived(neighbour, item, data, now))
         else:
@@ -334,4 +366,5 @@ class Core:
 
     def _drop(self, peer: str, reason: str, now: float, *, dishonest: bool) -> None:
         self.disconnected(peer, now)
-        self._out.append(Drop(peer, reason, dishonest))
+        # While there are two manifests for a version, its hashes prove nothing about anyone.
+        self._out.append(Drop(peer, reason, dishonest and not self.library.ledger.conflict))

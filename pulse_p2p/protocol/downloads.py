@@ -16,6 +16,8 @@ from pulse_p2p.protocol.messages import Ack, Item, Kind, Offer, Piece, Request
 
 _ASK_AGAIN_SECONDS = 1.0
 _BLOCK_QUEUE_SECONDS = 1.0
+_LEAST_PROGRESS = 4096  # bytes; honest pieces are larger, but for the last
+_FIRST_SHUN_SECONDS, _LONGEST_SHUN_SECONDS = 4.0, 60.0
 # Each has a pipeline of its own, so that a join never holds up a patch.
 _PIPELINES = {
     kind: (kinds, most)
@@ -34,9 +36,10 @@ class Download:
     item: Item
     limit: int
     asked_at: float
-    moved_at: float
+    received_before: int  # from this neighbour, when it was asked
     parts: list[bytes] = field(default_factory=list)
     size: int = 0
+    late: bool = False  # others may be asked for the same
     cancelled: bool = False  # it stays open until the other side has ended it
 
 
@@ -45,6 +48,10 @@ class Downloads:
         self.open: dict[int, Download] = {}
         self.offers: list[Offer] = []  # not answered yet
         self.waiting_since = 0.0  # for any reply, while requests are open
+        self.received = 0  # bytes
+        self.has_moved = False  # with the last piece. A trickle of small ones does not count.
+        self._moved_at_bytes = 0
+        self._strikes, self._shunned_until = 0, 0.0
         self._arrivals: list[int] = []
         self._next_id = 0
         self._refused: dict[Item, float] = {}
@@ -60,6 +67,16 @@ class Downloads:
         """Whether it will soon run out of blocks to send. One that waits here could come from another."""
         queued = sum(d.limit - d.size for d in self.open.values() if d.item.is_block)
         return queued < BLOCK_BYTES / 2 + self._lately_delivered(now) and self.has_room(Kind.BLOCK)
+
+    def write_off(self, download: Download, now: float) -> None:
+        """The neighbour is asked for nothing more for a while, unless it delivers after all."""
+        download.late = True
+        if now >= self._shunned_until:
+            self._shunned_until = now + min(_FIRST_SHUN_SECONDS * 4**self._strikes, _LONGEST_SHUN_SECONDS)
+            self._strikes = min(self._strikes + 1, 8)
+
+    def is_shunned(self, now: float) -> bool:
+        return now < self._shunned_until
 
     def refused(self, now: float) -> dict[Item, float]:
         """The items that it is too early to ask for again."""
@@ -77,7 +94,7 @@ class Downloads:
         if not self.open:
             self.waiting_since = now
         self._next_id += 1
-        self.open[self._next_id] = Download(self._next_id, item, limit, now, now)
+        self.open[self._next_id] = Download(self._next_id, item, limit, now, self.received)
         return Request(self._next_id, item)
 
     def rest(self, item: Item, now: float) -> None:
@@ -99,8 +116,12 @@ class Downloads:
             raise Malformed("its reply is longer than what was asked for, or comes in crumbs")
         download.parts.append(piece.data)
         self._arrivals.append(round(1000 * now))
-        self.waiting_since = download.moved_at = now
+        self.received += len(piece.data)
+        self.has_moved = piece.last or self.received - self._moved_at_bytes >= _LEAST_PROGRESS
+        if self.has_moved:
+            self.waiting_since, self._moved_at_bytes = now, self.received
         if piece.last:
+            self._strikes, self._shunned_until = 0, 0.0
             del self.open[piece.id]
             if download.item.is_block:
                 self._delivered, self._delivered_at = self._lately_delivered(now) + download.limit, now

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pulse_p2p.codec import chunks
-from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MIB
+from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES, MIB
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.messages import Item, Kind
 from pulse_p2p.records.blobs import Ref
@@ -40,6 +40,7 @@ class Library:
         self.ledger = Ledger(swarm)
         self.blobs: dict[bytes, bytes] = {}
         self.patches: dict[int, Patch] = {}
+        self.memory = 1 << 62  # bytes that the node may use
         self._cache_bytes = cache_bytes
         self._infos: dict[int, VersionInfo] = {}
         self._differing = (0, 0), 0
@@ -56,7 +57,7 @@ class Library:
         if self._cache_bytes is not None:
             return self._cache_bytes
         head = self.manifest(self.ledger.head)
-        return max(head.model_bytes // 4 if head else 0, _LEAST_CACHE)
+        return max(min(head.model_bytes // 4, self.memory // 8) if head else 0, _LEAST_CACHE)
 
     def add(self, info: VersionInfo, patch_chunks: Sequence[bytes | None]) -> None:
         """A version that this node published or stored."""
@@ -118,6 +119,14 @@ class Library:
             return patch.chunks[item.index] if item.index < len(patch.chunks) else None
         return self.blobs.get(item.key) if item.kind == Kind.BLOB else None
 
+    def forget_void(self) -> None:
+        ledger = self.ledger
+        self._infos = {v: info for v, info in self._infos.items() if ledger.holds(info.announcement)}
+        self.patches = {
+            v: p for v, p in self.patches.items() if (m := self.manifest(v)) and m.patch == p.info
+        }
+        self._differing = (0, 0), 0
+
     def prune(self, current: int) -> None:
         """Forgets the oldest of what lies before the replica's version, until the rest fits the cache."""
         head, room = self.ledger.head, self.cache_bytes
@@ -129,9 +138,23 @@ class Library:
         self.ledger.prune({current})
         # A block that is on its way to a joiner may be a few versions old, and needs its version's table.
         oldest = max(min(current, *self.patches, current - 1) - 1, head - HISTORY + 1)
-        kept = {current, *range(oldest, head + 1)}
-        self._infos = {version: info for version, info in self._infos.items() if version in kept}
-        named = {
-            ref.hash for version in kept if (manifest := self.manifest(version)) for ref in manifest.refs
+        named: set[bytes] = set()
+        kept, room = set(), MAX_OLD_BLOB_BYTES
+        for version in sorted(
+            {current, *range(oldest, head + 1)}, key=lambda v: (v < current, abs(v - current))
+        ):
+            manifest = self.manifest(version)
+            refs = [ref for ref in (manifest.refs if manifest else ()) if ref.hash not in named]
+            room -= sum(ref.size for ref in refs if ref.hash in self.blobs)
+            if room >= 0 or version in (current, current + 1):
+                named.update(ref.hash for ref in refs)
+                kept.add(version)
+        # A layout is far larger once it has been parsed, so others than the current one are parsed again on
+        # need.
+        layout = (own := self.manifest(current)) and own.layout
+        self._infos = {
+            version: info
+            for version, info in self._infos.items()
+            if version in kept and (info.manifest.layout == layout or version == current + 1)
         }
         self.blobs = {key: blob for key, blob in self.blobs.items() if key in named}

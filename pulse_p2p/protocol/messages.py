@@ -24,6 +24,7 @@ class Kind(enum.IntEnum):
 VERSION_BYTES = 8
 
 _Chunks = Annotated[bytes, Length(limits.MAX_CHUNKS // 8)]  # a bitmap
+_Tag = Annotated[bytes, Length(32)]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class Status:
     shortcuts: bool = False  # it can supply them
     settled: int = 0  # the version that half of the peers around it hold
     rate: int = 0  # bytes a second that its uplink has shown
+    epoch: int = 0
+    tag: _Tag = b""  # of its manifest of `version`
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Have:
     chunks: _Chunks
     coming: _Chunks
     skipped: _Chunks = b""
+    tag: _Tag = b""  # of the manifest; only in the first news of a version
 
 
 @dataclass(frozen=True)

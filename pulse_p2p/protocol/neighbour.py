@@ -19,7 +19,7 @@ class Share:
     coming: int = 0  # chunks that it has asked someone for
     skipped: int = 0
     has_offered: bool = False  # any chunk, to this node
-    given: int = 0  # how many it has asked this node for
+    given: int = 0  # those that it has asked this node for
     declined: int = 0
     declined_until: float = 0.0
     told: tuple[int, int, int] | None = None  # the same three of this node's own, as last sent
@@ -40,6 +40,9 @@ class Neighbour:
     shortcuts: bool = False
     settled: int = 0
     rate: int = 0
+    epoch: int = 0
+    hoards: bool = False  # what the trainer gives it turns up nowhere else
+    told_of_conflict: bool = False
     head: int = 0  # the newest manifest that it is known to have
     shares: dict[int, Share] = field(default_factory=dict)  # by version
     told: Status | None = None

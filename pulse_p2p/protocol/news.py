@@ -32,6 +32,9 @@ class News:
 
     def manifest(self, neighbour: Neighbour, offering: bool, now: float) -> Iterator[Message]:
         """An offer is of no use without the manifest, so that goes first."""
+        if (conflict := self._library.ledger.conflict) and not neighbour.told_of_conflict:
+            neighbour.told_of_conflict = True
+            yield from (Announce(each.raw) for each in conflict)
         if (
             self._tuning.push
             and self._head > neighbour.head
@@ -65,12 +68,14 @@ class News:
                 share, state = neighbour.share(version), (patch.have, coming.get(version, 0), patch.skipped)
                 # Nothing is offered of what was skipped, so no other message would carry a change to that.
                 if share.told != state and (is_due or share.told is None or share.told[2] & ~patch.skipped):
+                    tag = b"" if share.told else library.ledger.tag(version)
                     share.told, neighbour.chunks_told_at = state, now
-                    yield Have(version, *map(bitset.to_bytes, state))
+                    have, asked, skipped = map(bitset.to_bytes, state)
+                    yield Have(version, have, asked, skipped, tag)
 
 
 def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:
     return (
-        (status.version, status.whole, status.hops, status.shortcuts)
-        != (told.version, told.whole, told.hops, told.shortcuts)
+        (status.version, status.whole, status.hops, status.shortcuts, status.epoch)
+        != (told.version, told.whole, told.hops, told.shortcuts, told.epoch)
     ) or (neighbour.is_trainer and status.settled != told.settled)

@@ -20,6 +20,7 @@ from pulse_p2p.protocol.library import Library
 from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.protocol.uplink import Uplink
 
+_HOARD = 4  # chunks
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 
 
@@ -31,6 +32,8 @@ class Offers:
     def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
         """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
         head = self._library.ledger.head
+        if self._is_trainer:
+            _find_hoarders(neighbours, head)
         room, free = self._uplink.window.size, []
         for neighbour in neighbours:
             if 0 < neighbour.version < head and not neighbour.is_trainer:
@@ -54,8 +57,7 @@ class Offers:
         if not useful:
             return None
         tiers = {
-            version: bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
-            for version in {version for _, version, _ in useful}
+            version: self._tiers(version, neighbours) for version in {version for _, version, _ in useful}
         }
         usual = statistics.median([n.rate for n in neighbours if n.rate] or [1]) if self._is_trainer else 1
 
@@ -65,14 +67,24 @@ class Offers:
             # A joiner's downlink is full of blocks, so what goes through it spreads late.
             if not self._is_trainer:
                 return rarity, not neighbour.whole, -chunks.bit_count(), self._random.random()
-            given = neighbour.share(version).given + len(neighbour.uploads.offers)
+            given = neighbour.share(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
-            return rarity, not neighbour.whole, (given + 1) / rate, self._random.random()
+            return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
 
         neighbour, version, chunks = min(useful, key=rank)
         if self._is_trainer:
             chunks = 1 << bitset.lowest(next(tier & chunks for tier in tiers[version] if tier & chunks))
         return neighbour, version, chunks
+
+    def _tiers(self, version: int, neighbours: list[Neighbour]) -> tuple[int, ...]:
+        """Rarest first. For the trainer, what it has never sent comes before that, whoever claims it."""
+        tiers = bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
+        if not self._is_trainer:
+            return tiers
+        sent = 0
+        for neighbour in neighbours:
+            sent |= neighbour.share(version).given | self._on_offer(neighbour, version)
+        return (tiers[0] & ~sent, ~sent, *tiers)
 
     def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
         """The oldest version of which this node has chunks that the neighbour may want, and those chunks."""
@@ -89,7 +101,25 @@ class Offers:
         return None
 
     def _spoken_for(self, neighbour: Neighbour, version: int) -> int:
-        chunks = neighbour.claimed(version)
-        for offer in neighbour.uploads.offers if self._is_trainer else ():
+        return neighbour.claimed(version) | (self._on_offer(neighbour, version) if self._is_trainer else 0)
+
+    def _on_offer(self, neighbour: Neighbour, version: int) -> int:
+        chunks = 0
+        for offer in neighbour.uploads.offers:
             chunks |= offer.chunks if offer.version == version else 0
         return chunks
+
+
+def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
+    """Judges each by the chunks that the trainer gave to it alone, once some chunks are seen to spread."""
+    shares = [(n, share) for n in neighbours if (share := n.shares.get(version))]
+    once = twice = spread = 0
+    for _, share in shares:
+        once, twice = once | share.given, twice | once & share.given
+    for _, share in shares:
+        spread |= 0 if share.have & ~once else share.have & ~share.given  # it cannot have what was never sent
+    for neighbour, share in shares if spread else ():
+        if (own := share.given & ~twice) & spread:
+            neighbour.hoards = False
+        elif own.bit_count() >= _HOARD:
+            neighbour.hoards = True

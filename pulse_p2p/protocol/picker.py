@@ -1,6 +1,6 @@
 """Decides whom to ask for what: the rarest first, the fastest neighbour first, and the trainer last."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 
@@ -17,6 +17,9 @@ from pulse_p2p.records.version import VersionInfo
 _UNOFFERED_DEPTH = 2  # such requests jump their sender's plans, so there are few at a time
 _LATE = 3  # times the usual time for a chunk
 _LEAST_LATE_SECONDS = 0.2
+_LEAST_WRITE_OFF_SECONDS = 1.0
+_FAR_SLOWER = 16  # than the usual sender
+_CRAWL = 1000  # bytes a second
 
 
 @dataclass
@@ -41,11 +44,27 @@ class Picker:
         self.coming: dict[int, int] = {}  # the chunks that are asked for, by version
         self._last_block = -2
         self._usual = 0.5  # seconds from asking for a chunk to having it
+        self._usual_rate = 0.0  # of blocks
         self._unoffered: set[int] = set()  # versions that have been overdue, and not offered since
 
     def is_asking(self, version: int) -> bool:
         """Whether its chunks are asked for without waiting for offers."""
         return version in self._unoffered
+
+    def write_off_late(self, neighbours: list[Neighbour], now: float) -> None:
+        """So a peer that withholds or trickles holds up each thing for a moment, and is then passed over."""
+        for neighbour in neighbours:
+            for download in neighbour.downloads.open.values():
+                if download.late or (age := now - download.asked_at) < _LEAST_WRITE_OFF_SECONDS:
+                    continue
+                # All that the neighbour has sent since counts, because a request may wait behind others.
+                rate = (neighbour.downloads.received - download.received_before) / age
+                if download.item.kind == Kind.CHUNK:
+                    is_late = age > _LATE * self._usual and rate * self._usual < download.limit / _FAR_SLOWER
+                else:
+                    is_late = age > self._patience and rate < max(self._usual_rate / _FAR_SLOWER, _CRAWL)
+                if is_late:
+                    neighbour.downloads.write_off(download, now)
 
     def take_offers(
         self, wants: Wants, neighbours: list[Neighbour], offering: list[Neighbour], now: float
@@ -76,11 +95,9 @@ class Picker:
         """Calls off any other request for the same thing."""
         if download.item.kind == Kind.CHUNK:
             self._usual += (min(now - download.asked_at, _LATE * self._usual + 0.01) - self._usual) / 8
-        for neighbour in neighbours:
-            for other in neighbour.downloads.open.values():
-                if other.item == download.item and not other.cancelled:
-                    other.cancelled = True
-                    yield Send(neighbour.id, Cancel(other.id))
+        elif download.item.is_block:
+            self._usual_rate += (download.size / max(now - download.asked_at, 0.01) - self._usual_rate) / 8
+        return call_off(neighbours, lambda other: other.item == download.item)
 
     def _order(self, neighbours: Iterable[Neighbour]) -> list[Neighbour]:
         def rank(n: Neighbour) -> tuple[float, ...]:
@@ -95,9 +112,12 @@ class Picker:
         return Send(neighbour.id, neighbour.downloads.ask(Item(Kind.CHUNK, version, index), size, now))
 
     def _askable(self, neighbour: Neighbour, version: int, patch: Patch, now: float) -> int:
-        refused = neighbour.downloads.refused(now)
+        downloads = neighbour.downloads
+        if downloads.is_shunned(now):
+            return 0
+        tried = [*downloads.refused(now), *(each.item for each in downloads.open.values() if each.late)]
         resting = bitset.of(
-            item.index for item in refused if item.kind == Kind.CHUNK and item.version == version
+            item.index for item in tried if item.kind == Kind.CHUNK and item.version == version
         )
         return patch.wanted & ~self.coming.get(version, 0) & ~resting
 
@@ -168,9 +188,6 @@ class Picker:
         if room <= 0:
             return
         wanted = wants.blocks & ~_places((download.item for download in blocks), info)
-        if not wanted:  # all are on their way: those that have stopped are asked of another
-            moving = (d.item for d in blocks if now - d.moved_at < self._patience)
-            wanted = wants.blocks & ~_places(moving, info)
         offers = {n: self._blocks_offered(n, wants, info, now) for n in neighbours} if wanted else {}
         while room > 0:
             willing = (n for n, offer in offers.items() if wanted & offer and n.downloads.keeps_up(now))
@@ -186,12 +203,20 @@ class Picker:
             yield Send(neighbour.id, neighbour.downloads.ask(item, reply_limit(block), now))
 
     def _blocks_offered(self, neighbour: Neighbour, wants: Wants, info: VersionInfo, now: float) -> int:
-        if neighbour.version < wants.oldest_block:
+        if neighbour.version < wants.oldest_block or neighbour.downloads.is_shunned(now):
             return 0
         asked = (download.item for download in neighbour.downloads.open.values())
         offer = blocks_held(neighbour, info, self._library) & ~_places(asked, info)
         offer &= ~_places(neighbour.downloads.refused(now), info)
         return offer if neighbour.shortcuts else offer & ~wants.based
+
+
+def call_off(neighbours: Iterable[Neighbour], which: Callable[[Download], bool]) -> Iterator[Send]:
+    for neighbour in neighbours:
+        for download in neighbour.downloads.open.values():
+            if which(download) and not download.cancelled:
+                download.cancelled = True
+                yield Send(neighbour.id, Cancel(download.id))
 
 
 def blocks_held(neighbour: Neighbour, info: VersionInfo, library: Library) -> int:
@@ -204,13 +229,16 @@ def blocks_held(neighbour: Neighbour, info: VersionInfo, library: Library) -> in
 
 
 def _asked(neighbours: list[Neighbour]) -> list[Download]:
-    return [d for n in neighbours if n.downloads.open for d in n.downloads.open.values() if not d.cancelled]
+    """What can still be counted on."""
+    downloads = (download for n in neighbours if n.downloads.open for download in n.downloads.open.values())
+    return [download for download in downloads if not (download.cancelled or download.late)]
 
 
 def _may_ask(neighbour: Neighbour, item: Item, now: float) -> bool:
     downloads = neighbour.downloads
     return (
         downloads.has_room(Kind(item.kind))
+        and not downloads.is_shunned(now)
         and item not in downloads.refused(now)
         and all(download.item != item for download in downloads.open.values())
     )

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from pulse_p2p.limits import HISTORY
 from pulse_p2p.protocol import bitset, costs
 from pulse_p2p.protocol.arrivals import Arrival, Arrivals
-from pulse_p2p.protocol.commands import Advance, Holdings, Install, Installed, Job, Note, Rebase, Warn
+from pulse_p2p.protocol.commands import Advance, Holdings, Install, Installed, Job, Note, Rebase, Void, Warn
 from pulse_p2p.protocol.library import Library
 from pulse_p2p.protocol.messages import Item, Kind, Status
 from pulse_p2p.protocol.neighbour import Neighbour
@@ -43,7 +43,9 @@ class Planner:
         self.status = Status(0, False)  # as of the last job that has finished
         self.synced = 0  # the last version that was whole
         self.missing = 0
+        self.is_suspect = False  # a block has failed its hash, so all are to be hashed again
         self._busy = False  # an Advance or a Rebase is under way
+        self._voids = 0  # under way; the jobs before them no longer count
         self._target = 0  # a version to rebase onto, once its records are here
         self.start = Start(library, tuning.patience)
         self._arrivals = Arrivals(library, tuning.stall)
@@ -74,7 +76,23 @@ class Planner:
         if item.key not in self._installing:
             self._arrivals.add(Arrival.of(sender, item, reply, now))
 
+    def void(self) -> Iterator[Void]:
+        """The ledger has taken manifests back. A replica that is whole at one that it kept can stay."""
+        self._target, self._to_compare, self._arrivals.by_key = 0, {}, {}
+        self.start.abandon()
+        is_settled = self.status.whole and not self._busy and not self._installing
+        if self.info and not (is_settled and self._library.ledger.holds(self.info.announcement)):
+            self.info, self.status, self.synced, self.missing = None, Status(0, False), 0, 0
+            self._busy, self._voids = True, self._voids + 1
+            yield Void()
+
+    def voided(self) -> None:
+        self._voids -= 1
+        self._busy = self._voids > 0
+
     def moved(self, holdings: Holdings, now: float) -> None:
+        if self._voids:
+            return
         self._busy = False
         self._patch_moved = self._rest_moved = now
         self._report(holdings.missing, holdings.whole)
@@ -100,6 +118,10 @@ class Planner:
         """`rate` is this node's uplink, which stands in for those of the peers that it waits on."""
         yield from self._installs(now)
         if self._busy:
+            return
+        if self.is_suspect and self.info:
+            self.is_suspect, self._busy = False, True
+            yield Rebase(self.info)
             return
         yield from self.start.poll(now)
         if self.start.found:
@@ -200,6 +222,7 @@ class Planner:
         following = self.current + 1
         return now - self._patch_moved > patiences * self._tuning.patience + self._slack and not any(
             download.item.kind == Kind.CHUNK
+            and not download.late
             and download.item.version == following
             and neighbour.holds(following) >> download.item.index & 1
             for neighbour in neighbours

@@ -8,7 +8,9 @@ from pulse_p2p.protocol.core import Core
 
 @dataclass(frozen=True)
 class Progress:
-    state: str  # waiting (for a neighbour or a version), joining, resyncing, patching or synced
+    state: (
+        str  # waiting (for a neighbour or a version), joining, resyncing, patching, synced, resting or halted
+    )
     version: int  # the one that it is working towards
     done: int = 0  # bytes; 0 of 0 when no transfer is under way
     total: int = 0
@@ -16,6 +18,8 @@ class Progress:
 
 def progress(core: Core) -> Progress:
     planner, head = core.planner, core.library.ledger.head
+    if core.library.ledger.conflict or core.overload.is_resting:
+        return Progress("halted" if core.library.ledger.conflict else "resting", head)
     if planner.info is None:
         return Progress("joining" if head else "waiting", head)
     if planner.missing and planner.status.version == planner.current:

@@ -38,6 +38,9 @@ class Start:
         """A shortcut failed its hash. Through a seed nobody can be blamed, so it could happen without end."""
         self._spoiled += 1
 
+    def abandon(self) -> None:
+        self.based, self.found, self.lacking, self._search = 0, 0, {}, None
+
     def starving(self, now: float) -> bool:
         return bool(self.based) and now - self._moved > self._patience / 4
 

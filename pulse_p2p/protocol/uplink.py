@@ -68,7 +68,9 @@ class Uplink:
         room = self.window.size - sum(
             n.uploads.in_flight * self.weight(n, now) for n in neighbours if n.uploads.in_flight
         )
-        waiting.sort(key=lambda entry: (entry[1].item.kind, entry[1].asked_at))
+        waiting.sort(
+            key=lambda entry: (Kind.BLOCK if entry[1].yields else entry[1].item.kind, entry[1].asked_at)
+        )
         while room > 0 and (chosen := self._next(waiting, now)):
             neighbour, upload = chosen
             about = int(
@@ -79,7 +81,7 @@ class Uplink:
             self.position += len(piece.data)
             if piece.last:
                 waiting = [entry for entry in waiting if entry[1] is not upload]
-            if upload.item.is_block:
+            if upload.yields:
                 self._block_sent_at, self._block_piece = now, len(piece.data)
             elif upload.item.kind == Kind.CHUNK:
                 self.expect_chunks(now)
@@ -92,8 +94,8 @@ class Uplink:
 
     def _next(self, waiting: list[tuple[Neighbour, Upload]], now: float) -> tuple[Neighbour, Upload] | None:
         ready = [entry for entry in waiting if entry[0].uploads.in_flight < entry[0].uploads.window.size]
-        block = next((entry for entry in ready if entry[1].item.is_block), None)
-        other = next((entry for entry in ready if not entry[1].item.is_block), None)
+        block = next((entry for entry in ready if entry[1].yields), None)
+        other = next((entry for entry in ready if not entry[1].yields), None)
         if now >= self._chunks_until:
             return other or block
         is_due = (now - self._block_sent_at) * self.rate * _BLOCK_SHARE >= self._block_piece

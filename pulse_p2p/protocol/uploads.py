@@ -9,6 +9,8 @@ from pulse_p2p.limits import MAX_ACKS, MAX_BLOCK_UPLOADS, MAX_CHUNK_REQUESTS, MA
 from pulse_p2p.protocol.messages import Item, Kind, Offer, Piece
 from pulse_p2p.protocol.window import Floor, Window
 
+_UNOFFERED_SHARE, _UNOFFERED_BURST = 1 / 32, 1 << 17  # of the uplink, for each neighbour; and bytes
+
 
 @dataclass
 class Upload:
@@ -16,6 +18,7 @@ class Upload:
     item: Item
     asked_at: float
     data: bytes | None  # None until a block has been read
+    yields: bool  # to chunks that were offered; see `Uploads.add`
     reading: bool = False
     sent: int = 0
 
@@ -49,11 +52,12 @@ class Uploads:
         self.queue: dict[int, Upload] = {}
         self._flights: deque[Flight] = deque()
         self._one_way = Floor()
+        self._owed, self._owed_at = 0.0, 0.0
 
     @property
     def promised(self) -> int:
         """Bytes of chunks that are offered or asked for, and not sent yet."""
-        asked = (u for u in self.queue.values() if u.item.kind == Kind.CHUNK)
+        asked = (u for u in self.queue.values() if u.item.kind == Kind.CHUNK and not u.yields)
         return sum(len(u.data or b"") - u.sent for u in asked) + sum(o.chunk_size for o in self.offers)
 
     @property
@@ -69,14 +73,20 @@ class Uploads:
         self._flights.append(Flight(0, now, position, offer))
         return Offer.of(version, chunks)
 
-    def add(self, request: int, item: Item, data: bytes | None, now: float) -> None:
+    def add(self, request: int, item: Item, data: bytes | None, rate: int, now: float) -> None:
+        """What was not offered goes first only within an allowance, so nobody can ask the uplink away."""
         if len(self.queue) >= MAX_REQUESTS or request in self.queue:
             raise Malformed("it has too many open requests, or repeats one")
-        self.queue[request] = Upload(request, item, now, data)
+        yields = item.is_block
         for place, offer in enumerate(self.offers if item.kind == Kind.CHUNK else ()):
             if offer.version == item.version and offer.chunks >> item.index & 1:
                 del self.offers[place]
                 break
+        else:
+            owed = max(self._owed - (now - self._owed_at) * rate * _UNOFFERED_SHARE, 0)
+            yields |= owed > max(_UNOFFERED_BURST, rate / 4)
+            self._owed, self._owed_at = owed + (0 if yields else len(data or b"")), now
+        self.queue[request] = Upload(request, item, now, data, yields)
 
     def cancel(self, request: int) -> bool:
         """Whether any of the reply was still unsent."""

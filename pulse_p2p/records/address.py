@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Annotated
 
+import base58
+
 from pulse_p2p.errors import InputError, Malformed
 from pulse_p2p.limits import MAX_ADDRESS, MAX_ADDRESSES
 from pulse_p2p.records import wire
@@ -13,6 +15,7 @@ from pulse_p2p.text import plain
 
 _HOST_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9.-]{0,251}[A-Za-z0-9])?")
 _PEER_ID = re.compile(r"[1-9A-HJ-NP-Za-km-z]{32,64}")
+_ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"  # an identity multihash of the key's protobuf
 _MULTIADDR = re.compile(r"/(?:ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,5})/p2p/([^/]+)")
 
 
@@ -82,6 +85,33 @@ class Contact:
     @property
     def addresses(self) -> list[str]:
         return [f"{endpoint.multiaddr}/p2p/{self.id}" for endpoint in self.endpoints]
+
+
+def peer_id_of(public_key: bytes) -> str:
+    """libp2p's name for whoever has this Ed25519 key."""
+    return base58.b58encode(_ID_PREFIX + public_key).decode()
+
+
+def public_key_of(peer: str) -> bytes:
+    raw = base58.b58decode(peer) if _PEER_ID.fullmatch(peer) else b""
+    if len(raw) != len(_ID_PREFIX) + 32 or not raw.startswith(_ID_PREFIX):
+        raise Malformed("a peer id is not that of an Ed25519 key")
+    return raw[len(_ID_PREFIX) :]
+
+
+def parse_announce(addresses: Iterable[str] | str) -> list[Endpoint]:
+    """`HOST:PORT`, or a host alone, whose port is then 0."""
+    found = []
+    for text in map(str.strip, [addresses] if isinstance(addresses, str) else addresses):
+        host = text.removeprefix("[").removesuffix("]")
+        is_bare = not host.isdecimal() and _is_endpoint(host, 0)
+        endpoint = Endpoint(host, 0) if is_bare else Endpoint.parse(text, default_host="0.0.0.0")
+        if (ip := _ip(endpoint.host)) is not None and ip.is_unspecified:
+            raise InputError(
+                f"Nobody can dial '{plain(text, 80)}'. Announce a public host, like example.org:31337."
+            )
+        found.append(endpoint)
+    return found
 
 
 def parse_listen(text: str | None) -> Endpoint:

@@ -57,8 +57,8 @@ class Membership:
         """libp2p authenticates both peer ids, so a proof is worth nothing to anyone who overhears it."""
         return self._derive("proof", sender, receiver)
 
-    def dht_key(self, topic: str) -> bytes:
-        return self._derive("dht key", topic)
+    def dht_signer(self) -> SigningKey:
+        return SigningKey(self._derive("dht key"))
 
     def line_key(self, sender: str, agreed: bytes) -> bytes:
         return self._derive("line", sender, agreed)

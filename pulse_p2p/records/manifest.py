@@ -35,6 +35,13 @@ class Grant:
     swarm: Hash
     epoch: int
     trainer: Hash
+    first_version: int = 1  # above every number that the owner knew of
+    last_version: int = 0  # of the epochs before; their later manifests are void
+    last_id: Hash | None = None
+
+    def __post_init__(self) -> None:
+        if self.epoch < 1 or self.last_version >= self.first_version:
+            raise Malformed("the grant's epoch or versions are out of order")
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,9 @@ class Manifest:
             or (self.files is not None and self.files.size > limits.MAX_FILES_BYTES)
         ):
             raise Malformed("the manifest names a layout, table or files that are too large")
+        # A segment is at most 64 bytes larger than its block, and the table has 32 for each.
+        if self.patch and self.patch.size > self.model_bytes + 3 * self.table.size:
+            raise Malformed("the manifest's patch is larger than its weights")
 
     @property
     def refs(self) -> list[Ref]:
@@ -132,6 +142,9 @@ class Credentials:
         grant = Grant(FORMAT, blobs.hash_of(genesis), 1, trainer.public)
         return cls(genesis, owner.sign("grant", wire.pack(grant)))
 
+    def granting(self, owner: SigningKey, grant: Grant) -> "Credentials":
+        return Credentials(self.genesis, owner.sign("grant", wire.pack(grant)))
+
     @property
     def swarm(self) -> bytes:
         return blobs.hash_of(self.genesis)
@@ -164,6 +177,8 @@ class Announcement:
     raw: bytes
     swarm_name: str
     manifest: Manifest
+    credentials: Credentials
+    grant: Grant
 
     @classmethod
     def verify(cls, raw: bytes, swarm: bytes) -> "Announcement":
@@ -172,9 +187,9 @@ class Announcement:
         envelope = wire.unpack(_Envelope, raw, format=FORMAT)
         genesis, grant = envelope.credentials.verify(swarm)
         manifest = wire.unpack(Manifest, envelope.manifest.open(grant.trainer, "manifest"), format=FORMAT)
-        if manifest.swarm != swarm or manifest.epoch != grant.epoch:
+        if manifest.swarm != swarm or manifest.epoch != grant.epoch or manifest.version < grant.first_version:
             raise Untrusted("the manifest is not covered by its grant")
-        return cls(raw, genesis.name, manifest)
+        return cls(raw, genesis.name, manifest, envelope.credentials, grant)
 
     @cached_property
     def id(self) -> bytes:
@@ -184,3 +199,7 @@ class Announcement:
     @property
     def version(self) -> int:
         return self.manifest.version
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.manifest.epoch, self.manifest.version

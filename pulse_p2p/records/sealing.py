@@ -65,7 +65,7 @@ class Seal:
 
 
 class Handshake:
-    """For one side of one line. `sending` and `receiving` exist once it has both keys."""
+    """For one side of one line. `sending`, `receiving` and a caller's `epoch` exist once it has both keys."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
@@ -88,6 +88,7 @@ class Handshake:
         self.sending, self.receiving = self._agree(answer.key, self._public + answer.key)
         _, grant = answer.credentials.verify(self._membership.swarm)
         Signed(self._keys, answer.signature).open(grant.trainer, "answer")
+        self.epoch = grant.epoch
         signature = identity.sign("introduction", self._keys).signature
         return self.sending.close(wire.pack(Introduction(identity.public, name, signature)))
 

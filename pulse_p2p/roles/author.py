@@ -39,7 +39,7 @@ class Author:
         self.last: VersionInfo | None = None
         self._mirror = Mirror(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
-        self._epoch = credentials.verify(credentials.swarm)[1].epoch
+        self.grant = credentials.verify(credentials.swarm)[1]
         # A number whose file is damaged may still have been announced.
         self._used = archive.newest if archive else 0
         self._files: tuple[Mapping[str, bytes], bytes] | None = None
@@ -62,11 +62,16 @@ class Author:
         The version is on disk before this returns, so a restart never signs its number again.
         """
         last, layout = self.last, capture.layout
-        parent = last.announcement if last else None
-        if seen and (parent is None or seen.version > parent.version):
-            parent = seen
-        version = max(self._used, parent.version if parent else 0) + 1
-        base = last if last and last.version == version - 1 else None
+        grant, known = self.grant, [each for each in (last and last.announcement, seen) if each]
+        parent = max(
+            (each for each in known if each.manifest.epoch == grant.epoch),
+            key=lambda each: each.version,
+            default=None,
+        )
+        parent_id = parent.id if parent else grant.last_id
+        parent = parent or next((each for each in known if each.id == parent_id), None)
+        version = max(self._used + 1, parent.version + 1 if parent else 0, grant.first_version)
+        base = last if last and (last.version, last.announcement.id) == (version - 1, parent_id) else None
 
         def encode(block: Block) -> tuple[bytes, bytes, int]:
             new = capture.read(block)
@@ -89,11 +94,11 @@ class Author:
         manifest = Manifest(
             format=records.FORMAT,
             swarm=self._credentials.swarm,
-            epoch=self._epoch,
+            epoch=self.grant.epoch,
             version=version,
             step=step,
             line=_line(parent, step),
-            parent=parent.id if parent else None,
+            parent=parent_id,
             digest=layout.digest(hashes),
             model_bytes=layout.nbytes,
             changed=sum(entry[2] for entry in coded),

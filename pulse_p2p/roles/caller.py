@@ -33,12 +33,22 @@ class Caller:
         self._node, self._take, self._key = node, take, SigningKey(node.setup.identity)
         self._ready = Ready(0, 0)
         self._line: Line | None = None
+        self._epoch = 0  # of the trainer at its other end
 
     def offer(self, version: int, batch_size: int) -> None:
         """From any thread."""
         if (ready := Ready(version, batch_size)) != self._ready:
             self._ready = ready
-            self._node.post(lambda: self._line.send(ready) if self._line else None)
+            self._node.post(self._tell)
+
+    def _tell(self) -> None:
+        if self._line and self._is_deposed():
+            self._line.close()
+        elif self._line:
+            self._line.send(self._ready)
+
+    def _is_deposed(self) -> bool:
+        return self._epoch < self._node.driver.core.library.ledger.epoch
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         await board.pass_on(stream)
@@ -65,6 +75,9 @@ class Caller:
                 await board.send(stream, handshake.call())
                 answer = await board.receive(stream)
                 await board.send(stream, handshake.introduce(answer, self._key, self._node.setup.name))
+            self._epoch = handshake.epoch
+            if self._is_deposed():
+                return False
             await self._work(Line(stream, board, handshake, limits.MAX_TASK_BYTES))
             return True
         return False
@@ -78,7 +91,9 @@ class Caller:
             line.send(message)
 
         def receive(message: Message) -> None:
-            if isinstance(message, Task):
+            if self._is_deposed():
+                line.close()
+            elif isinstance(message, Task):
                 if len(orders) >= limits.MAX_OPEN_TASKS or message.id in orders:
                     raise Malformed("it sent more batches than it may")
                 batch = _Batch(message, self._key, lambda reply: self._node.post(lambda: send(reply)))

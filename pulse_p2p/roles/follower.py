@@ -4,7 +4,7 @@ import logging
 import numbers
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from random import Random
@@ -13,8 +13,8 @@ from typing import Self
 import torch
 
 from pulse_p2p.codec import pool
-from pulse_p2p.errors import InputError, MachineError
-from pulse_p2p.protocol.commands import Job, ReadBlock, Result
+from pulse_p2p.errors import BadCheckpoint, InputError
+from pulse_p2p.machine import free_memory
 from pulse_p2p.protocol.core import Core, Traffic
 from pulse_p2p.protocol.progress import Progress, progress
 from pulse_p2p.protocol.tuning import Tuning
@@ -25,11 +25,8 @@ from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import Commit, Keeper
 from pulse_p2p.roles.node import Node, Options
-from pulse_p2p.roles.supplier import read_block
-from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.depot import Depot
 from pulse_p2p.store.home import Home, default_home
-from pulse_p2p.store.partial import Partial
-from pulse_p2p.store.restore import restore, restore_partial
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_destination, model_folder
@@ -59,28 +56,31 @@ class Follower:
         verify: bool = False,
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
+        max_disk: int | str | None = None,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
         role: str = roles.FOLLOWER,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download)
+        options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
+        self._core.library.memory = free_memory()
         with ExitStack() as stack:
             start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
             self._home = Home(default_home(self._invite) if home is None else home)
             self._home.lock()
             stack.callback(self._home.unlock)
             self._home.join(self._invite)
-            self._resume(start)
+            self._resume(start, options.max_disk, stack)
             self._node = Node(
                 self._core,
                 self._home,
                 self._invite,
                 options,
                 role=role,
-                work=self._work,
+                work=self.keeper.run,
                 on_event=on_event,
                 on_stop=self.keeper.stop,
             )
@@ -146,14 +146,10 @@ class Follower:
             return info.version
 
     def export(self, folder: str | os.PathLike[str], timeout: float | None = None) -> int:
-        """Writes the newest whole version as a model folder, hashing it on the way. Returns the version."""
+        """Writes the newest whole version as a model folder, hashing it first. Returns the version."""
         path, replica = Path(folder).expanduser(), self.keeper.replica
         check_destination(path)
         with self.keeper.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
-            if transitions.measure_digest(replica) != info.manifest.digest:
-                raise MachineError(
-                    "The weights in memory have been damaged. Restart the node to repair them."
-                )
             pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
             return info.version
 
@@ -166,18 +162,14 @@ class Follower:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _resume(self, start: Checkpoint | None) -> None:
-        archive = Archive(self._home.path / "weights", self._invite.swarm)
-        partial = Partial(self._home.path / "joining", self._invite.swarm)
-        joining = not archive.newest
-        self.keeper = Keeper(
-            archive, self._committed, partial=partial if joining else None, verify=self._verify
-        )
-        if joining:
-            restored = restore_partial(partial, self.keeper.replica)
-        else:
-            partial.clear()
-            restored = restore(archive, self.keeper.replica)
+    def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
+        depot = Depot(self._home.path, self._invite.swarm, max_disk)
+        self.keeper = Keeper(depot, self._committed, verify=self._verify)
+        self.keeper.on_damage = self._recheck
+        restored = depot.restore(self.keeper.replica)
+        if not restored.versions and not start and (snapshot := depot.archive.snapshot()):
+            with suppress(BadCheckpoint):  # its records are damaged, but its blocks may well be sound
+                start = stack.enter_context(Checkpoint(snapshot[1]))
         for info, chunks in restored.versions:
             self._core.library.add(info, chunks)
         if restored.versions:
@@ -186,12 +178,9 @@ class Follower:
         if start and not self.version:
             self.keeper.start_from, self._core.planner.start.unread = start, True
 
-    def _work(self, command: Job | ReadBlock) -> Result:
-        return (
-            read_block(self.keeper.replica, command, self.keeper.origin)
-            if isinstance(command, ReadBlock)
-            else self.keeper.run(command)
-        )
+    def _recheck(self) -> None:
+        log.warning("A block of the weights was damaged in memory, and will be fetched again.")
+        self._core.planner.is_suspect = True
 
     def _committed(self, commit: Commit) -> None:
         manifest, before, now = commit.info.manifest, self._reported, replace(self._core.traffic)

@@ -196,7 +196,9 @@ class Gateway:
                 choices = [choice for choice in choices if not narrators[choice].reason]
                 rest = tuple(_rest(rows[choice], sent[choice].tokens) for choice in choices)
                 errand.add([job := Job(rest, job.vocabulary, answer.version, streamed=True, pinned=True)])
-            answer = await errand.next()
+            peer, answer = answer.peer, await errand.next()
+            if answer.peer != peer:
+                yield self._started(answer, list(rows))
 
     async def _audit(self, answer: Answer, row: Row, part: Part) -> bool:
         if self._auditor is None or not part.tokens:

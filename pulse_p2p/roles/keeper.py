@@ -15,14 +15,17 @@ from pulse_p2p.protocol.commands import (
     Install,
     Installed,
     Job,
+    ReadBlock,
     Rebase,
+    Result,
     StartReport,
+    Void,
 )
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.roles.supplier import OriginWeights
-from pulse_p2p.store.archive import Archive, Chunks
-from pulse_p2p.store.partial import Partial
+from pulse_p2p.roles.supplier import OriginWeights, read_block
+from pulse_p2p.store.archive import Chunks
+from pulse_p2p.store.depot import Depot
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
@@ -39,10 +42,9 @@ class Commit:
 class Keeper:
     def __init__(
         self,
-        archive: Archive | None,
+        depot: Depot | None,
         on_commit: Callable[[Commit], None],
         *,
-        partial: Partial | None = None,
         verify: bool = False,
     ) -> None:
         self.replica = Replica()
@@ -50,9 +52,10 @@ class Keeper:
         self.start_from: Source | None = None  # weights that may save fetching some blocks
         self.origin: OriginWeights | None = None  # those weights, if they are version 1
         self.synced: VersionInfo | None = None
-        self._partial = partial  # until the first whole version
+        self.on_damage: Callable[[], None] = lambda: None  # must have the planner rebase
+        self.voids = 0  # times that the version which it held has been taken back
         self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
-        self._archive, self._on_commit, self._verify = archive, on_commit, verify
+        self._depot, self._on_commit, self._verify = depot, on_commit, verify
         self._info: VersionInfo | None = None
         self._astray: set[bytes] = set()  # blocks that are not at the current version
         self._chunks: Chunks = ()
@@ -66,15 +69,20 @@ class Keeper:
         """Takes over a restored replica."""
         with self._writing:
             holdings = self._survey(info)
-            if self._partial:
+            if self._depot and self._depot.is_joining:
                 self._rebased = True
                 self._fetched = sum(b.nbytes for b in info.layout.blocks if b.key not in self._astray)
             if holdings.whole:
                 self._commit(info, None, save=not stored)
             return holdings
 
-    def run(self, job: Job) -> Holdings | Installed:
+    def run(self, job: Job | ReadBlock) -> Result:
+        if isinstance(job, ReadBlock):
+            return read_block(self.replica, self._info, job, self.origin)
         with self._writing:
+            if isinstance(job, Void):
+                self._void()
+                return job
             if isinstance(job, Install):
                 return self._install(job)
             return self._advance(job) if isinstance(job, Advance) else self._rebase(job)
@@ -97,11 +105,11 @@ class Keeper:
 
     @contextmanager
     def frozen(self, timeout: float | None = None) -> Iterator[VersionInfo]:
-        """Waits until the replica is whole, and keeps it so."""
+        """Waits until the replica is whole, hashes it in case a bit has flipped, and keeps it so."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             with self._writing:
-                if self._info and not self._astray:
+                if self._info and not self._astray and self._is_sound(self._info):
                     yield self._info
                     return
             with self._changed:
@@ -110,6 +118,21 @@ class Keeper:
                     raise WaitTimeout(f"No whole version arrived within {timeout:g} s.")
                 if self._error:
                     raise self._error
+
+    def _is_sound(self, info: VersionInfo) -> bool:
+        transitions.rebase(self.replica, info, keep_ahead=False)
+        if not (is_whole := self._survey(info).whole):
+            self.on_damage()
+        return is_whole
+
+    def _void(self) -> None:
+        self.replica.versions = dict.fromkeys(self.replica.versions, UNKNOWN)
+        self._info, self._astray, self._based, self._chunks = None, set(), set(), ()
+        self.feed.clear()
+        with self._changed:
+            self.synced, self.voids = None, self.voids + 1
+        if self._depot:
+            self._depot.clear()
 
     def _advance(self, job: Advance) -> Holdings:
         direct = self._info is not None and not self._astray
@@ -121,20 +144,21 @@ class Keeper:
         self._chunks = job.segments.chunks
         if holdings.whole:
             self._commit(job.info, changes if keep else None, by_patch=direct)
-        elif self._partial:
-            self._partial.moved(job.info, self._chunks, self.replica)
+        elif self._depot:
+            self._depot.moved(job.info, self._chunks, self.replica)
         return holdings
 
     def _rebase(self, job: Rebase) -> Holdings:
         forward = self._info is None or job.info.version > self._info.version
+        is_recheck = job.info is self._info
         report, self.start_from = self._start(self.start_from, job.info) if self.start_from else None, None
         transitions.rebase(self.replica, job.info, keep_ahead=forward)
         holdings = self._survey(job.info)
-        self._chunks, self._rebased = (), True
+        self._chunks, self._rebased = (), self._rebased or not is_recheck
         if holdings.whole:
             self._commit(job.info, None)
-        elif self._partial:
-            self._partial.moved(job.info, (), self.replica)
+        elif self._depot:
+            self._depot.moved(job.info, (), self.replica)
         return replace(holdings, start=report)
 
     def _start(self, given: Source, info: VersionInfo) -> StartReport:
@@ -186,8 +210,8 @@ class Keeper:
             with self.replica.writing(block, max(job.info.version, info.version)) as target:
                 target[:] = bits
             self._fetched += 0 if job.shortcut else block.nbytes
-            if self._partial:
-                self._partial.add(block, self.replica.versions[block.key], bits)
+            if self._depot:
+                self._depot.add(block, self.replica.versions[block.key], bits)
             if job.info.version <= info.version:
                 self._astray.remove(block.key)
                 if not self._astray:
@@ -218,11 +242,8 @@ class Keeper:
         fetched, rebased, self._fetched, self._rebased = self._fetched, self._rebased, 0, False
         is_new = self.synced is None or self.synced.version != info.version
         if is_new:
-            if self._archive and save:
-                self._archive.save(info, self._chunks, self.replica, by_patch=by_patch)
-            if self._partial:
-                self._partial.clear()
-                self._partial = None
+            if self._depot and save:
+                self._depot.save(info, self._chunks, self.replica, by_patch=by_patch)
             self.feed.add(info.version, info.layout, changes)
             via = (
                 "patch"

@@ -6,13 +6,13 @@ import logging
 import os
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from pulse_p2p.errors import Closed, MachineError, NetworkError, PulseError
+from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
@@ -20,11 +20,11 @@ from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.net.switchboard import Service
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
-from pulse_p2p.records.address import Contact, Endpoint, parse_listen
+from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.store.home import Home
-from pulse_p2p.text import parse_rate, plain
+from pulse_p2p.text import parse_rate, parse_size, plain
 
 log = logging.getLogger(__name__)
 
@@ -41,13 +41,22 @@ class Options:
     name: str
     max_upload: float | None
     max_download: float | None
+    announce: list[Endpoint]
+    max_disk: int | None
 
     @classmethod
     def parse(
-        cls, listen: str | None, name: str | None, max_upload: object, max_download: object
+        cls,
+        listen: str | None,
+        name: str | None,
+        max_upload: object,
+        max_download: object,
+        announce: Iterable[str] | str = (),
+        max_disk: object = None,
     ) -> "Options":
         name = plain(name or socket.gethostname(), MAX_NAME)
-        return cls(parse_listen(listen), name, parse_rate(max_upload), parse_rate(max_download))
+        rates = parse_rate(max_upload), parse_rate(max_download)
+        return cls(parse_listen(listen), name, *rates, parse_announce(announce), parse_size(max_disk))
 
 
 def as_pulse_error(error: BaseException) -> PulseError:
@@ -86,14 +95,24 @@ class Node:
             self._network.peers,
             home.path,
             home.key("identity"),
-            self._claim(options.listen),
+            listen := self._claim(options.listen),
             options.name,
             role,
             options.max_upload,
             options.max_download,
+            tuple(replace(each, port=each.port or listen.port) for each in options.announce),
         )
         self._network = replace(self._network, port=setup.listen.port)
-        self.driver = Driver(core, setup, work, lambda version: on_event(event("fetched", version=version)))
+        self.driver = Driver(
+            core,
+            setup,
+            work,
+            lambda version: on_event(event("fetched", version=version)),
+            home.remember_trust,
+        )
+        for raw in home.trust():
+            with suppress(PeerError):
+                core.announced(core.library.ledger.verify(raw), 0.0)
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
         self._ended: Future[Any] = Future()

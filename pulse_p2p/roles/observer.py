@@ -23,6 +23,15 @@ class Overview:
     head: Announcement | None
     peers: list[PeerRecord]  # as they describe themselves
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the trainer has been silent for as long as its record lasts."""
+        return all(peer.role != TRAINER for peer in self.peers)
+
+    @property
+    def is_halted(self) -> bool:
+        return any(peer.state == "halted" for peer in self.peers)
+
 
 def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Overview:
     """Opens no port. If `listen` is a loopback address, only loopback is dialled."""

@@ -59,11 +59,16 @@ class Publisher:
         name: str | None = None,
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
+        max_disk: int | str | None = None,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
         self._dtype_code = cast_code(dtype)
-        options, entry_points = Options.parse(listen, name, max_upload, max_download), parse_peers(peers)
+        options, entry_points = (
+            Options.parse(listen, name, max_upload, max_download, announce, max_disk),
+            parse_peers(peers),
+        )
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
         self._model_files: tuple[Layout, dict[str, bytes]] | None = None

@@ -7,7 +7,8 @@ from random import Random
 from typing import Self
 
 from pulse_p2p.errors import PeerError
-from pulse_p2p.protocol.commands import Holdings, Install, Installed, Job, ReadBlock, Result
+from pulse_p2p.machine import free_memory
+from pulse_p2p.protocol.commands import Holdings, Install, Installed, Job, ReadBlock, Result, Void
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.address import parse_peers
@@ -25,7 +26,7 @@ _TUNING = Tuning(most_neighbours=96)
 def work_without_weights(command: Job | ReadBlock) -> Result:
     """With no blocks, moving to a version is done at once, and a block is only checked."""
     if not isinstance(command, Install):
-        return Holdings(0, True)
+        return command if isinstance(command, Void) else Holdings(0, True)
     try:
         transitions.unpack_block(command.block, command.packed, command.info)
     except PeerError:
@@ -46,12 +47,14 @@ class Seed:
         name: str | None = None,
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download)
+        options = Options.parse(listen, name, max_upload, max_download, announce)
         self._core = Core(self._invite.swarm, tuning or _TUNING, Random(), is_trainer=False, is_seed=True)
+        self._core.library.memory = free_memory()
         with ExitStack() as stack:
             folder = Home(default_home(self._invite) if home is None else home)
             folder.lock()

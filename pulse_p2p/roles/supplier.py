@@ -6,8 +6,10 @@ from pulse_p2p.codec import planes, segment
 from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.protocol.commands import BlockRead, ReadBlock
 from pulse_p2p.protocol.messages import VERSION_BYTES, Kind
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.weights.replica import Replica, block_hash
 from pulse_p2p.weights.source import Source, base_of
+from pulse_p2p.weights.transitions import is_block_of
 
 
 @dataclass(frozen=True)
@@ -18,11 +20,21 @@ class OriginWeights:
     hashes: dict[bytes, bytes]
 
 
-def read_block(replica: Replica, command: ReadBlock, origin: OriginWeights | None = None) -> BlockRead:
+def read_block(
+    replica: Replica, info: VersionInfo | None, command: ReadBlock, origin: OriginWeights | None = None
+) -> BlockRead:
     found = replica.copy(command.item.key)
     if found is None:
         return BlockRead(command, None)
     block, version, bits = found
+    # A bit that has flipped here would get this node dropped as a liar.
+    if (
+        info
+        and version == info.version
+        and block.key in info.layout.index
+        and not is_block_of(info, block, bits)
+    ):
+        return BlockRead(command, None, damaged=True)
     head = version.to_bytes(VERSION_BYTES, "little")
     if command.item.kind == Kind.BLOCK:
         return BlockRead(command, head + planes.pack(bits))

@@ -5,14 +5,14 @@ import logging
 import operator
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
 
-from pulse_p2p.errors import BadCheckpoint, Closed, InputError, PulseError
+from pulse_p2p.errors import BadCheckpoint, Closed, Halted, InputError, PulseError
 from pulse_p2p.protocol import bitset
 from pulse_p2p.protocol.commands import Holdings, Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
@@ -21,6 +21,7 @@ from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.ledger import describe
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.roles.auditor import Audit, Auditor
@@ -40,6 +41,8 @@ from pulse_p2p.weights.model_files import with_dtype
 from pulse_p2p.weights.source import Source
 
 log = logging.getLogger(__name__)
+
+_HEARING_SECONDS = 4.0
 
 
 @dataclass(frozen=True)
@@ -76,13 +79,18 @@ class TrainerNode:
             stack.callback(self._home.unlock)
             invite, credentials, key = self._home.found(options.name)
             self._invite: Invite = invite.with_contacts(*entry_points)
-            self._archive = archive = Archive(self._home.path / "weights", invite.swarm, keeps_origin=True)
+            self._archive = archive = Archive(
+                self._home.path / "weights", invite.swarm, keeps_origin=True, quota=options.max_disk
+            )
             stack.push(self._open_files)
             self._author = Author(credentials, key, archive, gpu_copy)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
             self._node = Node(self._core, self._home, self._invite, options, role=TRAINER, work=self._work)
             stack.callback(self._node.close)
+            self._hear_the_swarm(
+                self._home.network().peers or (self._invite.contacts if self._author.last else ())
+            )
             self._history = History(self._author.replica) if audit else None
             auditor = (
                 Auditor(audit, self._history, lambda: self._author.last) if audit and self._history else None
@@ -139,7 +147,9 @@ class TrainerNode:
             self.check()
             capture = self._author.capture(source)
             confirm()
-            self.gateway.promised = max(self.version, self._core.library.ledger.head) + 1
+            ledger, grant = self._core.library.ledger, self._author.grant
+            seen = ledger.head if ledger.epoch == grant.epoch else 0
+            self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
             return _Step(capture, step, merged_files)
 
         return self._merger.submit(take)
@@ -148,6 +158,11 @@ class TrainerNode:
         """Raises the error that stopped the publisher, if one has."""
         if self._closed or self._node.error:
             raise self._node.error or Closed("The publisher has been closed.")
+        ledger, epoch = self._core.library.ledger, self._author.grant.epoch
+        if ledger.epoch > epoch:
+            raise Halted(f"The swarm's owner has granted epoch {ledger.epoch} to another trainer key.")
+        if ledger.epoch == epoch and (conflict := ledger.conflict):
+            raise Halted(describe(conflict))
 
     def close(self, linger: float) -> None:
         if self._closed:
@@ -171,7 +186,20 @@ class TrainerNode:
             self._core.hold(info, (), Holdings(missing, not missing), 0.0)
             self._open_origin(info)
 
+    def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
+        """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
+
+        def has_heard() -> bool:
+            heads = [n.head for n in core.neighbours.values() if n.epoch]
+            return bool(heads) and max(heads) <= core.library.ledger.head
+
+        core, deadline = self._core, time.monotonic() + _HEARING_SECONDS
+        while known and time.monotonic() < deadline and not self._node.call(has_heard):
+            time.sleep(0.05)
+
     def _open_origin(self, info: VersionInfo) -> None:
+        if not self._archive.origin.exists():  # there was no room for it, or this trainer took over later
+            return
         try:
             source = self._open_files.enter_context(Checkpoint(self._archive.origin))
         except BadCheckpoint as error:
@@ -186,7 +214,7 @@ class TrainerNode:
 
     def _work(self, command: Job | ReadBlock) -> Result:
         assert isinstance(command, ReadBlock), "a trainer's core has no planner at work"
-        return read_block(self._author.replica, command, self._origin)
+        return read_block(self._author.replica, self._author.last, command, self._origin)
 
     def _announce(self, taken: _Step) -> int:
         node, core, capture, step, files = self._node, self._core, taken.capture, taken.number, taken.files

@@ -62,6 +62,7 @@ class Volunteer:
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
+        self._voids = 0
         self._caller = Caller(follower.node, self.take)
         follower.node.attach(self._caller)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
@@ -131,6 +132,9 @@ class Volunteer:
                 order.report(self.error or Closed("The node is shutting down."))
 
     def _sync(self) -> None:
+        if self._voids != (voids := self._follower.keeper.voids):
+            self._voids, self._engine.version = voids, 0
+            self._caller.offer(0, 0)
         newest = self._supply.newest
         if newest and newest.version > self.version:
             with suppress(WaitTimeout):  # a full copy is needed, and the replica is between versions again

@@ -14,7 +14,18 @@ from functools import partial
 from itertools import count
 
 from pulse_p2p.protocol import messages
-from pulse_p2p.protocol.commands import Drop, Fetched, Job, Note, ReadBlock, Result, Send, Warn
+from pulse_p2p.protocol.commands import (
+    Drop,
+    Fail,
+    Fetched,
+    Job,
+    Note,
+    ReadBlock,
+    Remember,
+    Result,
+    Send,
+    Warn,
+)
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.messages import Message, Piece
 
@@ -118,6 +129,10 @@ class Network:
                     self.cut(host.name, peer)
                 case Warn(text) | Note(text):
                     host.said.append(text)
+                case Remember():
+                    pass
+                case Fail(error):
+                    raise error
                 case Fetched(version):
                     host.on_fetched(version)
                 case _:

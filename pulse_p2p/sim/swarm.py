@@ -32,6 +32,7 @@ class Peer:
     numbers: Numbers
     fetched: dict[int, float] = field(default_factory=dict)  # when it held every chunk of each version
     synced: dict[int, float] = field(default_factory=dict)
+    drops_seen: int = 0
 
     @property
     def version(self) -> int:
@@ -118,6 +119,9 @@ class Swarm:
         core, book, now = peer.host.core, peer.book, self.network.now
         if peer.host.name not in self.peers:
             return
+        for name, dishonest in peer.host.dropped[peer.drops_seen :]:
+            book.ban(name, now) if dishonest else book.rest(name, now)
+        peer.drops_seen = len(peer.host.dropped)
         starving = core.planner.starving(now)
         if starving or len(core.neighbours) < core.tuning.neighbours:
             for name in self.random.sample(list(self.peers), min(len(self.peers), _KNOWN)):
@@ -126,7 +130,8 @@ class Swarm:
                 core.tuning.neighbours, {*core.neighbours}, peer.host.name, starving, now
             ):
                 other = self.peers.get(entry.contact.id)
-                if other and other.host.link.dialable and other.host.core.admits(core.is_trainer):
+                is_open = other and other.host.link.dialable and not other.book.is_banned(peer.host.name, now)
+                if other and is_open and other.host.core.admits(core.is_trainer):
                     self.network.connect(peer.host.name, other.host.name)
                 else:
                     book.rest(entry.contact.id, now)

@@ -13,6 +13,7 @@ from pulse_p2p.protocol.commands import (
     Job,
     ReadBlock,
     Result,
+    Void,
 )
 from pulse_p2p.protocol.messages import VERSION_BYTES
 from pulse_p2p.records import manifest as records
@@ -84,6 +85,9 @@ class Numbers:
             version = self._astray.get(place, self.current)
             body = bytes(int(PACKED * self._layout.blocks[place].nbytes))
             return BlockRead(command, version.to_bytes(VERSION_BYTES, "little") + body if version else None)
+        if isinstance(command, Void):
+            self.current, self._astray = 0, dict.fromkeys(range(len(self._layout.blocks)), 0)
+            return command
         if isinstance(command, Install):
             place = self._layout.index[command.block.key]
             if place in self._astray:

@@ -8,25 +8,31 @@ Nothing read back is trusted: manifests are verified again, and chunks, blobs an
 import logging
 import os
 import re
+import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_p2p.codec import pool
-from pulse_p2p.errors import HomeError, Malformed, NewerFormat, PeerError
-from pulse_p2p.limits import MAX_MANIFEST_BYTES
+from pulse_p2p.errors import HomeError, Malformed, NewerFormat, NoRoom, PeerError
+from pulse_p2p.limits import KIB, MAX_MANIFEST_BYTES
 from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref
+from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.text import size
 from pulse_p2p.weights import atomic
-from pulse_p2p.weights.export import SafetensorsWriter
+from pulse_p2p.weights.export import SafetensorsWriter, safetensors_places
+from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.source import Source
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_MOST_PATCHES = 64  # each costs a pass over the weights at start-up
+_MOST_PATCHES = 250  # each costs a pass over the weights at start-up; all of them fit the ledger's history
+_OTHER_BYTES = 64 * KIB  # the home folder's keys and addresses
+_ORIGIN_MODELS = 3.6  # the origin, the snapshot, its patches and the next snapshot
 _VERSION_FILE = re.compile(r"(\d+)\.version")
 _SNAPSHOT_FILE = re.compile(r"(\d+)\.safetensors")
 
@@ -40,10 +46,12 @@ class _Head:
 
 
 class Archive:
-    def __init__(self, folder: Path, swarm: bytes, *, keeps_origin: bool = False) -> None:
+    def __init__(
+        self, folder: Path, swarm: bytes, *, keeps_origin: bool = False, quota: int | None = None
+    ) -> None:
         self.origin = folder / "origin.safetensors"  # the snapshot of version 1, which shortcuts start from
         self._keeps_origin = keeps_origin
-        self._folder = folder
+        self._folder, self._quota = folder, quota
         self._swarm = swarm
         self._stored: set[Ref] = set()  # blobs that this run has written, and so knows to be sound
         folder.mkdir(exist_ok=True)
@@ -60,6 +68,19 @@ class Archive:
         version = max(snapshots.keys() & self._numbered(_VERSION_FILE).keys(), default=0)
         return (version, snapshots[version]) if version else None
 
+    def load_snapshot(self, info: VersionInfo, replica: Replica) -> None:
+        """The signed layout says where each block lies, so damage to the file's header costs nothing."""
+        replica.reshape(info.layout)
+        _, places = safetensors_places(_stored_specs(info))
+        with (self._folder / f"{info.version}.safetensors").open("rb") as file:
+
+            def load(block: Block) -> None:
+                with replica.writing(block, info.version) as bits:
+                    offset = places[block.tensor.name][0] + block.start * block.tensor.width
+                    os.preadv(file.fileno(), [bits.data], offset)
+
+            pool.run(load, info.layout.blocks, None)
+
     def versions(self) -> Iterator[tuple[VersionInfo, Chunks]]:
         """Each readable version in order, with the chunks that pass their hashes."""
         info = None
@@ -75,19 +96,65 @@ class Archive:
 
     def save(self, info: VersionInfo, chunks: Chunks, weights: Source, *, by_patch: bool) -> None:
         """Stores a whole version. `by_patch` says that its patch leads to it from the last one saved."""
-        renew = not by_patch or self._snapshot_is_due(info)
+        records = self._record_bytes(info, chunks)
+        renew = not by_patch or self._snapshot_is_due(info) or records > self._room()
         snapshot = self._folder / f"{info.version}.safetensors"
         if renew:
+            chunks = self._make_room(info, chunks)
             with atomic.replacing(snapshot) as file:
-                writer = SafetensorsWriter(file, {spec.name: spec for spec in info.layout.tensors})
+                writer = SafetensorsWriter(file, _stored_specs(info))
                 pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, None)
         else:
             snapshot.unlink(missing_ok=True)  # a crash may have left one of other weights under this number
-        if self._keeps_origin and info.version == 1:
+        has_room = self._quota is None or self._quota >= _ORIGIN_MODELS * self.least_room(info)
+        if self._keeps_origin and info.version == 1 and has_room:
             atomic.duplicate(snapshot, self.origin)
         self.save_records(info, chunks)
         if renew:
             self.prune(info)
+
+    def used(self) -> int:
+        return _OTHER_BYTES + sum(
+            {(s := path.stat()).st_ino: s.st_size for path in self._folder.iterdir()}.values()
+        )
+
+    def least_room(self, info: VersionInfo) -> int:
+        """With less for patches than an eighth of the model, the snapshot would be rewritten too often."""
+        return _OTHER_BYTES + _snapshot_bytes(info) * 9 // 8 + sum(ref.size for ref in info.manifest.refs)
+
+    def _room(self) -> int:
+        free = shutil.disk_usage(self._folder).free - _OTHER_BYTES
+        return free if self._quota is None else min(free, self._quota - self.used())
+
+    def _record_bytes(self, info: VersionInfo, chunks: Chunks) -> int:
+        manifest = info.manifest
+        blobs = sum(ref.size for ref in manifest.refs if ref not in self._stored or ref == manifest.table)
+        return (
+            16
+            + len(info.announcement.raw)
+            + blobs
+            + (manifest.patch.size if chunks and manifest.patch else 0)
+        )
+
+    def _make_room(self, info: VersionInfo, chunks: Chunks) -> Chunks:
+        """If the old snapshot has to go first, a crash loses the weights, but not the version's number."""
+        if self._room() >= _snapshot_bytes(info) + self._record_bytes(info, chunks):
+            return chunks
+        newest = self._folder / f"{self.newest}.version"
+        spare = [path for path in self._folder.iterdir() if path not in (newest, self.origin)]
+        most = self._room() + sum(s.st_size for path in spare if (s := path.stat()).st_nlink == 1)
+        if most + _OTHER_BYTES + (newest.stat().st_size if self.newest else 0) < self.least_room(info):
+            remedy = "Free some" if self._quota is None else "Free some, or raise --max-disk"
+            raise NoRoom(
+                f"The weights need {size(self.least_room(info))} of disk in {self._folder},"
+                f" and there is room for {size(max(most, 0))}. {remedy}."
+            )
+        for path in spare:
+            path.unlink()
+        if self.newest:
+            os.truncate(newest, 0)
+        self._stored = set()
+        return ()  # the snapshot has no need of its patch
 
     def save_records(self, info: VersionInfo, chunks: Chunks) -> None:
         """All of a version but its weights."""
@@ -135,14 +202,22 @@ class Archive:
         stored = coming + sum(path.stat().st_size for path in since)
         return len(since) >= _MOST_PATCHES or stored > info.layout.nbytes // 2
 
-    def prune(self, info: VersionInfo) -> None:
+    def prune(self, info: VersionInfo | None) -> None:
         """Removes every other version, once the weights are stored at this one."""
+        self._stored = self._stored if info else set()
         for pattern in (_VERSION_FILE, _SNAPSHOT_FILE):
             for version, path in self._numbered(pattern).items():
-                if version != info.version:
+                if info is None or version != info.version:
                     path.unlink()
-        for path in set(self._folder.glob("*.blob")) - set(map(self._blob, info.manifest.refs)):
+        for path in set(self._folder.glob("*.blob")) - set(
+            map(self._blob, info.manifest.refs if info else ())
+        ):
             path.unlink()
+
+    def drop_from(self, first: int) -> None:
+        for version, path in sorted(self._numbered(_VERSION_FILE).items(), reverse=True):
+            if version >= first:
+                path.unlink()
 
     def _blob(self, ref: Ref) -> Path:
         return self._folder / f"{ref.hash.hex()}.blob"
@@ -151,3 +226,12 @@ class Archive:
         return {
             int(match[1]): path for path in self._folder.iterdir() if (match := pattern.fullmatch(path.name))
         }
+
+
+def _stored_specs(info: VersionInfo) -> dict[str, TensorSpec]:
+    return {spec.name: spec for spec in info.layout.tensors}
+
+
+def _snapshot_bytes(info: VersionInfo) -> int:
+    """At most; a tensor's entry in the header is under 200 bytes and its name."""
+    return info.layout.nbytes + sum(200 + 6 * len(spec.name) for spec in info.layout.tensors) + 64

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, BinaryIO, TypeVar
@@ -39,6 +40,14 @@ class Swarm:
 
 
 @dataclass(frozen=True)
+class Trust:
+    """The first announcement seen of the newest epoch or, after a halt, its proof."""
+
+    format: int
+    announcements: Annotated[tuple[bytes, ...], wire.Length(2)]
+
+
+@dataclass(frozen=True)
 class Network:
     """What is worth remembering from the last run. Losing it does no harm beyond a new port."""
 
@@ -51,6 +60,12 @@ class Network:
 def default_home(invite: Invite | None) -> Path:
     """A folder for each swarm that is followed, and one for the trainer."""
     return platformdirs.user_data_path("pulse-p2p") / (invite.swarm.hex()[:16] if invite else "trainer")
+
+
+def read_key(path: Path) -> bytes:
+    if (key := Home(path.parent)._read(path.name, Key)) is None:
+        raise HomeError(f"{path} does not exist. Name the swarm's owner.key with --owner-key.")
+    return key.seed
 
 
 class Home:
@@ -109,18 +124,36 @@ class Home:
             or SigningKey(key.seed).public != swarm.credentials.verify(swarm.invite.swarm)[1].trainer
         ):
             raise HomeError(
-                f"{self.path} has lost its trainer.key. Restore it, or start anew in another --home."
+                f"{self.path} has lost its trainer.key, or handed its swarm over."
+                " With the owner's key, `pulse handover` makes a new one."
             )
         return swarm.invite, swarm.credentials, SigningKey(key.seed)
 
     def join(self, invite: Invite) -> None:
         swarm = self.swarm()
-        if swarm and swarm.credentials:
+        if swarm and swarm.credentials and (self.path / "trainer.key").exists():
             raise HomeError(f"{self.path} is a trainer's home. Give this node its own --home.")
         if swarm and swarm.invite.swarm != invite.swarm:
             raise HomeError(f"{self.path} belongs to another swarm. Choose another with --home.")
         if swarm is None or swarm.invite != invite:
-            self._write("swarm", Swarm(FORMAT, invite, None))
+            self._write("swarm", Swarm(FORMAT, invite, swarm.credentials if swarm else None))
+
+    def appoint(self, invite: Invite, credentials: Credentials, trainer_key: bytes | None) -> None:
+        """Without a key, this home is no longer a trainer's, and can follow or seed."""
+        if trainer_key:
+            self._write("trainer.key", Key(FORMAT, trainer_key))
+        self._write("swarm", Swarm(FORMAT, invite, credentials))
+        if not trainer_key:
+            (self.path / "trainer.key").unlink(missing_ok=True)
+
+    def trust(self) -> tuple[bytes, ...]:
+        try:
+            return record.announcements if (record := self._read("trust", Trust)) else ()
+        except HomeError:  # the neighbours know the same
+            return ()
+
+    def remember_trust(self, announcements: tuple[bytes, ...]) -> None:
+        self._write_if_room("trust", Trust(FORMAT, announcements))
 
     def key(self, name: str) -> bytes:
         """An Ed25519 seed, made on first use."""
@@ -136,7 +169,11 @@ class Home:
             return Network()
 
     def remember(self, network: Network) -> None:
-        self._write("network", network)
+        self._write_if_room("network", network)
+
+    def _write_if_room(self, name: str, record: object) -> None:
+        with suppress(OSError):
+            self._write(name, record)
 
     def _read(self, name: str, kind: type[R]) -> R | None:
         try:

@@ -2,15 +2,12 @@
 
 import logging
 from dataclasses import dataclass
-from pathlib import Path
 
 from pulse_p2p.codec.chunks import Segments
-from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive, Chunks
 from pulse_p2p.store.partial import Partial
 from pulse_p2p.weights import transitions
-from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -22,17 +19,28 @@ class Restored:
     intact: bool  # every block came back, from the archive's newest version
 
 
-def restore(archive: Archive, replica: Replica) -> Restored:
-    """Blocks that fail the last version's hashes are left missing, and the rest are kept."""
+def restore(archive: Archive, replica: Replica, *, settle: bool = False) -> Restored:
+    """Blocks that fail the last version's hashes are left missing, and the rest are kept.
+
+    With `settle`, it stops before a patch that is damaged, which a follower can fetch again for less than the
+    blocks that it covers. If the snapshot's own record is damaged, nothing is restored.
+    """
+    first, _ = archive.snapshot() or (0, None)
     versions = list(archive.versions())
-    if not versions:
-        return Restored([], False)
-    first, path = archive.snapshot() or (0, None)
     pending = [entry for entry in versions if entry[0].version >= first]
-    if path and pending:
-        replica.reshape(pending[0][0].layout)
-        _load(path, replica, first)
-    for info, chunks in pending:
+    has_snapshot = bool(pending) and pending[0][0].version == first
+    if not pending or (settle and not has_snapshot):
+        return Restored([], False)
+    if has_snapshot:
+        archive.load_snapshot(pending[0][0], replica)
+    for place, (info, chunks) in enumerate(pending):
+        if settle and place and (info.version != first + place or None in chunks):
+            log.warning(
+                "The stored patch of version %d is damaged, and will be fetched again.", first + place
+            )
+            versions = [entry for entry in versions if entry[0].version < first + place]
+            archive.drop_from(first + place)
+            break
         if info.version > first:
             transitions.advance(replica, info, Segments(info, chunks))
     last = versions[-1][0]
@@ -65,11 +73,3 @@ def _check(replica: Replica, info: VersionInfo) -> int:
     for block in lost:
         replica.forget(block)
     return len(lost)
-
-
-def _load(path: Path, replica: Replica, version: int) -> None:
-    try:
-        with Checkpoint(path) as snapshot:
-            transitions.load(replica, snapshot, version)
-    except BadCheckpoint as error:
-        log.warning("Ignoring the snapshot: %s", error)

@@ -18,33 +18,40 @@ from pulse_p2p.weights.checkpoint import ADAPTER, SINGLE
 from pulse_p2p.weights.names import PEFT_PREFIX, adapted_module
 
 
+def safetensors_places(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str, list[int]]]:
+    """The file's header, and where each stored tensor starts in the file."""
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    offsets: dict[str, list[int]] = defaultdict(list)
+    offset = 0
+    # Widest first, so that every tensor is aligned.
+    for name, spec in sorted(specs.items(), key=lambda item: (-item[1].width, item[0])):
+        header[name] = {
+            "dtype": spec.dtype,
+            "shape": spec.shape,
+            "data_offsets": [offset, offset + spec.nbytes],
+        }
+        offsets[spec.name].append(offset)
+        offset += spec.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    places = {name: [8 + len(text) + each for each in own] for name, own in offsets.items()}
+    return len(text).to_bytes(8, "little") + text, places
+
+
 class SafetensorsWriter:
     """Takes blocks in any order, from any thread."""
 
     def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec]) -> None:
         """`specs` has each name that the file lists, with the tensor that is written for it."""
-        header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-        self._offsets: dict[str, list[int]] = defaultdict(list)
-        offset = 0
-        # Widest first, so that every tensor is aligned.
-        for name, spec in sorted(specs.items(), key=lambda item: (-item[1].width, item[0])):
-            header[name] = {
-                "dtype": spec.dtype,
-                "shape": spec.shape,
-                "data_offsets": [offset, offset + spec.nbytes],
-            }
-            self._offsets[spec.name].append(offset)
-            offset += spec.nbytes
-        text = json.dumps(header, separators=(",", ":")).encode()
-        text += b" " * (-len(text) % 8)
-        self._start = file.write(len(text).to_bytes(8, "little") + text)
+        header, self._offsets = safetensors_places(specs)
+        file.write(header)
         file.flush()
         self._descriptor = file.fileno()
 
     def write(self, block: Block, bits: np.ndarray) -> None:
         for offset in self._offsets.get(block.tensor.name, ()):
             rest = bits.data.cast("B")
-            position = self._start + offset + block.start * block.tensor.width
+            position = offset + block.start * block.tensor.width
             while rest:
                 written = os.pwrite(self._descriptor, rest, position)
                 rest, position = rest[written:], position + written

@@ -34,6 +34,7 @@ class _Step:
 class _Binding:
     """A module holds `version`, for as long as its tensors stay where they were."""
 
+    era: int
     version: int
     tensors: dict[str, tuple[object, ...]]
     checksums: Counter[str]  # the replica's, at that version
@@ -49,7 +50,7 @@ class Feed:
         self._lock = threading.Lock()
         self._bindings: weakref.WeakKeyDictionary[torch.nn.Module, _Binding] = weakref.WeakKeyDictionary()
         self._steps: dict[int, _Step] = {}  # by the version that each starts from
-        self._version = 0
+        self._version = self._era = 0
         self._layout = Layout.of((), {})
 
     @property
@@ -69,6 +70,13 @@ class Feed:
                 room -= sum(packed.nbytes for packed in self._steps[start].changes)
                 if room < 0 or start < max(oldest, version - HISTORY):
                     del self._steps[start]
+
+    def clear(self) -> None:
+        """Version numbers may be used again, so no module is known to hold any."""
+        with self._lock:
+            self._bindings.clear()
+            self._steps, self._version, self._layout = {}, 0, Layout.of((), {})
+            self._era += 1
 
     def scatter(self, model: Weights) -> int | None:
         """Brings a module that `copy` has seen to the newest version, or returns None if it needs a copy."""
@@ -103,7 +111,7 @@ class Feed:
             )
             self._bind(model, None)
             return None
-        self._bind(model, _Binding(newest, binding.tensors, checksums))
+        self._bind(model, _Binding(binding.era, newest, binding.tensors, checksums))
         return newest
 
     def copy(self, model: Weights, replica: Replica, version: int) -> None:
@@ -121,7 +129,7 @@ class Feed:
                 f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
             )
         if not tied_only_here:  # those must be compared again at each version
-            self._bind(model, _Binding(version, _identities(tensors), checksums))
+            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums))
 
     def is_bound(self, model: torch.nn.Module) -> bool:
         """False once a module is no longer known to hold a whole version."""
@@ -131,7 +139,7 @@ class Feed:
         if isinstance(model, torch.nn.Module):
             with self._lock:
                 self._bindings.pop(model, None)
-                if binding:
+                if binding and binding.era == self._era:
                     self._bindings[model] = binding
 
 

@@ -1,6 +1,5 @@
 """A node's exact copy of the weights, in host memory, with a version for each block."""
 
-import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -8,10 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from pulse_p2p.codec.change import bits_dtype
-from pulse_p2p.errors import MachineError
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
-from pulse_p2p.text import size
 
 UNKNOWN = 0  # the version of a block that holds bits which nobody has vouched for
 
@@ -37,11 +34,6 @@ class Replica:
         """Takes on a layout, keeping the tensors that both have. `added` may bring the others' memory."""
         if layout is self.layout:
             return
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        if layout.nbytes > memory:
-            raise MachineError(
-                f"The model takes {size(layout.nbytes)}, and this machine has {size(memory)} of memory."
-            )
         with self._lock:
             self._arrays = {spec: self._arrays[spec] for spec in layout.tensors if spec in self._arrays}
             for spec in layout.tensors:

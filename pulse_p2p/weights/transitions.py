@@ -11,18 +11,6 @@ from pulse_p2p.errors import Malformed, Untrusted, WrongBase
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.weights.replica import Replica, block_hash
-from pulse_p2p.weights.source import Source, base_of
-
-
-def load(replica: Replica, source: Source, version: int) -> None:
-    """Fills each empty block from `source`, if it has one of the same name, dtype and shape."""
-
-    def fill(block: Block) -> None:
-        if block.key not in replica.versions and (bits := base_of(source, block)) is not None:
-            with replica.writing(block, version) as target:
-                target[:] = bits
-
-    pool.run(fill, replica.layout.blocks, None)
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from dataclasses import replace
 from random import Random
 
 from pulse_p2p.protocol import messages
-from pulse_p2p.protocol.commands import Holdings, ReadBlock
+from pulse_p2p.protocol.commands import Holdings
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.keys import SigningKey
-from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.records.manifest import Credentials, Grant
 from pulse_p2p.roles.author import Author
 from pulse_p2p.roles.keeper import Keeper
 from pulse_p2p.roles.seed import work_without_weights
@@ -29,11 +29,12 @@ class Peer(Host):
         super().__init__(name, core, work_without_weights if is_seed else self._work)
         self.swarm, self.keeper = swarm, Keeper(None, self._committed)
         self.replica = self.keeper.replica
-        self.commits = []
+        self.commits, self.author, self.flipped = [], None, False
+        self.keeper.on_damage = lambda: setattr(self.core.planner, "is_suspect", True)
 
     @property
     def version(self):
-        return self.commits[-1][0] if self.commits else 0
+        return self.keeper.synced.version if self.keeper.synced else 0
 
     @property
     def received(self):
@@ -53,15 +54,19 @@ class Peer(Host):
         self.core.library.read = without
 
     def _work(self, command):
-        if isinstance(command, ReadBlock):
-            return read_block(self.replica, command, self.keeper.origin)
+        if self.author:
+            return read_block(self.replica, self.author.last, command, self.keeper.origin)
         return self.keeper.run(command)
 
     def _committed(self, commit):
         """Whatever a test does to the swarm, every commit must be exactly what the trainer published."""
-        held = {name: replica_tensor(self.replica, name) for name in self.replica.layout.specs}
-        assert_same(held, self.swarm.published[commit.info.version])
+        if not self.flipped:
+            self.check(commit.info)
         self.commits.append((commit.info.version, commit.via))
+
+    def check(self, info):
+        held = {name: replica_tensor(self.replica, name) for name in self.replica.layout.specs}
+        assert_same(held, self.swarm.weights[info.announcement.id])
 
 
 class Swarm(Network):
@@ -69,9 +74,39 @@ class Swarm(Network):
         super().__init__(through_bytes=True)
         self.seed, self.tuning = seed, Tuning(**tuning)
         self.published, self.peers = {}, self.hosts
-        self._author = Author(CREDENTIALS, TRAINER, None)
-        self.hosts["trainer"] = self.trainer = Peer(self, "trainer", is_trainer=True)
-        self.trainer.replica = self._author.replica
+        self.weights = {}  # by the id of their manifest, which may have been voided
+        self.trainer = self.add_trainer("trainer", Author(CREDENTIALS, TRAINER, None))
+
+    def add_trainer(self, name, author, *neighbours):
+        self.hosts[name] = peer = Peer(self, name, is_trainer=True)
+        peer.author, peer.replica = author, author.replica
+        for other in neighbours:
+            self.connect(name, other)
+        return peer
+
+    def copy_trainer(self, name, *neighbours, credentials=None, key=None):
+        """As from a copy of its home folder."""
+        original = self.trainer.author
+        author = Author(credentials or original._credentials, key or original._key, None)
+        author.capture(TensorSource(self.weights[original.last.announcement.id])).commit(
+            original.last.version
+        )
+        author.last = original.last
+        peer = self.add_trainer(name, author, *neighbours)
+        peer.core.hold(author.last, (), Holdings(0, True), self.now)
+        return peer
+
+    def hand_over(self, name, *neighbours, first=None):
+        """To a new key, keeping what the trainer signed."""
+        last, key = self.trainer.author.last, SigningKey(name.encode().ljust(32))
+        first = first or 1 + max(
+            last.version, *(peer.core.library.ledger.head for peer in self.peers.values())
+        )
+        epoch = self.trainer.author.grant.epoch + 1
+        grant = Grant(1, CREDENTIALS.swarm, epoch, key.public, first, last.version, last.announcement.id)
+        self.trainer = self.copy_trainer(
+            name, *neighbours, credentials=CREDENTIALS.granting(OWNER, grant), key=key
+        )
 
     def add(self, name, *neighbours, start_from=None, is_seed=False):
         self.hosts[name] = peer = Peer(self, name, is_seed=is_seed)
@@ -81,10 +116,13 @@ class Swarm(Network):
             self.connect(name, other)
         return peer
 
-    def publish(self, weights):
-        written = self._author.write(self._author.capture(TensorSource(weights)), None, None)
-        self.published[written.info.version] = clone(weights)
-        self.trainer.core.hold(written.info, written.chunks, Holdings(0, True), self.now)
+    def publish(self, weights, by=None, files=None):
+        author = (by or self.trainer).author
+        written = author.write(author.capture(TensorSource(weights)), None, files)
+        self.weights[written.info.announcement.id] = clone(weights)
+        if not by:
+            self.published[written.info.version] = self.weights[written.info.announcement.id]
+        (by or self.trainer).core.hold(written.info, written.chunks, Holdings(0, True), self.now)
         if written.info.version == 1:
             self.trainer.keeper.origin = OriginWeights(TensorSource(self.published[1]), written.info.origin())
             self.trainer.core.planner.start.is_origin = True
@@ -92,12 +130,17 @@ class Swarm(Network):
 
     def settle(self, *peers, within=60):
         """Runs until these peers, or all that keep weights, hold the last version. Returns the seconds."""
-        keeping = [p for p in self.peers.values() if p is not self.trainer and p.work == p._work]
+        keeping = [p for p in self.peers.values() if not p.author and p.work == p._work]
         peers, start = peers or keeping, self.now
-        self.run(within, lambda: all(peer.version == max(self.published) for peer in peers))
-        assert {peer.name: peer.version for peer in peers} == {
-            peer.name: max(self.published) for peer in peers
-        }
+
+        def behind():
+            head = self.trainer.author.last.announcement.id
+            return {
+                p.name: p.version for p in peers if not p.version or p.keeper.synced.announcement.id != head
+            }
+
+        self.run(within, lambda: not behind())
+        assert not behind()
         elapsed = self.now - start
         self.run(0.1)
         return elapsed

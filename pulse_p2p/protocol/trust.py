@@ -1,0 +1,67 @@
+"""Carries the ledger's verdicts into the rest of a core: a halt, a new epoch, and versions that are void."""
+
+from collections.abc import Iterator
+
+from pulse_p2p.errors import MachineError
+from pulse_p2p.protocol.commands import Command, Drop, Fail, Note, Remember, Send, Warn
+from pulse_p2p.protocol.library import Library
+from pulse_p2p.protocol.messages import Announce
+from pulse_p2p.protocol.neighbour import Neighbour
+from pulse_p2p.protocol.planner import Planner
+from pulse_p2p.records.ledger import describe
+from pulse_p2p.records.manifest import Announcement, Manifest
+from pulse_p2p.text import size
+
+
+class Trust:
+    def __init__(self, library: Library, planner: Planner, *, is_trainer: bool, is_seed: bool) -> None:
+        self._library, self._ledger, self._planner = library, library.ledger, planner
+        self._is_trainer, self._is_seed = is_trainer, is_seed
+
+    def add(self, announcement: Announcement, neighbours: list[Neighbour]) -> Iterator[Command]:
+        ledger = self._ledger
+        epoch, voided, conflict = ledger.epoch, ledger.voided, ledger.conflict
+        if ledger.add(announcement) and (error := self._does_not_fit(announcement.manifest)):
+            yield Fail(error)
+        if ledger.conflict and not conflict:
+            yield Warn(describe(ledger.conflict))
+            yield Remember(tuple(each.raw for each in ledger.conflict))
+        if (ledger.epoch, ledger.voided) == (epoch, voided):
+            return
+        if ledger.epoch > max(epoch, 1):
+            yield Remember((announcement.raw,))
+            yield from [Note(f"The swarm's owner has granted epoch {ledger.epoch}.")] if epoch else []
+        # What they have claimed, offered and asked for may be of void versions. They will connect again.
+        for neighbour in neighbours:
+            if epoch or self.is_elsewhere(neighbour):
+                yield Drop(neighbour.id, "the epoch has changed", dishonest=False)
+        if ledger.voided > voided:
+            self._library.forget_void()
+            if not self._is_trainer:
+                yield from self._planner.void()
+
+    def is_elsewhere(self, neighbour: Neighbour) -> bool:
+        """Whether it is in another epoch, where version numbers may mean other weights."""
+        return 0 != neighbour.epoch != self._ledger.epoch != 0
+
+    def compare(self, neighbour: Neighbour, version: int, tag: bytes) -> Iterator[Send]:
+        """A neighbour that means another manifest by this number is shown ours, and so gets the proof."""
+        if (
+            tag
+            and (own := self._ledger.get(version))
+            and not own.id.startswith(tag)
+            and not self._ledger.conflict
+        ):
+            yield Send(neighbour.id, Announce(own.raw))
+
+    def _does_not_fit(self, manifest: Manifest) -> MachineError | None:
+        """Before anything is fetched."""
+        model = 0 if self._is_seed else manifest.model_bytes
+        patch, memory = manifest.patch.size if manifest.patch else 0, self._library.memory
+        if self._is_trainer or model + patch + self._library.cache_bytes <= memory:
+            return None
+        return MachineError(
+            f"Version {manifest.version} needs {size(model + patch + self._library.cache_bytes)} of memory"
+            f" ({size(model)} of weights, and patches), and this machine has {size(memory)} free."
+            " Close other programs, or use a larger machine."
+        )

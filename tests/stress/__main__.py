@@ -1,0 +1,14 @@
+import argparse
+import importlib
+
+PARTS = ("faults", "liars", "soak", "fuzz", "networks")
+
+parser = argparse.ArgumentParser(
+    prog="scripts/stress.sh", description="Long runs that try to break the swarm."
+)
+parser.add_argument("part", choices=PARTS, help="`networks` needs root")
+parser.add_argument(
+    "amount", nargs="?", type=int, help="schedules, versions, seeds, or seconds for each parser"
+)
+options = parser.parse_args()
+importlib.import_module(f"tests.stress.{options.part}").report(*filter(None, [options.amount]))

@@ -1,0 +1,21 @@
+"""A little of the long runs in tests/stress."""
+
+import pytest
+
+from tests.stress import liars
+from tests.stress.faults import Schedule
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_schedule_of_faults_gives_wrong_weights_or_leaves_a_peer_stuck(seed):
+    assert Schedule(seed).play().total() >= 8
+
+
+@pytest.fixture(scope="module")
+def normal():
+    return max(liars.seconds("normal", 0, peers=10, patch=6 * 10**6))
+
+
+@pytest.mark.parametrize("kind", liars.KINDS)
+def test_three_bad_peers_in_ten_less_than_double_the_time(normal, kind):
+    assert max(liars.seconds(kind, 0, peers=10, patch=6 * 10**6)) < 2 * normal
