@@ -326,7 +326,7 @@ class Core:
 
     def _piece(self, neighbour: Neighbour, piece: Piece, now: float) -> None:
         download = neighbour.downloads.add(piece, now)
-        if neighbour.downloads.has_moved:
+        if neighbour.downloads.has_moved and download.item.kind != Kind.MANIFEST:
             self.planner.progressed(download.item, now)
         if neighbour.is_trainer:
             self.traffic.from_trainer += len(piece.data)
@@ -356,7 +356,9 @@ class Core:
             if announcement.version != item.version:
                 raise Untrusted("it sent the manifest of another version")
             self.announced(announcement, now)
-            if not self.library.ledger.get(item.version):  # it is void, or its heirs have yet to come
+            if self.library.ledger.get(item.version):
+                self.planner.progressed(item, now)
+            else:  # it is void, or the manifests that lead to it have yet to come
                 neighbour.downloads.rest(item, now)
         elif self._relay:
             self._supply(self._relay.arrived(neighbour, item, data, now))

@@ -85,7 +85,7 @@ class Library:
         """What `info` still needs, each with the most bytes that it may have."""
         manifest = self.manifest(version)
         if manifest is None:
-            return {Item(Kind.MANIFEST, version): MAX_MANIFEST_BYTES}
+            return {Item(Kind.MANIFEST, each): MAX_MANIFEST_BYTES for each in self.ledger.path_to(version)}
         if manifest.table.hash not in self.blobs and (patch := self.patches.get(version)):
             blob = chunks.read(patch.chunks, patch.info.chunk_size, 0, manifest.table.size)
             if blob is not None and Ref.of(blob) == manifest.table:

@@ -35,6 +35,11 @@ class Ledger:
         """Lets neighbours notice that they mean different manifests by one number."""
         return known.id[:TAG_BYTES] if (known := self.get(version)) else b""
 
+    def path_to(self, version: int) -> list[int]:
+        """The manifests to ask for, in order. An earlier epoch's counts only after its successors."""
+        last = min(self._grant.last_version if self._grant else 0, version + HISTORY)
+        return [*(later for later in range(last, version, -1) if not self.get(later)), version]
+
     def verify(self, raw: bytes) -> Announcement:
         """Raises a `PeerError` unless a trainer of this swarm signed it."""
         head = self.get(self.head)

@@ -60,18 +60,18 @@ def lab(links: Sequence[Link]) -> Iterator[list[Host]]:
         raise SystemExit("This part makes network namespaces. It needs root, iproute2 and nftables.")
     hub, delay = f"pulse{os.getpid()}", 2 * links[0].latency
     with ExitStack() as stack:
-        _add_namespace(stack, hub)
+        add_namespace(stack, hub)
         hosts = [
             Host(hub, f"port{n}", f"{hub}h{n}", f"10.88.0.{n + 1}", link, stack)
             for n, link in enumerate(links)
         ]
         for host in hosts:
-            _add_namespace(stack, host.namespace)
+            add_namespace(stack, host.namespace)
         if delay:
             line = _python(stack, ["ip", "netns", "exec", hub], "delay_line", delay, len(hosts))
             assert line.stdout and line.stdout.readline(), "the delay line did not start"
         else:
-            _run(f"ip -n {hub} link add name switch up type bridge")
+            run(f"ip -n {hub} link add name switch up type bridge")
         for host in hosts:
             _wire(host, bridged=not delay)
         yield hosts
@@ -79,40 +79,40 @@ def lab(links: Sequence[Link]) -> Iterator[list[Host]]:
 
 def _shaped_bytes(namespace: str, device: str) -> int:
     """With every packet's headers. The interface's own counters have one set for a whole offloaded burst."""
-    return int(json.loads(_run(f"tc -n {namespace} -j -s qdisc show dev {device}"))[0]["bytes"])
+    return int(json.loads(run(f"tc -n {namespace} -j -s qdisc show dev {device}"))[0]["bytes"])
 
 
 def _wire(host: Host, *, bridged: bool) -> None:
     hub, port, inside = host.hub, host.port, f"ip -n {host.namespace}"
     if bridged:
         peer = f"peer name eth0 netns {host.namespace}"
-        _run(f"ip -n {hub} link add name {port} up master switch type veth {peer}")
+        run(f"ip -n {hub} link add name {port} up master switch type veth {peer}")
     else:
-        _run(f"ip -n {hub} link set {port} netns {host.namespace} name eth0")
-    _run(f"{inside} address add {host.address}/24 dev eth0")
-    _run(f"{inside} link set eth0 up")
-    _run(f"{inside} link set lo up")
+        run(f"ip -n {hub} link set {port} netns {host.namespace} name eth0")
+    run(f"{inside} address add {host.address}/24 dev eth0")
+    run(f"{inside} link set eth0 up")
+    run(f"{inside} link set lo up")
     # What Linux and macOS use unless they are told otherwise.
-    _run(f"{inside} route replace 10.88.0.0/24 dev eth0 congctl cubic")
+    run(f"{inside} route replace 10.88.0.0/24 dev eth0 congctl cubic")
     for namespace, device, rate in ((host.namespace, "eth0", host.link.up), (hub, port, host.link.down)):
         if rate < math.inf:
-            _run(
+            run(
                 f"tc -n {namespace} qdisc add dev {device} root tbf rate {rate:.0f}bps burst 16k latency 50ms"
             )
     if not host.link.dialable:
         subprocess.run([*host.prefix, "nft", "-f", "-"], input=_NO_INBOUND, text=True, check=True)
 
 
-def _add_namespace(stack: ExitStack, name: str) -> None:
-    _run(f"ip netns add {name}")
+def add_namespace(stack: ExitStack, name: str) -> None:
+    run(f"ip netns add {name}")
     stack.callback(_remove_namespace, name)
 
 
 def _remove_namespace(name: str) -> None:
     """The daemons of nodes that were killed are still in it."""
-    for pid in _run(f"ip netns pids {name}").split():
+    for pid in run(f"ip netns pids {name}").split():
         subprocess.run(["kill", "-KILL", pid], capture_output=True)
-    _run(f"ip netns del {name}")
+    run(f"ip netns del {name}")
 
 
 def _python(stack: ExitStack, prefix: list[str], module: str, *arguments: object) -> subprocess.Popen[str]:
@@ -124,7 +124,7 @@ def _python(stack: ExitStack, prefix: list[str], module: str, *arguments: object
     return process
 
 
-def _run(command: str) -> str:
+def run(command: str) -> str:
     done = subprocess.run(command.split(), capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"`{command}` failed: {done.stderr.strip()}")

@@ -8,7 +8,7 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("part", choices=PARTS, help="`networks` needs root")
 parser.add_argument(
-    "amount", nargs="?", type=int, help="schedules, versions, seeds, or seconds for each parser"
+    "amount", nargs="?", type=int, help="schedules, seeds, versions, seconds a parser, or one case by number"
 )
 options = parser.parse_args()
 importlib.import_module(f"tests.stress.{options.part}").report(*filter(None, [options.amount]))
