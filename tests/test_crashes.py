@@ -55,8 +55,10 @@ def full_from(first):
 
     def fail():
         if next(calls) == first:
+            fail.happened = True
             raise OSError(errno.ENOSPC, "No space left on device")
 
+    fail.happened = False
     return fail
 
 
@@ -117,18 +119,16 @@ def test_a_trainer_that_is_killed_at_any_write_carries_on_and_signs_no_number_tw
 
 
 def test_so_does_one_whose_disk_fills_at_any_write(tmp_path):
-    failures = 0
-    for first in range(100):
+    for first in count():
         home, announced, invite = tmp_path / str(first), 0, None
-        try:
-            with before_each_write(full_from(first)):
-                invite, author = start_trainer(home)
-                for weights in steps():
-                    announced = write(author, weights).version
-        except OSError:
-            failures += 1
+        with before_each_write(fail := full_from(first)), contextlib.suppress(OSError):
+            invite, author = start_trainer(home)
+            for weights in steps():
+                announced = write(author, weights).version
         assert_carries_on(home, announced, invite, None)
-    assert 60 < failures < 95
+        if not fail.happened:
+            break
+    assert first > 60
 
 
 def test_a_trainer_whose_quota_is_too_small_says_so_with_the_numbers(tmp_path):
@@ -169,23 +169,26 @@ def test_a_follower_that_is_killed_at_any_write_fetches_only_what_it_missed(tmp_
     home.mkdir()
     with before_each_write(lambda: states.append(shutil.copytree(home, tmp_path / str(len(states))))):
         swarm = follow(home, steps())
-    fetched = []
+    stored = [state for state in states if list(state.glob("weights/*.version"))]
+    fetched = {}
     for place, state in enumerate(states):
         swarm.settle(peer := follower(swarm, str(place), state))
         swarm.remove(peer.name)
-        fetched.append(peer.received)
+        fetched[state] = peer.received
     patches = sum(patch.info.size for patch in swarm.trainer.core.library.patches.values())
-    stored = [place for place, state in enumerate(states) if list(state.glob("weights/*.version"))]
     assert len(stored) > 20
-    assert max(fetched[place] for place in stored) < patches + 3000
+    assert max(fetched[state] for state in stored) < patches + 3000
 
 
 def test_a_follower_whose_disk_fills_at_any_write_carries_on_and_stores_again(tmp_path):
-    for first in range(75):
-        with before_each_write(full_from(first)):
+    for first in count():
+        with before_each_write(fail := full_from(first)):
             swarm = follow(home := tmp_path / str(first), steps())
         swarm.publish(steps()[0]), swarm.settle()
         assert follower(swarm, "again", home).version == 6
+        if not fail.happened:
+            break
+    assert first > 60
 
 
 @pytest.mark.parametrize(

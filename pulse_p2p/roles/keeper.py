@@ -58,6 +58,7 @@ class Keeper:
         self._depot, self._on_commit, self._verify = depot, on_commit, verify
         self._info: VersionInfo | None = None
         self._astray: set[bytes] = set()  # blocks that are not at the current version
+        self._ahead: dict[bytes, VersionInfo] = {}  # those of them that came at a later one
         self._chunks: Chunks = ()
         self._fetched = 0  # bytes of blocks since the last commit
         self._rebased = False
@@ -78,7 +79,7 @@ class Keeper:
 
     def run(self, job: Job | ReadBlock) -> Result:
         if isinstance(job, ReadBlock):
-            return read_block(self.replica, self._info, job, self.origin)
+            return read_block(self.replica, self._ahead.get(job.item.key, self._info), job, self.origin)
         with self._writing:
             if isinstance(job, Void):
                 self._void()
@@ -216,6 +217,8 @@ class Keeper:
                 self._astray.remove(block.key)
                 if not self._astray:
                     self._commit(info, None)
+            else:
+                self._ahead[block.key] = job.info
         return replace(result, kept=sound, whole=not self._astray)
 
     def _is_based(self, block: Block) -> bool:
@@ -225,6 +228,11 @@ class Keeper:
         held = [self.replica.versions.get(block.key, UNKNOWN) for block in info.layout.blocks]
         self._astray = {
             b.key for b, version in zip(info.layout.blocks, held, strict=True) if version != info.version
+        }
+        self._ahead = {
+            key: later
+            for key, later in self._ahead.items()
+            if self.replica.versions.get(key) == later.version > info.version
         }
         self._info = info
         missing = [place for place, version in enumerate(held) if version < info.version]
