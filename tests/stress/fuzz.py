@@ -174,7 +174,8 @@ TARGETS = {
 def fuzz(name, seconds, corpus):
     import atheris
 
-    with atheris.instrument_imports(include=["pulse_p2p"], exclude=["pulse_p2p.codec"]):
+    kernels = [f"pulse_p2p.codec.{path.stem}" for path in Path("pulse_p2p/codec").glob("*.py")]
+    with atheris.instrument_imports(include=["pulse_p2p"], exclude=kernels):
         import pulse_p2p.protocol.core
         import pulse_p2p.records.invite
         import pulse_p2p.records.work
