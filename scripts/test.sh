@@ -6,4 +6,4 @@ scripts/install.sh dev
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/mypy
-exec .venv/bin/pytest -q "$@"
+OMP_NUM_THREADS=1 exec .venv/bin/pytest -q -n 2 --dist loadfile "$@"
