@@ -6,7 +6,8 @@ from tests.stress import liars
 from tests.stress.faults import Schedule
 
 
-@pytest.mark.parametrize("seed", [*range(60), 1224, 1624])  # those flip a block that is ahead
+# 1224 and 1624 flip a bit in a block that is ahead. In 2814 a seed is asked for what a neighbour refuses.
+@pytest.mark.parametrize("seed", [*range(60), 1224, 1624, 2814])
 def test_no_schedule_of_faults_gives_wrong_weights_or_leaves_a_peer_stuck(seed):
     assert Schedule(seed).play().total() >= 8
 

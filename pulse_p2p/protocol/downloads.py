@@ -49,6 +49,7 @@ class Downloads:
         self.offers: list[Offer] = []  # not answered yet
         self.waiting_since = 0.0  # for any reply, while requests are open
         self.received = 0  # bytes
+        self.refusals = 0  # of blocks, since the last one that came
         self.has_moved = False  # with the last piece. A trickle of small ones does not count.
         self._moved_at_bytes = 0
         self._strikes, self._shunned_until = 0, 0.0
@@ -104,6 +105,7 @@ class Downloads:
         download = self._find(request)
         del self.open[request]
         self.waiting_since = now
+        self.refusals += download.item.is_block and not download.cancelled
         self.rest(download.item, now)
         return download
 
@@ -124,6 +126,7 @@ class Downloads:
             self._strikes, self._shunned_until = 0, 0.0
             del self.open[piece.id]
             if download.item.is_block:
+                self.refusals = 0
                 self._delivered, self._delivered_at = self._lately_delivered(now) + download.limit, now
         return download
 

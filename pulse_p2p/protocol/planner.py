@@ -109,7 +109,9 @@ class Planner:
 
     def starving(self, now: float) -> bool:
         """Whether more neighbours might help."""
-        idle = now - max(self._patch_moved, self._rest_moved) > self._tuning.patience / 2 + self._slack
+        at_head = self.current >= self._library.ledger.head  # so only blocks can be lacking
+        moved = self._rest_moved if at_head else max(self._patch_moved, self._rest_moved)
+        idle = now - moved > self._tuning.patience / 2 + self._slack
         return (idle and not self._busy and self.synced < self._library.ledger.head) or self.start.starving(
             now
         )

@@ -69,7 +69,14 @@ class Relay:
         if not able:
             return None
         # An old block might not roll forward for whoever asked.
-        chosen = min(able, key=lambda n: (n.version < info.version - 1, len(n.downloads.open), n.is_trainer))
+        chosen = min(
+            able,
+            key=lambda n: (
+                n.version < info.version - 1,
+                len(n.downloads.open) + n.downloads.refusals,
+                n.is_trainer,
+            ),
+        )
         return Send(chosen.id, chosen.downloads.ask(item, reply_limit(info.layout.blocks[place]), now))
 
     def arrived(self, sender: Neighbour, item: Item, reply: bytes, now: float) -> Iterator[BlockRead]:
