@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,12 @@ if not torch.cuda.is_available():
 
 for name in [name for name in os.environ if name.startswith("PULSE_")]:
     del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--engine", help="the only engine for tests/test_engines.py")
+    parser.addoption("--engine-python", type=Path, help="an environment with the real one")
+    parser.addoption("--engine-args", help="further arguments for it")
 
 
 @pytest.fixture

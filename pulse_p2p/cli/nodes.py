@@ -1,6 +1,5 @@
 """`pulse join`, `serve` and `seed`: the nodes that follow a swarm."""
 
-import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
@@ -27,16 +26,13 @@ from pulse_p2p.cli.options import (
     option,
 )
 from pulse_p2p.cli.output import Events, Meter, start_logging
-from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.errors import EngineError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.roles.events import event
-from pulse_p2p.text import plain
 
 if TYPE_CHECKING:
     from pulse_p2p.protocol.progress import Progress
     from pulse_p2p.roles.follower import Follower
-
-log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 
@@ -101,7 +97,17 @@ def join(
 
 def serve(
     invite: InviteText,
-    engine: Annotated[str, option("--engine", "transformers", "What generates text.")] = "transformers",
+    engine: Annotated[
+        str, option("--engine", "transformers|vllm|sglang", "What generates text. By default, transformers.")
+    ] = "transformers",
+    engine_python: Annotated[
+        Path | None,
+        option("--engine-python", "PATH", "The virtual environment or Python that has vLLM or SGLang."),
+    ] = None,
+    engine_args: Annotated[
+        str | None,
+        option("--engine-args", "TEXT", "Further arguments for it, like '--tensor-parallel-size 2'."),
+    ] = None,
     api: Api = None,
     api_key: ApiKey = None,
     device: Annotated[
@@ -112,7 +118,7 @@ def serve(
         option(
             "--batch-size",
             "N",
-            "Rollouts to take from the trainer at once. By default, 32.",
+            "Rollouts to take from the trainer at once. By default 32, or 128 with vLLM or SGLang.",
             min=1,
             max=MAX_ROWS,
         ),
@@ -135,11 +141,9 @@ def serve(
 
     start_logging()
     Invite.parse(invite)  # before the slow imports
-    if engine != "transformers":
-        raise InputError(f"There is no engine '{plain(engine, 20)}'. Use --engine transformers.")
     endpoint = api_endpoint(api, api_key)
 
-    from pulse_p2p.engines.hf import TransformersEngine, choose_device
+    from pulse_p2p.engines.catalog import make_engine
     from pulse_p2p.engines.language import NO_CONFIG
     from pulse_p2p.engines.openai_api import make_app
     from pulse_p2p.net.http import HttpServer
@@ -147,7 +151,7 @@ def serve(
     from pulse_p2p.roles.follower import Follower
     from pulse_p2p.roles.volunteer import Volunteer
 
-    events, chosen = Events(json), choose_device(device)
+    events, chosen = Events(json), make_engine(engine, device, batch_size, engine_python, engine_args)
     with ExitStack() as stack:
         server = endpoint and stack.enter_context(HttpServer(endpoint))
         follower = stack.enter_context(
@@ -167,12 +171,11 @@ def serve(
                 role=VOLUNTEER,
             )
         )
-        volunteer = stack.enter_context(Volunteer(follower, TransformersEngine(chosen, batch_size), events))
+        volunteer = stack.enter_context(Volunteer(follower, chosen, events))
         if server:
             server.serve(make_app(volunteer, api_key))
         with suppress(KeyboardInterrupt), Meter() as meter:
             events(event("ready", addresses=follower.addresses, **({"api": server.url} if server else {})))
-            log.info("Running %s on %s.", engine, chosen)
             for _ in _watch(follower, meter):
                 if volunteer.error:
                     raise volunteer.error

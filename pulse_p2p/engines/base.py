@@ -2,10 +2,12 @@
 
 from collections.abc import Container, Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Protocol
 
 import torch
 
+import cuda_ops
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.weights.replica import Replica
@@ -25,9 +27,21 @@ class Supply(Protocol):
     def is_sound(self, model: torch.nn.Module) -> bool:
         """Whether a module that `update` failed on still holds the version that it had."""
 
+    def follow(self, holder: object, version: int | None) -> None:
+        """Has the changes since this version kept for `holder`, or none. Begin while it is frozen."""
+
+    def changes(self, holder: object) -> tuple[VersionInfo, list[cuda_ops.Changes]] | None:
+        """The newest whole version, and the way to it in order, if that has been kept."""
+
+    def folder(self, nbytes: int) -> Path:
+        """Where this much may be written, within the disk quota. Call it while frozen."""
+
+    def withdraw(self) -> None:
+        """Tells the trainer to send no work until `sync` has returned."""
+
 
 class Engine(Protocol):
-    """Only one thread calls it, so a generation never meets an update."""
+    """Only one thread calls it, but for `close`, so a generation never meets an update."""
 
     version: int  # 0 while it holds no whole version
     batch_size: int  # rows that it would like at once
@@ -38,3 +52,6 @@ class Engine(Protocol):
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         """Yields tokens as they are drawn, until each row has ended or is in `dropped`."""
+
+    def close(self) -> None:
+        """Cuts short whatever would keep the calling thread waiting."""

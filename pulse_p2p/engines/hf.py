@@ -56,6 +56,9 @@ class TransformersEngine:
                 log.info("transformers rearranges this model's tensors, so each version is loaded in full.")
             self.version = info.version
 
+    def close(self) -> None:
+        """It waits for nothing."""
+
     def _scatter(self, supply: Supply) -> bool:
         if not (self.version and self.loaded and self.loaded.sparse) or recipe(supply.newest) != recipe(
             self.built_from

@@ -34,6 +34,7 @@ class Language:
         if "config.json" not in files:
             raise EngineError(NO_CONFIG)
         try:
+            self.config_file = _defuse(files["config.json"])
             self.config, self._tokenizer = _read(files)
             text = self.config.get_text_config()
             self.vocabulary = int(text.vocab_size)
@@ -128,13 +129,17 @@ def _read(files: dict[str, bytes]) -> tuple[Any, Any | None]:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             if name in ("config.json", "tokenizer_config.json"):
-                content = json.dumps(json.loads(content, object_hook=_defused)).encode()
+                content = _defuse(content)
             (Path(folder) / name).write_bytes(content)
         options = {"trust_remote_code": False, "local_files_only": True}
         config = transformers.AutoConfig.from_pretrained(folder, **options)
         if not files.keys() & _VOCABULARIES:
             return config, None
         return config, transformers.AutoTokenizer.from_pretrained(folder, **options)
+
+
+def _defuse(content: bytes) -> bytes:
+    return json.dumps(json.loads(content, object_hook=_defused)).encode()
 
 
 def _defused(settings: dict[str, Any]) -> dict[str, Any]:

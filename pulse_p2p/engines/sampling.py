@@ -5,6 +5,7 @@ import torch
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Sampling
 
+NOT_FINITE = "The model's logits are not finite. Training may have diverged."
 _COLDEST = 1e-6  # any lower and the logits could overflow
 
 
@@ -20,7 +21,7 @@ def sample(logits: torch.Tensor, sampling: Sampling, chances: list[float]) -> to
     """A token for each row, picked by the row's own number from [0, 1), whatever the device and the batch."""
     logits = logits.float()
     if not logits.amax(-1).isfinite().all():
-        raise EngineError("The model's logits are not finite. Training may have diverged.")
+        raise EngineError(NOT_FINITE)
     if sampling.temperature == 0:
         return logits.argmax(-1)
     weights = (logits / max(sampling.temperature, _COLDEST)).softmax(-1)

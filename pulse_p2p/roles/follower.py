@@ -163,7 +163,7 @@ class Follower:
         self.close()
 
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
-        depot = Depot(self._home.path, self._invite.swarm, max_disk)
+        self.depot = depot = Depot(self._home.path, self._invite.swarm, max_disk)
         self.keeper = Keeper(depot, self._committed, verify=self._verify)
         self.keeper.on_damage = self._recheck
         restored = depot.restore(self.keeper.replica)

@@ -2,13 +2,15 @@
 
 import threading
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import torch
 
+import cuda_ops
 from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.requests import Request, Started, Token
@@ -30,8 +32,8 @@ _IDLE_SECONDS = 0.02
 
 
 class _Supply:
-    def __init__(self, follower: Follower) -> None:
-        self._follower = follower
+    def __init__(self, follower: Follower, withdraw: Callable[[], None]) -> None:
+        self._follower, self._withdraw = follower, withdraw
 
     @property
     def newest(self) -> VersionInfo | None:
@@ -48,6 +50,20 @@ class _Supply:
     def is_sound(self, model: torch.nn.Module) -> bool:
         return self._follower.keeper.feed.is_bound(model)
 
+    def follow(self, holder: object, version: int | None) -> None:
+        self._follower.keeper.feed.follow(holder, version)
+
+    def changes(self, holder: object) -> tuple[VersionInfo, list[cuda_ops.Changes]] | None:
+        info = self.newest
+        changes = self._follower.keeper.feed.changes(holder, info.version) if info else None
+        return None if info is None or changes is None else (info, changes)
+
+    def folder(self, nbytes: int) -> Path:
+        return self._follower.depot.lend(nbytes)
+
+    def withdraw(self) -> None:
+        self._withdraw()
+
 
 class Volunteer:
     """One thread owns the engine, so each order is answered on exactly one version."""
@@ -56,7 +72,7 @@ class Volunteer:
         self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
     ) -> None:
         self.error: PulseError | None = None
-        self._follower, self._supply = follower, _Supply(follower)
+        self._follower, self._supply = follower, _Supply(follower, lambda: self._caller.offer(0, 0))
         self._engine, self._on_event = engine, on_event
         self._version_timeout = version_timeout
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
@@ -115,6 +131,7 @@ class Volunteer:
 
     def __exit__(self, *_: object) -> None:
         self._stopping = True
+        self._engine.close()
         self._thread.join()
 
     def _run(self) -> None:

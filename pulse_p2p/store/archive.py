@@ -50,6 +50,7 @@ class Archive:
         self, folder: Path, swarm: bytes, *, keeps_origin: bool = False, quota: int | None = None
     ) -> None:
         self.origin = folder / "origin.safetensors"  # the snapshot of version 1, which shortcuts start from
+        self.aside = 0  # bytes of the quota that others may use
         self._keeps_origin = keeps_origin
         self._folder, self._quota = folder, quota
         self._swarm = swarm
@@ -114,8 +115,10 @@ class Archive:
             self.prune(info)
 
     def used(self) -> int:
-        return _OTHER_BYTES + sum(
-            {(s := path.stat()).st_ino: s.st_size for path in self._folder.iterdir()}.values()
+        return (
+            _OTHER_BYTES
+            + self.aside
+            + sum({(s := path.stat()).st_ino: s.st_size for path in self._folder.iterdir()}.values())
         )
 
     def least_room(self, info: VersionInfo) -> int:

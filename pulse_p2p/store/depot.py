@@ -8,16 +8,19 @@ from pathlib import Path
 import numpy as np
 
 from pulse_p2p.errors import NoRoom
+from pulse_p2p.limits import MIB
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive, Chunks
 from pulse_p2p.store.partial import Partial
 from pulse_p2p.store.restore import Restored, restore, restore_partial
+from pulse_p2p.text import size
 from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
 
 _JOIN_MODELS = 2.6  # the blocks, half as much in patches, and then the snapshot beside them
+_ENGINE_BYTES = 3 * MIB  # its logs and plug-in
 _MOST_SKIPPED = 64  # versions between tries, while the disk takes none
 
 
@@ -25,7 +28,7 @@ class Depot:
     def __init__(self, home: Path, swarm: bytes, quota: int | None) -> None:
         self.archive = Archive(home / "weights", swarm, quota=quota)
         self._partial: Partial | None = Partial(home / "joining", swarm)  # until the first whole version
-        self._quota = quota
+        self._quota, self._lent = quota, home / "engine"
         self._failures = self._to_skip = 0
 
     @property
@@ -75,6 +78,15 @@ class Depot:
         else:
             self._failures = 0
             self._end_join()
+
+    def lend(self, nbytes: int) -> Path:
+        """A folder for an engine's checkpoint, which comes before the stored weights in the quota."""
+        self.archive.aside = needed = nbytes + _ENGINE_BYTES
+        if self._quota is not None and self.archive.used() > self._quota:
+            self.clear()
+            if self.archive.used() > self._quota:
+                raise NoRoom(f"The engine needs {size(needed)} of disk for its checkpoint. Raise --max-disk.")
+        return self._lent
 
     def clear(self) -> None:
         self._end_join()

@@ -1,10 +1,11 @@
-"""Carries new versions from the replica into torch modules."""
+"""Carries new versions from the replica into torch modules, and to engines that load changes themselves."""
 
 import logging
 import threading
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -48,7 +49,7 @@ class Feed:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._bindings: weakref.WeakKeyDictionary[torch.nn.Module, _Binding] = weakref.WeakKeyDictionary()
+        self._bindings: weakref.WeakKeyDictionary[Any, _Binding] = weakref.WeakKeyDictionary()
         self._steps: dict[int, _Step] = {}  # by the version that each starts from
         self._version = self._era = 0
         self._layout = Layout.of((), {})
@@ -92,12 +93,8 @@ class Feed:
             )
         if binding is None or binding.tensors != _identities(tensors):
             return None
-        path, version = [], binding.version
-        while version in steps:
-            path.append(steps[version])
-            version = steps[version].version
-        if version != newest or not path:
-            return newest if version == newest else None
+        if not (path := _path(steps, binding.version, newest)):
+            return None if path is None else newest
 
         targets, checksums = match(layout, tensors, cast=True), binding.checksums.copy()
         # New bits can be written twice, so after an error the next call simply starts over.
@@ -131,6 +128,19 @@ class Feed:
         if not tied_only_here:  # those must be compared again at each version
             self._bind(model, _Binding(self._era, version, _identities(tensors), checksums))
 
+    def follow(self, holder: object, version: int | None) -> None:
+        with self._lock:
+            self._bindings.pop(holder, None)
+            if version is not None:
+                self._bindings[holder] = _Binding(self._era, version, {}, Counter())
+
+    def changes(self, holder: object, version: int) -> list[cuda_ops.Changes] | None:
+        """From the version that `follow` named to this one, unless they are not all here."""
+        with self._lock:
+            binding = self._bindings.get(holder)
+            path = _path(self._steps, binding.version, version) if binding else None
+        return None if path is None else [changes for step in path for changes in step.changes]
+
     def is_bound(self, model: torch.nn.Module) -> bool:
         """False once a module is no longer known to hold a whole version."""
         return model in self._bindings
@@ -147,6 +157,14 @@ def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
     """A view of the replica's memory."""
     spec = replica.layout.specs[name]
     return to_torch(replica.tensor(spec), spec.dtype).view(spec.shape)
+
+
+def _path(steps: dict[int, _Step], start: int, stop: int) -> list[_Step] | None:
+    path = []
+    while start != stop and start in steps:
+        path.append(steps[start])
+        start = steps[start].version
+    return path if start == stop else None
 
 
 def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:

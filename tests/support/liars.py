@@ -82,7 +82,7 @@ def flooding(network, host):
         if isinstance(message, Piece | Refuse) and message.id >= _OWN_IDS and peer in core.neighbours:
             downloads = core.neighbours[peer].downloads
             downloads._arrivals += [round(1000 * now)] * isinstance(message, Piece)
-            asking[downloads] -= isinstance(message, Refuse) or message.last
+            asking[downloads] = asking.get(downloads, 1) - (isinstance(message, Refuse) or message.last)
             core._spoke.append(core.neighbours[peer])
         else:
             received(peer, message, now)

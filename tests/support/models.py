@@ -18,17 +18,17 @@ def tiny_tokenizer():
     )
 
 
-def tiny_model(*, tied=True, seed=0, layers=2):
+def tiny_model(*, tied=True, seed=0, layers=2, width=64, spread=0.2):
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
         vocab_size=257,
-        hidden_size=64,
-        intermediate_size=128,
+        hidden_size=width,
+        intermediate_size=2 * width,
         num_hidden_layers=layers,
         num_attention_heads=4,
         max_position_embeddings=128,
         tie_word_embeddings=tied,
-        initializer_range=0.2,
+        initializer_range=spread,
         bos_token_id=None,
         eos_token_id=256,
     )

@@ -23,8 +23,8 @@ LOOPBACK = "127.0.0.1:0"
 LONG = 120  # seconds; only a failing test waits this long
 
 
-def eventually(condition):
-    deadline = time.monotonic() + LONG
+def eventually(condition, seconds=LONG):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)

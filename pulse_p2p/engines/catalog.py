@@ -1,0 +1,38 @@
+"""The engines that `pulse serve` knows."""
+
+import logging
+from pathlib import Path
+
+from pulse_p2p.engines.base import Engine
+from pulse_p2p.engines.servers.engine import ServerEngine
+from pulse_p2p.engines.servers.installation import find
+from pulse_p2p.engines.servers.server import Server
+from pulse_p2p.engines.servers.sglang import Sglang
+from pulse_p2p.engines.servers.vllm import Vllm
+from pulse_p2p.errors import InputError
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
+NAMES = ("transformers", *SERVERS)
+
+
+def make_engine(
+    name: str,
+    device: str | None = None,
+    batch_size: int | None = None,
+    python: Path | None = None,
+    arguments: str | None = None,
+) -> Engine:
+    """Raises if it cannot run on this machine."""
+    if name not in NAMES:
+        raise InputError(f"There is no engine '{plain(name, 20)}'. Choose one of {', '.join(NAMES)}.")
+    if name in SERVERS:
+        return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size)
+    if python or arguments:
+        raise InputError(f"--engine-python and --engine-args need --engine {' or '.join(SERVERS)}.")
+    from pulse_p2p.engines.hf import TransformersEngine, choose_device  # transformers takes seconds
+
+    log.info("Running transformers on %s.", chosen := choose_device(device))
+    return TransformersEngine(chosen, batch_size)

@@ -1,0 +1,1 @@
+"""Engines that run as servers in processes of their own: vLLM and SGLang."""

@@ -1,0 +1,246 @@
+"""Keeps a server on the newest version: sparsely if it can, else by a reload, else by a restart."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Container, Iterator, Sequence
+
+from pulse_p2p.engines.base import Supply
+from pulse_p2p.engines.language import Language
+from pulse_p2p.engines.servers import edits, probe, streams
+from pulse_p2p.engines.servers.installation import Installation
+from pulse_p2p.engines.servers.process import Process
+from pulse_p2p.engines.servers.server import Server, is_scaled
+from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
+from pulse_p2p.errors import Closed, EngineError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.records.files import ADAPTER_CONFIG
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.text import plain
+from pulse_p2p.weights.tensors import TORCH_DTYPES
+
+log = logging.getLogger(__name__)
+
+_START_SECONDS = 3600  # a first start compiles kernels
+_MOST_FAILURES = 3  # in a row, with no batch or update that worked in between
+# A node contacts nobody but its swarm.
+_QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+
+
+class ServerEngine:
+    def __init__(self, installation: Installation, batch_size: int | None = None) -> None:
+        self.batch_size = batch_size or MAX_ROWS
+        self.built_from: VersionInfo | None = None
+        self.obstacle: str | None = None  # to sparse updates
+        self.server: Server | None = None
+        self.process: Process | None = None
+        self._installation, self._title = installation, installation.kind.title
+        self._workspace: Workspace | None = None
+        self._version = self._failures = 0
+        self._probed: object = None  # the recipe that `obstacle` is about
+        self._salt = ""
+        self._is_scaled: bool | None = False  # unknown after a switch has failed
+        self._starting, self._closed = threading.Lock(), False
+
+    @property
+    def version(self) -> int:
+        return self._version if self.process and self.process.is_running else 0
+
+    @version.setter
+    def version(self, version: int) -> None:
+        self._version = version
+
+    def sync(self, supply: Supply) -> None:
+        if self.process and not self.process.is_running:
+            self._fail(self.process.last_words())
+        if not self._update(supply):
+            self._load(supply)
+
+    def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
+        if not ((server := self.server) and self.version):
+            raise EngineError("The engine holds no whole version.")
+        for row in rows:
+            if refusal := server.refusal(row.sampling, is_sparse=not self.obstacle):
+                raise EngineError(f"{self._title} cannot {refusal}.")
+        try:
+            for scaled in (bool(self._is_scaled), not self._is_scaled):
+                own = {
+                    n: row
+                    for n, row in enumerate(rows)
+                    if is_scaled(row.sampling) == scaled and n not in dropped
+                }
+                if own:
+                    self._scale(server, scaled)
+                    yield from streams.generate(server, own, dropped, self._salt)
+        except streams.Unreachable:
+            self._stop_process()
+            raise
+        self._failures = 0
+
+    def close(self) -> None:
+        with self._starting:
+            self._closed = True
+        self._stop_process()
+        if self._workspace:
+            self._workspace.drop_model()
+
+    def _update(self, supply: Supply) -> bool:
+        """Whether a sparse update was enough."""
+        taken = supply.changes(self) if self.version and not self.obstacle else None
+        if not (taken and (server := self.server)):
+            return False
+        info, changes = taken[0], edits.merge(taken[1])
+        if _recipe(info) != self._probed:
+            return False
+        if obstacle := edits.obstacle(info.layout, changes):
+            log.info("Version %d takes a dense reload, since %s.", info.version, plain(obstacle))
+            return False
+        if changes:
+            try:
+                with server.workspace.job(info.layout, changes):
+                    self._version = 0
+                    server.pause()
+                    server.run_job()
+                    server.resume()
+            except LoaderFailed as error:
+                log.warning("%s failed on version %d: %s. Reloading it.", self._title, info.version, error)
+                return False
+            except EngineError as error:
+                self._fail(error)
+                return False
+        self._hold(info, supply)
+        self._failures = 0
+        return True
+
+    def _load(self, supply: Supply) -> None:
+        if not self.version:
+            supply.withdraw()
+        with supply.frozen() as (info, replica):
+            recipe = _recipe(info)
+            if ADAPTER_CONFIG in info.files():
+                raise EngineError("This swarm trains a LoRA adapter, which needs --engine transformers.")
+            supply.withdraw()
+            self._version = 0
+            folder = supply.folder(sum(spec.nbytes for spec in info.layout.specs.values()))
+            workspace = self._workspace = self._workspace or Workspace(folder)
+            try:
+                workspace.write_model(info, replica)
+            except OSError as error:
+                workspace.drop_model()
+                raise EngineError(
+                    f"{self._title}'s checkpoint cannot be written to {folder}: {error.strerror}."
+                ) from None
+            supply.follow(self, info.version)
+        try:
+            if not (recipe == self._probed and self._reload()):
+                self._start(workspace, info)
+        finally:
+            workspace.drop_model()
+        self._hold(info, supply)
+
+    def _reload(self) -> bool:
+        if not (server := self.server):
+            return False
+        try:
+            server.pause()
+            server.reload()
+            server.resume()
+        except EngineError as error:
+            self._fail(error)
+            return False
+        return True
+
+    def _start(self, workspace: Workspace, info: VersionInfo) -> None:
+        try:
+            server = self._launch(workspace, info)
+            if _recipe(info) != self._probed:
+                try:
+                    self.obstacle = probe.examine(server, info)
+                except probe.Crashed as error:
+                    self.obstacle = probe.examine(self._launch(workspace, info), info, str(error))
+                self._probed = _recipe(info)
+                if self.obstacle:
+                    log.warning("%s will reload each version in full: %s.", self._title, self.obstacle)
+                else:
+                    log.info("%s takes sparse updates of this model exactly.", self._title)
+        except EngineError as error:
+            self._stop_process()
+            raise self._fatal(error) from None
+
+    def _launch(self, workspace: Workspace, info: VersionInfo) -> Server:
+        self._stop_process()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            server = self._installation.kind(workspace, free.getsockname()[1])
+        environment = _QUIET | self._installation.environment | server.environment
+        environment["PYTHONPATH"] = os.pathsep.join(
+            filter(None, [str(workspace.path), environment.get("PYTHONPATH")])
+        )
+        floats = [spec for spec in info.layout.tensors if edits.is_sparse(spec)]
+        dtype = str(TORCH_DTYPES[max(floats, key=lambda spec: spec.count).dtype]) if floats else "auto"
+        command = server.command(dtype.removeprefix("torch."), self._installation.arguments)
+        with self._starting:
+            if self._closed:
+                raise Closed("The node is shutting down.")
+            log.info("Starting %s, whose log is %s.", self._title, workspace.log)
+            self.process = process = Process(
+                [self._installation.python, *command], environment, workspace.log
+            )
+        deadline = time.monotonic() + _START_SECONDS
+        while not server.is_up():
+            if not process.is_running or time.monotonic() > deadline:
+                raise EngineError(process.last_words())
+            time.sleep(0.1)
+        server.meet()
+        self.server, self._is_scaled = server, False
+        return server
+
+    def _hold(self, info: VersionInfo, supply: Supply) -> None:
+        supply.follow(self, None if self.obstacle else info.version)
+        self._version, self.built_from, self._salt = info.version, info, streams.new_salt()
+
+    def _scale(self, server: Server, scaled: bool) -> None:
+        if scaled == self._is_scaled:
+            return
+        assert self.built_from is not None
+        try:
+            self._is_scaled = None
+            server.scale_logprobs(scaled)
+            if probe.scales(server, self.built_from) != scaled:
+                raise EngineError("its sampler ignores the setting")
+        except EngineError as error:
+            if not scaled:  # it would go on scaling them
+                self._stop_process()
+            raise EngineError(
+                f"{self._title} cannot switch to {'scaled' if scaled else 'raw'} log-probabilities: {error}."
+            ) from None
+        self._is_scaled = scaled
+
+    def _fail(self, reason: object) -> None:
+        """Whatever state the engine is in, a new process has none of it."""
+        self._stop_process()
+        self.process, self._version, self._failures = None, 0, self._failures + 1
+        if self._closed or self._failures > _MOST_FAILURES:
+            raise self._fatal(reason)
+        log.warning("%s failed (%s), and will be started again.", self._title, reason)
+
+    def _fatal(self, reason: object) -> Closed | EngineError:
+        if self._closed:
+            return Closed("The node is shutting down.")
+        where = f" Its log is {self._workspace.log}." if self._workspace else ""
+        return EngineError(
+            f"{self._title} cannot serve this swarm's model: {str(reason).rstrip('.')}.{where}"
+        )
+
+    def _stop_process(self) -> None:
+        self.server = None
+        with self._starting:
+            if self.process:
+                self.process.stop()
+
+
+def _recipe(info: VersionInfo) -> object:
+    """When this changes, the engine has to be started again."""
+    return info.manifest.layout, Language.of(info).config_file

@@ -1,0 +1,129 @@
+"""Finds out what an engine really does with an update, since one that does nothing also "succeeds".
+
+Right after a cold start, the signs of a few weights in every tensor are flipped in the checkpoint, which is
+reloaded. A sparse update then flips them back, and an empty one follows. The engine's checksums, and its
+answer to a prompt, must be those of the cold start again. The answer shows tensors that the engine derives
+from the weights and does not list.
+"""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pulse_p2p.engines.language import Language
+from pulse_p2p.engines.servers import edits, streams
+from pulse_p2p.engines.servers.server import Server
+from pulse_p2p.engines.servers.workspace import LoaderFailed
+from pulse_p2p.errors import EngineError
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.text import plain
+
+_SHARE, _LEAST = 1 / 256, 512  # of a tensor's elements; enough to reach every shard
+_PROMPT_TOKENS, _RANKED = 16, 8
+_NOISE = 0.02  # nats; a guess at kernels that add in another order each time
+
+
+class Crashed(EngineError):
+    """The engine did not survive a sparse update."""
+
+
+@dataclass(frozen=True)
+class _State:
+    checksums: dict[str, str]
+    answer: list[float]
+
+    def equals(self, other: "_State", suffix: str = "") -> bool:
+        same = all(
+            other.checksums.get(n) == digest for n, digest in self.checksums.items() if n.endswith(suffix)
+        )
+        return (
+            same
+            and len(self.answer) == len(other.answer)
+            and np.allclose(self.answer, other.answer, 0, _NOISE)
+        )
+
+
+def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> str | None:
+    """Why updates cannot be sparse, unless they can. The engine is left with the weights that it had."""
+    is_quantised = "quantization_config" in json.loads(Language.of(info).config_file)
+    cold, undo = _State(server.checksums(), _answer(server, info, 0.0)), _flip(server, info)
+    try:
+        server.pause()
+        server.reload()
+    finally:
+        _flip(server, info)
+    _check_fed(cold.checksums, server.checksums(), is_quantised)
+
+    if not (obstacle := obstacle or ("its checkpoint is quantised" if is_quantised else None)):
+        try:
+            for changes in (undo, {}):
+                with server.workspace.job(info.layout, changes):
+                    server.run_job()
+            if _state(server, info).equals(cold):
+                return None
+            obstacle = "it repacks or derives weights, so sparse updates would be wrong"
+        except LoaderFailed as error:
+            obstacle = str(error)
+        except EngineError as error:
+            raise Crashed(f"a sparse update broke it: {error}") from None
+    server.pause()
+    server.reload()
+    # Repacking may leave scratch space behind that is never the same twice.
+    if not _state(server, info).equals(cold, "weight"):
+        raise EngineError("after a reload, its weights differ from those of a cold start")
+    return obstacle
+
+
+def scales(server: Server, info: VersionInfo) -> bool:
+    """Whether log-probabilities are now divided by the temperature."""
+    raw, halved = (np.diff(_answer(server, info, temperature)) for temperature in (1.0, 2.0))
+    return len(raw) == len(halved) > 0 and np.allclose(raw, 2 * halved, 0, _NOISE)
+
+
+def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool) -> None:
+    """SGLang passes over names that it does not know, and leaves its own as they were allocated."""
+    weights = [name for name in cold if name.endswith("weight")]
+    unfed = [name for name in weights if flipped.get(name) == cold[name]]
+    if unfed and (len(unfed) == len(weights) or not is_quantised):
+        raise EngineError(
+            f"its {plain(unfed[0].rpartition(':')[2], 100)} takes nothing from the swarm's weights."
+            " The trainer must publish the whole model under its checkpoint names"
+        )
+
+
+def _flip(server: Server, info: VersionInfo) -> edits.Edits:
+    """The same elements each time. Returns what they were."""
+    random, before = np.random.default_rng(0), {}
+    for name, copies in server.workspace.model_tensors(info.layout):
+        spec = info.layout.specs[name]
+        if spec.count and edits.is_sparse(spec) and not name.rpartition(".")[2].count("scale"):
+            drawn = random.integers(spec.count, size=max(int(spec.count * _SHARE), _LEAST))
+            indices = torch.from_numpy(np.unique(drawn))
+            indices = indices[~copies[0][indices].isnan()]
+            before[name] = indices, copies[0][indices]
+            for copy in copies:
+                copy[indices] = -before[name][1]
+    return before
+
+
+def _state(server: Server, info: VersionInfo) -> _State:
+    server.resume()
+    return _State(server.checksums(), _answer(server, info, 0.0))
+
+
+def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float]:
+    """The highest log-probabilities after a fixed prompt."""
+    language = Language.of(info)
+    length = max(min(_PROMPT_TOKENS, language.context // 2), 1)
+    prompt = tuple(np.random.default_rng(0).integers(language.vocabulary, size=length).tolist())
+    row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, language.vocabulary)))
+    try:
+        parts = [
+            part for parts in streams.generate(server, {0: row}, (), streams.new_salt()) for part in parts
+        ]
+    except streams.NotFinite:
+        return []
+    return [logprob for _, logprob in parts[0].alternatives[0]]

@@ -1,0 +1,112 @@
+"""A running engine, as its HTTP routes. A subclass says what they are called, and nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import httpx2
+
+from pulse_p2p.engines.servers.workspace import Workspace
+from pulse_p2p.errors import EngineError
+from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.text import plain
+
+_CALL_SECONDS = 1800  # a dense reload of a large model from a slow disk
+TOKENS_AT_ONCE = 8  # in one event of a stream, which spares both ends; a guess
+
+
+@dataclass(frozen=True)
+class Drawn:
+    token: int
+    logprob: float | None
+    alternatives: list[tuple[int, float | None]]
+
+
+class Server(ABC):
+    title: ClassVar[str]
+    package: ClassVar[str]
+    release: ClassVar[str]  # whose source `scripts/check-engines.sh` checks
+    reserved: ClassVar[frozenset[str]]  # flags that are not the user's to give
+    on_cpu: ClassVar[tuple[str, ...]] = ()
+    environment: ClassVar[dict[str, str]]
+    generate_route: ClassVar[str]
+    ranks: int  # that run the plug-in
+
+    def __init__(self, workspace: Workspace, port: int) -> None:
+        self.workspace, self.port = workspace, port
+        self.client_options: dict[str, Any] = {
+            "base_url": f"http://127.0.0.1:{port}",
+            "headers": {"Authorization": f"Bearer {workspace.key}"},
+            "trust_env": False,  # no proxies
+            "verify": False,  # there is no TLS, and loading certificates is slow
+        }
+
+    def call(self, route: str, body: dict[str, Any] | None = None, **query: object) -> Any:
+        """A POST, or without a body a GET. A failure raises, also if it is inside a reply of 200."""
+        try:
+            with httpx2.Client(**self.client_options, timeout=_CALL_SECONDS) as client:
+                parameters = {name: str(value) for name, value in query.items()}
+                reply = client.request("GET" if body is None else "POST", route, json=body, params=parameters)
+            content = reply.json() if "json" in reply.headers.get("content-type", "") else {}
+        except (httpx2.HTTPError, ValueError) as error:
+            raise EngineError(f"{route} failed with {plain(repr(error), 200)}") from None
+        if reply.is_error or content.get("success") is False or content.get("error"):
+            raise EngineError(f"{route} answered {reply.status_code} {plain(reply.text, 300)}")
+        return content
+
+    def is_up(self) -> bool:
+        try:
+            self.call("/health")
+        except EngineError:
+            return False
+        return True
+
+    @abstractmethod
+    def command(self, dtype: str, extra: list[str]) -> list[str]:
+        """What follows `python`."""
+
+    @abstractmethod
+    def meet(self) -> None:
+        """Learns `ranks`, and whatever else is known only once it is up."""
+
+    @abstractmethod
+    def pause(self) -> None:
+        """Ends all requests. Pausing twice does no harm."""
+
+    @abstractmethod
+    def resume(self) -> None:
+        """Empties the prefix cache first."""
+
+    @abstractmethod
+    def run_job(self) -> None:
+        """Has the plug-in take the workspace's job."""
+
+    @abstractmethod
+    def reload(self) -> None:
+        """Loads the workspace's checkpoint in full."""
+
+    @abstractmethod
+    def checksums(self) -> dict[str, str]:
+        """Of each tensor on each rank, under a key that ends with the tensor's name."""
+
+    @abstractmethod
+    def scale_logprobs(self, is_scaled: bool) -> None:
+        """Both engines have one setting for all requests, which the plug-in changes."""
+
+    def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
+        """What it cannot do of this."""
+        return None
+
+    @abstractmethod
+    def request(self, row: Row, salt: str) -> dict[str, Any]:
+        """The body that streams a rollout. Requests share a prefix cache only if they have the same salt."""
+
+    @abstractmethod
+    def read(self, event: Any) -> Iterator[Drawn]:
+        """The new tokens in an event of that stream."""
+
+
+def is_scaled(sampling: Sampling) -> bool:
+    """Whether its log-probabilities differ from the raw ones."""
+    return sampling.scale_logprobs and sampling.temperature not in (0, 1)

@@ -1,0 +1,119 @@
+"""SGLang's flags and routes."""
+
+import base64
+import json
+import pickle
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pulse_p2p.engines.servers.server import TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.servers.workspace import PLUGIN
+from pulse_p2p.records.work import Row, Sampling
+
+_UPDATE, _RAW, _SCALED = (f"{PLUGIN}.in_sglang.{n}" for n in ("update", "raw_logprobs", "scaled_logprobs"))
+_NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
+_FLUSH_SECONDS = 30  # it cannot flush until the requests that the pause has ended are gone
+
+
+class Sglang(Server):
+    title, package, release = "SGLang", "sglang", "1.0.1"
+    generate_route = "/generate"
+    on_cpu = ("--device", "cpu")
+    reserved = frozenset(
+        {
+            "--admin-api-key",
+            "--api-key",
+            "--config",
+            "--custom-weight-loader",
+            "--host",
+            "--model",
+            "--model-path",
+            "--port",
+        }
+    )
+    environment: ClassVar = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+
+    def command(self, dtype: str, extra: list[str]) -> list[str]:
+        keys = self.workspace.path / "keys.yaml"  # any user could read them on a command line
+        keys.write_text(json.dumps(dict.fromkeys(["api-key", "admin-api-key"], self.workspace.key)))
+        return [
+            *("-m", "sglang.launch_server", "--model-path", str(self.workspace.model), "--dtype", dtype),
+            *extra,
+            *("--host", "127.0.0.1", "--port", str(self.port), "--config", str(keys)),
+            *("--skip-tokenizer-init", "--incremental-streaming-output", "--log-level-http", "warning"),
+            *("--custom-weight-loader", _UPDATE, _RAW, _SCALED),
+        ]
+
+    def meet(self) -> None:
+        info = self.call("/server_info")
+        self.ranks, self._longest = info["tp_size"] * info["pp_size"], info["max_req_input_len"]
+
+    def pause(self) -> None:
+        self.call("/pause_generation", {"mode": "abort"})
+
+    def resume(self) -> None:
+        self.call("/flush_cache", {}, timeout=_FLUSH_SECONDS)
+        self.call("/continue_generation", {})
+
+    def run_job(self) -> None:
+        self._run(_UPDATE)
+
+    def reload(self) -> None:
+        self.call(
+            "/update_weights_from_disk", {"model_path": str(self.workspace.model), "flush_cache": False}
+        )
+
+    def checksums(self) -> dict[str, str]:
+        ranks = self.call("/weights_checker", {"action": "checksum", "selector": "target"})["ranks"]
+        return {
+            f"{n}:{name}": digest
+            for n, rank in enumerate(ranks)
+            for name, digest in rank["checksums"].items()
+        }
+
+    def scale_logprobs(self, is_scaled: bool) -> None:
+        self._run(_SCALED if is_scaled else _RAW)
+
+    def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
+        # The plug-in runs only in an update, whose end might repack weights that are packed already.
+        return "scale log-probabilities of this model" if is_scaled(sampling) and not is_sparse else None
+
+    def request(self, row: Row, salt: str) -> dict[str, Any]:
+        sampling = row.sampling
+        return {
+            "input_ids": row.prompt,
+            "stream": True,
+            "cache_salt": salt,
+            "return_logprob": True,
+            "top_logprobs_num": sampling.top_logprobs,
+            "sampling_params": {
+                # It refuses what might not fit, although most rollouts end early.
+                "max_new_tokens": max(min(sampling.max_tokens, self._longest - len(row.prompt)), 1),
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k or -1,
+                "sampling_seed": row.seed,
+                "stop_token_ids": sampling.end_tokens,
+                "stream_interval": TOKENS_AT_ONCE,
+            },
+        }
+
+    def read(self, event: Any) -> Iterator[Drawn]:
+        meta = event["meta_info"]
+        tops = meta.get("output_top_logprobs")
+        for place, (logprob, token, _) in enumerate(meta.get("output_token_logprobs") or ()):
+            yield Drawn(token, logprob, [(other, value) for value, other, _ in (tops and tops[place]) or ()])
+
+    def _run(self, loader: str) -> None:
+        with self.workspace.reported_by(self.ranks):
+            self.call("/begin_weight_update", {"selector": "target"})
+            self.call(
+                "/update_weights_from_tensor",
+                {
+                    "serialized_named_tensors": [_NO_TENSORS] * self.ranks,
+                    "load_format": loader,
+                    "selector": "target",
+                    "flush_cache": False,
+                },
+            )
+            self.call("/end_weight_update", {})

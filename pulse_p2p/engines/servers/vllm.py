@@ -1,0 +1,109 @@
+"""vLLM's flags and routes."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any, ClassVar
+
+from pulse_p2p.engines.servers.server import TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.servers.workspace import PLUGIN
+from pulse_p2p.records.work import Row, Sampling
+
+_NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
+_EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
+_COLDEST, _HOTTEST = 0.01, 2.0
+
+
+class Vllm(Server):
+    title, package, release = "vLLM", "vllm", "0.35.0"
+    generate_route = "/inference/v1/generate"
+    reserved = frozenset(
+        {
+            "--api-key",
+            "--generation-config",
+            "--host",
+            "--logprobs-mode",
+            "--model",
+            "--port",
+            "--uds",
+            "--weight-transfer-config",
+            "--worker-extension-cls",
+        }
+    )
+    environment: ClassVar = {
+        "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for updates
+        "VLLM_HOST_IP": "127.0.0.1",
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+
+    def command(self, dtype: str, extra: list[str]) -> list[str]:
+        return [
+            *("-m", "vllm.entrypoints.cli.main", "serve", str(self.workspace.model), "--dtype", dtype),
+            *extra,
+            *("--host", "127.0.0.1", "--port", str(self.port), "--disable-uvicorn-access-log"),
+            *("--skip-tokenizer-init", "--generation-config", "vllm", "--logprobs-mode", "raw_logprobs"),
+            *("--middleware", f"{PLUGIN}.in_vllm.Guard"),
+            *("--worker-extension-cls", f"{PLUGIN}.in_vllm.Extension"),
+            *("--weight-transfer-config", '{"backend": "pulse"}'),
+        ]
+
+    def meet(self) -> None:
+        self.ranks = self.call("/get_world_size")["world_size"]
+
+    def pause(self) -> None:
+        self.call("/pause", {}, mode="abort")
+
+    def resume(self) -> None:
+        self.call("/reset_prefix_cache", {})
+        self.call("/resume", {})
+
+    def run_job(self) -> None:
+        with self.workspace.reported_by(self.ranks):
+            self.call("/start_weight_update", {})
+            self.call("/update_weights", {"update_info": {}})
+            self.call("/finish_weight_update", {})
+
+    def reload(self) -> None:
+        self.call("/collective_rpc", {"method": "reload_weights"})
+
+    def checksums(self) -> dict[str, str]:
+        found = self.call("/weight_checker", {"action": "checksum"})["checksums"]
+        return {name: digest for name, digest in found.items() if digest != _EMPTY}
+
+    def scale_logprobs(self, is_scaled: bool) -> None:
+        mode = "processed_logprobs" if is_scaled else "raw_logprobs"
+        self.call("/collective_rpc", {"method": "pulse_logprobs", "args": [mode]})
+
+    def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
+        if sampling.temperature > _HOTTEST or (is_scaled(sampling) and sampling.temperature < _COLDEST):
+            return f"sample at a temperature of {sampling.temperature:g}"
+        if is_scaled(sampling) and (sampling.top_k or sampling.top_p < 1):
+            return "scale log-probabilities together with top_k or top_p"  # it would renormalise them
+        return None
+
+    def request(self, row: Row, salt: str) -> dict[str, Any]:
+        sampling = row.sampling
+        return {
+            "token_ids": row.prompt,
+            "stream": True,
+            "cache_salt": salt,
+            "sampling_params": {
+                "max_tokens": sampling.max_tokens,
+                "temperature": sampling.temperature,
+                "top_p": sampling.top_p,
+                "top_k": sampling.top_k,
+                "seed": row.seed,
+                "stop_token_ids": sampling.end_tokens,
+                "ignore_eos": True,
+                "detokenize": False,
+                "logprobs": sampling.top_logprobs,
+                "stream_interval": TOKENS_AT_ONCE,
+            },
+        }
+
+    def read(self, event: Any) -> Iterator[Drawn]:
+        for choice in event["choices"]:
+            for entry in (choice["logprobs"] or {}).get("content") or ():
+                others = [(other["token_id"], other["logprob"]) for other in entry["top_logprobs"]]
+                yield Drawn(
+                    entry["token_id"], entry["logprob"] if entry["logprob"] > _NOT_A_NUMBER else None, others
+                )

@@ -1,0 +1,4 @@
+"""Runs inside an engine's workers. The node copies this package next to its job files, as `pulse_worker`.
+
+The engine's environment need not have pulse-p2p, so nothing here may import it.
+"""

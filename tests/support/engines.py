@@ -1,0 +1,108 @@
+"""A trainer and a volunteer with any engine. vLLM and SGLang are stand-ins, unless real ones are named."""
+
+import shlex
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+from pulse_p2p.engines.catalog import SERVERS, make_engine
+from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.nodes import LONG, eventually
+
+PROMPT = list(range(40, 72))  # long enough to fill a block of a prefix cache
+NOISE = 0.1  # nats between bf16 and fp32
+
+
+def standin_environment(folder):
+    """Like a virtual environment that has both engines."""
+    (python := folder / "environment" / "bin" / "python").parent.mkdir(parents=True, exist_ok=True)
+    path = shlex.quote(str(Path(__file__).with_name("standins")))
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {shlex.quote(sys.executable)} "$@"\n')
+    python.chmod(0o755)
+    return python.parents[1]
+
+
+def model(*, layers=2, tied=True):
+    """With heads of a size that GPU kernels take."""
+    return tiny_model(layers=layers, tied=tied, width=256, spread=0.04).bfloat16()
+
+
+@torch.no_grad()
+def step(trainer, seed):
+    """Changes 2% of the weights, by enough to show in any log-probabilities."""
+    random = torch.Generator().manual_seed(seed)
+    for tensor in trainer.parameters():
+        chosen = torch.rand(tensor.shape, generator=random) < 0.02
+        tensor[chosen] = (0.08 * torch.randn(int(chosen.sum()), generator=random)).bfloat16()
+    return trainer
+
+
+class Rig:
+    def __init__(self, nodes, name, arguments="", real=None, **options):
+        self.patience = 10 * LONG if real else LONG
+        if name not in SERVERS:
+            self.engine = make_engine(name)
+        elif real:
+            self.engine = make_engine(name, None, None, *real)
+        else:
+            environment, arguments = (
+                standin_environment(nodes.folder),
+                f"--tensor-parallel-size 2 {arguments}",
+            )
+            self.engine = make_engine(name, "cpu", None, environment, arguments)
+        self.publisher = nodes.publisher(files=tiny_tokenizer(), merge=False)
+        self.node = nodes.volunteer(self.publisher.invite, "a", self.engine, **options)
+        self.folder = nodes.folder / "a" / "engine"
+
+    def publish(self, weights):
+        self.publisher.publish(weights).result(LONG)
+        self.trainer = weights
+        return self.serving()
+
+    def serving(self):
+        def is_serving():
+            assert not self.node.volunteer.error
+            return (
+                [v.version for v in self.publisher.volunteers]
+                == [self.engine.version]
+                == [self.publisher.version]
+            )
+
+        eventually(is_serving, self.patience)
+        return self
+
+    def error(self):
+        return str(eventually(lambda: self.node.volunteer.error, self.patience))
+
+    def generate(self, prompts=(PROMPT,), **options):
+        return self.publisher.generate(
+            list(prompts), **{"max_tokens": 12, "seed": 1, "timeout": LONG} | options
+        )
+
+    def expected(self, rollout, temperature=1.0):
+        """The log-probabilities of all tokens at each place, by transformers in fp32."""
+        cold = transformers.LlamaForCausalLM(self.trainer.config).float().eval()
+        cold.load_state_dict(self.trainer.state_dict())
+        with torch.no_grad():
+            logits = cold(torch.tensor([[*rollout.prompt_ids, *rollout.token_ids]])).logits
+        return (logits[0, len(rollout.prompt_ids) - 1 : -1] / temperature).log_softmax(-1)
+
+    def gap(self, rollout, temperature=1.0):
+        expected = self.expected(rollout, temperature)[range(len(rollout.token_ids)), rollout.token_ids]
+        return (expected - torch.tensor(rollout.logprobs)).abs().max().item()
+
+    def assert_right(self):
+        for rollout in self.generate(n=2):
+            assert rollout.version == self.publisher.version
+            assert self.gap(rollout) < NOISE
+
+    def fault(self, word):
+        (self.folder / "fault").write_text(word)
+
+    def notes(self):
+        """How a stand-in has loaded weights since the last call."""
+        words = path.read_text().split() if (path := self.folder / "notes").exists() else []
+        path.unlink(missing_ok=True)
+        return words

@@ -1,0 +1,3 @@
+import os
+
+SGLANG_RETURN_ORIGINAL_LOGPROB = os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB") == "1"

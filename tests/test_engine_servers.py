@@ -1,0 +1,177 @@
+"""vLLM and SGLang going wrong, which takes stand-ins; and how they are found, started and stopped."""
+
+import os
+import signal
+import sys
+
+import httpx2
+import psutil
+import pytest
+import torch
+
+import cuda_ops
+from pulse_p2p import EngineError, InputError
+from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.engines.servers import edits
+from tests.support.engines import NOISE, Rig, model, standin_environment, step
+from tests.support.models import tiny_tokenizer
+from tests.support.nodes import LONG, Nodes, eventually, pulse
+
+both = pytest.mark.parametrize("name", SERVERS)
+
+
+@pytest.fixture(scope="module", params=SERVERS)
+def running(request, tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("server")) as nodes:
+        yield Rig(nodes, request.param, "--quirk pairs")
+
+
+@pytest.fixture
+def rig(running):
+    running.publish(model()).notes()
+    return running
+
+
+def test_an_update_is_sparse_and_writes_no_checkpoint(rig, monkeypatch):
+    monkeypatch.delattr("pulse_p2p.engines.servers.workspace.SafetensorsWriter")
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    rig.publish(rig.trainer)
+    assert rig.notes() == ["sparse"]
+    assert not list(rig.folder.rglob("*.safetensors"))
+
+
+def test_a_tensor_that_is_fused_only_with_its_partner_changes_alone(rig):
+    rig.trainer.model.layers[0].mlp.up_proj.weight.data[::2] *= -2
+    rig.publish(rig.trainer).assert_right()
+    assert rig.notes() == ["sparse"]
+
+
+@pytest.mark.parametrize("fault", ["halfway", "skips a rank", "inside"])
+def test_after_a_failed_update_it_claims_no_version_until_it_has_reloaded(rig, fault, monkeypatch, caplog):
+    claims, offer = [], rig.node.volunteer._caller.offer
+    monkeypatch.setattr(rig.node.volunteer._caller, "offer", lambda v, n: claims.append(v) or offer(v, n))
+    rig.fault(fault)
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    assert rig.notes()[-1] == "dense" and "failed" in caplog.text
+    assert (claims[0], claims[-1]) == (0, rig.publisher.version)
+    rig.publish(step(rig.trainer, 1)).assert_right()
+    assert rig.notes() == ["sparse"]
+
+
+def test_a_prefix_cache_that_outlives_an_update_is_not_used(rig):
+    rig.generate()
+    rig.fault("keeps cache")
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    assert not (rig.folder / "fault").exists()
+
+
+def test_a_new_nan_takes_one_dense_reload(rig):
+    rig.trainer.model.norm.weight.data[0] = torch.nan
+    rig.publish(rig.trainer).publish(model()).assert_right()
+    assert rig.notes() == ["dense", "sparse"]
+
+
+@pytest.mark.parametrize("fault", ["dies", "refuses"])
+def test_a_batch_that_fails_midway_is_done_again(rig, fault, caplog):
+    rig.fault(fault)
+    rig.assert_right()
+    assert "A batch from the trainer failed" in caplog.text
+
+
+def test_raw_and_scaled_rows_share_a_batch(rig):
+    futures = [
+        rig.publisher.submit([[1, 2, 3]], max_tokens=20, temperature=0.6, scale_logprobs=bool(n % 2))
+        for n in range(6)
+    ]
+    assert all(rig.gap(f.result(LONG)[0], 0.6 if n % 2 else 1) < NOISE for n, f in enumerate(futures))
+
+
+def test_what_an_engine_cannot_do_is_an_error_that_says_so(rig):
+    is_vllm = rig.engine.server.package == "vllm"
+    options = {"temperature": 0.5, "scale_logprobs": True, "top_p": 0.9} if is_vllm else {"max_tokens": 96}
+    with pytest.raises(EngineError, match="together with top_k" if is_vllm else "after 90 of 96 tokens"):
+        rig.generate(**options | ({} if is_vllm else {"temperature": 0}))
+
+
+def test_it_listens_on_loopback_and_demands_a_key_that_is_on_no_command_line(rig):
+    process, server = psutil.Process(rig.engine.process.pid), rig.engine.server
+    assert {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"} == {"127.0.0.1"}
+    assert server.workspace.key not in " ".join(process.cmdline())
+    route = "/pause" if server.package == "vllm" else "/pause_generation"
+    assert httpx2.post(f"http://127.0.0.1:{server.port}{route}", json={}, trust_env=False).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "words"),
+    [
+        ("vllm", "--quantization fp8", "repacks or derives"),
+        ("sglang", "--quantization fp8", "repacks or derives"),
+        ("vllm", "--quirk derived", "repacks or derives"),
+        ("sglang", "--quirk assigns", "repacks or derives"),
+        ("sglang", "--quirk crashes", "a sparse update broke it"),
+    ],
+)
+def test_a_model_that_sparse_updates_would_get_wrong_is_found_out(nodes, name, arguments, words, caplog):
+    rig = Rig(nodes, name, arguments).publish(model())
+    assert words in caplog.text and rig.notes()
+    for seed in range(2):
+        rig.publish(step(rig.trainer, seed)).assert_right()
+    assert rig.notes() == ["dense", "dense"]
+    assert not rig.node.follower.keeper.feed.wanted
+
+
+def test_a_hostile_config_reaches_the_engine_defused_and_the_quota_holds(nodes):
+    rig, trainer = Rig(nodes, "vllm", max_disk="7MB"), model()
+    trainer.config.auto_map = {"AutoModel": "evil.Model"}
+    rig.publish(trainer)
+    assert "evil" not in (rig.folder / "model" / "config.json").read_text()
+    assert not list(rig.folder.parent.glob("weights/*.safetensors"))  # two copies would not have fitted
+    rig.publisher.publish(model(layers=5)).result(LONG)
+    assert "--max-disk" in rig.error()
+
+
+def test_the_last_value_of_an_element_counts():
+    def changes(offset, indices, value):
+        return cuda_ops.pack([("w", offset, torch.tensor(indices).int(), torch.full([len(indices)], value))])
+
+    indices, values = edits.merge(
+        [changes(1 << 32, [0, 5], 1.0), changes(0, [3], 2.0), changes(1 << 32, [5], 3.0)]
+    )["w"]
+    assert (indices.tolist(), values.tolist()) == ([3, 1 << 32, (1 << 32) + 5], [2, 1, 3])
+
+
+@both
+def test_what_is_missing_is_named_before_anything_starts(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    environment = standin_environment(tmp_path)
+    for python, arguments, error, words in [
+        (None, None, EngineError, f"pip install {name}=="),
+        (environment, None, EngineError, "finds no GPU"),
+        (tmp_path / "absent", None, EngineError, "No such file.*--engine-python"),
+        (environment, "--host=0.0.0.0", InputError, "--host itself"),
+        (environment, "--x 'open", InputError, "no closing quotation"),
+    ]:
+        with pytest.raises(error, match=words):
+            make_engine(name, None, None, python, arguments)
+
+
+def test_pulse_serve_reports_a_failed_start_and_leaves_no_engine_behind(nodes):
+    publisher = nodes.publisher(files=tiny_tokenizer())
+    publisher.publish(model()).result(LONG)
+    command = ["serve", publisher.invite, "--engine", "sglang", "--device", "cpu"]
+    where = ["--home", nodes.folder / "a", "--listen", "127.0.0.1:0"]
+    assert "is not installed" in pulse(*command, *where, "--engine-python", sys.executable).stderr
+    assert not (nodes.folder / "a").exists()
+
+    command += ["--engine-python", standin_environment(nodes.folder)]
+    failed = pulse(*command, *where, "--engine-args", "--no-such-flag")
+    assert failed.returncode == 1 and "unrecognized arguments: --no-such-flag" in failed.stderr
+
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        (node := nodes.process("a", *command)).wait("serving", 1)
+        assert publisher.generate(["a"], max_tokens=2, timeout=LONG)[0].version == 1
+        children = psutil.Process(node.process.pid).children(recursive=True)
+        (engine,) = [child for child in children if "sglang.launch_server" in child.cmdline()]
+        os.kill(node.process.pid, number)
+        eventually(lambda engine=engine: not engine.is_running() or engine.status() == psutil.STATUS_ZOMBIE)
+        assert node.process.wait(LONG) == (0 if number == signal.SIGTERM else -number)
