@@ -1,16 +1,12 @@
 """What every engine must do. `--engine NAME --engine-python PATH` runs it against a real one."""
 
-import os
-import signal
-
 import pytest
 import torch
 
-from cuda_ops.changes import as_bits
 from pulse_p2p import EngineError
-from pulse_p2p.engines.catalog import NAMES, SERVERS
+from pulse_p2p.engines.catalog import NAMES
 from tests.support.engines import NOISE, PROMPT, Rig, model, step
-from tests.support.nodes import LONG, Nodes, eventually
+from tests.support.nodes import LONG, Nodes
 
 
 @pytest.fixture(scope="module", params=NAMES)
@@ -25,7 +21,7 @@ def engine(request):
 def running(engine, tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("engine")) as nodes:
         rig = Rig(nodes, *engine)
-        rig.nodes, rig.is_server = nodes, engine[0] in SERVERS
+        rig.nodes = nodes
         yield rig
 
 
@@ -34,25 +30,13 @@ def rig(running):
     return running.publish(model())
 
 
-def assert_as_a_cold_start(rig):
-    """Bit for bit. A server is killed for it, and has to come back by itself."""
-    if rig.is_server:
-        updated, pid = rig.engine.server.checksums(), rig.engine.process.pid
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: (process := rig.engine.process) and process.pid != pid, rig.patience)
-        assert rig.serving().engine.server.checksums() == updated
-    else:
-        for name, tensor in rig.engine.loaded.model.state_dict().items():
-            assert torch.equal(as_bits(tensor.cpu()), as_bits(rig.trainer.state_dict()[name]))
-
-
 def test_each_version_equals_a_cold_start_whatever_the_prefix_cache_held(rig):
     for seed in range(3):
         (before,) = rig.generate()
         rig.publish(step(rig.trainer, seed)).assert_right()
         assert rig.gap(before) > 2 * NOISE  # or the check above would show nothing
     assert rig.engine.obstacle is None if rig.is_server else rig.engine.loaded.sparse
-    assert_as_a_cold_start(rig)
+    rig.assert_as_a_cold_start()
 
 
 def test_versions_that_arrive_together_are_the_same_as_one_by_one(rig, monkeypatch):
@@ -63,7 +47,7 @@ def test_versions_that_arrive_together_are_the_same_as_one_by_one(rig, monkeypat
             step(rig.trainer, sign + 2).model.norm.weight.data[:5] += 0.5
             rig.node.follower.wait(rig.publisher.publish(rig.trainer).result(LONG), LONG)
     rig.serving().assert_right()
-    assert_as_a_cold_start(rig)
+    rig.assert_as_a_cold_start()
 
 
 def test_signed_zeros_infinities_and_nans_arrive_exactly(rig):
@@ -74,7 +58,7 @@ def test_signed_zeros_infinities_and_nans_arrive_exactly(rig):
     rig.publish(step(rig.trainer, 0))
     with pytest.raises(EngineError, match="not finite"):
         rig.generate()
-    assert_as_a_cold_start(rig)
+    rig.assert_as_a_cold_start()
     norm[:2] = 1
     rig.publish(rig.trainer).assert_right()
 

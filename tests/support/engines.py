@@ -1,12 +1,15 @@
 """A trainer and a volunteer with any engine. vLLM and SGLang are stand-ins, unless real ones are named."""
 
+import os
 import shlex
+import signal
 import sys
 from pathlib import Path
 
 import torch
 import transformers
 
+from cuda_ops.changes import as_bits
 from pulse_p2p.engines.catalog import SERVERS, make_engine
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, eventually
@@ -42,7 +45,8 @@ def step(trainer, seed):
 class Rig:
     def __init__(self, nodes, name, arguments="", real=None, **options):
         self.patience = 10 * LONG if real else LONG
-        if name not in SERVERS:
+        self.is_server = name in SERVERS
+        if not self.is_server:
             self.engine = make_engine(name)
         elif real:
             self.engine = make_engine(name, None, None, *real)
@@ -97,6 +101,17 @@ class Rig:
         for rollout in self.generate(n=2):
             assert rollout.version == self.publisher.version
             assert self.gap(rollout) < NOISE
+
+    def assert_as_a_cold_start(self):
+        """Bit for bit. A server is killed for it, and has to come back by itself."""
+        if self.is_server:
+            updated, pid = self.engine.server.checksums(), self.engine.process.pid
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: (process := self.engine.process) and process.pid != pid, self.patience)
+            assert self.serving().engine.server.checksums() == updated
+        else:
+            for name, tensor in self.engine.loaded.model.state_dict().items():
+                assert torch.equal(as_bits(tensor.cpu()), as_bits(self.trainer.state_dict()[name]))
 
     def fault(self, word):
         (self.folder / "fault").write_text(word)

@@ -35,7 +35,7 @@ def merge(steps: Iterable[cuda_ops.Changes]) -> Edits:
             order = torch.from_numpy(np.argsort(indices.numpy(), kind="stable"))
             order = order[indices[order].diff(append=torch.tensor([-1])) != 0]
             indices, values = indices[order], values[order]
-        merged[name] = indices, values
+        merged[name] = indices.int() if indices[-1] < 1 << 31 else indices, values
     return merged
 
 

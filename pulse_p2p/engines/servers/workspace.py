@@ -69,8 +69,7 @@ class Workspace:
         tensors = {}
         for spec in filter(edits.is_sparse, layout.tensors):
             nothing = torch.empty(0, dtype=torch.int32), torch.empty(0, dtype=TORCH_DTYPES[spec.dtype])
-            indices, tensors[f"values:{spec.name}"] = changes.get(spec.name, nothing)
-            tensors[f"indices:{spec.name}"] = indices.int() if spec.count < 1 << 31 else indices
+            tensors[f"indices:{spec.name}"], tensors[f"values:{spec.name}"] = changes.get(spec.name, nothing)
         calls = [
             [(name, layout.specs[name].name, layout.specs[name].shape) for name in names]
             for names in edits.calls(layout)

@@ -5,7 +5,6 @@ import asyncio
 import base64
 import hashlib
 import json
-import math
 import os
 import pickle
 import pkgutil
@@ -148,15 +147,14 @@ def generate(input_ids, sampling_params, stream, cache_salt, return_logprob, top
             is_raw = sampler.SGLANG_RETURN_ORIGINAL_LOGPROB or not own.temperature
             logprobs = (logits if is_raw else logits / own.temperature).log_softmax(-1)
             listed = [token, *logprobs.topk(top_logprobs_num).indices.tolist()]
-            entries = [
-                (v if math.isfinite(v := logprobs[each].item()) else None, each, None) for each in listed
-            ]
+            entries = [(logprobs[n].item() if logprobs[n].isfinite() else None, n, None) for n in listed]
             chosen.append(entries[0]), tops.append(entries[1:])
             reason = "stop" if token in ends else "length" if count == own.max_new_tokens else None
             if reason or len(chosen) == own.stream_interval:
                 meta = {"finish_reason": reason and {"type": reason}, "output_token_logprobs": chosen}
                 meta |= {"output_top_logprobs": tops} if top_logprobs_num else {}
-                yield f"data: {json.dumps({'output_ids': [each[1] for each in chosen], 'meta_info': meta})}\n\n"
+                event = {"output_ids": [each[1] for each in chosen], "meta_info": meta}
+                yield f"data: {json.dumps(event)}\n\n"
                 chosen, tops = [], []
                 await asyncio.sleep(0)
             if reason:

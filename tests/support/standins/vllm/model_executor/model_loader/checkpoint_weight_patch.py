@@ -25,4 +25,5 @@ def load_checkpoint_weight_patches(model, patches, *, max_chunk_bytes, validate_
 
 
 if source := os.environ.get("VLLM_SOURCE"):
+    print(f"Patches are loaded by the code in {source}", flush=True)
     globals().update(runpy.run_path(f"{source}/model_executor/model_loader/checkpoint_weight_patch.py"))
