@@ -2,9 +2,9 @@
 
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import openai
 import psutil
 import pytest
 import torch
@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from pulse_p2p.cli import output
 from pulse_p2p.demo.process import NodeProcess
 from tests.support.models import tiny_model, tiny_tokenizer, train
-from tests.support.nodes import LONG, LOOPBACK, eventually, pulse
+from tests.support.nodes import LONG, LOOPBACK, client_of, eventually, pulse
 from tests.support.weights import Run, assert_same
 
 CONFIGS = Path(__file__).parent.parent / "configs"
@@ -74,14 +74,17 @@ def test_publish_serve_join_and_status_across_restarts(nodes, tmp_path):
     volunteer = nodes.process("odd\x1b[2Jname", "serve", invite, "--api", "0")
     assert volunteer.wait("serving")["version"] == 2
     assert [event["event"] for event in volunteer.events] == ["ready", "synced", "serving"]
-    trainer = nodes.process("trainer", "publish", folder, "--dtype", "bf16")
+    trainer = nodes.process("trainer", "publish", folder, "--dtype", "bf16", "--api", "0")
     assert trainer.wait("ready")["invite"] == invite
     assert (trainer.wait("published")["version"], trainer.wait("published")["step"]) == (3, 15)
     assert volunteer.wait("synced", 3)["via"] == "patch"
 
-    http = openai.DefaultHttpxClient(trust_env=False)
-    client = openai.OpenAI(base_url=volunteer.wait("ready")["api"] + "/v1", api_key="none", http_client=http)
+    client = client_of(volunteer.wait("ready")["api"])
     assert client.completions.create(model="", prompt="Hi", extra_body={"min_version": 3}).policy_version == 3
+    # The first requests make the trainer load the tokenizer, and they come at once.
+    with ThreadPoolExecutor(8) as pool:
+        create = client_of(trainer.wait("ready")["api"]).completions.create
+        assert set(pool.map(lambda _: create(model="", prompt="Hi").policy_version, range(8))) == {3}
 
     assert trainer.stop() == 0
     entry = volunteer.wait("ready")["addresses"][0]

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ _COUNTS = re.compile(
     r"(layers?|experts|labels|depth|blocks)$"
 )  # each is a Python object, even without weights
 _DEFAULT_CONTEXT = 2048  # for a config that states none
+_reading = threading.Lock()  # two threads cannot import transformers at once
 
 
 class Language:
@@ -47,7 +49,8 @@ class Language:
 
     @staticmethod
     def of(info: VersionInfo) -> "Language":
-        return _language(info.blobs[info.manifest.files.hash] if info.manifest.files else b"")
+        with _reading:
+            return _language(info.blobs[info.manifest.files.hash] if info.manifest.files else b"")
 
     def rows(self, request: Request) -> list[Row]:
         """n for each prompt, in order."""
