@@ -86,11 +86,36 @@ def test_raw_and_scaled_rows_share_a_batch(rig):
     assert all(rig.gap(f.result(LONG)[0], 0.6 if n % 2 else 1) < NOISE for n, f in enumerate(futures))
 
 
-def test_what_an_engine_cannot_do_is_an_error_that_says_so(rig):
-    is_vllm = rig.engine.server.package == "vllm"
-    options = {"temperature": 0.5, "scale_logprobs": True, "top_p": 0.9} if is_vllm else {"max_tokens": 96}
-    with pytest.raises(EngineError, match="together with top_k" if is_vllm else "after 90 of 96 tokens"):
-        rig.generate(**options | ({} if is_vllm else {"temperature": 0}))
+@both
+def test_a_row_that_an_engine_will_not_do_fails_alone_and_only_once(nodes, name, caplog):
+    rig = Rig(nodes, name, "--max-model-len 40").publish(model())
+    wrong = {
+        "after 37 of 50 tokens": ([1, 2, 3], {"max_tokens": 50}),
+        "refused": ([1] * 45, {"max_tokens": 1}),
+    }
+    if name == "vllm":
+        wrong["temperature of 3"] = [1], {"max_tokens": 1, "temperature": 3}
+    for words, (prompt, options) in wrong.items():
+        caplog.clear()
+        bad = rig.publisher.submit([prompt], **{"temperature": 0} | options)
+        good = rig.publisher.submit([[1, 2, 3]], max_tokens=37, temperature=0)
+        with pytest.raises(InputError, match=words):
+            bad.result(LONG)
+        assert len(good.result(LONG)[0].token_ids) == 37
+        assert caplog.text.count("A batch from the trainer failed") == 1
+
+
+def test_an_engine_that_is_killed_is_said_to_be(rig, caplog):
+    os.kill(rig.engine.process.pid, signal.SIGKILL)
+    eventually(lambda: "signal 9" in caplog.text)
+    rig.assert_right()
+
+
+@pytest.mark.parametrize("arguments", ["--dp-size 2", "--speculative-algorithm EAGLE"])
+def test_settings_that_sglang_would_get_wrong_are_refused(nodes, arguments):
+    rig = Rig(nodes, "sglang", arguments)
+    rig.publisher.publish(model()).result(LONG)
+    assert "with these --engine-args" in rig.error()
 
 
 def test_it_listens_on_loopback_and_demands_a_key_that_is_on_no_command_line(rig):

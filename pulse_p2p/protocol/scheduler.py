@@ -50,6 +50,7 @@ class Answer:
 class GaveUp:
     job: Job
     reason: str
+    refused: bool = False
 
 
 Output = Tell | SetAside | Answer | GaveUp
@@ -110,7 +111,7 @@ class Scheduler:
             elif isinstance(message, Result):
                 self._result(batch, message, now)
             else:
-                self._ended(batch, message.error, now)
+                self._ended(batch, message, now)
         except PeerError as error:
             self.set_aside(peer, str(error))
 
@@ -208,15 +209,17 @@ class Scheduler:
             for other in [other for other in job.copies if other is not batch]:
                 self._withdraw(job, other)
 
-    def _ended(self, batch: Batch, error: str, now: float) -> None:
+    def _ended(self, batch: Batch, ended: Ended, now: float) -> None:
         worker, lengths = batch.worker, batch.lengths
         seconds = now - max(batch.sent_at, worker.free_at)
         unfinished = [job for job, span in batch.wanted.items() if not all(batch.parts[n].last for n in span)]
-        if error or unfinished:
+        for job in unfinished:
+            job.failed_on.append(worker.id)
+        if ended.refused:
+            worker.rests_until = now + _FIRST_REST
+        elif ended.error or unfinished:
             worker.limit = max(len(batch.rows) // 2, 1)
             self._rest(worker, now)
-            for job in unfinished:
-                job.failed_on.append(worker.id)
         elif any(lengths):
             worker.measured(work := cost(batch.rows, lengths), sum(lengths), seconds)
             if all(part.last for part in batch.parts):
@@ -232,11 +235,9 @@ class Scheduler:
             self._lose(job, batch)
         for job in unfinished:
             by_all = all(other.id in job.failed_on for other in self._trusted() if other.version)
-            if job in self._jobs and by_all and len(job.failed_on) >= _MOST_FAILURES:
-                said = plain(error) or "nothing"
-                self._give_up(
-                    job, f"Every volunteer failed on this request. {plain(worker.name)} said: {said}"
-                )
+            if job in self._jobs and by_all and (ended.refused or len(job.failed_on) >= _MOST_FAILURES):
+                said = f"{plain(worker.name)} said: {plain(ended.error) or 'nothing'}"
+                self._give_up(job, f"Every volunteer failed on this request. {said}", refused=ended.refused)
 
     def _rest(self, worker: Worker, now: float) -> None:
         worker.rests_until = now + min(_FIRST_REST * 2 ** min(worker.failures, 10), _LONGEST_REST)
@@ -266,6 +267,6 @@ class Scheduler:
         if rows and batch in batch.worker.batches:
             self._out.append(Tell(batch.worker.id, Withdraw(batch.task.id, rows)))
 
-    def _give_up(self, job: Job, reason: str) -> None:
-        self._out.append(GaveUp(job, reason))
+    def _give_up(self, job: Job, reason: str, *, refused: bool = False) -> None:
+        self._out.append(GaveUp(job, reason, refused))
         self.remove([job])

@@ -175,6 +175,7 @@ RESULT = "result"  # what its signature is for
 class Ended:
     task: int
     error: Annotated[str, Length(limits.MAX_REASON)] = ""
+    refused: bool = False  # the error is in what the unfinished rows ask for, and would come again
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from contextlib import closing, suppress
 
 from pulse_p2p import limits
 from pulse_p2p.engines.language import Language
-from pulse_p2p.errors import Closed, Malformed, NetworkError, PeerError
+from pulse_p2p.errors import Closed, InputError, Malformed, NetworkError, PeerError
 from pulse_p2p.net.line import Line
 from pulse_p2p.net.loop import tick
 from pulse_p2p.net.stream import Stream
@@ -148,7 +148,8 @@ class _Batch:
             self._flush()
             if report and not isinstance(report, Closed):
                 log.warning("A batch from the trainer failed: %s", report)
-            self._send(Ended(self._task.id, plain(report or "", limits.MAX_REASON)))
+            reason = plain(report or "", limits.MAX_REASON)
+            self._send(Ended(self._task.id, reason, isinstance(report, InputError)))
 
     def _flush(self) -> None:
         if self._unsent:

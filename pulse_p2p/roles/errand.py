@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
-from pulse_p2p.errors import EngineError, WaitTimeout
+from pulse_p2p.errors import EngineError, InputError, WaitTimeout
 from pulse_p2p.net.dispatcher import Dispatcher
 from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.protocol.jobs import Job
@@ -46,7 +46,7 @@ class Errand:
                     break
             self._look(self._node.call(lambda: self._dispatcher.scheduler.obstacle(next(iter(self._open)))))
         if isinstance(output, GaveUp):
-            raise EngineError(output.reason)
+            raise (InputError if output.refused else EngineError)(output.reason)
         if output.over:
             del self._open[output.job]
         self._moved_at = time.monotonic()

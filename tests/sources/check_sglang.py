@@ -104,12 +104,19 @@ def test_replies():
         "meta_info": strings(tree(MANAGER)),
         "output_token_logprobs": strings(find(MANAGER, "_INCREMENTAL_STREAMING_META_INFO_KEYS")),
         "output_top_logprobs": strings(find(MANAGER, "_INCREMENTAL_STREAMING_META_INFO_KEYS")),
+        "finish_reason": strings(tree(MANAGER)),
+        "type": (length := strings(find("sglang/srt/managers/req_types.py", "FINISH_LENGTH"))),
         "tp_size": settings(),
         "pp_size": settings(),
+        "dp_size": settings(),
+        "speculative_algorithm": settings(),
         "max_req_input_len": strings(find("sglang/srt/managers/scheduler.py", "get_init_info")),
         "ranks": strings(find(SERVER, "check_weights")),
         "checksums": fields(find(STRUCTS, "ChecksumInfo")),
     }
-    assert keys_read(Sglang) == places.keys()
+    assert keys_read(Sglang) == places.keys() and "length" in length
     assert [key for key, place in places.items() if key not in place] == []
+    assert "max_req_input_len = max_req_len - 1 - 5 - " in ast.unparse(
+        find("sglang/srt/managers/utils.py", "get_request_length_limits")
+    )
     assert "(logprob, token_id, None)" in ast.unparse(find(MANAGER, "detokenize_logprob_tokens"))

@@ -44,9 +44,6 @@ def test_flags_and_variables(sent):
     known = strings(tree("vllm/engine/arg_utils.py")) | {"--" + name.replace("_", "-") for name in frontend}
     assert {word for word in sent.command if word.startswith("--")} | Vllm.reserved <= known
     assert Vllm.environment.keys() <= strings(find("vllm/envs.py", "environment_variables"))
-    assert "VLLM_SERVER_DEV_MODE" in words(
-        find(FRONTEND, "enable_scale_out")
-    )  # which opens the rollouts' route
 
     value = dict(zip(sent.command, sent.command[1:], strict=False))
     config = find("vllm/config/weight_transfer.py", "WeightTransferConfig")
@@ -89,6 +86,7 @@ def test_replies():
     classes = {
         "choices": "GenerateTokensStreamResponse",
         "logprobs": "GenerateTokensStreamChoice",
+        "finish_reason": "GenerateStreamChoiceBase",
         "content": "GenerateLogProbs",
         "top_logprobs": "GenerateLogProbsContent",
         "token_id": "GenerateLogProb",

@@ -93,9 +93,9 @@ def recorded(kind, folder):
     workspace = SimpleNamespace(path=folder, model=folder, key="key", reported_by=lambda _: nullcontext())
     server, calls = kind(workspace, 1), []
 
-    def call(route, body=None, **query):
+    def call(route, body=None, seconds=None, **query):
         calls.append(("GET" if body is None else "POST", route, body or {}, query))
-        return defaultdict(lambda: 2, checksums={}, ranks=[])
+        return defaultdict(lambda: 2, checksums={}, ranks=[], dp_size=1, speculative_algorithm=None)
 
     with mock.patch.object(server, "call", call):
         for method in ("is_up", "meet", "pause", "resume", "run_job", "reload", "checksums"):

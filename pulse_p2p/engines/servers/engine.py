@@ -14,7 +14,7 @@ from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
 from pulse_p2p.engines.servers.server import Server, is_scaled
 from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
-from pulse_p2p.errors import Closed, EngineError
+from pulse_p2p.errors import Closed, EngineError, InputError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.version import VersionInfo
@@ -62,23 +62,28 @@ class ServerEngine:
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         if not ((server := self.server) and self.version):
             raise EngineError("The engine holds no whole version.")
-        for row in rows:
-            if refusal := server.refusal(row.sampling, is_sparse=not self.obstacle):
-                raise EngineError(f"{self._title} cannot {refusal}.")
+        # A row that is refused does not keep the others from finishing.
+        refusals = {
+            n: InputError(f"{self._title} cannot {refusal}.")
+            for n, row in enumerate(rows)
+            if (refusal := server.refusal(row.sampling, is_sparse=not self.obstacle))
+        }
         try:
             for scaled in (bool(self._is_scaled), not self._is_scaled):
                 own = {
                     n: row
                     for n, row in enumerate(rows)
-                    if is_scaled(row.sampling) == scaled and n not in dropped
+                    if is_scaled(row.sampling) == scaled and n not in dropped and n not in refusals
                 }
                 if own:
                     self._scale(server, scaled)
-                    yield from streams.generate(server, own, dropped, self._salt)
+                    refusals |= yield from streams.generate(server, own, dropped, self._salt)
         except streams.Unreachable:
             self._stop_process()
             raise
         self._failures = 0
+        if refusals:
+            raise next(iter(refusals.values()))
 
     def close(self) -> None:
         with self._starting:
@@ -180,7 +185,7 @@ class ServerEngine:
         )
         floats = [spec for spec in info.layout.tensors if edits.is_sparse(spec)]
         dtype = str(TORCH_DTYPES[max(floats, key=lambda spec: spec.count).dtype]) if floats else "auto"
-        command = server.command(dtype.removeprefix("torch."), self._installation.arguments)
+        command = server.command(dtype.removeprefix("torch."), self._installation.all_arguments)
         with self._starting:
             if self._closed:
                 raise Closed("The node is shutting down.")
@@ -194,6 +199,7 @@ class ServerEngine:
                 raise EngineError(process.last_words())
             time.sleep(0.1)
         server.meet()
+        process.forget_errors()
         self.server, self._is_scaled = server, False
         return server
 
@@ -230,9 +236,8 @@ class ServerEngine:
         if self._closed:
             return Closed("The node is shutting down.")
         where = f" Its log is {self._workspace.log}." if self._workspace else ""
-        return EngineError(
-            f"{self._title} cannot serve this swarm's model: {str(reason).rstrip('.')}.{where}"
-        )
+        given = " with these --engine-args" if self._installation.arguments else ""
+        return EngineError(f"{self._title} cannot serve{given}: {str(reason).rstrip('.')}.{where}")
 
     def _stop_process(self) -> None:
         self.server = None

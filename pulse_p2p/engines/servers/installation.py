@@ -33,8 +33,13 @@ print(json.dumps(found))
 class Installation:
     kind: type[Server]
     python: str
-    arguments: list[str]
+    arguments: list[str]  # the user's
     environment: dict[str, str]
+    is_on_cpu: bool
+
+    @property
+    def all_arguments(self) -> list[str]:
+        return [*(self.kind.on_cpu if self.is_on_cpu else ()), *self.arguments]
 
 
 def find(kind: type[Server], python: Path | None, arguments: str | None, device: str | None) -> Installation:
@@ -67,7 +72,7 @@ def find(kind: type[Server], python: Path | None, arguments: str | None, device:
         log.warning(
             "This is %s %s; pulse-p2p was written for %s.", kind.title, found["release"], kind.release
         )
-    return Installation(kind, str(path), [*(kind.on_cpu if device == "cpu" else ()), *words], environment)
+    return Installation(kind, str(path), words, environment, device == "cpu")
 
 
 def _split(kind: type[Server], arguments: str) -> list[str]:

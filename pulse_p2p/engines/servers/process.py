@@ -49,7 +49,17 @@ class Process:
     def last_words(self) -> str:
         """An engine's first error is the cause, and the rest its consequences."""
         self._reader.join(1)
-        return plain(self._first_error or self._last_line or f"exit status {self._engine.poll()}", 300)
+        if self._first_error:
+            return plain(self._first_error, 300)
+        if (status := self._engine.poll()) is None:
+            return "it does not answer"
+        if status < 0:
+            return f"it was ended by signal {-status}: {signal.strsignal(-status)}"
+        return plain(f"it exited with status {status} after the line '{self._last_line}'", 300)
+
+    def forget_errors(self) -> None:
+        """Those that it has survived explain nothing."""
+        self._first_error = ""
 
     def stop(self) -> None:
         self._engine.terminate()

@@ -12,7 +12,8 @@ from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 from pulse_p2p.text import plain
 
-_CALL_SECONDS = 1800  # a dense reload of a large model from a slow disk
+# Guesses. The longer one is for whatever reads all weights, perhaps from a slow disk.
+CALL_SECONDS, LONG_CALL_SECONDS = 120, 1800
 TOKENS_AT_ONCE = 8  # in one event of a stream, which spares both ends; a guess
 
 
@@ -42,10 +43,12 @@ class Server(ABC):
             "verify": False,  # there is no TLS, and loading certificates is slow
         }
 
-    def call(self, route: str, body: dict[str, Any] | None = None, **query: object) -> Any:
+    def call(
+        self, route: str, body: dict[str, Any] | None = None, seconds: float = CALL_SECONDS, **query: object
+    ) -> Any:
         """A POST, or without a body a GET. A failure raises, also if it is inside a reply of 200."""
         try:
-            with httpx2.Client(**self.client_options, timeout=_CALL_SECONDS) as client:
+            with httpx2.Client(**self.client_options, timeout=seconds) as client:
                 parameters = {name: str(value) for name, value in query.items()}
                 reply = client.request("GET" if body is None else "POST", route, json=body, params=parameters)
             content = reply.json() if "json" in reply.headers.get("content-type", "") else {}
@@ -68,7 +71,7 @@ class Server(ABC):
 
     @abstractmethod
     def meet(self) -> None:
-        """Learns `ranks`, and whatever else is known only once it is up."""
+        """Learns `ranks`, and whatever else is known only once it is up. Raises at unusable settings."""
 
     @abstractmethod
     def pause(self) -> None:
@@ -105,6 +108,10 @@ class Server(ABC):
     @abstractmethod
     def read(self, event: Any) -> Iterator[Drawn]:
         """The new tokens in an event of that stream."""
+
+    @abstractmethod
+    def is_full(self, event: Any) -> bool:
+        """Whether the event says that the rollout has ended for its length."""
 
 
 def is_scaled(sampling: Sampling) -> bool:

@@ -6,13 +6,15 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from pulse_p2p.engines.servers.server import TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import PLUGIN
+from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 
 _UPDATE, _RAW, _SCALED = (f"{PLUGIN}.in_sglang.{n}" for n in ("update", "raw_logprobs", "scaled_logprobs"))
 _NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
 _FLUSH_SECONDS = 30  # it cannot flush until the requests that the pause has ended are gone
+_PROMPT_MARGIN = 6  # by which the longest prompt is shorter than the context
 
 
 class Sglang(Server):
@@ -41,12 +43,18 @@ class Sglang(Server):
             *extra,
             *("--host", "127.0.0.1", "--port", str(self.port), "--config", str(keys)),
             *("--skip-tokenizer-init", "--incremental-streaming-output", "--log-level-http", "warning"),
+            "--disable-multimodal",  # whose processor needs files that a swarm does not carry
             *("--custom-weight-loader", _UPDATE, _RAW, _SCALED),
         ]
 
     def meet(self) -> None:
         info = self.call("/server_info")
-        self.ranks, self._longest = info["tp_size"] * info["pp_size"], info["max_req_input_len"]
+        if info["dp_size"] > 1:
+            raise EngineError("its data-parallel replicas take no updates; run a node for each")
+        if info["speculative_algorithm"]:
+            raise EngineError("speculative decoding ignores seeds and the scaling of log-probabilities")
+        self.ranks = info["tp_size"] * info["pp_size"]
+        self._longest = info["max_req_input_len"] + _PROMPT_MARGIN
 
     def pause(self) -> None:
         self.call("/pause_generation", {"mode": "abort"})
@@ -59,12 +67,12 @@ class Sglang(Server):
         self._run(_UPDATE)
 
     def reload(self) -> None:
-        self.call(
-            "/update_weights_from_disk", {"model_path": str(self.workspace.model), "flush_cache": False}
-        )
+        body = {"model_path": str(self.workspace.model), "flush_cache": False}
+        self.call("/update_weights_from_disk", body, LONG_CALL_SECONDS)
 
     def checksums(self) -> dict[str, str]:
-        ranks = self.call("/weights_checker", {"action": "checksum", "selector": "target"})["ranks"]
+        body = {"action": "checksum", "selector": "target"}
+        ranks = self.call("/weights_checker", body, LONG_CALL_SECONDS)["ranks"]
         return {
             f"{n}:{name}": digest
             for n, rank in enumerate(ranks)
@@ -103,6 +111,9 @@ class Sglang(Server):
         tops = meta.get("output_top_logprobs")
         for place, (logprob, token, _) in enumerate(meta.get("output_token_logprobs") or ()):
             yield Drawn(token, logprob, [(other, value) for value, other, _ in (tops and tops[place]) or ()])
+
+    def is_full(self, event: Any) -> bool:
+        return (event["meta_info"]["finish_reason"] or {}).get("type") == "length"
 
     def _run(self, loader: str) -> None:
         with self.workspace.reported_by(self.ranks):

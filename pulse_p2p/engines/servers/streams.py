@@ -7,12 +7,13 @@ import secrets
 from collections import deque
 from collections.abc import Container, Generator, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 
 import httpx2
 
 from pulse_p2p.engines.sampling import NOT_FINITE
 from pulse_p2p.engines.servers.server import Drawn, Server
-from pulse_p2p.errors import EngineError
+from pulse_p2p.errors import EngineError, InputError
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.text import plain
 
@@ -35,8 +36,11 @@ def new_salt() -> str:
 
 def generate(
     server: Server, rows: Mapping[int, Row], dropped: Container[int], salt: str
-) -> Generator[list[Part], None, None]:
-    """Yields one token a row at most, or nothing every so often, so that the caller can drop rows."""
+) -> Generator[list[Part], None, dict[int, InputError]]:
+    """Yields one token a row at most, or nothing every so often, so that the caller can drop rows.
+
+    Returns the rows that the engine would not do or finish.
+    """
     with asyncio.Runner() as runner:
         batch = _Batch(server, rows, salt, runner.get_loop())
         try:
@@ -47,6 +51,7 @@ def generate(
                     runner.run(batch.wait())
         finally:
             runner.run(batch.close())
+    return batch.refusals
 
 
 class _Batch:
@@ -58,6 +63,7 @@ class _Batch:
         self._client = httpx2.AsyncClient(**server.client_options, timeout=None, limits=unlimited)
         self._news, self._heard_at = asyncio.Event(), loop.time()
         self.waiting: dict[int, deque[Part]] = {number: deque() for number in rows}
+        self.refusals: dict[int, InputError] = {}
         self.tasks = {number: loop.create_task(self._stream(number, row)) for number, row in rows.items()}
         self._all = list(self.tasks.values())
 
@@ -69,9 +75,12 @@ class _Batch:
                 if not parts[-1].last:
                     continue
             elif number not in dropped:
-                if task.done():
+                if not task.done():
+                    continue
+                try:
                     task.result()
-                continue
+                except InputError as error:
+                    self.refusals[number] = error
             task.cancel()  # the engine ends a request whose connection closes
             del self.tasks[number], self.waiting[number]
         return parts
@@ -97,28 +106,33 @@ class _Batch:
                 "POST", server.generate_route, json=server.request(row, self._salt)
             ) as reply:
                 if reply.is_error:
-                    raise self._refused((await reply.aread()).decode(errors="replace"))
+                    raise self._refused((await reply.aread()).decode(errors="replace"), reply.status_code)
                 async for line in reply.aiter_lines():
                     if not line.startswith("data: {"):
                         continue
                     if error := (event := json.loads(line.removeprefix("data: "))).get("error"):
-                        raise self._refused(error)
+                        raise self._refused(
+                            error, isinstance(error, dict) and not count and error.get("code")
+                        )
                     for drawn in server.read(event):
                         self.waiting[number].append(part := _part(number, row, drawn, count := count + 1))
                         if part.last:
                             return
+                    if server.is_full(event):
+                        raise InputError(
+                            f"{server.title}'s context was full after {count} of {row.sampling.max_tokens}"
+                            " tokens. Lower max_tokens."
+                        )
                     self._news.set()
-            raise EngineError(
-                f"{server.title} ended a rollout after {count} of {row.sampling.max_tokens} tokens."
-                " Its context may be shorter than the model's."
-            )
+            raise EngineError(f"{server.title} broke off a rollout after {count} tokens.")
         except httpx2.TransportError as error:
             raise Unreachable(f"{server.title} stopped answering: {plain(repr(error), 200)}") from None
         finally:
             self._news.set()
 
-    def _refused(self, reason: object) -> EngineError:
-        return EngineError(f"{self._server.title} refused a rollout: {plain(reason, 300)}")
+    def _refused(self, reason: object, status: object) -> EngineError | InputError:
+        kind = InputError if status == HTTPStatus.BAD_REQUEST else EngineError
+        return kind(f"{self._server.title} refused a rollout: {plain(reason, 300)}")
 
 
 def _part(number: int, row: Row, drawn: Drawn, count: int) -> Part:

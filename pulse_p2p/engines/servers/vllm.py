@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from pulse_p2p.engines.servers.server import TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.records.work import Row, Sampling
 
@@ -41,6 +41,8 @@ class Vllm(Server):
             *extra,
             *("--host", "127.0.0.1", "--port", str(self.port), "--disable-uvicorn-access-log"),
             *("--skip-tokenizer-init", "--generation-config", "vllm", "--logprobs-mode", "raw_logprobs"),
+            "--enable-scale-out",  # opens the route that takes token ids
+            "--language-model-only",  # a multimodal processor needs files that a swarm does not carry
             *("--middleware", f"{PLUGIN}.in_vllm.Guard"),
             *("--worker-extension-cls", f"{PLUGIN}.in_vllm.Extension"),
             *("--weight-transfer-config", '{"backend": "pulse"}'),
@@ -63,10 +65,10 @@ class Vllm(Server):
             self.call("/finish_weight_update", {})
 
     def reload(self) -> None:
-        self.call("/collective_rpc", {"method": "reload_weights"})
+        self.call("/collective_rpc", {"method": "reload_weights"}, LONG_CALL_SECONDS)
 
     def checksums(self) -> dict[str, str]:
-        found = self.call("/weight_checker", {"action": "checksum"})["checksums"]
+        found = self.call("/weight_checker", {"action": "checksum"}, LONG_CALL_SECONDS)["checksums"]
         return {name: digest for name, digest in found.items() if digest != _EMPTY}
 
     def scale_logprobs(self, is_scaled: bool) -> None:
@@ -107,3 +109,6 @@ class Vllm(Server):
                 yield Drawn(
                     entry["token_id"], entry["logprob"] if entry["logprob"] > _NOT_A_NUMBER else None, others
                 )
+
+    def is_full(self, event: Any) -> bool:
+        return any(choice["finish_reason"] == "length" for choice in event["choices"])

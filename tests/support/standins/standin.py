@@ -26,6 +26,7 @@ def add_arguments(parser):
     parser.add_argument("--dtype")
     parser.add_argument("--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--quantization")
+    parser.add_argument("--context-length", "--max-model-len", type=int)
     parser.add_argument("--skip-tokenizer-init", action="store_true")
     parser.add_argument("--quirk", choices=["pairs", "derived", "assigns", "crashes"])
 

@@ -22,14 +22,16 @@ from starlette.routing import Route
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 standin.add_arguments(parser)
-for flag in ("model-path", "config", "log-level-http", "device"):
+for flag in ("model-path", "config", "log-level-http", "device", "speculative-algorithm"):
     parser.add_argument(f"--{flag}")
 parser.add_argument("--incremental-streaming-output", action="store_true", required=True)
+parser.add_argument("--disable-multimodal", action="store_true")
+parser.add_argument("--dp-size", type=int, default=1)
 parser.add_argument("--custom-weight-loader", nargs="*")
 options = parser.parse_args()
 keys = yaml.safe_load(Path(options.config).read_text())
 engine = standin.Engine(options.model_path, options, is_strict=False)
-context, session, routes = engine.config["max_position_embeddings"], [], []
+context, session, routes = options.context_length or engine.config["max_position_embeddings"], [], []
 
 
 def route(path, method="POST", key="admin-api-key"):
@@ -51,7 +53,10 @@ def outcome(error=None, **more):
 
 route("/health", "GET", None)(Response)
 route("/server_info", "GET", "api-key")(
-    lambda: {"tp_size": len(engine.ranks), "pp_size": 1, "max_req_input_len": context - 6}
+    lambda: (
+        {"tp_size": len(engine.ranks), "pp_size": 1, "max_req_input_len": context - 6}
+        | {key: vars(options)[key] for key in ("dp_size", "speculative_algorithm")}
+    )
 )
 
 
@@ -131,7 +136,7 @@ def generate(input_ids, sampling_params, stream, cache_salt, return_logprob, top
     async def events():
         while engine.is_paused:
             await asyncio.sleep(0.01)
-        if len(input_ids) + own.max_new_tokens > context or not own.top_k:
+        if len(input_ids) + max(own.max_new_tokens, 6) > context or not own.top_k:
             yield error("Requested token count exceeds the model's maximum context length, or top_k is 0.")
             return
         chosen, tops, top_k = [], [], max(own.top_k, 0)
@@ -142,7 +147,8 @@ def generate(input_ids, sampling_params, stream, cache_salt, return_logprob, top
             if count == 3 and engine.fault("dies"):
                 os._exit(1)
             if count == 3 and engine.fault("refuses"):
-                yield error("Internal server error")
+                reason = {"type": "abort", "message": "Internal server error", "status_code": 500}
+                yield f"data: {json.dumps({'output_ids': [], 'meta_info': {'finish_reason': reason}})}\n\n"
                 break
             is_raw = sampler.SGLANG_RETURN_ORIGINAL_LOGPROB or not own.temperature
             logprobs = (logits if is_raw else logits / own.temperature).log_softmax(-1)

@@ -21,7 +21,8 @@ parser = argparse.ArgumentParser(allow_abbrev=False)
 standin.add_arguments(parser)
 parser.add_argument("command", choices=["serve"])
 parser.add_argument("model")
-parser.add_argument("--disable-uvicorn-access-log", action="store_true")
+for flag in ("disable-uvicorn-access-log", "enable-scale-out", "language-model-only"):
+    parser.add_argument(f"--{flag}", action="store_true")
 for flag in (
     "generation-config",
     "logprobs-mode",
@@ -141,6 +142,9 @@ def generate(token_ids, sampling_params, stream, cache_salt):
         return failure("The engine is paused", 503)
     if own.temperature > 2:
         return failure("temperature must be in [0, 2]", 400)
+    if len(token_ids) >= (context := options.context_length or engine.config["max_position_embeddings"]):
+        return failure("The prompt is longer than the maximum model length", 400)
+    own.max_tokens = min(own.max_tokens, context - len(token_ids))
     ends = {*own.stop_token_ids, *([] if own.ignore_eos else [engine.config["eos_token_id"]])}
 
     async def events():
