@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import pulse_p2p
-from pulse_p2p.records.address import Endpoint
+from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.roles.handover import hand_over
 from pulse_p2p.roles.observer import observe
@@ -113,6 +113,19 @@ def test_with_only_the_owners_key_a_swarm_and_its_volunteers_are_taken_back(node
     owner.publish(models[1])
     assert owner.generate([1], max_tokens=1)[0].version == 2
     eventually(lambda: not thief.volunteers[0].connected)
+
+
+def test_a_swarm_whose_trainer_has_lost_its_home_is_found_again_through_one_volunteer(nodes):
+    publisher, run = nodes.publisher(), Run()
+    publisher.publish(run.weights).result(LONG)
+    follower = nodes.follower(invite := publisher.invite, "a", tuning={"dht_poll": 1000})
+    follower.wait(1, LONG)
+    publisher.close(0)
+    key, peers = nodes.folder / "trainer" / "owner.key", [Contact.parse(follower.addresses[0])]
+    eventually(lambda: observe(Invite.parse(invite), peers, HERE).head)
+    hand_over(Home(nodes.folder / "new"), Invite.parse(invite), key, None, peers, HERE)
+    assert spread(nodes.publisher("new"), run.step(), follower) == 2
+    assert_same(nodes.weights(follower), run.weights)
 
 
 def test_a_snapshot_whose_records_are_damaged_is_still_used(nodes):

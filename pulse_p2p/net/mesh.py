@@ -84,9 +84,11 @@ class Mesh:
         return size
 
     def drop(self, peer: str, reason: str, dishonest: bool) -> None:
-        log.log(logging.WARNING if dishonest else logging.INFO, "Dropped peer %s: %s.", peer, plain(reason))
         if dishonest:
+            log.warning("Dropped peer %s: %s.", peer, plain(reason))
             self._book.ban(peer, self._now())
+        else:
+            log.info("Closed the stream to %s for now: %s.", peer, plain(reason))
         if stream := self.streams.get(peer):
             self._remove(stream)
 

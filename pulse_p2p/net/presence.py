@@ -79,10 +79,17 @@ class Presence:
 
     async def _follow_head(self) -> None:
         looked_at = -math.inf
-        async for _ in self._rounds(self._poll_seconds, lambda: self._unstored() is not None):
+        head = None
+
+        def is_due() -> bool:
+            """A node gets its copy of the head at once, since the trainer may leave at any time."""
+            return self._unstored() is not None or (head is None and self._subject.head() is not None)
+
+        async for _ in self._rounds(self._poll_seconds, is_due):
             await self._store_own_head()
             if (
-                self._subject.is_informed()
+                head
+                and self._subject.is_informed()
                 and self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
             ):
                 continue

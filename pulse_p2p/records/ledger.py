@@ -93,5 +93,5 @@ def describe(conflict: tuple[Announcement, Announcement]) -> str:
     )
     return (
         f"The trainer's key has signed two manifests for version {conflict[0].version}: {both}."
-        " The swarm stays where it is until its owner runs `pulse handover`."
+        " The swarm stays where it is until the first version of a new epoch, which `pulse handover` grants."
     )

@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from pulse_p2p.errors import HomeError, InputError, NetworkError, PeerError
-from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials, Grant
@@ -48,24 +49,31 @@ def hand_over(
         stored = max(
             (info.announcement for info, _ in archive.versions()), key=lambda each: each.order, default=None
         )
-        seen = [*_remembered(home, invite), *_look(invite, [*peers, *network.peers], listen)]
+        heads, present = _look(invite, [*peers, *network.peers], listen)
+        seen = [*_remembered(home, invite), *heads]
+        # The new trainer has to dial the volunteers, since they do not know where it is.
+        contacts = merge(*peers, *present, *network.peers)[:MAX_KNOWN_PEERS]
         known = [each.credentials for each in seen] + (
             [swarm.credentials] if swarm and swarm.credentials else []
         )
         if not known:
-            raise NetworkError(
-                "No peer of the swarm answers, and this home does not know its keys. Add --peer."
+            problem = (
+                "The swarm's peers know of no version yet" if present else "No peer of the swarm answers"
             )
+            remedy = "Try again in a minute" if present else "Give a running node's address with --peer"
+            raise NetworkError(f"{problem}, and this home does not know its keys. {remedy}.")
         key = secrets.token_bytes(32)
         credentials = _grant(owner, known, SigningKey(key), stored, seen, archive.newest)
 
         if to is None:
+            home.remember(replace(network, peers=contacts))
             home.appoint(invite, credentials, key)
         else:
             stack.callback((heir := Home(to)).unlock)
             heir.lock()
-            shutil.copytree(home.path / "weights", heir.path / "weights")
-            heir.remember(Network(peers=network.peers))
+            if (home.path / "weights").exists():
+                shutil.copytree(home.path / "weights", heir.path / "weights")
+            heir.remember(Network(peers=contacts))
             heir.appoint(invite.with_contacts(*filter(None, [network.own])), credentials, key)
             home.appoint(invite, credentials, None)
         return credentials.verify(invite.swarm)[1]
@@ -103,9 +111,13 @@ def _remembered(home: Home, invite: Invite) -> list[Announcement]:
     return []
 
 
-def _look(invite: Invite, contacts: list[Contact], listen: Endpoint) -> list[Announcement]:
+def _look(
+    invite: Invite, contacts: list[Contact], listen: Endpoint
+) -> tuple[list[Announcement], list[Contact]]:
+    """The head, if there is one, and the peers that are there."""
     try:
-        return [head] if (head := observe(invite, contacts, listen).head) else []
+        seen = observe(invite, contacts, listen)
     except NetworkError:
         log.warning("No peer of the swarm answers, so this goes by the home folder alone.")
-        return []
+        return [], []
+    return [seen.head] if seen.head else [], [record.contact for record in seen.peers]
