@@ -54,7 +54,8 @@ MAX_HOPS = 4  # a seed this far from any weights says that it has none, which en
 MAX_KNOWN_PEERS = 2500  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
-MAX_DHT_PEER_BYTES = KIB + 512  # a name, 16 numeric addresses and two signatures
+MAX_DHT_PEER_BYTES = KIB + 512  # a name, a report, two signatures, and 12 numeric addresses or more
+MAX_DHT_JOURNAL_BYTES = 8 * KIB  # 64 entries of eight numbers
 MAX_FOREIGN_DHT_BYTES = MAX_KNOWN_PEERS * MAX_DHT_PEER_BYTES  # kept for other swarms that share the DHT
 MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 

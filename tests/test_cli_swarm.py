@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from pulse_p2p.cli import output
+from pulse_p2p.cli import meter as meter_module
 from pulse_p2p.demo.process import NodeProcess
 from tests.support.models import tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, client_of, eventually, pulse
@@ -143,8 +143,8 @@ def test_with_nobody_there_status_fails_and_join_keeps_trying(nodes, tmp_path):
 
 def test_a_long_transfer_prints_plain_progress_and_a_short_one_none(monkeypatch, capsys):
     clock = [1000.0]
-    monkeypatch.setattr(output, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
-    with output.Meter() as meter:
+    monkeypatch.setattr(meter_module, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+    with meter_module.Meter() as meter:
         meter.show("Short", 1, 2)
         meter.show("Short", 2, 2)
         for second in range(8):

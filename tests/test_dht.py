@@ -123,8 +123,8 @@ def test_two_swarms_share_a_dht_and_nothing_else(nodes):
     follower = nodes.follower(through_the_host.encode(), "a")
     assert follower.wait(1, LONG) == 1
     assert not neighbours(host)
-    overview = observe(Invite.parse(host.invite), [], Endpoint("127.0.0.1", 0))
-    assert ([peer.name for peer in overview.peers], overview.head) == (["host"], None)
+    census = observe(Invite.parse(host.invite), [], Endpoint("127.0.0.1", 0))
+    assert ([peer.name for peer in census.present(time.time())], census.head) == (["host"], None)
 
 
 def test_a_minority_cannot_move_the_clock(monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import pytest
 import torch
@@ -64,10 +65,12 @@ def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):
     publisher.close(0), follower.close()
     follower = nodes.follower(invite, "a")
     assert (follower.progress().state, follower.version) == ("halted", 3)
-    overview = eventually(
-        lambda: (seen := observe(Invite.parse(follower.invite), [], HERE)).is_stale and seen
+    state = eventually(
+        lambda: (
+            (seen := observe(Invite.parse(follower.invite), [], HERE).state(time.time()))["stale"] and seen
+        )
     )
-    assert overview.is_halted
+    assert state["halted"]
 
     done = pulse("handover", "--home", nodes.folder / "backup", "--listen", LOOPBACK, "--json")
     assert json.loads(done.stdout)["epoch"] == 2, done.stderr

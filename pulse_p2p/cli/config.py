@@ -14,7 +14,7 @@ from pulse_p2p.text import plain
 
 def load_config(context: typer.Context, path: Path | None) -> Path | None:
     """Keys are the flags' names. Those of other commands are passed over, so one file serves them all."""
-    if path is None:
+    if path is None or context.resilient_parsing:  # while a shell completes
         return None
     own = _options(context.command)
     group: Any = context.find_root().command

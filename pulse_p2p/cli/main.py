@@ -9,15 +9,13 @@ from typing import Annotated
 import typer
 
 import pulse_p2p
-from pulse_p2p.cli import demo, handover, looking, nodes, patches, publish
+from pulse_p2p.cli import demo, doctor, handover, looking, monitor, nodes, patches, publish
 from pulse_p2p.errors import PulseError
 from pulse_p2p.text import plain, without_secrets
 
 _CLOSING_SECONDS = 9.0  # Docker waits 10
 
-app = typer.Typer(
-    no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
-)
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 
 for command in (
     demo.demo,
@@ -27,6 +25,8 @@ for command in (
     nodes.seed,
     looking.invite,
     looking.status,
+    monitor.monitor,
+    doctor.doctor,
     handover.handover,
     patches.diff,
     patches.apply,

@@ -1,16 +1,17 @@
 """`pulse join`, `serve` and `seed`: the nodes that follow a swarm."""
 
-import time
-from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from pulse_p2p.cli.options import (
     Announce,
     Api,
     ApiKey,
     Config,
+    Device,
+    EngineName,
+    EnginePython,
     HomeDir,
     InviteText,
     Json,
@@ -18,6 +19,7 @@ from pulse_p2p.cli.options import (
     MaxDisk,
     MaxDownload,
     MaxUpload,
+    Metrics,
     Name,
     Peers,
     StartFrom,
@@ -25,16 +27,11 @@ from pulse_p2p.cli.options import (
     api_endpoint,
     option,
 )
-from pulse_p2p.cli.output import Events, Meter, start_logging
+from pulse_p2p.cli.output import Events, start_logging
+from pulse_p2p.cli.running import Ports, watch
 from pulse_p2p.errors import EngineError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.roles.events import event
-
-if TYPE_CHECKING:
-    from pulse_p2p.protocol.progress import Progress
-    from pulse_p2p.roles.follower import Follower
-
-_POLL_SECONDS = 0.2
 
 
 def join(
@@ -52,6 +49,7 @@ def join(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -71,25 +69,29 @@ def join(
     from pulse_p2p.roles.follower import Follower
 
     events = Events(json)
-    with Follower(
-        invite,
-        home,
-        listen,
-        peers=peer or (),
-        name=name,
-        start_from=start_from,
-        verify=verify,
-        max_upload=max_upload,
-        max_download=max_download,
-        max_disk=max_disk,
-        announce=announce or (),
-        on_event=events,
-    ) as follower:
-        events(event("ready", addresses=follower.addresses))
+    with ExitStack() as stack:
+        ports = Ports(stack, metrics)
+        follower = stack.enter_context(
+            Follower(
+                invite,
+                home,
+                listen,
+                peers=peer or (),
+                name=name,
+                start_from=start_from,
+                verify=verify,
+                max_upload=max_upload,
+                max_download=max_download,
+                max_disk=max_disk,
+                announce=announce or (),
+                on_event=events,
+            )
+        )
+        events(event("ready", addresses=follower.addresses, **ports.open(follower.node)))
         # An interruption is how a plain `join` ends, but a failure of one that had a goal.
-        with nullcontext() if until or export else suppress(KeyboardInterrupt), Meter() as meter:
-            for progress in _watch(follower, meter):
-                if follower.version >= until if until else export and progress.state == "synced":
+        with nullcontext() if until or export else suppress(KeyboardInterrupt):
+            for activity in watch(follower.node, stack):
+                if follower.version >= until if until else export and activity.progress.state == "synced":
                     break
         if export:
             events(event("exported", version=follower.export(export), path=str(export)))
@@ -97,22 +99,15 @@ def join(
 
 def serve(
     invite: InviteText,
-    engine: Annotated[
-        str, option("--engine", "transformers|vllm|sglang", "What generates text. By default, transformers.")
-    ] = "transformers",
-    engine_python: Annotated[
-        Path | None,
-        option("--engine-python", "PATH", "The virtual environment or Python that has vLLM or SGLang."),
-    ] = None,
+    engine: EngineName = "transformers",
+    engine_python: EnginePython = None,
     engine_args: Annotated[
         str | None,
         option("--engine-args", "TEXT", "Further arguments for it, like '--tensor-parallel-size 2'."),
     ] = None,
     api: Api = None,
     api_key: ApiKey = None,
-    device: Annotated[
-        str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")
-    ] = None,
+    device: Device = None,
     batch_size: Annotated[
         int | None,
         option(
@@ -129,6 +124,7 @@ def serve(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -146,14 +142,13 @@ def serve(
     from pulse_p2p.engines.catalog import make_engine
     from pulse_p2p.engines.language import NO_CONFIG
     from pulse_p2p.engines.openai_api import make_app
-    from pulse_p2p.net.http import HttpServer
     from pulse_p2p.records.peers import VOLUNTEER
     from pulse_p2p.roles.follower import Follower
     from pulse_p2p.roles.volunteer import Volunteer
 
     events, chosen = Events(json), make_engine(engine, device, batch_size, engine_python, engine_args)
     with ExitStack() as stack:
-        server = endpoint and stack.enter_context(HttpServer(endpoint))
+        ports = Ports(stack, metrics, endpoint)
         follower = stack.enter_context(
             Follower(
                 invite,
@@ -172,16 +167,14 @@ def serve(
             )
         )
         volunteer = stack.enter_context(Volunteer(follower, chosen, events))
-        if server:
-            server.serve(make_app(volunteer, api_key))
-        with suppress(KeyboardInterrupt), Meter() as meter:
-            events(event("ready", addresses=follower.addresses, **({"api": server.url} if server else {})))
-            for _ in _watch(follower, meter):
+        opened = ports.open(follower.node, endpoint and make_app(volunteer, api_key))
+        with suppress(KeyboardInterrupt):
+            events(event("ready", addresses=follower.addresses, **opened))
+            for _ in watch(follower.node, stack):
                 if volunteer.error:
                     raise volunteer.error
-                if (
-                    head := follower.head
-                ) and head.files is None:  # before the download, rather than after it
+                # Before the download, rather than after it.
+                if (head := follower.head) and head.files is None:
                     raise EngineError(NO_CONFIG)
 
 
@@ -190,6 +183,7 @@ def seed(
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
     announce: Announce = None,
+    metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -206,32 +200,22 @@ def seed(
     from pulse_p2p.roles.seed import Seed
 
     events = Events(json, unspoken=())
-    with (
-        Seed(
-            invite,
-            home,
-            listen,
-            peers=peer or (),
-            name=name,
-            max_upload=max_upload,
-            max_download=max_download,
-            announce=announce or (),
-            on_event=events,
-        ) as node,
-        suppress(KeyboardInterrupt),
-    ):
-        events(event("ready", invite=node.invite, addresses=node.addresses))
-        while True:
-            node.check()
-            time.sleep(_POLL_SECONDS)
-
-
-def _watch(follower: "Follower", meter: Meter) -> Iterator["Progress"]:
-    """Shows progress, and raises the error that stops the node."""
-    while True:
-        progress = follower.progress()
-        meter.show(
-            f"{progress.state.capitalize()}, version {progress.version}", progress.done, progress.total
+    with ExitStack() as stack:
+        ports = Ports(stack, metrics)
+        own = stack.enter_context(
+            Seed(
+                invite,
+                home,
+                listen,
+                peers=peer or (),
+                name=name,
+                max_upload=max_upload,
+                max_download=max_download,
+                announce=announce or (),
+                on_event=events,
+            )
         )
-        yield progress
-        time.sleep(_POLL_SECONDS)
+        with suppress(KeyboardInterrupt):
+            events(event("ready", invite=own.invite, addresses=own.addresses, **ports.open(own.node)))
+            for _ in watch(own.node, stack):
+                pass

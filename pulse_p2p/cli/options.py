@@ -10,9 +10,12 @@ from pulse_p2p.errors import InputError
 from pulse_p2p.records.address import Endpoint
 
 
-def option(flag: str, metavar: str | None, text: str, **more: Any) -> Any:
+def option(flag: str, metavar: str | None, text: str, *short: str, **more: Any) -> Any:
+    """A `metavar` like `a|b` gives the words that a shell completes."""
+    if metavar and "|" in metavar:
+        more["autocompletion"] = lambda: metavar.split("|")
     variable = "PULSE_" + flag.partition("/")[0].removeprefix("--").replace("-", "_").upper()
-    return typer.Option(flag, metavar=metavar, envvar=variable, help=text, show_default=False, **more)
+    return typer.Option(flag, *short, metavar=metavar, envvar=variable, help=text, show_default=False, **more)
 
 
 InviteText = Annotated[
@@ -52,6 +55,17 @@ Api = Annotated[
     str | None, option("--api", "HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")
 ]
 ApiKey = Annotated[str | None, option("--api-key", "KEY", "Demand this key. Required off loopback.")]
+Metrics = Annotated[
+    str | None, option("--metrics", "HOST:PORT", "Serve /metrics for Prometheus. A bare port means loopback.")
+]
+EngineName = Annotated[
+    str, option("--engine", "transformers|vllm|sglang", "What generates text. By default, transformers.")
+]
+EnginePython = Annotated[
+    Path | None,
+    option("--engine-python", "PATH", "The virtual environment or Python that has vLLM or SGLang."),
+]
+Device = Annotated[str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")]
 
 
 def api_endpoint(api: str | None, key: str | None) -> Endpoint | None:

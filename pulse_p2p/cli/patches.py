@@ -9,8 +9,9 @@ from typing import Annotated
 
 import typer
 
-from pulse_p2p.cli.options import Json, Threads
-from pulse_p2p.cli.output import Meter, start_logging
+from pulse_p2p.cli.meter import Meter
+from pulse_p2p.cli.options import Config, Json, Threads, option
+from pulse_p2p.cli.output import start_logging
 from pulse_p2p.errors import InputError
 from pulse_p2p.text import plain, size
 
@@ -20,10 +21,9 @@ def diff(
         str, typer.Argument(metavar="OLD", help="A .safetensors file, a model folder or a hub id.")
     ],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The same, some steps later.")],
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="PATCH", help="Write the patch.")
-    ] = None,
+    output: Annotated[Path | None, option("--output", "PATCH", "Write the patch.", "-o")] = None,
     threads: Threads = None,
+    config: Config = None,
     json: Json = False,
 ) -> None:
     """Show how much two checkpoints differ, and the size of the patch between them."""
@@ -67,8 +67,9 @@ def diff(
 def apply(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The checkpoint that the patch was made from.")],
     patch: Annotated[Path, typer.Argument(metavar="PATCH", help="What `pulse diff -o` wrote.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="A new or empty folder.")],
+    output: Annotated[Path, option("--output", "DIR", "A new or empty folder.", "-o")],
     threads: Threads = None,
+    config: Config = None,
     json: Json = False,
 ) -> None:
     """Rebuild the new checkpoint from the old one and a patch."""

@@ -18,19 +18,20 @@ from pulse_p2p.cli.options import (
     MaxDisk,
     MaxDownload,
     MaxUpload,
+    Metrics,
     Name,
     Peers,
     api_endpoint,
     option,
 )
 from pulse_p2p.cli.output import Events, start_logging
+from pulse_p2p.cli.running import Ports, watch
 from pulse_p2p.errors import InputError, MissingCheckpoint
 from pulse_p2p.roles.events import event
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
 _LINGER_SECONDS = 2.0
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
@@ -87,6 +88,7 @@ def publish(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -113,7 +115,6 @@ def publish(
 
     import torch
 
-    from pulse_p2p.net.http import HttpServer
     from pulse_p2p.roles.folder_publisher import FolderPublisher
     from pulse_p2p.roles.gateway import Front
     from pulse_p2p.roles.publisher import Publisher
@@ -125,7 +126,7 @@ def publish(
 
     events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype))
     with ExitStack() as stack:
-        server = endpoint and stack.enter_context(HttpServer(endpoint))
+        ports = Ports(stack, metrics, endpoint)
         publisher = Publisher(
             home,
             listen,
@@ -147,15 +148,15 @@ def publish(
             on_event=events,
         )
         stack.callback(publisher.close, _LINGER_SECONDS)
-        if server:
+        app = None
+        if endpoint:
             from pulse_p2p.engines.openai_api import make_app
 
-            server.serve(make_app(Front(publisher.sender.gateway, api_timeout, max_staleness), api_key))
+            app = make_app(Front(publisher.sender.gateway, api_timeout, max_staleness), api_key)
+        opened = ports.open(publisher.sender.node, app)
         with suppress(KeyboardInterrupt):
-            opened = {"api": server.url} if server else {}
             events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
             log.info("Watching %s for checkpoints.", watched)
             folder = FolderPublisher(publisher.sender, watched, base)
-            while True:
+            for _ in watch(publisher.sender.node, stack):
                 folder.poll(time.monotonic())
-                time.sleep(_POLL_SECONDS)

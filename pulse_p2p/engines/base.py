@@ -43,6 +43,8 @@ class Supply(Protocol):
 class Engine(Protocol):
     """Only one thread calls it, but for `close`, so a generation never meets an update."""
 
+    name: str
+    device_name: str
     version: int  # 0 while it holds no whole version
     batch_size: int  # rows that it would like at once
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds

@@ -38,8 +38,11 @@ def choose_device(name: str | None, flag: str = "--device") -> torch.device:
 
 
 class TransformersEngine:
+    name = "transformers"
+
     def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
         self.device, self.batch_size = device, batch_size or _BATCH_SIZE
+        self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         self.version = 0
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None

@@ -6,7 +6,7 @@ import time
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE_SECONDS = 5.0
+TOLERANCE_SECONDS = 5.0
 _SAMPLES = 9
 
 _offset = 0.0  # hivemind has one clock for the whole process, and so has the machine
@@ -33,7 +33,7 @@ class Setter:
         middle = min(
             ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], key=lambda each: abs(each - _offset)
         )
-        if abs(middle - _offset) <= _TOLERANCE_SECONDS:
+        if abs(middle - _offset) <= TOLERANCE_SECONDS:
             return False
         _offset = middle
         log.info(

@@ -8,9 +8,10 @@ from typing import Any, Self
 from pulse_p2p.errors import PeerError
 from pulse_p2p.net import clock, hivemind_api
 from pulse_p2p.net.daemon import Daemon
-from pulse_p2p.net.dht_records import HEAD, PEERS, Records
+from pulse_p2p.net.dht_records import HEAD, JOURNAL, PEERS, Records
+from pulse_p2p.records.journal import FORMAT, Entry, Journal
 from pulse_p2p.records.keys import Membership, SigningKey
-from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import PeerRecord
 
 HEAD_TTL = 600.0
@@ -61,11 +62,13 @@ class Dht:
 
     async def put_head(self, announcement: Announcement, outlast: float = 0.0) -> None:
         """`outlast` is the seconds left to a record that is in the way."""
-        expiry = clock.now() + max(HEAD_TTL, outlast + 0.001)
-        value = self._records.seal(HEAD, None, announcement.raw, expiry)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_CALL_SECONDS):
-                await self._node.store(self._records.key(HEAD), value, expiry)
+        await self._put(HEAD, announcement.raw, clock.now() + max(HEAD_TTL, outlast + 0.001))
+
+    async def put_journal(
+        self, entries: tuple[Entry, ...], credentials: Credentials, key: SigningKey
+    ) -> None:
+        epoch, expiry = credentials.verify(credentials.swarm)[1].epoch, clock.now() + HEAD_TTL
+        await self._put(JOURNAL, Journal(FORMAT, epoch, expiry, entries).sign(credentials, key), expiry)
 
     async def put_peer(self, record: PeerRecord) -> None:
         """hivemind's `store` would search each time, and download every peer's record as it did."""
@@ -87,12 +90,28 @@ class Dht:
                 return self._records.head(*found), found.expiration_time - clock.now()
         return None
 
+    async def journal(self) -> Journal | None:
+        if found := await self._get(JOURNAL):
+            with suppress(PeerError):
+                return self._records.journal(*found)
+        return None
+
     async def peers(self) -> list[PeerRecord]:
+        return [record for record, _ in await self.reports()]
+
+    async def reports(self) -> list[tuple[PeerRecord, float]]:
+        """Each peer's record, and when it was written."""
         found, records = await self._get(PEERS), []
         for subkey, entry in found.value.items() if found and isinstance(found.value, dict) else ():
             with suppress(PeerError):
-                records.append(self._records.peer(subkey, *entry))
+                records.append((self._records.peer(subkey, *entry), entry.expiration_time - PEER_TTL))
         return records
+
+    async def _put(self, topic: str, payload: bytes, expiry: float) -> None:
+        value = self._records.seal(topic, None, payload, expiry)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_SECONDS):
+                await self._node.store(self._records.key(topic), value, expiry)
 
     async def _get(self, topic: str) -> Any:
         with suppress(TimeoutError):

@@ -1,15 +1,15 @@
-"""A swarm's two DHT keys, and the check that every node makes before it stores or believes a record.
+"""A swarm's DHT keys, and the check that every node makes before it stores or believes a record.
 
 hivemind lets anyone replace a value by sending a later expiry. So a value is encrypted with the invite's
 secret, and signed together with its subkey and expiry by a key that members derive from it. The DHT key is
 the hash of that public key, so the nodes of another swarm can keep the record safe without being able to read
-it. Inside, a head is signed by the trainer and a peer's record by that peer. Keepers can still withhold, so
-the DHT is only a hint.
+it. Inside, a peer's record is signed by that peer, and the rest by the trainer. Keepers can still withhold,
+so the DHT is only a hint.
 """
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pulse_p2p import limits
@@ -17,15 +17,21 @@ from pulse_p2p.errors import Malformed, PeerError
 from pulse_p2p.net import clock
 from pulse_p2p.records import peers, wire
 from pulse_p2p.records.address import public_key_of
+from pulse_p2p.records.journal import Journal
 from pulse_p2p.records.keys import Membership, Signed, SigningKey
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import PeerRecord
 
 FORMAT = 1
 HEAD = "head"  # the newest announcement
+JOURNAL = "journal"
 PEERS = "peers"  # a record under each peer's id
 
-_LIMITS = {HEAD: limits.MAX_DHT_VALUE_BYTES, PEERS: limits.MAX_DHT_PEER_BYTES}
+_LIMITS = {
+    HEAD: limits.MAX_DHT_VALUE_BYTES,
+    JOURNAL: limits.MAX_DHT_JOURNAL_BYTES,
+    PEERS: limits.MAX_DHT_PEER_BYTES,
+}
 
 
 @dataclass(frozen=True)
@@ -55,11 +61,19 @@ class Records:
         return wire.pack(Value(FORMAT, topic, self._key.public, sealed, signature))
 
     def seal_peer(self, record: PeerRecord, identity: SigningKey, expiry: float) -> bytes:
-        signed = identity.sign("peer", wire.pack((record, expiry)))
-        return self.seal(PEERS, record.contact.id, wire.pack(signed), expiry)
+        """With as many of its addresses as fit."""
+        signed, contact = identity.sign("peer", wire.pack((record, expiry))), record.contact
+        value = self.seal(PEERS, contact.id, wire.pack(signed), expiry)
+        if len(value) <= _LIMITS[PEERS] or not contact.endpoints:
+            return value
+        fewer = replace(contact, endpoints=contact.endpoints[:-1])
+        return self.seal_peer(replace(record, contact=fewer), identity, expiry)
 
     def head(self, value: object, expiry: float) -> Announcement:
         return Announcement.verify(self._unseal(HEAD, None, value, expiry), self._membership.swarm)
+
+    def journal(self, value: object, expiry: float) -> Journal:
+        return Journal.verify(self._unseal(JOURNAL, None, value, expiry), self._membership.swarm, expiry)
 
     def peer(self, subkey: object, value: object, expiry: float) -> PeerRecord:
         _check(PEERS, value, expiry)
@@ -72,12 +86,14 @@ class Records:
             subkey, raw = wire.parse(record.subkey), wire.convert(bytes, wire.parse(record.value))
             value = wire.unpack(Value, raw, format=FORMAT)
             is_in_place = record.key == self._key_id(value.public_key + value.topic.encode())
-            if not is_in_place or value.topic != (HEAD if subkey is None else PEERS):
+            if not is_in_place or value.topic not in ((HEAD, JOURNAL) if subkey is None else (PEERS,)):
                 return False
             if value.public_key != self._key.public:
                 return self._keeps_foreign(value, subkey, raw, expiry)
             if value.topic == PEERS:
                 return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
+            if value.topic == JOURNAL:
+                return self.journal(raw, expiry).epoch >= self._newest[0]
             # A member could otherwise put an old head back, with a later expiry.
             self._newest = max(self._newest, order := self.head(raw, expiry).order)
             return order == self._newest

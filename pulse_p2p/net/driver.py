@@ -9,10 +9,12 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
+from pulse_p2p.net import clock, dialback
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
+from pulse_p2p.net.loop import first
 from pulse_p2p.net.mesh import Mesh
-from pulse_p2p.net.presence import Presence
+from pulse_p2p.net.presence import Presence, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.protocol.book import AddressBook
@@ -32,10 +34,11 @@ from pulse_p2p.protocol.commands import (
 from pulse_p2p.protocol.core import Core
 from pulse_p2p.protocol.messages import Message
 from pulse_p2p.protocol.progress import progress
+from pulse_p2p.protocol.telemetry import Telemetry
 from pulse_p2p.records import peers
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.records.peers import PeerRecord
 
 log = logging.getLogger(__name__)
@@ -53,6 +56,7 @@ class Setup:
     max_upload: float | None  # bytes a second
     max_download: float | None
     announce: tuple[Endpoint, ...]
+    trainer: Signer | None
 
 
 class Driver:
@@ -65,14 +69,16 @@ class Driver:
         work: Callable[[Job | ReadBlock], Result],
         on_fetched: Callable[[int], None],
         remember: Callable[[tuple[bytes, ...]], None],
+        on_head: Callable[[Manifest], None] | None,
     ) -> None:
-        self.core = core
+        """`on_head` gets the first manifest, before anything is fetched for it."""
+        self.core, self.telemetry = core, Telemetry(core)
         self.book = AddressBook(setup.invite.contacts, Random(), keeps_entry_points=core.is_trainer)
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
         self.daemon: Daemon | None = None
         self._setup, self._work, self._on_fetched = setup, work, on_fetched
-        self._remember = remember
+        self._remember, self._on_head = remember, on_head
         self._writer = ThreadPoolExecutor(1, "pulse-writer")
         self._readers = ThreadPoolExecutor(2, "pulse-reader")
         self._results: list[Future[Result]] = []
@@ -127,6 +133,9 @@ class Driver:
         heads = [neighbour.head for neighbour in core.neighbours.values()]
         return core.tuning.push and bool(head and heads) and max(heads) <= head
 
+    def known_peers(self) -> int:
+        return len(self.book.entries)
+
     def starving(self) -> bool:
         return self.core.planner.starving(self.now())
 
@@ -157,32 +166,27 @@ class Driver:
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
         self.dht = await Dht.start(daemon, membership)
-        presence = Presence(self.dht, self, tuning.dht_poll, self.core.is_trainer)
+        presence = Presence(self.dht, self, self.telemetry, tuning.dht_poll, self._setup.trainer)
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
         mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
         board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
         await mesh.listen()
         await board.listen()
-        routines = [
-            self._stop.wait(),
+        await dialback.listen(daemon, membership)
+
+        async def report_ready() -> None:
+            on_ready(daemon.contact)
+            await self._stop.wait()
+
+        await first(
             daemon.ended(),
             self._pump(mesh),
             mesh.run(),
             board.run(self.service),
             # A loopback daemon cannot look peers up by id, so newcomers rely on their entry point's cache.
             presence.run(lambda: daemon.loopback_only or mesh.needs_peers),
-        ]
-        tasks = [asyncio.create_task(routine) for routine in routines]
-        try:
-            await asyncio.sleep(0)
-            on_ready(daemon.contact)
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
-        for task in done:
-            task.result()
+            report_ready(),  # last, so that the others have begun
+        )
         if self._stop.is_set():
             await presence.leave()
 
@@ -192,6 +196,10 @@ class Driver:
             results, self._results = self._results, []
             for result in results:
                 self.core.finished(result.result(), self.now())
+            self.telemetry.observe(self.now(), clock.now())
+            if self._on_head and (head := self.core.head):
+                self._on_head(head.manifest)
+                self._on_head = None
             outbox: dict[str, list[Message]] = {}
             for command in self.core.poll(self.now()):
                 self._carry_out(command, mesh, outbox)

@@ -23,8 +23,7 @@ class HttpServer:
             raise NetworkError(
                 f"Cannot serve HTTP on {endpoint}: {reason}. Choose another address."
             ) from None
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(endpoint.host, endpoint.host)
-        self.url = f"http://{Endpoint(host, self._socket.getsockname()[1])}"
+        self.url = f"http://{Endpoint(endpoint.host, self._socket.getsockname()[1]).from_here}"
         self._running: tuple[uvicorn.Server, threading.Thread] | None = None
 
     def serve(self, app: Any) -> None:

@@ -23,6 +23,19 @@ async def tick() -> None:
     await asyncio.sleep(_TICK - (now + 0.01) % _TICK + 0.01)
 
 
+async def first(*routines: Coroutine[Any, Any, object]) -> None:
+    """Runs them until one returns or raises."""
+    tasks = [asyncio.create_task(routine) for routine in routines]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    for task in done:
+        task.result()
+
+
 class Mailbox(Generic[T]):
     """Any thread puts, and the loop that made it gets."""
 

@@ -9,28 +9,36 @@ from typing import Protocol
 
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
 from pulse_p2p.net.loop import tick
-from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.protocol.telemetry import Telemetry
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import GONE, PeerRecord
 
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
+_TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
+_STORES_A_SECOND = 100  # from the whole swarm, beyond the one that each peer makes every 10 s
+
+Signer = tuple[Credentials, SigningKey]
 
 
 class Subject(Protocol):
     def record(self) -> PeerRecord: ...
     def head(self) -> Announcement | None: ...
     def is_informed(self) -> bool: ...
+    def known_peers(self) -> int: ...
     def announced(self, announcement: Announcement) -> None: ...
     def found(self, record: PeerRecord) -> None: ...
 
 
 class Presence:
-    def __init__(self, dht: Dht, subject: Subject, poll_seconds: float, is_trainer: bool) -> None:
-        self._dht, self._subject = dht, subject
-        self._poll_seconds, self._is_trainer = poll_seconds, is_trainer
+    def __init__(
+        self, dht: Dht, subject: Subject, telemetry: Telemetry, poll_seconds: float, trainer: Signer | None
+    ) -> None:
+        self._dht, self._subject, self._telemetry = dht, subject, telemetry
+        self._poll_seconds, self._trainer = poll_seconds, trainer
         self._reached: asyncio.Queue[str] = asyncio.Queue()
         self._meetings = 0
-        self._advertised: PeerRecord | None = None
         self._stored_head = b""
         self._now = asyncio.get_running_loop().time
 
@@ -42,6 +50,8 @@ class Presence:
             tasks.create_task(self._advertise())
             tasks.create_task(self._discover(needs_peers))
             tasks.create_task(self._follow_head())
+            if self._trainer:
+                tasks.create_task(self._keep_journal(*self._trainer))
             while True:
                 tasks.create_task(self._meet(await self._reached.get()))
 
@@ -49,7 +59,7 @@ class Presence:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await self._store_own_head()
-                await self._dht.put_peer(replace(self._subject.record(), state=GONE))
+                await self._dht.put_peer(replace(self._reported(), state=GONE))
 
     async def _meet(self, peer: str) -> None:
         await self._dht.meet(peer)
@@ -66,9 +76,33 @@ class Presence:
                 await tick()
 
     async def _advertise(self) -> None:
-        async for _ in self._rounds(PEER_TTL / 3, lambda: self._subject.record() != self._advertised):
-            self._advertised = self._subject.record()
-            await self._dht.put_peer(self._advertised)
+        def news() -> object:
+            return self._subject.record(), self._telemetry.work.serving
+
+        def is_due() -> bool:
+            """A few nodes keep everyone's records, so in a large swarm each reports less often."""
+            waited = self._now() - told_at
+            if waited < self._subject.known_peers() / _STORES_A_SECOND:
+                return False
+            return news() != told or (
+                waited > _TRANSFER_SECONDS and self._telemetry.activity().progress.total > 0
+            )
+
+        async for _ in self._rounds(PEER_TTL / 3, is_due):
+            told, told_at = news(), self._now()
+            await self._dht.put_peer(self._reported())
+
+    def _reported(self) -> PeerRecord:
+        return replace(self._subject.record(), report=self._telemetry.report())
+
+    async def _keep_journal(self, credentials: Credentials, key: SigningKey) -> None:
+        def is_due() -> bool:
+            return self._now() - stored_at > _JOURNAL_SECONDS and self._telemetry.entries() != stored
+
+        async for _ in self._rounds(HEAD_TTL / 10, is_due):
+            stored, stored_at = self._telemetry.entries(), self._now()
+            if stored:
+                await self._dht.put_journal(stored, credentials, key)
 
     async def _discover(self, needs_peers: Callable[[], bool]) -> None:
         async for _ in self._rounds(self._poll_seconds):
@@ -104,7 +138,7 @@ class Presence:
 
     def _unstored(self) -> Announcement | None:
         head = self._subject.head()
-        return head if self._is_trainer and head and head.id != self._stored_head else None
+        return head if self._trainer and head and head.id != self._stored_head else None
 
     async def _store_own_head(self) -> None:
         if head := self._unstored():

@@ -321,6 +321,7 @@ class Core:
         if item.is_block:
             self._replan()
         elif item.kind == Kind.CHUNK:
+            self.library.patches[item.version].uploaded += len(data or b"")
             share = neighbour.share(item.version)
             share.coming, share.given = share.coming | 1 << item.index, share.given | 1 << item.index
 

@@ -20,6 +20,7 @@ class Patch:
         self.info = info
         self.chunks: list[bytes | None] = [None] * info.count
         self.have = 0
+        self.uploaded = 0  # bytes that neighbours have asked for
         self.skipped = 0  # chunks that a joiner has no use for
 
     @property
@@ -57,7 +58,7 @@ class Library:
         if self._cache_bytes is not None:
             return self._cache_bytes
         head = self.manifest(self.ledger.head)
-        return max(min(head.model_bytes // 4, self.memory // 8) if head else 0, _LEAST_CACHE)
+        return _cache_bytes(head.model_bytes if head else 0, self.memory)
 
     def add(self, info: VersionInfo, patch_chunks: Sequence[bytes | None]) -> None:
         """A version that this node published or stored."""
@@ -158,3 +159,13 @@ class Library:
             if version in kept and (info.manifest.layout == layout or version == current + 1)
         }
         self.blobs = {key: blob for key, blob in self.blobs.items() if key in named}
+
+
+def memory_needed(manifest: Manifest, memory: int) -> int:
+    """To follow this version, on a machine that has `memory`."""
+    patch = manifest.patch.size if manifest.patch else 0
+    return manifest.model_bytes + patch + _cache_bytes(manifest.model_bytes, memory)
+
+
+def _cache_bytes(model_bytes: int, memory: int) -> int:
+    return max(min(model_bytes // 4, memory // 8), _LEAST_CACHE)

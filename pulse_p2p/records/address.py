@@ -53,6 +53,11 @@ class Endpoint:
         return (ip := _ip(self.host)) is not None and ip.is_loopback
 
     @property
+    def from_here(self) -> "Endpoint":
+        """Where this machine reaches what listens on it."""
+        return Endpoint({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
+
+    @property
     def multiaddr(self) -> str:
         ip = _ip(self.host)
         return f"/{f'ip{ip.version}' if ip else 'dns'}/{self.host}/tcp/{self.port}"

@@ -12,7 +12,35 @@ FORMAT = 1
 TRAINER, FOLLOWER, VOLUNTEER, SEED = "trainer", "follower", "volunteer", "seed"
 GONE = "gone"
 
+PIECES, ARRIVALS, DEVICE_CHARS = 64, 8, 40
+
 _Word = Annotated[str, Length(16)]
+
+
+@dataclass(frozen=True)
+class Arrived:
+    """Clocks may be seconds apart, so the node measures the time that a version took itself."""
+
+    version: int
+    milliseconds: int  # from hearing of it to holding it
+    at: int  # Unix seconds
+
+
+@dataclass(frozen=True)
+class Report:
+    """For monitors."""
+
+    serving: int = 0  # the engine's version
+    engine: _Word = ""
+    device: Annotated[str, Length(DEVICE_CHARS)] = ""
+    target: int = 0  # the version that the next three are about
+    done: int = 0
+    total: int = 0
+    pieces: Annotated[bytes, Length(PIECES // 8)] = b""  # a bit for each 64th of the transfer that is here
+    up: int = 0  # bytes a second
+    down: int = 0
+    tokens: float = 0.0  # a second
+    arrivals: Annotated[tuple[Arrived, ...], Length(ARRIVALS)] = ()
 
 
 @dataclass(frozen=True)
@@ -23,3 +51,4 @@ class PeerRecord:
     role: _Word
     version: int  # the last whole version that it held; 0 for none
     state: _Word
+    report: Report | None = None  # only on the DHT

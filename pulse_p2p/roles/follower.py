@@ -25,8 +25,9 @@ from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import Commit, Keeper
 from pulse_p2p.roles.node import Node, Options
-from pulse_p2p.store.depot import Depot
+from pulse_p2p.store.depot import JOIN_MODELS, Depot
 from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.text import size
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_destination, model_folder
@@ -83,6 +84,7 @@ class Follower:
                 work=self.keeper.run,
                 on_event=on_event,
                 on_stop=self.keeper.stop,
+                on_head=lambda manifest: self._forecast(manifest, options.max_disk),
             )
             stack.callback(self._node.close)
             self._cleanup = stack.pop_all()
@@ -177,6 +179,20 @@ class Follower:
             self._core.hold(info, (), self.keeper.resume(info, stored=restored.intact), 0.0)
         if start and not self.version:
             self.keeper.start_from, self._core.planner.start.unread = start, True
+
+    def _forecast(self, manifest: Manifest, max_disk: int | None) -> None:
+        if self.version:
+            return
+        model, disk = manifest.model_bytes, JOIN_MODELS * manifest.model_bytes
+        patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
+        log.info(
+            "This swarm's model is %s. The node will fetch up to that much%s, and keep it in memory"
+            " and in %s, which will take up to %s of disk.",
+            size(model),
+            patch,
+            self._home.path,
+            size(disk if max_disk is None else min(disk, max_disk)),
+        )
 
     def _recheck(self) -> None:
         log.warning("A block of the weights was damaged in memory, and will be fetched again.")

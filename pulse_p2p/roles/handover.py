@@ -9,6 +9,7 @@ from pathlib import Path
 
 from pulse_p2p.errors import HomeError, InputError, NetworkError, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.net import clock
 from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import SigningKey
@@ -120,4 +121,4 @@ def _look(
     except NetworkError:
         log.warning("No peer of the swarm answers, so this goes by the home folder alone.")
         return [], []
-    return [seen.head] if seen.head else [], [record.contact for record in seen.peers]
+    return [seen.head] if seen.head else [], [record.contact for record in seen.present(clock.now())]

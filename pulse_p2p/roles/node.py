@@ -17,11 +17,14 @@ from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
+from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
 from pulse_p2p.protocol.commands import Job, ReadBlock, Result
 from pulse_p2p.protocol.core import Core
+from pulse_p2p.protocol.telemetry import Activity
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.store.home import Home
 from pulse_p2p.text import parse_rate, parse_size, plain
@@ -55,8 +58,10 @@ class Options:
         max_disk: object = None,
     ) -> "Options":
         name = plain(name or socket.gethostname(), MAX_NAME)
-        rates = parse_rate(max_upload), parse_rate(max_download)
-        return cls(parse_listen(listen), name, *rates, parse_announce(announce), parse_size(max_disk))
+        rates = parse_rate(max_upload, "--max-upload"), parse_rate(max_download, "--max-download")
+        return cls(
+            parse_listen(listen), name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk")
+        )
 
 
 def as_pulse_error(error: BaseException) -> PulseError:
@@ -87,6 +92,8 @@ class Node:
         work: Callable[[Job | ReadBlock], Result],
         on_event: OnEvent = ignore,
         on_stop: Callable[[PulseError], None] = lambda _: None,
+        on_head: Callable[[Manifest], None] | None = None,
+        trainer: Signer | None = None,
     ) -> None:
         hivemind_api.load()
         self._home, self._network, self._on_stop = home, home.network(), on_stop
@@ -101,6 +108,7 @@ class Node:
             options.max_upload,
             options.max_download,
             tuple(replace(each, port=each.port or listen.port) for each in options.announce),
+            trainer,
         )
         self._network = replace(self._network, port=setup.listen.port)
         self.driver = Driver(
@@ -109,6 +117,7 @@ class Node:
             work,
             lambda version: on_event(event("fetched", version=version)),
             home.remember_trust,
+            on_head,
         )
         for raw in home.trust():
             with suppress(PeerError):
@@ -128,6 +137,10 @@ class Node:
 
     def attach(self, service: Service) -> None:
         self.call(lambda: self.driver.service.set_result(service))
+
+    def activity(self) -> Activity:
+        """Raises the error that stopped the node, if one has."""
+        return self.call(self.driver.telemetry.activity)
 
     def post(self, function: Callable[[], None]) -> None:
         """Has `function` run on the network's thread, unless that has ended."""

@@ -1,82 +1,121 @@
-"""Looks at a swarm through its DHT, without joining it or fetching any weights."""
+"""Looks at a swarm through its DHT, without joining it, opening a port or fetching any weights."""
 
 import asyncio
 import secrets
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 
 from pulse_p2p.errors import NetworkError
-from pulse_p2p.net import hivemind_api, loop
+from pulse_p2p.net import clock, hivemind_api, loop
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
+from pulse_p2p.protocol.census import Census
 from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.manifest import Announcement
-from pulse_p2p.records.peers import GONE, TRAINER, PeerRecord
 
-_MOST_DIALS = 24
+NOBODY = "None of the swarm's entry points answers. Check that one is running, or add one with --peer."
+
+_MOST_DIALS = 24  # at once
 _STRAGGLER_SECONDS = 1.0
+_REDIAL_SECONDS = 300.0  # for a peer that did not answer
 
 
-@dataclass(frozen=True)
-class Overview:
-    head: Announcement | None
-    peers: list[PeerRecord]  # as they describe themselves
+class Observer:
+    def __init__(self, daemon: Daemon, dht: Dht, census: Census, entry_points: list[Contact]) -> None:
+        self.daemon, self.census, self.met = daemon, census, set[str]()
+        self._dht, self._entry_points = dht, entry_points
+        self._dials: dict[str, asyncio.Task[None]] = {}
+        self._dialled_at: dict[str, float] = {}
 
-    @property
-    def is_stale(self) -> bool:
-        """Whether the trainer has been silent for as long as its record lasts."""
-        return all(peer.role != TRAINER for peer in self.peers)
+    async def enter(self) -> bool:
+        """Whether an entry point answers. Once one has, the others get only a moment more."""
+        self.met = set()
+        pending = self._dial(self._entry_points)
+        while pending and not self.met:
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if pending:
+            await asyncio.wait(pending, timeout=_STRAGGLER_SECONDS)
+        return bool(self.met)
 
-    @property
-    def is_halted(self) -> bool:
-        return any(peer.state == "halted" for peer in self.peers)
+    async def look(self) -> None:
+        head, account, records = await asyncio.gather(
+            self._dht.head(), self._dht.journal(), self._dht.reports()
+        )
+        if head:
+            self.census.announced(head[0])
+        if account:
+            self.census.read(account)
+        for record, stamp in records:
+            self.census.heard(record, stamp, clock.now())
+        self.census.reachable |= dict.fromkeys(self.met, True)
+        self.met &= {record.contact.id for record in self.census.present(clock.now())}
+
+    def try_peers(self) -> set[asyncio.Task[None]]:
+        """Finds out who can be dialled. On loopback, it is also the only way to the records' keepers."""
+        now, known = asyncio.get_running_loop().time(), self.census.reachable
+        self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if now - at < _REDIAL_SECONDS}
+        contacts = [record.contact for record in self.census.present(clock.now())]
+        return self._dial(
+            c for c in contacts if c.id not in known or not (known[c.id] or c.id in self._dialled_at)
+        )
+
+    async def close(self) -> None:
+        for task in self._dials.values():
+            task.cancel()
+        await asyncio.gather(*self._dials.values(), return_exceptions=True)
+
+    def _dial(self, contacts: Iterable[Contact]) -> set[asyncio.Task[None]]:
+        self._dials = {peer: task for peer, task in self._dials.items() if not task.done()}
+        for contact in contacts:
+            if contact.id not in self._dials and len(self._dials) < _MOST_DIALS:
+                self._dialled_at[contact.id] = asyncio.get_running_loop().time()
+                self._dials[contact.id] = asyncio.create_task(self._meet(contact))
+        return set(self._dials.values())
+
+    async def _meet(self, contact: Contact) -> None:
+        with suppress(NetworkError):
+            await self.daemon.connect(contact)
+            await self._dht.meet(contact.id)
+            self.met.add(contact.id)
+        self.census.reachable[contact.id] = contact.id in self.met
 
 
-def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Overview:
-    """Opens no port. If `listen` is a loopback address, only loopback is dialled."""
-    hivemind_api.load()
-    return loop.run(_observe(invite, list(merge(*invite.contacts, *more)), listen))
-
-
-async def _observe(invite: Invite, contacts: list[Contact], listen: Endpoint) -> Overview:
+@asynccontextmanager
+async def observing(
+    invite: Invite, more: list[Contact], listen: Endpoint, census: Census
+) -> AsyncIterator[Observer]:
+    """If `listen` is a loopback address, only loopback is dialled."""
     async with run_daemon(secrets.token_bytes(32), listen, None, accept=False) as daemon:
         dht = await Dht.start(daemon, invite.membership, client=True)
-        met = await _meet(daemon, dht, contacts)
-        if not met:
-            raise NetworkError(
-                "None of the swarm's entry points answers. Check that one is running, or add one with --peer."
-            )
-        # The entry points may hold only copies of the records, which can be seconds old.
-        await _meet(
-            daemon, dht, [r.contact for r in await dht.peers() if r.state != GONE and r.contact.id not in met]
-        )
-        head, records = await asyncio.gather(dht.head(), dht.peers())
-    present = [record for record in records if record.state != GONE]
-    if not present:
+        observer = Observer(daemon, dht, census, list(merge(*invite.contacts, *more)))
+        try:
+            yield observer
+        finally:
+            await observer.close()
+
+
+def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Census:
+    """One look."""
+
+    async def once() -> Census:
+        async with observing(invite, more, listen, Census()) as observer:
+            await first_look(observer)
+            return observer.census
+
+    hivemind_api.load()
+    return loop.run(once())
+
+
+async def first_look(observer: Observer) -> None:
+    if not await observer.enter():
+        raise NetworkError(NOBODY)
+    await observer.look()
+    if dials := observer.try_peers():
+        await asyncio.wait(dials, timeout=3 * _STRAGGLER_SECONDS)
+        await (
+            observer.look()
+        )  # the entry points may hold only copies of the records, which can be seconds old
+    if not observer.census.present(clock.now()):
         raise NetworkError(
             "The entry point answers, but has no record of this swarm. Check the invite and the clock."
         )
-    return Overview(
-        head and head[0], sorted(present, key=lambda r: (r.role != TRAINER, r.name, r.contact.id))
-    )
-
-
-async def _meet(daemon: Daemon, dht: Dht, contacts: list[Contact]) -> set[str]:
-    """The peers that answer. Once one has, the others get only a moment more."""
-    met: set[str] = set()
-
-    async def meet(contact: Contact) -> None:
-        with suppress(NetworkError):
-            await daemon.connect(contact)
-            await dht.meet(contact.id)
-            met.add(contact.id)
-
-    pending = {asyncio.create_task(meet(contact)) for contact in contacts[:_MOST_DIALS]}
-    while pending and not met:
-        _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
-    if pending:
-        _, pending = await asyncio.wait(pending, timeout=_STRAGGLER_SECONDS)
-    for task in pending:
-        task.cancel()
-    return met

@@ -81,9 +81,9 @@ class Seed:
         """The swarm's invite, with this node as its first entry point."""
         return self._invite.with_contacts(self._node.contact).encode()
 
-    def check(self) -> None:
-        """Raises the error that stopped the seed, if one has."""
-        self._node.call(lambda: None)
+    @property
+    def node(self) -> Node:
+        return self._node
 
     def close(self) -> None:
         self._cleanup.close()

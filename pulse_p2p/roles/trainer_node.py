@@ -86,7 +86,15 @@ class TrainerNode:
             self._author = Author(credentials, key, archive, gpu_copy)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
-            self._node = Node(self._core, self._home, self._invite, options, role=TRAINER, work=self._work)
+            self._node = Node(
+                self._core,
+                self._home,
+                self._invite,
+                options,
+                role=TRAINER,
+                work=self._work,
+                trainer=(credentials, key),
+            )
             stack.callback(self._node.close)
             self._hear_the_swarm(
                 self._home.network().peers or (self._invite.contacts if self._author.last else ())
@@ -110,6 +118,10 @@ class TrainerNode:
     @property
     def addresses(self) -> list[str]:
         return self._node.contact.addresses
+
+    @property
+    def node(self) -> Node:
+        return self._node
 
     @property
     def version(self) -> int:

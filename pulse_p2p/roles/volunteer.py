@@ -72,13 +72,15 @@ class Volunteer:
         self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
     ) -> None:
         self.error: PulseError | None = None
-        self._follower, self._supply = follower, _Supply(follower, lambda: self._caller.offer(0, 0))
+        self._follower, self._supply = follower, _Supply(follower, lambda: self._offer(0))
         self._engine, self._on_event = engine, on_event
         self._version_timeout = version_timeout
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
         self._voids = 0
+        self._work = follower.node.driver.telemetry.work
+        self._work.engine, self._work.device = engine.name, plain(engine.device_name)
         self._caller = Caller(follower.node, self.take)
         follower.node.attach(self._caller)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
@@ -142,7 +144,7 @@ class Volunteer:
                     order.report(self._carry_out(order))
         except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
             self.error = as_pulse_error(error)
-        self._caller.offer(0, 0)
+        self._offer(0)
         with self._changed:
             self._stopping = True
             for order in self._orders:
@@ -151,13 +153,17 @@ class Volunteer:
     def _sync(self) -> None:
         if self._voids != (voids := self._follower.keeper.voids):
             self._voids, self._engine.version = voids, 0
-            self._caller.offer(0, 0)
+            self._offer(0)
         newest = self._supply.newest
         if newest and newest.version > self.version:
             with suppress(WaitTimeout):  # a full copy is needed, and the replica is between versions again
                 self._engine.sync(self._supply)
                 self._on_event(event("serving", version=self.version))
-            self._caller.offer(self.version, self._engine.batch_size)
+            self._offer(self.version)
+
+    def _offer(self, version: int) -> None:
+        self._work.serving = version
+        self._caller.offer(version, self._engine.batch_size if version else 0)
 
     def _next_order(self) -> Order | None:
         with self._changed:
@@ -193,6 +199,8 @@ class Volunteer:
                         if narrator.reason:
                             parts[place] = replace(part, last=True)
                             order.dropped.add(part.row)
+                self._work.tokens += sum(len(part.tokens) for part in parts)
+                self._work.rollouts += sum(part.last for part in parts)
                 order.report(parts)
         except PulseError as error:
             return error

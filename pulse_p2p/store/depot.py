@@ -19,7 +19,7 @@ from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
 
-_JOIN_MODELS = 2.6  # the blocks, half as much in patches, and then the snapshot beside them
+JOIN_MODELS = 2.6  # the blocks, half as much in patches, and then the snapshot beside them
 _ENGINE_BYTES = 3 * MIB  # its logs and plug-in
 _MOST_SKIPPED = 64  # versions between tries, while the disk takes none
 
@@ -43,7 +43,7 @@ class Depot:
 
     def moved(self, info: VersionInfo, chunks: Chunks, replica: Replica) -> None:
         """While the replica is not whole."""
-        if self._quota is not None and _JOIN_MODELS * self.archive.least_room(info) > self._quota:
+        if self._quota is not None and JOIN_MODELS * self.archive.least_room(info) > self._quota:
             self._end_join()
         if self._partial:
             with self._ending_join_on_failure():

@@ -90,10 +90,10 @@ class Nodes(ExitStack):
             follower=follower, engine=engine, volunteer=volunteer, events=events, id=peer_id(follower)
         )
 
-    def client(self, backend):
+    def client(self, backend, key="key"):
         """The stock client, on an API in front of `backend`."""
         server = self.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
-        server.serve(make_app(backend, "key"))
+        server.serve(make_app(backend, key))
         return client_of(server.url)
 
     def process(self, name, *arguments):

@@ -32,6 +32,7 @@ _QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"
 
 class ServerEngine:
     def __init__(self, installation: Installation, batch_size: int | None = None) -> None:
+        self.name, self.device_name = installation.kind.package, installation.device_name
         self.batch_size = batch_size or MAX_ROWS
         self.built_from: VersionInfo | None = None
         self.obstacle: str | None = None  # to sparse updates

@@ -25,6 +25,7 @@ if importlib.util.find_spec(name):
     if sys.argv[2] != "cpu":
         import torch
         found["gpus"] = torch.accelerator.device_count()
+        found["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "accelerator"
 print(json.dumps(found))
 """
 
@@ -35,11 +36,11 @@ class Installation:
     python: str
     arguments: list[str]  # the user's
     environment: dict[str, str]
-    is_on_cpu: bool
+    device_name: str
 
     @property
     def all_arguments(self) -> list[str]:
-        return [*(self.kind.on_cpu if self.is_on_cpu else ()), *self.arguments]
+        return [*(self.kind.on_cpu if self.device_name == "cpu" else ()), *self.arguments]
 
 
 def find(kind: type[Server], python: Path | None, arguments: str | None, device: str | None) -> Installation:
@@ -72,7 +73,7 @@ def find(kind: type[Server], python: Path | None, arguments: str | None, device:
         log.warning(
             "This is %s %s; pulse-p2p was written for %s.", kind.title, found["release"], kind.release
         )
-    return Installation(kind, str(path), words, environment, device == "cpu")
+    return Installation(kind, str(path), words, environment, str(found.get("device", chosen[0])))
 
 
 def _split(kind: type[Server], arguments: str) -> list[str]:

@@ -1,0 +1,90 @@
+"""`pulse doctor`."""
+
+import shutil
+import textwrap
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from pulse_p2p.cli.looking import entry_points
+from pulse_p2p.cli.options import (
+    Announce,
+    Config,
+    Device,
+    EngineName,
+    EnginePython,
+    HomeDir,
+    Json,
+    Listen,
+    MaxDisk,
+    Name,
+    Peers,
+)
+from pulse_p2p.cli.output import Events
+from pulse_p2p.errors import MachineError
+from pulse_p2p.roles.events import event
+from pulse_p2p.text import counted, plain
+
+_INDENT = 20
+
+
+def doctor(
+    invite: Annotated[
+        str | None,
+        typer.Argument(metavar="[INVITE]", envvar="PULSE_INVITE", help="The swarm to check against."),
+    ] = None,
+    engine: EngineName = "transformers",
+    engine_python: EnginePython = None,
+    device: Device = None,
+    max_disk: MaxDisk = None,
+    announce: Announce = None,
+    home: HomeDir = None,
+    listen: Listen = None,
+    peer: Peers = None,
+    name: Name = None,
+    config: Config = None,
+    json: Json = False,
+) -> None:
+    """Check this machine and its connection, and say how to mend what is wrong."""
+    from pulse_p2p.records.invite import Invite
+
+    parsed = None if invite is None else Invite.parse(invite)
+
+    from pulse_p2p.doctor import connection, resources
+    from pulse_p2p.doctor.finding import FAIL
+    from pulse_p2p.roles.node import Options
+    from pulse_p2p.store.home import Home, default_home
+
+    options, folder = (
+        Options.parse(listen, name, None, None, announce or (), max_disk),
+        Home(home or default_home(parsed)),
+    )
+    events, width = Events(json), min(shutil.get_terminal_size().columns, 100)
+    contacts = entry_points(parsed, home, peer) if parsed else []
+    events(event("ready"))
+    link = connection.examine(parsed, contacts, options, folder.network())
+    findings = [
+        *link.findings,
+        resources.memory(link.manifest, link.is_running),
+        resources.disk(link.manifest, folder.path, options.max_disk),
+        resources.gpu(link.manifest, link.is_running, engine, engine_python, device),
+    ]
+    for finding in findings:
+        if json:
+            events(event("check", **asdict(finding)))
+            continue
+        first, rest = f"{finding.verdict:5} {finding.check}".ljust(_INDENT), " " * _INDENT
+        for indent, text in ((first, finding.text), (rest, finding.remedy and f"Remedy: {finding.remedy}")):
+            if text:
+                print(
+                    textwrap.fill(
+                        plain(text, 1000),
+                        width,
+                        initial_indent=indent,
+                        subsequent_indent=rest,
+                        break_on_hyphens=False,
+                    )
+                )
+    if failed := [finding.check for finding in findings if finding.verdict == FAIL]:
+        raise MachineError(f"{counted(len(failed), 'check')} failed: {', '.join(failed)}.")

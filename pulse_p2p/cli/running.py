@@ -1,0 +1,94 @@
+"""What every node does while it runs: opens its ports for HTTP, and says what it does and has given."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from pulse_p2p.cli.meter import Meter
+from pulse_p2p.records.address import Endpoint
+from pulse_p2p.text import counted, size
+
+if TYPE_CHECKING:
+    from pulse_p2p.protocol.telemetry import Activity
+    from pulse_p2p.roles.node import Node
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+_LINE_SECONDS = 60.0
+
+
+class Ports:
+    """They are taken before the node starts, so that a busy one is an error at once."""
+
+    def __init__(self, stack: ExitStack, metrics: str | None, api: Endpoint | None = None) -> None:
+        wanted = {
+            "api": api,
+            "metrics": None if metrics is None else Endpoint.parse(metrics, default_host="127.0.0.1"),
+        }
+        self._endpoints = {name: endpoint for name, endpoint in wanted.items() if endpoint}
+        self._servers = {}
+        for name, endpoint in self._endpoints.items():
+            from pulse_p2p.net.http import HttpServer
+
+            self._servers[name] = stack.enter_context(HttpServer(endpoint))
+
+    def open(self, node: "Node", api: Any = None) -> dict[str, str]:
+        """Returns their URLs."""
+        if api:
+            self._servers["api"].serve(api)
+        if endpoint := self._endpoints.get("metrics"):
+            from pulse_p2p.web.app import node_app
+
+            self._servers["metrics"].serve(node_app(endpoint, node.activity))
+        return {name: server.url for name, server in self._servers.items()}
+
+
+def watch(node: "Node", stack: ExitStack) -> Iterator["Activity"]:
+    """Yields several times a second, and raises the error that stops the node."""
+    activity, said, said_at = node.activity(), "", time.monotonic()
+    stack.callback(lambda: log.info("Since it started, this node has %s.", _given(activity)))
+    meter = stack.enter_context(Meter())
+    while True:
+        now, doing, given = activity.progress, _doing(activity), _given(activity)
+        status = f"{doing}, up {size(activity.up)}/s, down {size(activity.down)}/s"
+        status += f", {activity.tokens:,.0f} tokens/s" if activity.work.engine else ""
+        label = f"{now.state.capitalize()}, version {now.version}"
+        meter.show(label, now.done, now.total, f"{status}\nSo far, it has {given}")
+        if (
+            not meter.is_live
+            and time.monotonic() - said_at >= _LINE_SECONDS
+            and (news := f"{doing}{activity.work}") != said
+        ):
+            said, said_at = news, time.monotonic()
+            log.info("%s. So far, this node has %s.", doing, given)
+        yield activity
+        time.sleep(_POLL_SECONDS)
+        activity = node.activity()
+
+
+def _doing(activity: "Activity") -> str:
+    state, work = activity.progress.state, activity.work
+    if work.serving and state in ("synced", "patching"):
+        doing = f"Serving version {work.serving}"
+    elif state == "synced":
+        doing = (
+            f"{'Loading' if work.engine else 'Seeding'} version {activity.version}"
+            if activity.version
+            else "Waiting"
+        )
+    else:
+        doing = state.capitalize() + (f" at version {activity.version}" if activity.version else "")
+    return f"{doing}, {counted(activity.neighbours, 'neighbour')}"
+
+
+def _given(activity: "Activity") -> str:
+    traffic, work = activity.traffic, activity.work
+    made = (
+        f", and made {counted(work.rollouts, 'rollout')} of {counted(work.tokens, 'token')}"
+        if work.engine
+        else ""
+    )
+    return f"sent {size(traffic.stream_out)} and received {size(traffic.stream_in)}{made}"

@@ -1,0 +1,145 @@
+"""Checks the daemon, the way into a swarm, the clock, and whether peers can dial this machine."""
+
+import asyncio
+import ctypes
+import ipaddress
+import secrets
+import sys
+import time
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field, replace
+
+from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
+from pulse_p2p.errors import NetworkError, PulseError
+from pulse_p2p.net import clock, dialback, hivemind_api, loop
+from pulse_p2p.net.daemon import claim, run_daemon
+from pulse_p2p.protocol.census import Census
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.roles.node import Options
+from pulse_p2p.roles.observer import Observer, first_look, observing
+from pulse_p2p.store.home import Network
+from pulse_p2p.text import counted, duration, size
+
+_ASKED = 4  # peers that try to dial back
+_UNSYNCHRONISED = 5  # adjtimex's TIME_ERROR
+_SET_CLOCK = "Nodes follow the swarm's time anyway. To mend the clock, run `timedatectl set-ntp true`."
+
+
+@dataclass
+class Link:
+    findings: list[Finding] = field(default_factory=list)
+    manifest: Manifest | None = None
+    is_running: bool = False  # the home's own node has the port
+
+
+def examine(invite: Invite | None, contacts: list[Contact], options: Options, known: Network) -> Link:
+    return loop.run(_examine(invite, contacts, options, known))
+
+
+async def _examine(invite: Invite | None, contacts: list[Contact], options: Options, known: Network) -> Link:
+    link, listen = Link(), replace(options.listen, port=options.listen.port or known.port)
+    async with AsyncExitStack() as stack:
+        try:
+            hivemind_api.load()
+            async with run_daemon(secrets.token_bytes(32), Endpoint("127.0.0.1", 0), None, accept=False):
+                link.findings.append(Finding("daemon", OK, "The libp2p daemon starts and answers."))
+        except PulseError as error:
+            remedy = "Install pulse-p2p again in a new virtual environment, on a disk that allows programs."
+            link.findings += [Finding("daemon", FAIL, str(error), remedy), _own_clock()]
+            return link
+        try:
+            listen = claim(listen)
+            stack.callback(
+                (await asyncio.start_server(lambda _, out: out.close(), listen.host, listen.port)).close
+            )
+        except NetworkError as error:
+            if not (known.own and listen.port == known.port and await dialback.is_open(listen.from_here)):
+                link.findings += [_own_clock(), Finding("reachability", FAIL, str(error), "Change --listen.")]
+                return link
+            link.is_running = True
+        if invite is None:
+            link.findings += [
+                _own_clock(),
+                Finding("reachability", SKIP, "With an invite, a peer tries to dial this machine."),
+            ]
+            return link
+        observer = await stack.enter_async_context(observing(invite, contacts, listen, Census()))
+        try:
+            await first_look(observer)
+        except NetworkError as error:
+            remedy = "Check this machine's connection, and ask the trainer whether the swarm still runs."
+            link.findings += [Finding("swarm", FAIL, str(error), remedy), _own_clock()]
+            link.findings.append(Finding("reachability", SKIP, "No peer is there to dial this machine."))
+            return link
+        link.manifest = observer.census.head.manifest if observer.census.head else None
+        port = next((each.port for each in options.announce if each.port), listen.port)
+        others = sorted(observer.met - {known.own.id if known.own else ""})
+        answers = await _dial_back(observer, invite, others, port)
+        link.findings += [_swarm(observer.census), _swarm_clock(), _reachability(answers, listen, port)]
+    return link
+
+
+async def _dial_back(
+    observer: Observer, invite: Invite, peers: list[str], port: int
+) -> list[tuple[Endpoint, bool]]:
+    asks = (dialback.ask(observer.daemon, invite.membership, peer, port) for peer in peers[:_ASKED])
+    return [answer for answer in await asyncio.gather(*asks) if answer]
+
+
+def _swarm(census: Census) -> Finding:
+    state, head = census.state(clock.now()), census.head
+    text = f"The swarm answers, with {counted(len(census.present(clock.now())), 'peer')}"
+    if head is None:
+        return Finding("swarm", WARN, f"{text} and no version yet.", "Start the node all the same; it waits.")
+    text += f", at version {head.version} of a {size(head.manifest.model_bytes)} model."
+    if head.manifest.files is None:
+        remedy = "Use `pulse join`, or ask the trainer to publish with --files."
+        return Finding("swarm", WARN, f"{text} It has no config, so it cannot be served.", remedy)
+    if state["warnings"]:
+        return Finding("swarm", WARN, " ".join([text, *state["warnings"]]), "Tell the trainer.")
+    return Finding("swarm", OK, text)
+
+
+def _swarm_clock() -> Finding:
+    offset = clock.now() - time.time()
+    if abs(offset) < clock.TOLERANCE_SECONDS:
+        return Finding("clock", OK, f"It is within {clock.TOLERANCE_SECONDS:.0f} s of the swarm's.")
+    way = "behind" if offset > 0 else "ahead of"
+    return Finding("clock", WARN, f"It is {duration(abs(offset))} {way} the swarm's.", _SET_CLOCK)
+
+
+def _own_clock() -> Finding:
+    if (
+        sys.platform != "linux"
+        or (status := ctypes.CDLL(None).adjtimex(ctypes.create_string_buffer(512))) < 0
+    ):
+        return Finding("clock", SKIP, "With an invite, it is compared with the swarm's.")
+    if status == _UNSYNCHRONISED:
+        return Finding("clock", WARN, "No time server keeps it right.", _SET_CLOCK)
+    return Finding("clock", OK, "A time server keeps it right.")
+
+
+def _reachability(answers: list[tuple[Endpoint, bool]], listen: Endpoint, port: int) -> Finding:
+    if not answers:
+        return Finding("reachability", SKIP, "No other peer would try to dial this machine.")
+    # A peer on the same network says little about the rest.
+    seen, is_open = max(answers, key=lambda answer: (_is_public(answer[0]), answer[1]))
+    if is_open:
+        limit = "" if _is_public(seen) else " That address is not public, so others may not get through."
+        return Finding("reachability", OK, f"A peer has dialled this machine at {seen}.{limit}")
+    return Finding(
+        "reachability",
+        WARN,
+        f"A peer could not dial this machine at {seen}."
+        " A volunteer works all the same, over the connections that it makes.",
+        f"To take connections too, forward TCP port {port} on the router, allow it in the firewall, and add"
+        f" --listen 0.0.0.0:{listen.port} --announce {seen}.",
+    )
+
+
+def _is_public(endpoint: Endpoint) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(endpoint.host).is_global
+    return False

@@ -1,0 +1,93 @@
+"""Checks memory, disk and GPU, against a swarm's model if one is known."""
+
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
+from pulse_p2p.engines.catalog import make_engine
+from pulse_p2p.errors import EngineError
+from pulse_p2p.machine import free_memory
+from pulse_p2p.protocol.library import memory_needed
+from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.store.depot import JOIN_MODELS
+from pulse_p2p.text import size
+
+_GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess
+
+
+def memory(manifest: Manifest | None, is_running: bool) -> Finding:
+    free = free_memory()
+    if manifest is None or is_running:
+        return Finding("memory", OK, f"{size(free)} is free{', beside the running node' * is_running}.")
+    needed = memory_needed(manifest, free)
+    text = f"{size(free)} is free, and this swarm needs {size(needed)}"
+    remedy = "Close other programs, or raise the limit of the container or of WSL."
+    if free < needed:
+        return Finding("memory", FAIL, f"{text}.", remedy)
+    if not torch.cuda.is_available() and free < needed + manifest.model_bytes:
+        return Finding(
+            "memory", WARN, f"{text}, and {size(manifest.model_bytes)} more to serve on the CPU.", remedy
+        )
+    return Finding("memory", OK, f"{text}.")
+
+
+def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
+    there = next(path for path in (home, *home.parents) if os.path.exists(path))
+    if not (there.is_dir() and os.access(there, os.W_OK | os.X_OK)):
+        return Finding(
+            "disk", FAIL, f"{there} is not a folder that this user may write to.", "Choose another --home."
+        )
+    own = sum(map(_size, home.rglob("*"))) if (home / "swarm").exists() else 0
+    room = shutil.disk_usage(there).free + own
+    is_capped = quota is not None and quota < room
+    room = room if quota is None else min(room, quota)
+    text = f"{home} has room for {size(room)}"
+    if manifest is None:
+        return Finding("disk", OK, f"{text}.")
+    needed = JOIN_MODELS * manifest.model_bytes
+    text += f", and this swarm takes up to {size(needed)}."
+    if room >= needed:
+        return Finding("disk", OK, text)
+    remedy = "Raise --max-disk." if is_capped else "Free some space, or put --home on a larger disk."
+    return Finding("disk", WARN, f"{text} With less, a restart may fetch everything again.", remedy)
+
+
+def gpu(
+    manifest: Manifest | None, is_running: bool, engine: str, python: Path | None, device: str | None
+) -> Finding:
+    try:
+        made = make_engine(engine, device, None, python)
+    except EngineError as error:
+        text, _, remedy = str(error).rpartition(". ")
+        return Finding("gpu", FAIL, f"{text}.", remedy)
+    text = f"{made.name} would run on {made.device_name}"
+    if made.device_name == "cpu" and device is None:
+        remedy = "If there is an NVIDIA card, " + (
+            "check its driver with nvidia-smi."
+            if torch.version.cuda
+            else "install torch's CUDA build from pytorch.org."
+        )
+        return Finding(
+            "gpu", WARN, "torch finds no GPU. `pulse serve` would use the CPU, which is slow.", remedy
+        )
+    if made.device_name == "cpu" or engine != "transformers" or not torch.cuda.is_available():
+        return Finding("gpu", OK, f"{text}.")
+    free = torch.cuda.mem_get_info(device or "cuda")[0]
+    text += f", which has {size(free)} free"
+    if manifest is None or is_running:
+        return Finding("gpu", OK, f"{text}.")
+    text += f", and this swarm needs about {size(needed := _GPU_MODELS * manifest.model_bytes)}."
+    if free >= needed:
+        return Finding("gpu", OK, text)
+    remedy = "Close what else uses the card, choose another with --device, or help with `pulse join`."
+    return Finding("gpu", FAIL if free < manifest.model_bytes else WARN, text, remedy)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.lstat().st_size
+    except OSError:  # a running node has removed it
+        return 0
