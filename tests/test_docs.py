@@ -1,0 +1,154 @@
+"""The manual's examples, run as they are written but on loopback; and its links and lists."""
+
+import re
+import shlex
+from pathlib import Path
+
+import openai
+import pytest
+import torch
+import typer
+
+import cuda_ops
+import pulse_p2p
+from pulse_p2p.cli.main import app
+from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.protocol.telemetry import Telemetry
+from pulse_p2p.records.address import Endpoint
+from pulse_p2p.roles.gateway import Front
+from pulse_p2p.web import metrics
+from tests.support.census import Scene
+from tests.support.engines import standin_environment
+from tests.support.memory import Swarm
+from tests.support.models import grpo_trainer, tiny_model, tiny_tokenizer, train
+from tests.support.nodes import LONG, LOOPBACK, client_of, pulse
+from tests.support.weights import Run, assert_same, clone
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+TEXTS = {name: path.read_text() for name, path in PAGES.items()}
+SIGNS = {"publish": "published", "serve": "serving", "monitor": "state", "seed": "ready"}
+
+
+def found(pattern):
+    return {page: each for page, text in TEXTS.items() if (each := re.findall(pattern, text, re.MULTILINE))}
+
+
+def test_the_commands(nodes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for part in (tiny_model(), tiny_tokenizer()):
+        part.save_pretrained("runs/grpo/checkpoint-1")
+    commands, running = found(r"^    pulse (.*)"), {}
+    words = {
+        "~/vllm": str(standin_environment(tmp_path)),
+        "0.0.0.0:31337": LOOPBACK,
+        "8000": "0",
+        "8080": "0",
+    }
+    last = commands.pop("internet")  # it starts the trainer again
+    for line in [*(line for lines in commands.values() for line in lines), *last]:
+        name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
+        rest += ["--listen", LOOPBACK, "--home", "publish" if name == "invite" else name]
+        rest += ["--device", "cpu"] if name == "serve" else []
+        if name not in SIGNS:
+            done = pulse(name, *rest)
+            assert done.returncode == 0 and done.stdout, (line, done.stderr)
+            continue
+        assert name not in running or running[name].stop() == 0
+        running[name] = node = NodeProcess(line, [name, *rest])
+        nodes.callback(node.stop)
+        node.wait(SIGNS[name], int(name != "seed"))
+        ready = node.wait("ready")
+        if name == "publish":
+            words["INVITE"] = ready["invite"]
+        elif name == "seed":
+            words["ADDRESS"] = ready["addresses"][0]
+        elif name == "serve":
+            trainer = client_of(running["publish"].wait("ready")["api"])
+            assert trainer.completions.create(model="", prompt="a", max_tokens=2).policy_version == 1
+    assert (tmp_path / "model" / "config.json").exists()
+
+
+def test_the_python(nodes, tmp_path, monkeypatch):
+    blocks = found(r"^```python\n([^`]*(?:`[^`]+)*?)^```")
+    publishing, following, patching, kernels = blocks.pop("python")
+    (trl, asking), (http,) = blocks.pop("training"), blocks.pop("http")
+    assert not blocks
+
+    def run(block, **names):
+        exec(
+            block,
+            names := {"pulse_p2p": pulse_p2p, "torch": torch, "openai": openai, "cuda_ops": cuda_ops} | names,
+        )
+        return names
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NO_PROXY", "*")
+    monkeypatch.setattr("pulse_p2p.roles.node.parse_listen", lambda _: Endpoint("127.0.0.1", 0))
+    model, copy = tiny_model(), tiny_model(seed=1).bfloat16()
+    invite = run(publishing, model=model, steps=2, train_one_step=lambda m: train(m, 0))["publisher"].invite
+
+    nodes.volunteer(invite, "a")
+    publisher = nodes.publisher("trainer-home", files=tiny_tokenizer(), dtype=torch.bfloat16, merge=False)
+    names = run(asking, publisher=publisher, model=model, step=3, prompts=["a" * 120])
+    names["pending"].cancel()
+    assert len(names["rollouts"]) == 16
+    version = publisher.publish(model).result(LONG)
+    run(following, invite=invite, version=version, model=copy)
+    assert_same(copy.state_dict(), {name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
+    url = str(nodes.client(Front(publisher.sender.gateway, LONG, None), key=None).base_url)
+    assert run(http.replace("http://127.0.0.1:8000/v1", url))["reply"].policy_version == version
+    publisher.close(0)
+
+    def trainer(_, callbacks, rollout_func):
+        from datasets import Dataset
+
+        prompts = Dataset.from_list([{"prompt": "a"}] * 4)
+        return grpo_trainer(
+            *callbacks, model, prompts, lambda completions, **_: [*map(len, completions)], tmp_path
+        )
+
+    assert run(trl, GRPOTrainer=trainer)["trainer"].state.global_step == 2
+
+    steps = Run()
+    old, new = steps.weights, steps.step()
+    assert_same(run(patching, old=old, new=new, tensors=clone(old))["tensors"], new)
+    layer, pair = torch.nn.Linear(2, 2), (torch.ones(3), torch.zeros(3))
+    run(
+        kernels,
+        model=layer,
+        indices=torch.tensor([3]).int(),
+        values=torch.tensor([7.0]),
+        tensors=pair,
+        pairs=[pair],
+    )
+    assert layer.weight[1, 1] == 7 and pair[1].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", TEXTS[page]):
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [
+                re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings
+            ]
+
+
+def test_every_flag_key_and_metric_is_listed():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {
+        each.opts[-1] for command in commands for each in command.params if each.param_type_name == "option"
+    }
+    assert [flag for flag in flags if flag.replace("--merge", "--no-merge") not in TEXTS["commands"]] == []
+    state = Scene().state
+    exposed = metrics.of_swarm(state) + metrics.of_node(Telemetry(Swarm().trainer.core).activity())
+    names = [
+        *state,
+        *state["peers"][0],
+        *state["versions"][0],
+        *re.findall(r"TYPE pulse_(\w+)", exposed.decode()),
+    ]
+    assert [name for name in names if f"`{name}`" not in TEXTS["monitoring"]] == []
