@@ -78,11 +78,11 @@ def publish(
         option("--merge/--no-merge", None, "Wait for the swarm between versions, skipping to the newest."),
     ] = True,
     min_interval: Annotated[
-        float, option("--min-interval", "SECONDS", "The least time between versions.")
+        float, option("--min-interval", "SECONDS", "The least time between versions.", min=0)
     ] = 0,
     max_interval: Annotated[
         float | None,
-        option("--max-interval", "SECONDS", "The longest to wait for the swarm. By default, 60."),
+        option("--max-interval", "SECONDS", "The longest to wait for the swarm. By default, 60.", min=0),
     ] = None,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,

@@ -55,6 +55,7 @@ class Observer:
         now, known = asyncio.get_running_loop().time(), self.census.reachable
         self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if now - at < _REDIAL_SECONDS}
         contacts = [record.contact for record in self.census.present(clock.now())]
+        contacts.sort(key=lambda contact: contact.id in known)  # first tries come first
         return self._dial(
             c for c in contacts if c.id not in known or not (known[c.id] or c.id in self._dialled_at)
         )

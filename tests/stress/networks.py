@@ -1,5 +1,6 @@
 """Real nodes on bad networks, made of namespaces and nftables. Each case raises unless the swarm recovers."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,16 @@ class Case:
         node = NodeProcess(name, [*map(str, arguments), *where], environment, host.prefix)
         host.cleanup.callback(node.stop, kill=True)
         return node
+
+    def ask(self, host, command, invite, home, *more):
+        words = [*host.prefix, sys.executable, "-m", "pulse_p2p", command, invite, "--json", *more]
+        return list(
+            map(json.loads, subprocess.check_output([*words, "--home", self.folder / home]).splitlines())
+        )
+
+    def reachability(self, host, invite, home, *more):
+        checks = self.ask(host, "doctor", invite, home, *more)
+        return next(check["verdict"] for check in checks if check.get("check") == "reachability")
 
     def start_trainer(self, host, *arguments, **options):
         self.trainer = self.node(host, "trainer", "publish", self.folder / "run", *arguments, **options)
@@ -123,6 +134,12 @@ def nat(case):
         peer.wait("serving", case.version)
     assert subprocess.check_output([*trainer.prefix, sys.executable, "-c", _ASK, "http://127.0.0.1:8000"])
     assert sum("connected through" in line for line in case.trainer.log) >= 1
+    invite, look = case.trainer.wait("ready")["invite"], f"peer-{homes[0].namespace}"
+    dialable = {
+        peer["role"]: peer["reachable"] for peer in case.ask(homes[0], "status", invite, "none")[0]["peers"]
+    }
+    assert dialable["seed"] and not dialable["trainer"]
+    assert case.reachability(homes[0], invite, look) == "warn"
     return seconds
 
 
@@ -134,8 +151,10 @@ def port_forward(case):
         host.cleanup.callback(run, f"rm -r {folder}")
         (folder / "hosts").write_text(f"{router.address} trainer.test\n")
         (folder / "resolv.conf").write_text("nameserver 127.0.0.1\n")
-    invite = case.start_trainer(behind_nat(router, 0, forward="4001"), "--announce", "trainer.test:4001")
-    return case.reach(case.joined(invite, hosts))
+    inside, announce = behind_nat(router, 0, forward="4001"), ["--announce", "trainer.test:4001"]
+    seconds = case.reach(case.joined(invite := case.start_trainer(inside, *announce), hosts))
+    assert case.reachability(inside, invite, "trainer", *announce) == "ok"
+    return seconds
 
 
 def ipv6(case):
