@@ -49,6 +49,8 @@ def test_lag_is_the_engines_and_a_joiner_has_a_share_instead(scene):
     scene.hear("joiner", 0, "joining", target=5, done=1, total=4, pieces=b"\x0d")
     seen = [[scene.peer(name)[key] for key in ("state", "lag", "progress")] for name in ("engine", "joiner")]
     assert seen == [["serving", 2, 1], ["joining", None, 0.25]]
+    scene.hear("slow", 4, target=5, done=4, total=5)
+    assert "patching 80%" in overview(scene.state, 80).plain
     assert scene.peer("joiner")["pieces"] == "1011".ljust(64, "0")
 
 

@@ -121,7 +121,13 @@ def test_join_takes_options_from_flags_over_the_environment_over_a_config(nodes,
 
 @pytest.mark.parametrize(
     ("text", "words"),
-    [('lisen = "x"', "Did you mean 'listen'"), ("home = ", "not valid TOML"), ("home = [1]", "single value")],
+    [
+        ('lisen = "x"', "Did you mean 'listen'"),
+        ("home = ", "not valid TOML"),
+        ("home = [1]", "single value"),
+        ("[serve]", "the table"),
+        ('json = "maybe"', "c.toml, 'json' is not valid"),
+    ],
 )
 def test_a_bad_config_is_named(tmp_path, text, words):
     (tmp_path / "c.toml").write_text(text)

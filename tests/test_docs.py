@@ -53,6 +53,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         if name not in SIGNS:
             done = pulse(name, *rest)
             assert done.returncode == 0 and done.stdout, (line, done.stderr)
+            if name == "invite":  # it remembers the seed too
+                assert pulse(name, "--home", "publish").stdout.strip() == words["INVITE"]
             continue
         assert name not in running or running[name].stop() == 0
         running[name] = node = NodeProcess(line, [name, *rest])

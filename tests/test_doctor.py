@@ -70,8 +70,9 @@ def test_a_port_that_leads_nowhere_is_found_out(invite):
 
 def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatch, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as busy:
-        assert examined(listen=f"127.0.0.1:{busy.getsockname()[1]}")["reachability"].verdict == "fail"
-    (publisher := nodes.publisher()).close(0)
+        found = examined((publisher := nodes.publisher()).invite, f"127.0.0.1:{busy.getsockname()[1]}")
+    assert found["reachability"].verdict == "fail" and "no version yet" in found["swarm"].text
+    publisher.close(0)
     assert examined(publisher.invite)["swarm"].verdict == "fail"
     monkeypatch.setattr(hivemind_api.load(), "daemon", str(tmp_path / "absent"))
     assert examined()["daemon"].verdict == "fail"
@@ -101,4 +102,4 @@ def test_a_made_up_gpu(monkeypatch, free, verdict):
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GB, 24 * GB))
-    assert resources.gpu(MANIFEST, False, "transformers", None, None).verdict == verdict
+    assert resources.gpu(MANIFEST, False, "transformers", None, None, None).verdict == verdict

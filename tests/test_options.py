@@ -51,6 +51,10 @@ def test_every_key_that_a_config_suggests_is_taken(name, file, tmp_path):
     assert parsed(name, "--config", tmp_path / file)["api"] == "8000"
 
 
+def test_doctor_takes_the_options_of_serve():
+    assert parsed("doctor").keys() == parsed("serve", "invite").keys()
+
+
 def test_the_unit_runs_a_command_that_exists():
     (unit := configparser.ConfigParser(interpolation=None)).read(CONFIGS / "pulse-volunteer.service")
     _, name, *rest = shlex.split(unit["Service"]["ExecStart"].replace("%h/.config/pulse-p2p", str(CONFIGS)))

@@ -22,12 +22,22 @@ def load_config(context: typer.Context, path: Path | None) -> Path | None:
     defaults = {}
     for written, value in _read(path).items():
         key = written.replace("_", "-")
+        if isinstance(value, dict):
+            raise InputError(
+                f"{path} has the table [{plain(written, 60)}]. Put its keys at the top, without one."
+            )
         if key not in known:
             close = difflib.get_close_matches(key.lower(), known, n=1)
             hint = f"Did you mean '{close[0]}'?" if close else "Keys are the names of the command's options."
             raise InputError(f"{path} has the unknown key '{plain(written, 60)}'. {hint}")
         if key in own:
-            defaults[own[key].name] = _as_typed(path, written, value, own[key].multiple)
+            defaults[own[key].name] = typed = _as_typed(path, written, value, own[key].multiple)
+            try:
+                own[key].process_value(context, typed)
+            except typer.BadParameter as error:
+                raise InputError(
+                    f"In {path}, '{written}' is not valid: {error.message.rstrip('.')}."
+                ) from None
     context.default_map = defaults
     return path
 

@@ -2,6 +2,7 @@
 
 import shutil
 import textwrap
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Annotated
 
@@ -10,19 +11,30 @@ import typer
 from pulse_p2p.cli.looking import entry_points
 from pulse_p2p.cli.options import (
     Announce,
+    Api,
+    ApiKey,
+    BatchSize,
     Config,
     Device,
+    EngineArgs,
     EngineName,
     EnginePython,
     HomeDir,
     Json,
     Listen,
     MaxDisk,
+    MaxDownload,
+    MaxUpload,
+    Metrics,
     Name,
     Peers,
+    StartFrom,
+    Verify,
+    api_endpoint,
+    http_endpoint,
 )
 from pulse_p2p.cli.output import Events
-from pulse_p2p.errors import MachineError
+from pulse_p2p.errors import HomeError, MachineError
 from pulse_p2p.roles.events import event
 from pulse_p2p.text import counted, plain
 
@@ -36,9 +48,18 @@ def doctor(
     ] = None,
     engine: EngineName = "transformers",
     engine_python: EnginePython = None,
+    engine_args: EngineArgs = None,
+    api: Api = None,
+    api_key: ApiKey = None,
     device: Device = None,
+    batch_size: BatchSize = None,
+    start_from: StartFrom = None,
+    verify: Verify = False,
+    max_upload: MaxUpload = None,
+    max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
     peer: Peers = None,
@@ -46,29 +67,34 @@ def doctor(
     config: Config = None,
     json: Json = False,
 ) -> None:
-    """Check this machine and its connection, and say how to mend what is wrong."""
+    """Check this machine and its connection. It takes the options of `serve`."""
     from pulse_p2p.records.invite import Invite
 
     parsed = None if invite is None else Invite.parse(invite)
+    api_endpoint(api, api_key)
+    http_endpoint(metrics)
 
     from pulse_p2p.doctor import connection, resources
     from pulse_p2p.doctor.finding import FAIL
+    from pulse_p2p.records.address import parse_peers
     from pulse_p2p.roles.node import Options
     from pulse_p2p.store.home import Home, default_home
 
-    options, folder = (
-        Options.parse(listen, name, None, None, announce or (), max_disk),
-        Home(home or default_home(parsed)),
-    )
+    options = Options.parse(listen, name, max_upload, max_download, announce or (), max_disk)
+    folder = Home(home or default_home(parsed))
     events, width = Events(json), min(shutil.get_terminal_size().columns, 100)
-    contacts = entry_points(parsed, home, peer) if parsed else []
+    contacts = parse_peers(peer or ())
+    with suppress(HomeError):  # the disk's check has more to say
+        contacts = entry_points(parsed, home, peer) if parsed else []
     events(event("ready"))
     link = connection.examine(parsed, contacts, options, folder.network())
     findings = [
         *link.findings,
         resources.memory(link.manifest, link.is_running),
-        resources.disk(link.manifest, folder.path, options.max_disk),
-        resources.gpu(link.manifest, link.is_running, engine, engine_python, device),
+        resources.disk(
+            link.manifest, folder.path if home or parsed else folder.path.parent, options.max_disk
+        ),
+        resources.gpu(link.manifest, link.is_running, engine, engine_python, engine_args, device),
     ]
     for finding in findings:
         if json:

@@ -25,10 +25,11 @@ def invite(
     from pulse_p2p.store.home import Home, default_home
 
     folder = Home(home or default_home(None))
-    swarm, own = folder.swarm(), folder.network().own
+    swarm, network = folder.swarm(), folder.network()
     if swarm is None:
         raise HomeError(f"{folder.path} holds no swarm. Give --home, or run `pulse publish` first.")
-    text = swarm.invite.with_contacts(*map(Contact.parse, peer or ()), *([own] if own else [])).encode()
+    last = swarm.invite.with_contacts(*network.entry_points)
+    text = last.with_contacts(*map(Contact.parse, peer or ()), *filter(None, [network.own])).encode()
     print(json_module.dumps({"invite": text}) if json else text)
 
 

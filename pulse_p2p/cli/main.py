@@ -1,5 +1,6 @@
 """The entry point: the list of commands, and how failures leave the process."""
 
+import io
 import os
 import signal
 import sys
@@ -58,6 +59,8 @@ def _interrupt(number: int, _: object) -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a peer's name may not fit the locale
+        sys.stdout.reconfigure(errors="replace")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, SIGHUP stays ignored
             signal.signal(number, _interrupt)

@@ -8,7 +8,17 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from pulse_p2p.cli.looking import entry_points
-from pulse_p2p.cli.options import Config, HomeDir, InviteText, Json, Listen, Name, Peers, option
+from pulse_p2p.cli.options import (
+    Config,
+    HomeDir,
+    InviteText,
+    Json,
+    Listen,
+    Name,
+    Peers,
+    http_endpoint,
+    option,
+)
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.roles.events import event
 
@@ -35,25 +45,26 @@ def monitor(
     """Watch a swarm's peers and versions, live."""
     from pulse_p2p.net.http import HttpServer
     from pulse_p2p.protocol.census import Census
-    from pulse_p2p.records.address import Endpoint, parse_listen
+    from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
     from pulse_p2p.roles.monitor import watch
     from pulse_p2p.web.app import monitor_app
 
     start_logging()
     parsed, own, events = Invite.parse(invite), parse_listen(listen), Events(json)
-    contacts, opened = entry_points(parsed, home, peer), {}
+    contacts, opened, notes = entry_points(parsed, home, peer), {}, []
     latest = Census().state(0.0)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        if web is not None:
-            endpoint = Endpoint.parse(web, default_host="127.0.0.1")
+        if endpoint := http_endpoint(web):
             server = stack.enter_context(HttpServer(endpoint))
             server.serve(monitor_app(endpoint, lambda: latest))
             opened["web"] = server.url
+            notes = [f"Page at {server.url}"]
             if not endpoint.is_loopback:
-                log.warning("Whoever can reach %s sees the peers' names and addresses.", endpoint)
+                notes.append(f"Whoever can reach {endpoint} sees the peers' names and addresses.")
+                log.warning("%s", notes[-1])
         events(event("ready", **opened))
-        show = _live(stack) if sys.stdout.isatty() and not json else _lines(events if json else None)
+        show = _live(stack, notes) if sys.stdout.isatty() and not json else _lines(events if json else None)
 
         def seen(state: "State") -> None:
             nonlocal latest
@@ -62,16 +73,20 @@ def monitor(
         watch(parsed, contacts, own, seen)
 
 
-def _live(stack: ExitStack) -> Callable[["State"], None]:
+def _live(stack: ExitStack, notes: list[str]) -> Callable[["State"], None]:
+    from rich.console import Group
     from rich.live import Live
+    from rich.text import Text
 
     from pulse_p2p.cli.overview import overview
 
-    live = stack.enter_context(Live(auto_refresh=False))
-    # Two lines are left for the page's address and the cursor.
-    return lambda state: live.update(
-        overview(state, live.console.width, live.console.height - 2), refresh=True
-    )
+    live = stack.enter_context(Live(auto_refresh=False, screen=True))
+
+    def show(state: "State") -> None:
+        width, height = live.console.size
+        live.update(Group(overview(state, width, height - len(notes)), *map(Text, notes)), refresh=True)
+
+    return show
 
 
 def _lines(events: Events | None) -> Callable[["State"], None]:
@@ -79,18 +94,18 @@ def _lines(events: Events | None) -> Callable[["State"], None]:
     from pulse_p2p.cli.overview import overview
 
     told: object = None
-    told_at = -math.inf
+    told_at, was_empty = -math.inf, True
 
     def show(state: "State") -> None:
-        nonlocal told, told_at
+        nonlocal told, told_at, was_empty
         gist = state["version"], state["warnings"], [(p["id"], p["state"], p["lag"]) for p in state["peers"]]
         is_due = state["time"] - told_at >= _REPEAT_SECONDS
         if events and (gist != told or is_due):
             events(state | event("state"))
-        elif not events and gist != told and is_due:
+        elif not events and gist != told and (is_due or was_empty):
             print(overview(state, 80).plain + "\n", flush=True)
         else:
             return
-        told, told_at = gist, state["time"] if state["peers"] else told_at
+        told, told_at, was_empty = gist, state["time"], not state["peers"]
 
     return show

@@ -8,8 +8,10 @@ from pulse_p2p.cli.options import (
     Announce,
     Api,
     ApiKey,
+    BatchSize,
     Config,
     Device,
+    EngineArgs,
     EngineName,
     EnginePython,
     HomeDir,
@@ -30,7 +32,6 @@ from pulse_p2p.cli.options import (
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import Ports, watch
 from pulse_p2p.errors import EngineError
-from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.roles.events import event
 
 
@@ -101,23 +102,11 @@ def serve(
     invite: InviteText,
     engine: EngineName = "transformers",
     engine_python: EnginePython = None,
-    engine_args: Annotated[
-        str | None,
-        option("--engine-args", "TEXT", "Further arguments for it, like '--tensor-parallel-size 2'."),
-    ] = None,
+    engine_args: EngineArgs = None,
     api: Api = None,
     api_key: ApiKey = None,
     device: Device = None,
-    batch_size: Annotated[
-        int | None,
-        option(
-            "--batch-size",
-            "N",
-            "Rollouts to take from the trainer at once. By default 32, or 128 with vLLM or SGLang.",
-            min=1,
-            max=MAX_ROWS,
-        ),
-    ] = None,
+    batch_size: BatchSize = None,
     start_from: StartFrom = None,
     verify: Verify = False,
     max_upload: MaxUpload = None,

@@ -7,6 +7,7 @@ import typer
 
 from pulse_p2p.cli.config import load_config
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.address import Endpoint
 
 
@@ -65,11 +66,28 @@ EnginePython = Annotated[
     Path | None,
     option("--engine-python", "PATH", "The virtual environment or Python that has vLLM or SGLang."),
 ]
+EngineArgs = Annotated[
+    str | None, option("--engine-args", "TEXT", "Further arguments for it, like '--tensor-parallel-size 2'.")
+]
+BatchSize = Annotated[
+    int | None,
+    option(
+        "--batch-size",
+        "N",
+        "Rollouts to take from the trainer at once. By default 32, or 128 with vLLM or SGLang.",
+        min=1,
+        max=MAX_ROWS,
+    ),
+]
 Device = Annotated[str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")]
 
 
+def http_endpoint(text: str | None) -> Endpoint | None:
+    return None if text is None else Endpoint.parse(text, default_host="127.0.0.1")
+
+
 def api_endpoint(api: str | None, key: str | None) -> Endpoint | None:
-    endpoint = None if api is None else Endpoint.parse(api, default_host="127.0.0.1")
+    endpoint = http_endpoint(api)
     if endpoint and not endpoint.is_loopback and not key:
         raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
     return endpoint

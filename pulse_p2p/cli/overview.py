@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from pulse_p2p.protocol.census import State
+from pulse_p2p.protocol.census import FETCHING, State
 from pulse_p2p.records.peers import GONE
 from pulse_p2p.text import counted, size
 
@@ -21,8 +21,11 @@ def overview(state: State, width: int, height: int | None = None) -> Text:
     """With `height`, the peers that do not fit are counted instead."""
     lines = [Text(_title(state), "bold")]
     lines += [Text(line, "yellow") for warning in state["warnings"] for line in textwrap.wrap(warning, width)]
-    if versions := state["versions"][-_VERSIONS:]:
-        lines += [Text(), *_versions(versions)]
+    if (
+        state["versions"]
+        and (count := _VERSIONS if height is None else min((height - 10) // 2, _VERSIONS)) > 0
+    ):
+        lines += [Text(), *_versions(state["versions"][-count:])]
     if state["peers"]:
         heading, *entries = _peers(state["peers"], width)
         lines += [Text(), *heading]
@@ -64,7 +67,7 @@ def _versions(versions: list[State]) -> list[Text]:
             f"{patch / max(version['full_bytes'], 1):.2%}" if patch else "-",
             _known(version["half_seconds"], "{:.1f} s"),
             _known(version["all_seconds"], "{:.1f} s"),
-            size(version["trainer_upload_bytes"]),
+            size(version["trainer_upload_bytes"]) if patch else "-",
         ]
 
     headings = ["VERSION", "STEP", "CHANGED", "PATCH", "OF FULL", "TO HALF*", "TO ALL*", "TRAINER SENT"]
@@ -93,7 +96,7 @@ def _peers(peers: list[State], width: int) -> list[list[Text]]:
 
 def _cells(peer: State) -> list[str]:
     """Each is capped, so that one peer cannot push the columns of all off the screen."""
-    share = f" {int(100 * peer['progress'])}%" if peer["state"] in ("joining", "resyncing") else ""
+    share = f" {int(100 * peer['progress'])}%" if peer["state"] in FETCHING else ""
     return [
         _shortened(peer["role"], 9),
         _shortened(peer["state"], 9) + share,

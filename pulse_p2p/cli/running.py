@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pulse_p2p.cli.meter import Meter
+from pulse_p2p.cli.options import http_endpoint
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.text import counted, size
 
@@ -24,10 +25,7 @@ class Ports:
     """They are taken before the node starts, so that a busy one is an error at once."""
 
     def __init__(self, stack: ExitStack, metrics: str | None, api: Endpoint | None = None) -> None:
-        wanted = {
-            "api": api,
-            "metrics": None if metrics is None else Endpoint.parse(metrics, default_host="127.0.0.1"),
-        }
+        wanted = {"api": api, "metrics": http_endpoint(metrics)}
         self._endpoints = {name: endpoint for name, endpoint in wanted.items() if endpoint}
         self._servers = {}
         for name, endpoint in self._endpoints.items():

@@ -39,46 +39,43 @@ def examine(invite: Invite | None, contacts: list[Contact], options: Options, kn
 
 
 async def _examine(invite: Invite | None, contacts: list[Contact], options: Options, known: Network) -> Link:
-    link, listen = Link(), replace(options.listen, port=options.listen.port or known.port)
+    link, listen = Link([await _daemon()]), replace(options.listen, port=options.listen.port or known.port)
+    time_kept, reach = (
+        _own_clock(),
+        Finding("reachability", SKIP, "It takes a swarm's peer to try dialling this machine."),
+    )
     async with AsyncExitStack() as stack:
         try:
-            hivemind_api.load()
-            async with run_daemon(secrets.token_bytes(32), Endpoint("127.0.0.1", 0), None, accept=False):
-                link.findings.append(Finding("daemon", OK, "The libp2p daemon starts and answers."))
-        except PulseError as error:
-            remedy = "Install pulse-p2p again in a new virtual environment, on a disk that allows programs."
-            link.findings += [Finding("daemon", FAIL, str(error), remedy), _own_clock()]
-            return link
-        try:
             listen = claim(listen)
-            stack.callback(
-                (await asyncio.start_server(lambda _, out: out.close(), listen.host, listen.port)).close
-            )
+            server = await asyncio.start_server(lambda _, writer: writer.close(), listen.host, listen.port)
+            stack.callback(server.close)
         except NetworkError as error:
-            if not (known.own and listen.port == known.port and await dialback.is_open(listen.from_here)):
-                link.findings += [_own_clock(), Finding("reachability", FAIL, str(error), "Change --listen.")]
-                return link
-            link.is_running = True
-        if invite is None:
-            link.findings += [
-                _own_clock(),
-                Finding("reachability", SKIP, "With an invite, a peer tries to dial this machine."),
-            ]
-            return link
-        observer = await stack.enter_async_context(observing(invite, contacts, listen, Census()))
-        try:
-            await first_look(observer)
-        except NetworkError as error:
-            remedy = "Check this machine's connection, and ask the trainer whether the swarm still runs."
-            link.findings += [Finding("swarm", FAIL, str(error), remedy), _own_clock()]
-            link.findings.append(Finding("reachability", SKIP, "No peer is there to dial this machine."))
-            return link
-        link.manifest = observer.census.head.manifest if observer.census.head else None
-        port = next((each.port for each in options.announce if each.port), listen.port)
-        others = sorted(observer.met - {known.own.id if known.own else ""})
-        answers = await _dial_back(observer, invite, others, port)
-        link.findings += [_swarm(observer.census), _swarm_clock(), _reachability(answers, listen, port)]
+            link.is_running = listen.port == known.port != 0 and await dialback.is_open(listen.from_here)
+            if not link.is_running:
+                problem, _, remedy = str(error).rpartition(". ")
+                reach = Finding("reachability", FAIL, f"{problem}.", f"{remedy.rstrip('.')} with --listen.")
+        if invite and link.findings[0].verdict == OK:
+            observer = await stack.enter_async_context(observing(invite, contacts, listen, Census()))
+            link.findings.append(swarm := await _swarm(observer))
+            if swarm.verdict != FAIL:
+                link.manifest = observer.census.head.manifest if observer.census.head else None
+                time_kept = _swarm_clock()
+            if FAIL not in (swarm.verdict, reach.verdict):
+                port = next((each.port for each in options.announce if each.port), listen.port)
+                others = sorted(observer.met - {known.own.id if known.own else ""})
+                reach = _reachability(await _dial_back(observer, invite, others, port), listen, port)
+    link.findings += [time_kept, reach]
     return link
+
+
+async def _daemon() -> Finding:
+    try:
+        hivemind_api.load()
+        async with run_daemon(secrets.token_bytes(32), Endpoint("127.0.0.1", 0), None, accept=False):
+            return Finding("daemon", OK, "The libp2p daemon starts and answers.")
+    except PulseError as error:
+        remedy = "Install pulse-p2p again in a new virtual environment, on a disk that allows programs."
+        return Finding("daemon", FAIL, str(error), remedy)
 
 
 async def _dial_back(
@@ -88,7 +85,13 @@ async def _dial_back(
     return [answer for answer in await asyncio.gather(*asks) if answer]
 
 
-def _swarm(census: Census) -> Finding:
+async def _swarm(observer: Observer) -> Finding:
+    try:
+        await first_look(observer)
+    except NetworkError as error:
+        remedy = "Check this machine's connection, and ask the trainer whether the swarm still runs."
+        return Finding("swarm", FAIL, str(error), remedy)
+    census = observer.census
     state, head = census.state(clock.now()), census.head
     text = f"The swarm answers, with {counted(len(census.present(clock.now())), 'peer')}"
     if head is None:

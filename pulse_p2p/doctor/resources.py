@@ -8,11 +8,12 @@ import torch
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
 from pulse_p2p.engines.catalog import make_engine
-from pulse_p2p.errors import EngineError
+from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.protocol.library import memory_needed
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.depot import JOIN_MODELS
+from pulse_p2p.store.home import Home
 from pulse_p2p.text import size
 
 _GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess
@@ -40,7 +41,10 @@ def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
         return Finding(
             "disk", FAIL, f"{there} is not a folder that this user may write to.", "Choose another --home."
         )
-    own = sum(map(_size, home.rglob("*"))) if (home / "swarm").exists() else 0
+    try:
+        own = sum(map(_size, home.rglob("*"))) if Home(home).swarm() else 0
+    except HomeError as error:
+        return Finding("disk", FAIL, str(error), "Choose another --home.")
     room = shutil.disk_usage(there).free + own
     is_capped = quota is not None and quota < room
     room = room if quota is None else min(room, quota)
@@ -56,10 +60,15 @@ def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
 
 
 def gpu(
-    manifest: Manifest | None, is_running: bool, engine: str, python: Path | None, device: str | None
+    manifest: Manifest | None,
+    is_running: bool,
+    engine: str,
+    python: Path | None,
+    arguments: str | None,
+    device: str | None,
 ) -> Finding:
     try:
-        made = make_engine(engine, device, None, python)
+        made = make_engine(engine, device, None, python, arguments)
     except EngineError as error:
         text, _, remedy = str(error).rpartition(". ")
         return Finding("gpu", FAIL, f"{text}.", remedy)

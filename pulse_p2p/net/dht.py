@@ -72,16 +72,23 @@ class Dht:
 
     async def put_peer(self, record: PeerRecord) -> None:
         """hivemind's `store` would search each time, and download every peer's record as it did."""
-        key, subkey = self._records.key(PEERS), record.contact.id
+        key = self._records.key(PEERS)
+
+        async def store() -> None:
+            expiry = clock.now() + PEER_TTL
+            value = self._records.seal_peer(record, self._identity, expiry)
+            if not await hivemind_api.store_on(
+                self._node, self._keepers, key, record.contact.id, value, expiry
+            ):
+                self._keepers_until = 0.0
+
         with suppress(TimeoutError):
             async with asyncio.timeout(_CALL_SECONDS):
+                await store()  # before any search, which dead peers make slow
                 if time.monotonic() > self._keepers_until:
                     self._keepers_until = time.monotonic() + _LOOKUP_SECONDS
                     self._keepers = await hivemind_api.find_keepers(self._node, key)
-                expiry = clock.now() + PEER_TTL
-                value = self._records.seal_peer(record, self._identity, expiry)
-                if not await hivemind_api.store_on(self._node, self._keepers, key, subkey, value, expiry):
-                    self._keepers_until = 0.0
+                    await store()
 
     async def head(self) -> tuple[Announcement, float] | None:
         """The announcement, and the seconds until it expires."""

@@ -82,6 +82,8 @@ class Presence:
         def is_due() -> bool:
             """A few nodes keep everyone's records, so in a large swarm each reports less often."""
             waited = self._now() - told_at
+            if waited >= PEER_TTL / 3:  # however long the last store took
+                return True
             if waited < self._subject.known_peers() / _STORES_A_SECOND:
                 return False
             return news() != told or (

@@ -25,6 +25,7 @@ _SAMPLE_SECONDS = 5
 _DENSE_SHARE = 0.2  # of the full size; an RL step takes under 0.02
 _BEHIND = 3  # versions
 
+FETCHING = ("joining", "resyncing", "patching")
 SELF_REPORTED = (
     *("name", "role", "version", "serving", "lag", "state", "progress", "pieces"),
     *("engine", "device", "up", "down", "tokens_per_second", "addresses"),
@@ -124,6 +125,8 @@ class Census:
         is_whole = record.version >= head > 0
         is_fetching = report.total > 0 and (report.target >= head or record.state in ("joining", "resyncing"))
         pieces = bitset.full(peers.PIECES) if is_whole else bitset.from_bytes(report.pieces) * is_fetching
+        if record.state == "synced" and is_fetching and not is_whole:
+            state = "patching"
         is_quiet = silence == GONE
         return {
             "id": record.contact.id,
@@ -135,7 +138,7 @@ class Census:
             "state": silence or state,
             "progress": 1.0 if is_whole else min(report.done / report.total, 1.0) if is_fetching else 0.0,
             "pieces": f"{pieces:0{peers.PIECES}b}"[::-1],
-            "reachable": self.reachable.get(record.contact.id),
+            "reachable": None if is_quiet else self.reachable.get(record.contact.id),
             "engine": plain(report.engine) or None,
             "device": plain(report.device) or None,
             "up": 0 if is_quiet else report.up,
@@ -168,13 +171,13 @@ def _spread(entry: journal.Entry, others: list[tuple[_Peer, bool]]) -> State:
         "waiting": waiting,
         "half_seconds": times[half - 1] if 0 < half <= len(times) else None,
         "all_seconds": times[-1] if times and not waiting else None,
-        "trainer_upload_bytes": entry.uploaded,
+        "trainer_upload_bytes": entry.uploaded if entry.patch_bytes else None,
     }
 
 
 def _warnings(state: State, present: int, lags: list[int]) -> Iterator[str]:
     if not present:
-        yield "No peer has been heard from lately. Check this machine's connection."
+        yield "No peer answers. The swarm's entry points may be down, or this machine offline."
     elif state["stale"]:
         yield "Stale: the trainer is silent. Peers go on seeding."
     if state["halted"]:
@@ -183,7 +186,7 @@ def _warnings(state: State, present: int, lags: list[int]) -> Iterator[str]:
     if last and (share := last["patch_bytes"] / max(last["full_bytes"], 1)) >= _DENSE_SHARE:
         yield (
             f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
-            " Publish with --dtype bf16, or lower the learning rate."
+            " A lower learning rate helps, and for fp32 weights --dtype bf16."
         )
     if lags and (lag := statistics.median_low(lags)) >= _BEHIND:
         yield (

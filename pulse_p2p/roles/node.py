@@ -110,7 +110,7 @@ class Node:
             tuple(replace(each, port=each.port or listen.port) for each in options.announce),
             trainer,
         )
-        self._network = replace(self._network, port=setup.listen.port)
+        self._network = replace(self._network, port=setup.listen.port, entry_points=invite.contacts)
         self.driver = Driver(
             core,
             setup,

@@ -55,6 +55,7 @@ class Network:
     port: int = 0
     own: Contact | None = None
     peers: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()
+    entry_points: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()  # with each --peer
 
 
 def default_home(invite: Invite | None) -> Path:

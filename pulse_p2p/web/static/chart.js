@@ -20,11 +20,8 @@ function ceiling(value) {
 
 /** `lines` maps each line's name to the key of its value in `rows`. The axis goes up to `least` or more. */
 export function chart(holder, rows, { x, formatX, lines, formatY, least }) {
-  const series = Object.entries(lines).map(([name, key]) => ({
-    name,
-    points: rows.filter((row) => row[key] != null).map((row) => [row[x], row[key]]),
-  }));
-  const all = series.flatMap(({ points }) => points);
+  const series = Object.values(lines).map((key) => rows.filter((row) => row[key] != null).map((row) => [row[x], row[key]]));
+  const all = series.flat();
   if (!all.length) return holder.replaceChildren(element("p", { className: "faint" }, "Nothing yet."));
 
   const width = holder.clientWidth, xs = all.map(([at]) => at);
@@ -42,9 +39,9 @@ export function chart(holder, rows, { x, formatX, lines, formatY, least }) {
   if (last > first) svg.append(label(LEFT, HEIGHT - 4, "start", formatX(first)));
   svg.append(label(width, HEIGHT - 4, "end", formatX(last)));
 
-  const legends = series.map(({ name, points }) => `${name} ${formatY(points.at(-1)?.[1])}`);
+  const legends = Object.entries(lines).map(([name, key]) => `${name} ${formatY(rows.at(-1)[key])}`);
   svg.setAttribute("aria-label", legends.join(", "));
-  series.forEach(({ points }, place) => {
+  series.forEach((points, place) => {
     const tone = { class: place ? "second" : "first" };
     const joined = points.map(([at, value]) => `${across(at)},${down(value)}`).join(" ");
     svg.append(shape("polyline", { ...tone, points: joined, "stroke-dasharray": place ? "4 3" : "none" }));

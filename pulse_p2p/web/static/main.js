@@ -12,7 +12,7 @@ const TONES = { serving: "good", synced: "good", gone: "faint", stale: "bad", ha
 const $ = (id) => document.getElementById(id);
 const column = (title, key, more) => ({ title, value: (row) => row[key], ...more });
 const number = (title, key, format) => column(title, key, { format, isNumber: true });
-const isFetching = (peer) => ["joining", "resyncing"].includes(peer.state);
+const isFetching = (peer) => ["joining", "resyncing", "patching"].includes(peer.state);
 
 const peers = new Table($("peers"), [
   column("Name*", "name"),
@@ -81,7 +81,7 @@ function show() {
   const present = state.peers.filter((peer) => peer.state !== "gone");
   document.title = state.name ? `${state.name}: version ${state.version}` : "pulse-p2p";
   setText($("name"), state.name ?? "pulse-p2p");
-  setText($("digest"), state.digest ? `digest ${state.digest.slice(0, 12)}` : "Nothing is published yet.");
+  setText($("digest"), state.digest ? `digest ${state.digest.slice(0, 12)}` : present.length ? "Nothing is published yet." : "");
   setText($("pieces-of"), state.version ? `of version ${state.version}*` : "");
   if ($("warnings").textContent !== state.warnings.join("")) {
     $("warnings").replaceChildren(...state.warnings.map((warning) => element("p", { className: "warning" }, warning)));

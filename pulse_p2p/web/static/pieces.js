@@ -5,6 +5,12 @@ import { progress } from "./format.js";
 
 const MOST_HEIGHT = 400, ROW = 20, LEAST_NAMED_ROW = 13, NAMES = 110, SHARES = 40;
 
+function shortened(pen, name, width) {
+  const letters = [...name];
+  while (letters.pop() && pen.measureText(name).width > width) name = `${letters.join("")}…`;
+  return name;
+}
+
 export function drawPieces(canvas, caption, present) {
   const peers = [...present].sort((a, b) => b.progress - a.progress);
   const row = Math.min(ROW, MOST_HEIGHT / peers.length), isNamed = row >= LEAST_NAMED_ROW;
@@ -23,8 +29,7 @@ export function drawPieces(canvas, caption, present) {
     const top = place * row, step = across / peer.pieces.length;
     if (isNamed) {
       pen.fillStyle = ink;
-      pen.fillText(peer.name, 0, top + row / 2);
-      pen.clearRect(NAMES - 6, top, width, row);
+      pen.fillText(shortened(pen, peer.name, NAMES - 6), 0, top + row / 2);
       pen.fillText(progress(peer.progress), width - SHARES + 6, top + row / 2);
     }
     for (const { 0: run, index } of peer.pieces.matchAll(isNamed ? /./g : /0+|1+/g)) {
