@@ -266,7 +266,10 @@ LIES = {
         lambda _, parts: [replace(part, logprobs=[-0.5]) for part in parts],
         "are not those of version 1",
     ),
-    "early end": (lambda _, parts: [replace(part, last=True) for part in parts], "first stop string"),
+    "early end": (
+        lambda step, parts: [replace(part, last=True) for part in parts if not step],
+        "first stop string",
+    ),
     "signature": (lambda _, parts: parts, "not signed by the volunteer's key"),
 }
 
