@@ -30,9 +30,8 @@ MAX_MANIFEST_BYTES = 32 * MAX_CHUNKS + 4 * KIB
 # Versions for which a node keeps manifests and patches. A peer further behind fetches blocks.
 HISTORY = 256
 
-MAX_OLD_BLOB_BYTES = (
-    256 * MIB
-)  # layouts, tables and files of earlier versions; usually they share all but tables
+# Layouts, tables and files of earlier versions. Usually they share all but tables.
+MAX_OLD_BLOB_BYTES = 256 * MIB
 
 MAX_NAME = 64
 MAX_ADDRESS = 320  # a host name of 253 characters and a peer id
@@ -62,9 +61,7 @@ MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
 MAX_ROWS = 128  # rollouts in one batch or HTTP request; each has its own attention cache
 MAX_WAITING_GENERATIONS = 256  # on a volunteer they run one at a time, so more would only time out
-MAX_WAITING_REQUESTS = (
-    4096  # on the trainer's API: enough to fill the batches of 32 volunteers with single rows
-)
+MAX_WAITING_REQUESTS = 4096  # on the trainer's API; as single rows, they fill 32 volunteers' batches
 MAX_STOPS, MAX_STOP_CHARS, MAX_END_TOKENS, MAX_TOP_LOGPROBS = 16, 256, 64, 20  # OpenAI allows 4 stops and 20
 
 MAX_VOLUNTEERS = 500  # lines that a node answers or passes on; the daemon trims its connections from 512

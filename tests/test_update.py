@@ -169,10 +169,8 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
         return count
 
     assert [reads_in_a_step() > 0 for _ in range(3)] == [True, False, False]
-    with (
-        monkeypatch.context() as patched,
-        pytest.raises(OSError),
-    ):  # the copy has moved on, and the replica not
+    # The copy moves on, and the replica does not.
+    with monkeypatch.context() as patched, pytest.raises(OSError):
         patched.setattr(
             publisher.sender._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
         )

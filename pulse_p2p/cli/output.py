@@ -8,16 +8,12 @@ import threading
 from pulse_p2p.roles.events import Event
 from pulse_p2p.text import plain, size, without_secrets
 
+_LABELS = {logging.WARNING: "Warning: ", logging.ERROR: "Error: ", logging.CRITICAL: "Error: "}
+
 
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        label = (
-            "Warning: "
-            if record.levelno == logging.WARNING
-            else "Error: "
-            if record.levelno > logging.WARNING
-            else ""
-        )
+        label = _LABELS.get(record.levelno, "")
         # Looked up each time, since a progress bar stands in for the stream while it is shown.
         sys.stderr.write(f"{label}{plain(without_secrets(record.getMessage()), 1000)}\n")
 
@@ -40,23 +36,22 @@ class Events:
     def __call__(self, event: Event) -> None:
         with self._lock:
             if event["event"] == "ready":
-                due, self._early = (
-                    [event, *(early | {"time": event["time"]} for early in self._early or ())],
-                    None,
-                )
+                due = [event, *(early | {"time": event["time"]} for early in self._early or ())]
+                self._early = None
             elif self._early is None:
                 due = [event]
             else:
                 self._early.append(event)
                 return
             for each in due:
-                if (
-                    line := json.dumps(each)
-                    if self._as_json
-                    else each["event"] not in self._unspoken and _sentence(each)
-                ):
+                if line := self._line(each):
                     sys.stdout.write(line + "\n")
                     sys.stdout.flush()
+
+    def _line(self, event: Event) -> str:
+        if self._as_json:
+            return json.dumps(event)
+        return "" if event["event"] in self._unspoken else _sentence(event)
 
 
 def _sentence(event: Event) -> str:

@@ -26,9 +26,7 @@ _MAX_HEADER_BYTES = MAX_LAYOUT_BYTES + MAX_FILES_BYTES
 @dataclass(frozen=True)
 class Header:
     layout: Layout  # of the result
-    files: Annotated[
-        tuple[File, ...], wire.Length(len(KNOWN_FILES))
-    ] = ()  # those that differ from the base's
+    files: Annotated[tuple[File, ...], wire.Length(len(KNOWN_FILES))] = ()  # if not as in the base
     removed_files: Annotated[tuple[str, ...], wire.Length(len(KNOWN_FILES))] = ()
 
 

@@ -24,9 +24,8 @@ NO_CONFIG = (
     " The trainer can add one with --files; `pulse join` works without."
 )
 _VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
-_COUNTS = re.compile(
-    r"(layers?|experts|labels|depth|blocks)$"
-)  # each is a Python object, even without weights
+# Each of these is a Python object, even without weights.
+_COUNTS = re.compile(r"(layers?|experts|labels|depth|blocks)$")
 _DEFAULT_CONTEXT = 2048  # for a config that states none
 _reading = threading.Lock()  # two threads cannot import transformers at once
 

@@ -88,9 +88,7 @@ class Driver:
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
-        self.service: asyncio.Future[Service] = (
-            asyncio.Future()
-        )  # set by a node that asks for or makes rollouts
+        self.service = asyncio.Future[Service]()  # set by a node that asks for or makes rollouts
         self._readers.submit(warmup.encoder if self.core.is_trainer else warmup.decoder)
         try:
             while not self._stop.is_set():

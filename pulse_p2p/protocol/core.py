@@ -162,9 +162,8 @@ class Core:
             else:
                 self.planner.installed(result, now)
             sender = self.neighbours.get(result.peer)
-            if not result.honest and not (
-                result.shortcut and sender and sender.hops
-            ):  # seeds cannot check those
+            is_unchecked = result.shortcut and sender and sender.hops  # a seed cannot check a shortcut
+            if not result.honest and not is_unchecked:
                 self._drop(result.peer, "it sent a block that fails its hash", now, dishonest=True)
 
     def poll(self, now: float) -> list[Command]:

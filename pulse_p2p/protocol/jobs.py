@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pulse_p2p.records.work import Part, Row, Task
 
 # A step of the engine costs as much as this many rows in it, and a prompt's token a quarter of a drawn one.
-# Measured on a CPU. Without the first, a volunteer that got a small batch would look slow and get smaller
-# ones.
+# Measured on a CPU. Without the first, a volunteer with a small batch would look slow and get smaller ones.
 _STEP_ROWS, _PROMPT_SHARE = 16, 0.25
 
 

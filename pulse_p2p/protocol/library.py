@@ -150,8 +150,7 @@ class Library:
             if room >= 0 or version in (current, current + 1):
                 named.update(ref.hash for ref in refs)
                 kept.add(version)
-        # A layout is far larger once it has been parsed, so others than the current one are parsed again on
-        # need.
+        # A parsed layout is far larger than its blob, so only the current one is kept.
         layout = (own := self.manifest(current)) and own.layout
         self._infos = {
             version: info

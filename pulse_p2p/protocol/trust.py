@@ -58,10 +58,11 @@ class Trust:
         """Before anything is fetched."""
         model = 0 if self._is_seed else manifest.model_bytes
         patch, memory = manifest.patch.size if manifest.patch else 0, self._library.memory
-        if self._is_trainer or model + patch + self._library.cache_bytes <= memory:
+        needed = model + patch + self._library.cache_bytes
+        if self._is_trainer or needed <= memory:
             return None
         return MachineError(
-            f"Version {manifest.version} needs {size(model + patch + self._library.cache_bytes)} of memory"
+            f"Version {manifest.version} needs {size(needed)} of memory"
             f" ({size(model)} of weights, and patches), and this machine has {size(memory)} free."
             " Close other programs, or use a larger machine."
         )

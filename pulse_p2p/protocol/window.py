@@ -26,9 +26,7 @@ class Window:
     def adjust(self, size: int, in_flight: float, round_trip: float, delay: float, target: float) -> None:
         """For an acknowledged piece, which brought the bytes in flight to `in_flight` when it left."""
         rate = in_flight / max(round_trip, 1e-3)
-        least = max(
-            size + 1, _LEAST
-        )  # with one piece at a time, the link would idle for a round trip after each
+        least = max(size + 1, _LEAST)  # with one piece at a time, the link would idle after each
         fitting = min(max(rate * (round_trip - delay + target), least), 2 * in_flight, _MOST)
         if delay <= target:
             self.size = max(self.size, fitting)

@@ -253,13 +253,8 @@ class Keeper:
             if self._depot and save:
                 self._depot.save(info, self._chunks, self.replica, by_patch=by_patch)
             self.feed.add(info.version, info.layout, changes)
-            via = (
-                "patch"
-                if not fetched
-                else "full"
-                if rebased and 2 * fetched > info.layout.nbytes
-                else "repair"
-            )
+            is_full = rebased and 2 * fetched > info.layout.nbytes
+            via = "full" if is_full else "repair" if fetched else "patch"
             self._on_commit(Commit(info, via))
         with self._changed:
             self.synced = info

@@ -113,9 +113,7 @@ async def first_look(observer: Observer) -> None:
     await observer.look()
     if dials := observer.try_peers():
         await asyncio.wait(dials, timeout=3 * _STRAGGLER_SECONDS)
-        await (
-            observer.look()
-        )  # the entry points may hold only copies of the records, which can be seconds old
+        await observer.look()  # the entry points may hold only copies, which can be seconds old
     if not observer.census.present(clock.now()):
         raise NetworkError(
             "The entry point answers, but has no record of this swarm. Check the invite and the clock."

@@ -15,7 +15,7 @@ from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.limits import HISTORY, MIB
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
-from pulse_p2p.weights import audit
+from pulse_p2p.weights import sums
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.targets import match, overlapping, pack_changes
 from pulse_p2p.weights.tensors import Weights, identity, named_tensors, to_torch
@@ -102,7 +102,7 @@ class Feed:
             checksums.update(step.checksums)
             for changes in step.changes:
                 cuda_ops.scatter(changes, targets)
-        if wrong := audit.first_wrong(layout, targets, checksums):
+        if wrong := sums.first_wrong(layout, targets, checksums):
             log.warning(
                 "After an update, %s differs from the replica; copying all weights again.", plain(wrong)
             )
@@ -120,8 +120,8 @@ class Feed:
         with torch.inference_mode():  # which may write to any tensor, even one made in that mode
             for name, tensor in targets:
                 tensor.copy_(replica_tensor(replica, name))
-        checksums = audit.replica_sums(replica)
-        if wrong := audit.first_wrong(replica.layout, targets, checksums):
+        checksums = sums.replica_sums(replica)
+        if wrong := sums.first_wrong(replica.layout, targets, checksums):
             raise MachineError(
                 f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
             )
@@ -186,4 +186,4 @@ def _step(version: int, patched: list[Patched], room: int) -> _Step | None:
     if sum(len(each.change.values) * (4 + each.change.values.itemsize) for each in patched) > room:
         return None
     changes = pack_changes((each.block.tensor.name, each.block, each.change) for each in patched)
-    return _Step(version, changes, audit.by_tensor((each.block, each.checksum) for each in patched))
+    return _Step(version, changes, sums.by_tensor((each.block, each.checksum) for each in patched))

@@ -20,9 +20,7 @@ class History:
     def __init__(self, replica: Replica) -> None:
         self.lock = threading.Lock()  # held by whoever calls `reaches` and `tensor`
         self._replica = replica
-        self._undos: dict[
-            int, dict[bytes, Change]
-        ] = {}  # by the version that each leads back to, newest first
+        self._undos: dict[int, dict[bytes, Change]] = {}  # by the version that each restores, newest first
 
     @contextmanager
     def committing(self, capture: Capture, version: int, *, is_same_model: bool) -> Iterator[None]:

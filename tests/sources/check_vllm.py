@@ -126,9 +126,8 @@ def test_the_plug_in_runs_on_the_real_base_class_and_factory(tmp_path, monkeypat
             mock.Mock(backend="pulse"), mock.Mock(), "cpu", None
         )
         backend.start_weight_update(), backend.update_weights({}), backend.finish_weight_update()
-    assert (
-        "FileNotFoundError" in next((workspace.path / "reports").iterdir()).read_text()
-    )  # it looked for its job
+    # It has looked for its job.
+    assert "FileNotFoundError" in next((workspace.path / "reports").iterdir()).read_text()
     assert words(find(WORKER, "Worker")).isdisjoint(n for n in vars(plug_in.Extension) if n[0] != "_")
 
 
