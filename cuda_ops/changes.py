@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
+from cuda_ops.upload import pinned, upload
+
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -35,13 +37,16 @@ class Changes:
     def nbytes(self) -> int:
         return self.indices.nbytes + self.values.nbytes
 
+    def to(self, device: torch.device) -> "Changes":
+        """The same changes on a device. A scatter of those has nothing left to upload."""
+        return Changes(self.runs, upload(self.indices, device), upload(self.values, device))
+
 
 def pack(parts: Sequence[tuple[str, int, torch.Tensor, torch.Tensor]], *, pin: bool = False) -> Changes:
     """Packs (tensor name, offset, int32 indices, values) on the CPU. No element may be named twice."""
     dtype = parts[0][3].dtype if parts else torch.uint8
     total = sum(len(indices) for _, _, indices, _ in parts)
-    all_indices = torch.empty(total, dtype=torch.int32, pin_memory=pin)
-    all_values = torch.empty(total, dtype=dtype, pin_memory=pin)
+    all_indices, all_values = _empty(total, torch.int32, pin), _empty(total, dtype, pin)
     runs: dict[str, list[Run]] = {}
     start = 0
     for name, offset, indices, values in parts:
@@ -58,3 +63,8 @@ def pack(parts: Sequence[tuple[str, int, torch.Tensor, torch.Tensor]], *, pin: b
         runs.setdefault(name, []).append(Run(offset, start, stop, offset + highest + 1))
         start = stop
     return Changes(runs, all_indices, all_values)
+
+
+def _empty(count: int, dtype: torch.dtype, pin: bool) -> torch.Tensor:
+    memory = pinned(count, dtype) if pin else None
+    return torch.empty(count, dtype=dtype) if memory is None else memory

@@ -33,11 +33,8 @@ def scatter(
         raise KeyError(f"there are changes for {min(missing)}, which is not among the targets")
 
     for (device, dtype), work in groups.items():
-        # Other backends may still be reading the host's memory after a non-blocking copy returns.
-        overlap = device.type == "cuda"
-        indices = changes.indices.to(device, non_blocking=overlap)
-        values = changes.values.to(device, non_blocking=overlap)
-        values = as_bits(values.to(dtype))
+        near = changes.to(device)
+        indices, values = near.indices, as_bits(near.values.to(dtype))
         if use_kernel(device, kernel, _trial):
             _launch([(tensor, run) for tensor, run in work if tensor.is_contiguous()], indices, values)
             work = [(tensor, run) for tensor, run in work if not tensor.is_contiguous()]

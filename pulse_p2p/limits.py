@@ -30,6 +30,12 @@ MAX_MANIFEST_BYTES = 32 * MAX_CHUNKS + 4 * KIB
 # Versions for which a node keeps manifests and patches. A peer further behind fetches blocks.
 HISTORY = 256
 
+# Changes that wait for an engine, in models and in versions. One that is further behind reloads in full.
+# The first is four steps that change 1% of bf16 weights. Each version holds a file descriptor.
+BACKLOG_MODELS, MAX_BACKLOG_VERSIONS = 0.125, 64
+# Host memory that an engine adds to a node's, in models: that backlog, and what is being decoded.
+ENGINE_MODELS = 0.15
+
 # Layouts, tables and files of earlier versions. Usually they share all but tables.
 MAX_OLD_BLOB_BYTES = 256 * MIB
 

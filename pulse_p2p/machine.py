@@ -1,9 +1,14 @@
-"""How much memory this process can count on."""
+"""This machine's memory: how much a process can count on, and files that lie in it."""
 
+import ctypes
 import os
 import re
+import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
+
+_CLOSE_ON_EXEC = 1
 
 
 def free_memory() -> int:
@@ -19,3 +24,17 @@ def free_memory() -> int:
         used = re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
         found.append(int((group / "memory.max").read_text()) - sum(map(int, used)))
     return min(found)
+
+
+def memory_file() -> int:
+    """The descriptor of a file with no name, which on Linux never touches a disk.
+
+    Some builds of Python, such as conda-forge's, lack `os.memfd_create`, and /dev/shm is tiny in containers.
+    """
+    if sys.platform != "linux":
+        with tempfile.TemporaryFile() as file:
+            return os.dup(file.fileno())
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"pulse", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -78,11 +78,13 @@ def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatc
     assert examined()["daemon"].verdict == "fail"
 
 
-@pytest.mark.parametrize(("free", "verdict"), [(9, "fail"), (12, "warn"), (20, "ok")])
-def test_memory(monkeypatch, free, verdict):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+@pytest.mark.parametrize(
+    ("free", "device", "verdict"),
+    [(9, "cpu", "fail"), (12, "cpu", "fail"), (20, "cpu", "ok"), (10, "Card", "fail"), (12, "Card", "ok")],
+)
+def test_memory(monkeypatch, free, device, verdict):
     monkeypatch.setattr(resources, "free_memory", lambda: free * GB)
-    assert resources.memory(MANIFEST, is_running=False).verdict == verdict
+    assert resources.memory(MANIFEST, False, device).verdict == verdict
 
 
 @pytest.mark.parametrize(
@@ -102,4 +104,4 @@ def test_a_made_up_gpu(monkeypatch, free, verdict):
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GB, 24 * GB))
-    assert resources.gpu(MANIFEST, False, "transformers", None, None, None).verdict == verdict
+    assert resources.engine(MANIFEST, False, "transformers", None, None, None)[1].verdict == verdict

@@ -5,14 +5,19 @@ import signal
 import sys
 
 import httpx2
+import numpy as np
 import psutil
 import pytest
 import torch
 
-import cuda_ops
 from pulse_p2p import EngineError, InputError
+from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.catalog import SERVERS, make_engine
-from pulse_p2p.engines.servers import edits
+from pulse_p2p.engines.servers.worker import job
+from pulse_p2p.engines.servers.workspace import Workspace
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.weights.packing import Packer
+from pulse_p2p.weights.tensors import to_numpy
 from tests.support.engines import NOISE, Rig, model, standin_environment, step
 from tests.support.models import tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, pulse
@@ -155,14 +160,21 @@ def test_a_hostile_config_reaches_the_engine_defused_and_the_quota_holds(nodes):
     assert "--max-disk" in rig.error()
 
 
-def test_the_last_value_of_an_element_counts():
-    def changes(offset, indices, value):
-        return cuda_ops.pack([("w", offset, torch.tensor(indices).int(), torch.full([len(indices)], value))])
+def test_the_last_value_of_an_element_counts(tmp_path, monkeypatch):
+    spec, far = TensorSpec("w", "BF16", (1 << 33,)), 1 << 32
+    layout, workspace, loaded = Layout.of([spec], {}), Workspace(tmp_path / "engine"), []
 
-    indices, values = edits.merge(
-        [changes(1 << 32, [0, 5], 1.0), changes(0, [3], 2.0), changes(1 << 32, [5], 3.0)]
-    )["w"]
-    assert (indices.tolist(), values.tolist()) == ([3, 1 << 32, (1 << 32) + 5], [2, 1, 3])
+    def changes(offset, indices, value):
+        values = to_numpy(torch.full([len(indices)], value, dtype=torch.bfloat16))
+        packer = Packer(layout, 1000)
+        packer.add(Block(spec, offset, offset + 10), Change(np.array(indices, np.int32), values))
+        return packer.finish()[0]
+
+    monkeypatch.setattr(job, "FOLDER", workspace.path)
+    steps = [changes(far, [5, 0], 1.0), changes(0, [3], 2.0), changes(far, [5], 3.0)]
+    with workspace.job(layout, steps), workspace.reported_by(1):
+        job.run(loaded.extend, torch.device("cpu"))
+    assert (loaded[0].indices.tolist(), loaded[0].values.tolist()) == ([3, far, far + 5], [2, 1, 3])
 
 
 @both

@@ -177,3 +177,16 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
         step(pair, trainer)
     assert [reads_in_a_step() > 0 for _ in range(2)] == [False, False]
     assert {via for _, via in nodes.vias("a")[1:]} == {"patch"}
+
+
+def test_a_replica_that_is_damaged_behind_a_device_copy_is_mended_before_it_is_signed(nodes, caplog):
+    publisher = nodes.publisher(dtype=torch.bfloat16, gpu_copy=True)
+    pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model()
+    step(pair, trainer)
+    replica = publisher.sender._author.replica
+    replica.tensor(replica.layout.specs["model.norm.weight"])[3] ^= 0x400
+    for _ in range(2):
+        step(pair, trainer)
+        assert_same(nodes.weights(pair[1]), rounded(trainer))
+    assert caplog.text.count("model.norm.weight was damaged") == 1
+    assert nodes.vias("a")[1:] == [(2, "patch"), (3, "patch")]

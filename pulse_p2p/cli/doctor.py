@@ -88,13 +88,14 @@ def doctor(
         contacts = entry_points(parsed, home, peer) if parsed else []
     events(event("ready"))
     link = connection.examine(parsed, contacts, options, folder.network())
+    memory, gpu = resources.engine(link.manifest, link.is_running, engine, engine_python, engine_args, device)
     findings = [
         *link.findings,
-        resources.memory(link.manifest, link.is_running),
+        memory,
         resources.disk(
             link.manifest, folder.path if home or parsed else folder.path.parent, options.max_disk
         ),
-        resources.gpu(link.manifest, link.is_running, engine, engine_python, engine_args, device),
+        gpu,
     ]
     for finding in findings:
         if json:

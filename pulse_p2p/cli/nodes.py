@@ -128,14 +128,15 @@ def serve(
     Invite.parse(invite)  # before the slow imports
     endpoint = api_endpoint(api, api_key)
 
-    from pulse_p2p.engines.catalog import make_engine
+    from pulse_p2p.engines.catalog import engine_models, make_engine
     from pulse_p2p.engines.language import NO_CONFIG
     from pulse_p2p.engines.openai_api import make_app
     from pulse_p2p.records.peers import VOLUNTEER
     from pulse_p2p.roles.follower import Follower
     from pulse_p2p.roles.volunteer import Volunteer
 
-    events, chosen = Events(json), make_engine(engine, device, batch_size, engine_python, engine_args)
+    events = Events(json)
+    chosen = make_engine(engine, device, batch_size, engine_python, engine_args, verify=verify)
     with ExitStack() as stack:
         ports = Ports(stack, metrics, endpoint)
         follower = stack.enter_context(
@@ -153,6 +154,7 @@ def serve(
                 announce=announce or (),
                 on_event=events,
                 role=VOLUNTEER,
+                engine_models=engine_models(chosen.device_name),
             )
         )
         volunteer = stack.enter_context(Volunteer(follower, chosen, events))

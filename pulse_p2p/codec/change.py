@@ -30,6 +30,15 @@ class Change:
         elif len(self.positions):
             _write(block, self.positions, self.values)
 
+    def then(self, later: "Change", block: np.ndarray) -> "Change":
+        """This change to `block` and a later one as one, at the cost of the two. Positions must ascend."""
+        if later.positions is None:
+            return later
+        if self.positions is None:
+            later.write(whole := self.values.copy())
+            return Change(None, whole)
+        return Change(*_merge(block, self.positions, self.values, later.positions, later.values))
+
     def compact(self, block: np.ndarray) -> "Change":
         """This change, or all of `block` with it written in, whichever takes less memory."""
         if self.nbytes <= block.nbytes:
@@ -79,6 +88,32 @@ def _compare_rounded(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.n
 def _write(block: np.ndarray, positions: np.ndarray, values: np.ndarray) -> None:
     for index in range(len(positions)):
         block[at(positions[index])] = values[index]
+
+
+@kernel
+def _merge(
+    block: np.ndarray,
+    first: np.ndarray,
+    first_values: np.ndarray,
+    second: np.ndarray,
+    second_values: np.ndarray,
+) -> tuple[np.ndarray, np.ndarray]:
+    positions = np.empty(len(first) + len(second), np.int32)
+    values = np.empty(len(positions), block.dtype)
+    one = other = count = 0
+    while one < len(first) or other < len(second):
+        if other == len(second) or (one < len(first) and first[one] < second[other]):
+            positions[count], values[count] = first[one], first_values[one]
+            one += 1
+        else:
+            positions[count], values[count] = second[other], second_values[other]
+            other += 1
+            if one < len(first) and first[one] == positions[count]:
+                one += 1
+                if values[count] == block[at(positions[count])]:  # it has gone back
+                    continue
+        count += 1
+    return positions[:count], values[:count]
 
 
 @kernel

@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
-from pulse_p2p.engines.catalog import make_engine
+from pulse_p2p.engines.base import Engine
+from pulse_p2p.engines.catalog import engine_models, make_engine
 from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.protocol.library import memory_needed
@@ -19,20 +20,18 @@ from pulse_p2p.text import size
 _GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess
 
 
-def memory(manifest: Manifest | None, is_running: bool) -> Finding:
+def memory(manifest: Manifest | None, is_running: bool, device_name: str) -> Finding:
     free = free_memory()
     if manifest is None or is_running:
         return Finding("memory", OK, f"{size(free)} is free{', beside the running node' * is_running}.")
-    needed = memory_needed(manifest, free)
-    text = f"{size(free)} is free, and this swarm needs {size(needed)}"
+    joining, serving = (
+        memory_needed(manifest, models, free) for models in (1, 1 + engine_models(device_name))
+    )
+    text = f"{size(free)} is free, and serving this swarm on {device_name} needs {size(serving)}."
+    if free >= serving:
+        return Finding("memory", OK, text)
     remedy = "Close other programs, or raise the limit of the container or of WSL."
-    if free < needed:
-        return Finding("memory", FAIL, f"{text}.", remedy)
-    if not torch.cuda.is_available() and free < needed + manifest.model_bytes:
-        return Finding(
-            "memory", WARN, f"{text}, and {size(manifest.model_bytes)} more to serve on the CPU.", remedy
-        )
-    return Finding("memory", OK, f"{text}.")
+    return Finding("memory", FAIL, text, f"{remedy} `pulse join` needs {size(joining)}.")
 
 
 def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
@@ -59,19 +58,24 @@ def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
     return Finding("disk", WARN, f"{text} With less, a restart may fetch everything again.", remedy)
 
 
-def gpu(
+def engine(
     manifest: Manifest | None,
     is_running: bool,
-    engine: str,
+    name: str,
     python: Path | None,
     arguments: str | None,
     device: str | None,
-) -> Finding:
+) -> tuple[Finding, Finding]:
+    """The checks of host memory and of the GPU. Both depend on where the engine would run."""
     try:
-        made = make_engine(engine, device, None, python, arguments)
+        made = make_engine(name, device, None, python, arguments)
     except EngineError as error:
         text, _, remedy = str(error).rpartition(". ")
-        return Finding("gpu", FAIL, f"{text}.", remedy)
+        return memory(manifest, is_running, device or "a GPU"), Finding("gpu", FAIL, f"{text}.", remedy)
+    return memory(manifest, is_running, made.device_name), _gpu(manifest, is_running, made, device)
+
+
+def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str | None) -> Finding:
     text = f"{made.name} would run on {made.device_name}"
     if made.device_name == "cpu" and device is None:
         remedy = "If there is an NVIDIA card, " + (
@@ -82,7 +86,7 @@ def gpu(
         return Finding(
             "gpu", WARN, "torch finds no GPU. `pulse serve` would use the CPU, which is slow.", remedy
         )
-    if made.device_name == "cpu" or engine != "transformers" or not torch.cuda.is_available():
+    if made.device_name == "cpu" or made.name != "transformers" or not torch.cuda.is_available():
         return Finding("gpu", OK, f"{text}.")
     free = torch.cuda.mem_get_info(device or "cuda")[0]
     text += f", which has {size(free)} free"

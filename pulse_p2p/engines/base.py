@@ -1,15 +1,15 @@
 """What an engine is asked, what it answers, and where it gets its weights. It deals in token ids alone."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 import torch
 
-import cuda_ops
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
+from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
 
@@ -24,13 +24,19 @@ class Supply(Protocol):
 
     def update(self, model: Weights) -> int: ...
 
+    def scatter(self, model: torch.nn.Module) -> int | None:
+        """As `update`, but returns None rather than copy all the weights."""
+
+    def upload_ahead(self, device: torch.device) -> None:
+        """Has each version's changes sent to this device as they arrive, while the engine is still busy."""
+
     def is_sound(self, model: torch.nn.Module) -> bool:
         """Whether a module that `update` failed on still holds the version that it had."""
 
     def follow(self, holder: object, version: int | None) -> None:
         """Has the changes since this version kept for `holder`, or none. Begin while it is frozen."""
 
-    def changes(self, holder: object) -> tuple[VersionInfo, list[cuda_ops.Changes]] | None:
+    def changes(self, holder: object) -> tuple[VersionInfo, list[Packed]] | None:
         """The newest whole version, and the way to it in order, if that has been kept."""
 
     def folder(self, nbytes: int) -> Path:
@@ -49,8 +55,11 @@ class Engine(Protocol):
     batch_size: int  # rows that it would like at once
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
 
-    def sync(self, supply: Supply) -> None:
-        """Takes on the newest whole version. After an error, `version` is 0 unless nothing was written."""
+    def sync(self, supply: Supply) -> Mapping[str, object] | None:
+        """Takes on the newest whole version, and may return further fields for the `serving` event.
+
+        After an error, `version` is 0 unless nothing was written.
+        """
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         """Yields tokens as they are drawn, until each row has ended or is in `dropped`."""

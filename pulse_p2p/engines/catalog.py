@@ -10,6 +10,7 @@ from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.sglang import Sglang
 from pulse_p2p.engines.servers.vllm import Vllm
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import ENGINE_MODELS
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -24,15 +25,26 @@ def make_engine(
     batch_size: int | None = None,
     python: Path | None = None,
     arguments: str | None = None,
+    *,
+    verify: bool = False,
 ) -> Engine:
     """Raises if it cannot run on this machine."""
-    if name not in NAMES:
-        raise InputError(f"There is no engine '{plain(name, 20)}'. Choose one of {', '.join(NAMES)}.")
+    check_choice(name, python, arguments)
     if name in SERVERS:
-        return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size)
-    if python or arguments:
-        raise InputError(f"--engine-python and --engine-args need --engine {' or '.join(SERVERS)}.")
+        return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size, verify)
     from pulse_p2p.engines.hf import TransformersEngine, choose_device  # transformers takes seconds
 
     log.info("Running transformers on %s.", chosen := choose_device(device))
     return TransformersEngine(chosen, batch_size)
+
+
+def check_choice(name: str, python: Path | None, arguments: str | None) -> None:
+    if name not in NAMES:
+        raise InputError(f"There is no engine '{plain(name, 20)}'. Choose one of {', '.join(NAMES)}.")
+    if name not in SERVERS and (python or arguments):
+        raise InputError(f"--engine-python and --engine-args need --engine {' or '.join(SERVERS)}.")
+
+
+def engine_models(device_name: str) -> float:
+    """The host memory that an engine adds to its node's, in multiples of the model's size."""
+    return ENGINE_MODELS + (device_name in ("cpu", "mps"))  # Apple's GPUs share the host's memory

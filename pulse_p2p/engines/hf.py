@@ -43,43 +43,49 @@ class TransformersEngine:
     def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
         self.device, self.batch_size = device, batch_size or _BATCH_SIZE
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        # On recent cards torch prefers cuDNN, which builds a graph for each shape. Every token is a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         self.version = 0
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None
 
-    def sync(self, supply: Supply) -> None:
-        if self._scatter(supply):
-            return
+    def sync(self, supply: Supply) -> dict[str, object]:
+        if via := self._update(supply):
+            return {"via": via}
         with supply.frozen() as (info, replica):
             self.version, self.loaded = 0, None  # frees the device for the new model
             self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
             if self.loaded.sparse:
                 supply.update(self.loaded.model)  # from here on, the follower keeps its changes
+                supply.upload_ahead(self.device)
             else:
                 log.info("transformers rearranges this model's tensors, so each version is loaded in full.")
             self.version = info.version
+        return {"via": "start"}
 
     def close(self) -> None:
         """It waits for nothing."""
 
-    def _scatter(self, supply: Supply) -> bool:
-        if not (self.version and self.loaded and self.loaded.sparse) or recipe(supply.newest) != recipe(
-            self.built_from
-        ):
-            return False
+    def _update(self, supply: Supply) -> str | None:
+        """How the module was brought up to date in place, if it was."""
+        if not (self.version and self.loaded and self.loaded.sparse):
+            return None
+        if recipe(supply.newest) != recipe(self.built_from):
+            return None
         try:
-            version = supply.update(self.loaded.model)
+            version = supply.scatter(self.loaded.model)
+            via, version = ("sparse", version) if version else ("reload", supply.update(self.loaded.model))
         except LayoutChanged:
-            return False
+            return None
         except WaitTimeout:
             self.version = self.version if supply.is_sound(self.loaded.model) else 0
             raise
         except RuntimeError as error:
             log.warning("An update failed halfway (%s); loading the model again.", plain(error))
-            version = 0
+            via, version = "", 0
         # A version with another config may have arrived since the check above.
         self.version = version if recipe(supply.newest) == recipe(self.built_from) else 0
-        return self.version > 0
+        return via if self.version else None
 
     @torch.inference_mode()
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:

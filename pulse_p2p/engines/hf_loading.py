@@ -4,6 +4,7 @@ import copy
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from pulse_p2p.text import plain, size
 from pulse_p2p.weights import lora
 from pulse_p2p.weights.names import adapted_module
 from pulse_p2p.weights.targets import match
-from pulse_p2p.weights.tensors import TORCH_DTYPES, named_tensors
+from pulse_p2p.weights.tensors import TORCH_DTYPES, elements, named_tensors
 
 _SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
@@ -39,21 +40,46 @@ def recipe(info: VersionInfo | None) -> object:
     return info and (info.manifest.layout, info.manifest.files)
 
 
+class _Lazy:
+    """A tensor that is copied to its device only when transformers asks, as a safetensors slice is read."""
+
+    def __init__(self, read: Callable[[], torch.Tensor], device: torch.device, *, is_tied: bool) -> None:
+        self._read, self._device, self._is_tied = read, device, is_tied
+        self._lock = threading.Lock()
+        self._copy: torch.Tensor | None = None
+
+    def __getitem__(self, _whole: object) -> torch.Tensor:
+        if not self._is_tied:
+            return copy_to(self._read(), self._device)
+        with self._lock:
+            if self._copy is None:
+                self._copy = copy_to(self._read(), self._device)
+            return self._copy
+
+
+def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Even on the CPU: transformers keeps what it is given, and the replica's memory must stay its own."""
+    return tensor.to(device, copy=True)
+
+
 def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype | None = None) -> Loaded:
-    """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives."""
+    """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives.
+
+    Tensors go from `read` straight to the device, so a GPU's model takes no host memory.
+    """
     config, layout = copy.deepcopy(Language.of(info).config), info.layout
     transformers.logging.disable_progress_bar()
-    if (free := free_memory()) < layout.nbytes:
+    if device.type == "cpu" and (free := free_memory()) < layout.nbytes:
         raise EngineError(
             f"The engine needs its own copy of the weights, {size(layout.nbytes)},"
             f" and {size(free)} of memory is free. `pulse join` works without."
         )
     try:
         floats = [spec for spec in layout.tensors if TORCH_DTYPES[spec.dtype].is_floating_point]
-        # transformers keeps the tensors that it is given, and the replica's must stay its own.
-        state = {spec.name: read(spec.name).clone() for spec in layout.tensors}
+        tied = {tie.target for tie in layout.ties}
+        state = {s.name: _Lazy(partial(read, s.name), device, is_tied=s.name in tied) for s in layout.tensors}
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
-        adapter = {name: state.pop(name) for name in list(state) if adapted_module(name)}
+        adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
         with _LOADING:
             _check_size(kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, layout)
             model, report = kind.from_pretrained(
@@ -61,13 +87,14 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
                 config=config,
                 state_dict=state,
                 dtype=dtype or TORCH_DTYPES[max(floats, key=lambda spec: spec.count).dtype],
+                device_map={"": device},
+                use_kernels=False,  # they would be fetched from the hub
                 output_loading_info=True,
             )
         if adapter:
             adapter = {name: tensor.to(dtype or tensor.dtype) for name, tensor in adapter.items()}
             lora.attach(model, adapter, info.files()[ADAPTER_CONFIG])
-        sparse = _is_faithful(model, layout, read)
-        model = model.to(device).eval()
+        sparse = _is_faithful(model.eval(), layout, read)
     except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
         raise EngineError(f"transformers cannot load this swarm's model: {plain(repr(error), 300)}") from None
     if report["missing_keys"]:
@@ -94,4 +121,10 @@ def _is_faithful(model: torch.nn.Module, layout: Layout, read: Read) -> bool:
         targets = match(layout, named_tensors(model), cast=True)
     except LayoutChanged:
         return False
-    return all(torch.equal(as_bits(tensor), as_bits(read(name).to(tensor.dtype))) for name, tensor in targets)
+    for name, tensor in targets:
+        stored = read(name)
+        for block in layout.specs[name].blocks():  # so that neither side needs room for a whole tensor
+            held, wanted = (elements(each, block.start, block.stop) for each in (tensor, stored))
+            if not torch.equal(as_bits(held), as_bits(wanted.to(held.device).to(held.dtype))):
+                return False
+    return True

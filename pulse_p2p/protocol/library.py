@@ -42,6 +42,7 @@ class Library:
         self.blobs: dict[bytes, bytes] = {}
         self.patches: dict[int, Patch] = {}
         self.memory = 1 << 62  # bytes that the node may use
+        self.models = 1.0  # that it will hold in memory, with its engine's share
         self._cache_bytes = cache_bytes
         self._infos: dict[int, VersionInfo] = {}
         self._differing = (0, 0), 0
@@ -160,10 +161,11 @@ class Library:
         self.blobs = {key: blob for key, blob in self.blobs.items() if key in named}
 
 
-def memory_needed(manifest: Manifest, memory: int) -> int:
-    """To follow this version, on a machine that has `memory`."""
+def memory_needed(manifest: Manifest, models: float, memory: int, cache_bytes: int | None = None) -> int:
+    """For a node that holds this many models' worth, on a machine that has `memory`, above its idle size."""
     patch = manifest.patch.size if manifest.patch else 0
-    return manifest.model_bytes + patch + _cache_bytes(manifest.model_bytes, memory)
+    cache = _cache_bytes(manifest.model_bytes, memory) if cache_bytes is None else cache_bytes
+    return int(models * manifest.model_bytes) + patch + cache
 
 
 def _cache_bytes(model_bytes: int, memory: int) -> int:

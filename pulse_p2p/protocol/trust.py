@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pulse_p2p.errors import MachineError
 from pulse_p2p.protocol.commands import Command, Drop, Fail, Note, Remember, Send, Warn
-from pulse_p2p.protocol.library import Library
+from pulse_p2p.protocol.library import Library, memory_needed
 from pulse_p2p.protocol.messages import Announce
 from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.protocol.planner import Planner
@@ -56,13 +56,15 @@ class Trust:
 
     def _does_not_fit(self, manifest: Manifest) -> MachineError | None:
         """Before anything is fetched."""
-        model = 0 if self._is_seed else manifest.model_bytes
-        patch, memory = manifest.patch.size if manifest.patch else 0, self._library.memory
-        needed = model + patch + self._library.cache_bytes
-        if self._is_trainer or needed <= memory:
+        library = self._library
+        models = 0 if self._is_seed else library.models
+        needed = memory_needed(manifest, models, library.memory, library.cache_bytes)
+        if self._is_trainer or needed <= library.memory:
             return None
+        held = "weights, the engine's share" if models > 1 else "weights"
         return MachineError(
             f"Version {manifest.version} needs {size(needed)} of memory"
-            f" ({size(model)} of weights, and patches), and this machine has {size(memory)} free."
-            " Close other programs, or use a larger machine."
+            f" ({size(manifest.model_bytes if models else 0)} of {held}, and patches),"
+            f" and this machine has {size(library.memory)} free."
+            f" Close other programs, or {'help with `pulse join`' if models > 1 else 'use a larger machine'}."
         )

@@ -1,7 +1,7 @@
 """The names, dtypes, shapes and ties of a model's tensors, and their division into blocks."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
@@ -155,6 +155,17 @@ class Layout:
     @cached_property
     def count(self) -> int:
         return sum(spec.count for spec in self.tensors)
+
+    def batches(self, nbytes: int) -> Iterator[list[Block]]:
+        """The blocks in order, in runs that end as soon as they have this many bytes."""
+        batch, held = [], 0
+        for block in self.blocks:
+            batch.append(block)
+            if (held := held + block.nbytes) >= nbytes:
+                yield batch
+                batch, held = [], 0
+        if batch:
+            yield batch
 
     def digest(self, block_hashes: bytes) -> bytes:
         """The digest of the weights that have this layout and these blocks."""

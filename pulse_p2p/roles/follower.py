@@ -16,6 +16,7 @@ from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.protocol.core import Core, Traffic
+from pulse_p2p.protocol.library import memory_needed
 from pulse_p2p.protocol.progress import Progress, progress
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records import peers as roles
@@ -42,7 +43,7 @@ class Follower:
     `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
     With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
     words like "20Mbit". `on_event` gets events on background threads, and must not call back into the
-    follower.
+    follower. `engine_models` is the host memory that an engine will add, in multiples of the model's size.
     """
 
     def __init__(
@@ -62,12 +63,13 @@ class Follower:
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
         role: str = roles.FOLLOWER,
+        engine_models: float = 0.0,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
         options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
-        self._core.library.memory = free_memory()
+        self._core.library.memory, self._core.library.models = free_memory(), 1 + engine_models
         with ExitStack() as stack:
             start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
             self._home = Home(default_home(self._invite) if home is None else home)
@@ -185,11 +187,13 @@ class Follower:
             return
         model, disk = manifest.model_bytes, JOIN_MODELS * manifest.model_bytes
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
+        library = self._core.library
         log.info(
-            "This swarm's model is %s. The node will fetch up to that much%s, and keep it in memory"
-            " and in %s, which will take up to %s of disk.",
+            "This swarm's model is %s. The node will fetch up to that much%s. It will take up to %s of"
+            " memory, and keep the model in %s, which will take up to %s of disk.",
             size(model),
             patch,
+            size(memory_needed(manifest, library.models, library.memory, library.cache_bytes)),
             self._home.path,
             size(disk if max_disk is None else min(disk, max_disk)),
         )

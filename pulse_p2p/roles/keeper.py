@@ -27,6 +27,7 @@ from pulse_p2p.roles.supplier import OriginWeights, read_block
 from pulse_p2p.store.archive import Chunks
 from pulse_p2p.store.depot import Depot
 from pulse_p2p.weights import transitions
+from pulse_p2p.weights.backlog import Intake
 from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
 from pulse_p2p.weights.source import Source, base_of
@@ -137,14 +138,14 @@ class Keeper:
 
     def _advance(self, job: Advance) -> Holdings:
         direct = self._info is not None and not self._astray
-        keep = direct and self.feed.wanted
-        changes = transitions.advance(self.replica, job.info, job.segments, keep_changes=keep)
+        intake = self.feed.intake(job.info.layout) if direct else None
+        transitions.advance(self.replica, job.info, job.segments, intake.add if intake else None)
         if self._verify:
             transitions.rebase(self.replica, job.info, keep_ahead=True)
         holdings = self._survey(job.info)
         self._chunks = job.segments.chunks
         if holdings.whole:
-            self._commit(job.info, changes if keep else None, by_patch=direct)
+            self._commit(job.info, intake, by_patch=direct)
         elif self._depot:
             self._depot.moved(job.info, self._chunks, self.replica)
         return holdings
@@ -242,7 +243,7 @@ class Keeper:
     def _commit(
         self,
         info: VersionInfo,
-        changes: list[transitions.Patched] | None,
+        intake: Intake | None,
         *,
         by_patch: bool = False,
         save: bool = True,
@@ -252,7 +253,7 @@ class Keeper:
         if is_new:
             if self._depot and save:
                 self._depot.save(info, self._chunks, self.replica, by_patch=by_patch)
-            self.feed.add(info.version, info.layout, changes)
+            self.feed.add(info.version, info.layout, intake)
             is_full = rebased and 2 * fetched > info.layout.nbytes
             via = "full" if is_full else "repair" if fetched else "patch"
             self._on_commit(Commit(info, via))

@@ -233,6 +233,7 @@ class TrainerNode:
         try:
             if self.dtype_code:
                 files = with_dtype(files, capture.layout)
+            capture.mend()
             seen = node.call(lambda: core.head)
             with self._remembering(capture, files):
                 written = self._author.write(capture, step, files, seen)

@@ -10,7 +10,6 @@ from typing import Self
 
 import torch
 
-import cuda_ops
 from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.requests import Request, Started, Token
@@ -25,6 +24,7 @@ from pulse_p2p.roles.follower import Follower
 from pulse_p2p.roles.node import as_pulse_error
 from pulse_p2p.roles.orders import Begun, Order, Report
 from pulse_p2p.text import plain
+from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
 
@@ -47,13 +47,19 @@ class _Supply:
     def update(self, model: Weights) -> int:
         return self._follower.update(model, timeout=0)
 
+    def scatter(self, model: torch.nn.Module) -> int | None:
+        return self._follower.keeper.feed.scatter(model)
+
+    def upload_ahead(self, device: torch.device) -> None:
+        self._follower.keeper.feed.upload_to = device
+
     def is_sound(self, model: torch.nn.Module) -> bool:
         return self._follower.keeper.feed.is_bound(model)
 
     def follow(self, holder: object, version: int | None) -> None:
         self._follower.keeper.feed.follow(holder, version)
 
-    def changes(self, holder: object) -> tuple[VersionInfo, list[cuda_ops.Changes]] | None:
+    def changes(self, holder: object) -> tuple[VersionInfo, list[Packed]] | None:
         info = self.newest
         changes = self._follower.keeper.feed.changes(holder, info.version) if info else None
         return None if info is None or changes is None else (info, changes)
@@ -157,8 +163,8 @@ class Volunteer:
         newest = self._supply.newest
         if newest and newest.version > self.version:
             with suppress(WaitTimeout):  # a full copy is needed, and the replica is between versions again
-                self._engine.sync(self._supply)
-                self._on_event(event("serving", version=self.version))
+                more = self._engine.sync(self._supply) or {}
+                self._on_event(event("serving", version=self.version, **more))
             self._offer(self.version)
 
     def _offer(self, version: int) -> None:

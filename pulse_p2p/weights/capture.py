@@ -1,15 +1,30 @@
 """The trainer's side of a version: what differs from the replica, taken while training waits."""
 
+import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from pulse_p2p.codec import pool
+from cuda_ops.checksum import MODULUS
+from pulse_p2p.codec import checksum, pool
 from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.errors import MachineError
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.text import plain
 from pulse_p2p.weights.replica import Replica, allocate
 from pulse_p2p.weights.source import Source
 from pulse_p2p.weights.tensors import TensorSource
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Witness:
+    """What a device knows of the new weights, by the place of each block."""
+
+    checksums: list[int]
+    read: Callable[[int], np.ndarray | None]  # by now it may have other bits, or none
 
 
 @dataclass
@@ -25,6 +40,7 @@ class Capture:
     fresh: frozenset[bytes]  # blocks that the replica does not hold
     added: dict[TensorSpec, np.ndarray]  # tensors that it does not have; it takes these over
     version: int | None = None  # once it is committed
+    witness: Witness | None = None  # where the changes were found without a look at the replica
 
     @classmethod
     def take(cls, source: Source, replica: Replica, version: int, threads: int | None = None) -> "Capture":
@@ -50,6 +66,27 @@ class Capture:
             return block.key, Change(None, copy)
 
         return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, threads)), fresh, added)
+
+    def mend(self) -> None:
+        """Has blocks that the replica would get wrong taken from the witness, and sent whole."""
+        if (witness := self.witness) is None:
+            return
+
+        def is_wrong(place: int) -> bool:
+            block = self.layout.blocks[place]
+            old = self.replica.read(block)
+            total = checksum.of(old, 0) + checksum.difference(old, self.changes[block.key], 0)
+            return total % MODULUS != witness.checksums[place]
+
+        places = range(len(self.layout.blocks))
+        for place in [place for place, wrong in enumerate(pool.run(is_wrong, places, None)) if wrong]:
+            block, bits = self.layout.blocks[place], witness.read(place)
+            damage = f"A block of {plain(block.tensor.name)} was damaged in this machine's memory"
+            self.fresh |= {block.key}
+            if bits is None or checksum.of(bits, 0) != witness.checksums[place]:
+                raise MachineError(f"{damage}. The next step that is published will mend it.")
+            log.warning("%s, and has been copied from the GPU again.", damage)
+            self.changes[block.key] = Change(None, bits)
 
     def base(self, block: Block) -> np.ndarray | None:
         return None if block.key in self.fresh else self.replica.read(block)

@@ -1,6 +1,7 @@
 """Carries new versions from the replica into torch modules, and to engines that load changes themselves."""
 
 import logging
+import math
 import threading
 import weakref
 from collections import Counter
@@ -12,23 +13,16 @@ import torch
 import cuda_ops
 from cuda_ops.changes import as_bits
 from pulse_p2p.errors import LayoutChanged, MachineError
-from pulse_p2p.limits import HISTORY, MIB
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
 from pulse_p2p.weights import sums
+from pulse_p2p.weights.backlog import Backlog, Intake
+from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.targets import match, overlapping, pack_changes
+from pulse_p2p.weights.targets import match, overlapping
 from pulse_p2p.weights.tensors import Weights, identity, named_tensors, to_torch
-from pulse_p2p.weights.transitions import Patched
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Step:
-    version: int
-    changes: list[cuda_ops.Changes]
-    checksums: Counter[str]  # what it adds to each tensor's
 
 
 @dataclass(frozen=True)
@@ -42,15 +36,13 @@ class _Binding:
 
 
 class Feed:
-    """Queues each version's changes while a module is waiting for them.
-
-    The queue is capped at a quarter of the model. A module that falls off its end gets a full copy.
-    """
+    """Keeps each version's changes while a module waits for them. One that is too far behind gets a copy."""
 
     def __init__(self) -> None:
+        self.upload_to: torch.device | None = None  # so that an update there need not wait for the upload
         self._lock = threading.Lock()
         self._bindings: weakref.WeakKeyDictionary[Any, _Binding] = weakref.WeakKeyDictionary()
-        self._steps: dict[int, _Step] = {}  # by the version that each starts from
+        self._backlog = Backlog()
         self._version = self._era = 0
         self._layout = Layout.of((), {})
 
@@ -58,26 +50,30 @@ class Feed:
     def wanted(self) -> bool:
         return len(self._bindings) > 0
 
-    def add(self, version: int, layout: Layout, patched: list[Patched] | None) -> None:
+    def intake(self, layout: Layout) -> Intake | None:
+        """For the changes from the last version to the next, if they are of use."""
+        return Intake(self._backlog, layout) if self.wanted and layout == self._layout else None
+
+    def add(self, version: int, layout: Layout, intake: Intake | None) -> None:
         """A whole version, with all its changes from the one before if they are known."""
-        room, step = max(layout.nbytes // 4, MIB), None
-        if patched is not None and layout == self._layout:
-            step = _step(version, patched, room)
+        step = intake.finish(version) if intake else None
+        if step and self.upload_to:
+            step.upload(self.upload_to)
         with self._lock:
-            self._steps = self._steps | {self._version: step} if step else {}
+            if step:
+                self._backlog.append(self._version, step)
+            else:
+                self._backlog.drop_before(math.inf)
             self._version, self._layout = version, layout
-            oldest = min((binding.version for binding in self._bindings.values()), default=version)
-            for start in sorted(self._steps, reverse=True):
-                room -= sum(packed.nbytes for packed in self._steps[start].changes)
-                if room < 0 or start < max(oldest, version - HISTORY):
-                    del self._steps[start]
+            self._trim()
 
     def clear(self) -> None:
         """Version numbers may be used again, so no module is known to hold any."""
         with self._lock:
             self._bindings.clear()
-            self._steps, self._version, self._layout = {}, 0, Layout.of((), {})
+            self._version, self._layout = 0, Layout.of((), {})
             self._era += 1
+            self._trim()
 
     def scatter(self, model: Weights) -> int | None:
         """Brings a module that `copy` has seen to the newest version, or returns None if it needs a copy."""
@@ -85,22 +81,18 @@ class Feed:
             return None
         tensors = named_tensors(model)
         with self._lock:
-            binding, steps, newest, layout = (
-                self._bindings.get(model),
-                self._steps,
-                self._version,
-                self._layout,
-            )
-        if binding is None or binding.tensors != _identities(tensors):
+            binding, newest, layout = self._bindings.get(model), self._version, self._layout
+            path = self._backlog.path(binding.version, newest) if binding else None
+        if binding is None or path is None or binding.tensors != _identities(tensors):
             return None
-        if not (path := _path(steps, binding.version, newest)):
-            return None if path is None else newest
+        if not path:
+            return newest
 
         targets, checksums = match(layout, tensors, cast=True), binding.checksums.copy()
         # New bits can be written twice, so after an error the next call simply starts over.
         for step in path:
             checksums.update(step.checksums)
-            for changes in step.changes:
+            for changes in step.uploaded or step.changes:
                 cuda_ops.scatter(changes, targets)
         if wrong := sums.first_wrong(layout, targets, checksums):
             log.warning(
@@ -129,16 +121,13 @@ class Feed:
             self._bind(model, _Binding(self._era, version, _identities(tensors), checksums))
 
     def follow(self, holder: object, version: int | None) -> None:
-        with self._lock:
-            self._bindings.pop(holder, None)
-            if version is not None:
-                self._bindings[holder] = _Binding(self._era, version, {}, Counter())
+        self._keep(holder, None if version is None else _Binding(self._era, version, {}, Counter()))
 
-    def changes(self, holder: object, version: int) -> list[cuda_ops.Changes] | None:
+    def changes(self, holder: object, version: int) -> list[Packed] | None:
         """From the version that `follow` named to this one, unless they are not all here."""
         with self._lock:
             binding = self._bindings.get(holder)
-            path = _path(self._steps, binding.version, version) if binding else None
+            path = self._backlog.path(binding.version, version) if binding else None
         return None if path is None else [changes for step in path for changes in step.changes]
 
     def is_bound(self, model: torch.nn.Module) -> bool:
@@ -147,24 +136,24 @@ class Feed:
 
     def _bind(self, model: Weights, binding: _Binding | None) -> None:
         if isinstance(model, torch.nn.Module):
-            with self._lock:
-                self._bindings.pop(model, None)
-                if binding and binding.era == self._era:
-                    self._bindings[model] = binding
+            self._keep(model, binding)
+
+    def _keep(self, holder: object, binding: _Binding | None) -> None:
+        with self._lock:
+            if binding and binding.era == self._era:
+                self._bindings[holder] = binding
+            else:
+                self._bindings.pop(holder, None)
+            self._trim()
+
+    def _trim(self) -> None:
+        self._backlog.drop_before(min((each.version for each in self._bindings.values()), default=math.inf))
 
 
 def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
     """A view of the replica's memory."""
     spec = replica.layout.specs[name]
     return to_torch(replica.tensor(spec), spec.dtype).view(spec.shape)
-
-
-def _path(steps: dict[int, _Step], start: int, stop: int) -> list[_Step] | None:
-    path = []
-    while start != stop and start in steps:
-        path.append(steps[start])
-        start = steps[start].version
-    return path if start == stop else None
 
 
 def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:
@@ -180,10 +169,3 @@ def _check_ties(replica: Replica, targets: list[tuple[str, torch.Tensor]]) -> bo
         if not torch.equal(first.setdefault(identity(tensor), bits), bits):
             raise LayoutChanged(f"{plain(name)} is tied to another tensor here, but not in the new weights.")
     return len(first) < len(shared)
-
-
-def _step(version: int, patched: list[Patched], room: int) -> _Step | None:
-    if sum(len(each.change.values) * (4 + each.change.values.itemsize) for each in patched) > room:
-        return None
-    changes = pack_changes((each.block.tensor.name, each.block, each.change) for each in patched)
-    return _Step(version, changes, sums.by_tensor((each.block, each.checksum) for each in patched))

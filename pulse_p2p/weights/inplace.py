@@ -14,6 +14,7 @@ from pulse_p2p.codec.patchfile import PatchReader
 from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
+from pulse_p2p.weights.devices import wait_for
 from pulse_p2p.weights.patching import blame, write_patch
 from pulse_p2p.weights.targets import match, overlapping, pack_changes
 from pulse_p2p.weights.tensors import (
@@ -44,6 +45,7 @@ def apply(tensors: Weights, patch: bytes, *, threads: int | None = None) -> None
     reader = PatchReader(io.BytesIO(patch))
     layout = reader.header.layout
     targets = match(layout, named_tensors(tensors), cast=False)
+    wait_for(tensor for _, tensor in targets)
     segments = defaultdict(list)
     for block, coded in zip(layout.blocks, reader.segments(), strict=True):
         segments[block.tensor.name].append((block, coded))

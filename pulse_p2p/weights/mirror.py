@@ -1,79 +1,116 @@
-"""A copy of the last version on the trainer's GPU, so that only changes cross to the host."""
+"""A copy of the last version on the trainer's GPU, so that only changes cross to the host.
+
+The copy is a convenience that training must never pay for. Unless it is asked for, it is made only once
+training has shown how much memory it needs, and is given up as soon as that need comes near it.
+
+With the copy, nothing compares the replica with the model, so damage to the replica would be signed for
+ever. Each capture therefore carries the copy's checksums, which the replica has to match.
+"""
 
 import logging
+import math
 from collections import Counter
 
 import numpy as np
 import torch
 
 import cuda_ops
-from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.codec.change import Change
 from pulse_p2p.text import size
-from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.capture import Capture, Witness
+from pulse_p2p.weights.devices import spare_memory, wait_for
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import TORCH_DTYPES, TensorSource, to_numpy
 
 log = logging.getLogger(__name__)
 
+# An optimizer allocates its state at the end of its first step, so only the second has it beside activations.
+_STEPS_TO_SEE = 2
+
 
 class Mirror:
     def __init__(self, wanted: bool | None) -> None:
-        """With None, it is made if it fits, once a training step has shown how much memory that needs."""
+        """With None, it is kept while there is room."""
         self._wanted = wanted
         self._blocks: list[torch.Tensor] = []
         self._holds: Capture | None = None
         self._base = 0  # the version that it differs from
-        self._captures = 0
+        self._steps = 0  # captures that have shown training at work
+        self._last: tuple[int, int] | None = None  # the base and the number of changes of the last capture
+        self._spare: dict[torch.device, float] = {}  # the least seen, since a trainer may reset torch's peak
 
     def capture(self, source: TensorSource, replica: Replica, version: int) -> Capture:
         """As `Capture.take`."""
         held, self._holds = self._holds, None  # an error below leaves the copy half written
-        self._captures += 1
-        parts = map(source.on_device, source.layout.blocks)
         # A capture that never became a version is a step that merges with this one.
-        merging = held and held.version is None and self._base == version and not held.fresh
+        merging = bool(held and held.version is None and self._base == version and not held.fresh)
         self._base = version
-        if (
-            held
-            and (merging or held.version == version)
-            and held.layout == source.layout
-            and self._is_beside(source)
-        ):
-            changes = {}
-            found = cuda_ops.diff(zip(parts, self._blocks, strict=True))
-            for block, (indices, values) in zip(held.layout.blocks, found, strict=True):
-                change, old = Change(indices.numpy(), to_numpy(values)), replica.read(block)
-                if merging:
-                    change.write(new := np.array(held.read(block)))
-                    change = compare(old, new)
-                changes[block.key] = change.compact(old)
-            self._holds = Capture(held.layout, replica, changes, frozenset(), {})
-            return self._holds
+        if self._wanted is None and self._blocks and not self._has_room(source, 1):
+            self._give_up()
+        if held and (merging or held.version == version) and self._is_beside(source, held):
+            try:
+                self._holds = self._diff(source, replica, held, merging)
+                return self._holds
+            except torch.OutOfMemoryError:
+                self._give_up()
         self._blocks = []
         capture = Capture.take(source, replica, version)
-        if self._wanted or (self._wanted is None and self._captures > 1 and _fits(source)):
-            dtypes = (TORCH_DTYPES[block.tensor.dtype] for block in source.layout.blocks)
-            self._blocks = [part.to(dtype, copy=True) for part, dtype in zip(parts, dtypes, strict=True)]
-            self._holds = capture
-            log.info(
-                "Keeping a copy of the weights (%s) beside the model, to find changes there.",
-                size(source.layout.nbytes),
-            )
+        self._count(capture, version)
+        if self._wanted or (
+            self._wanted is None and self._has_room(source, 2) and self._steps >= _STEPS_TO_SEE
+        ):
+            self._make(source, capture)
         return capture
 
-    def _is_beside(self, source: TensorSource) -> bool:
-        blocks = zip(source.layout.blocks, self._blocks, strict=True)
+    def _diff(self, source: TensorSource, replica: Replica, last: Capture, merging: bool) -> Capture:
+        blocks, changes = last.layout.blocks, {}
+        found = cuda_ops.diff(zip(map(source.on_device, blocks), self._blocks, strict=True))
+        for block, (indices, values) in zip(blocks, found, strict=True):
+            change, old = Change(indices.numpy(), to_numpy(values)), replica.read(block)
+            if merging:
+                change = last.changes[block.key].then(change, old)
+            changes[block.key] = change.compact(old)
+        witness = Witness(cuda_ops.checksum(self._blocks), self._read)
+        return Capture(last.layout, replica, changes, frozenset(), {}, witness=witness)
+
+    def _read(self, place: int) -> np.ndarray | None:
+        return to_numpy(self._blocks[place].to("cpu", copy=True)) if place < len(self._blocks) else None
+
+    def _make(self, source: TensorSource, capture: Capture) -> None:
+        try:
+            self._blocks = [
+                source.on_device(block).to(TORCH_DTYPES[block.tensor.dtype], copy=True)
+                for block in capture.layout.blocks
+            ]
+        except torch.OutOfMemoryError:
+            self._give_up()
+            return
+        wait_for(self._blocks)
+        self._holds = capture
+        log.info(
+            "Keeping a copy of the weights (%s) beside the model, to find changes there.",
+            size(capture.layout.nbytes),
+        )
+
+    def _give_up(self) -> None:
+        self._wanted, self._blocks = False, []
+        log.warning("GPU memory is short, so no copy of the weights is kept there. Publishing takes longer.")
+
+    def _count(self, capture: Capture, version: int) -> None:
+        """An evaluation publishes too, but changes nothing."""
+        changed = sum(len(change.values) for change in capture.changes.values())
+        self._steps += bool(changed and not capture.fresh and (version, changed) != self._last)
+        self._last = version, changed
+
+    def _has_room(self, source: TensorSource, copies: int) -> bool:
+        needs: Counter[torch.device] = Counter()
+        for spec in source.layout.tensors:
+            needs[source.device(spec)] += spec.nbytes
+        self._spare = {each: min(spare_memory(each), self._spare.get(each, math.inf)) for each in needs}
+        return all(copies * need <= self._spare[device] for device, need in needs.items())
+
+    def _is_beside(self, source: TensorSource, held: Capture) -> bool:
+        if held.layout != source.layout or len(self._blocks) != len(held.layout.blocks):
+            return False
+        blocks = zip(held.layout.blocks, self._blocks, strict=True)
         return all(source.device(block.tensor) == copy.device for block, copy in blocks)
-
-
-def _fits(source: TensorSource) -> bool:
-    """Whether each GPU has twice the room to spare, at the most that training has used so far."""
-    needs: Counter[torch.device] = Counter()
-    for spec in source.layout.tensors:
-        needs[source.device(spec)] += spec.nbytes
-    return all(device.type == "cuda" and 2 * need <= _spare(device) for device, need in needs.items())
-
-
-def _spare(device: torch.device) -> int:
-    free, _ = torch.cuda.mem_get_info(device)
-    return free + torch.cuda.memory_reserved(device) - torch.cuda.max_memory_reserved(device)

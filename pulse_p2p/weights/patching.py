@@ -106,16 +106,12 @@ def rebuild(
 
 def _batches(layout: Layout, threads: int | None, on_progress: OnProgress | None) -> Iterator[list[Block]]:
     """Runs of blocks whose segments are held at once, so that memory does not grow with the model."""
-    batch: list[Block] = []
-    most, held, done = _BATCH_BYTES * pool.thread_count(threads), 0, 0
-    for block in layout.blocks:
-        batch.append(block)
-        held, done = held + block.nbytes, done + block.nbytes
-        if held >= most or done == layout.nbytes:
-            yield batch
-            batch, held = [], 0
-            if on_progress:
-                on_progress(done, layout.nbytes)
+    done = 0
+    for batch in layout.batches(_BATCH_BYTES * pool.thread_count(threads)):
+        yield batch
+        done += sum(block.nbytes for block in batch)
+        if on_progress:
+            on_progress(done, layout.nbytes)
 
 
 def blame(block: Block, error: WrongBase | Malformed) -> WrongBase | BadPatch:

@@ -71,7 +71,7 @@ def pack_changes(changes: Iterable[tuple[str, Block, Change]]) -> list[cuda_ops.
         if len(change.values):
             indices, dtype = torch.from_numpy(change.all_positions()), block.tensor.dtype
             by_dtype[dtype].append((name, block.start, indices, to_torch(change.values, dtype)))
-    return [cuda_ops.pack(parts, pin=torch.cuda.is_initialized()) for parts in by_dtype.values()]
+    return [cuda_ops.pack(parts) for parts in by_dtype.values()]
 
 
 def _changed(difference: str) -> LayoutChanged:

@@ -12,6 +12,7 @@ from pulse_p2p.codec.change import Change, bits_dtype, compare, compare_rounded
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
 from pulse_p2p.text import plain
+from pulse_p2p.weights.devices import wait_for
 from pulse_p2p.weights.lora import active_adapter
 from pulse_p2p.weights.names import from_peft_module, plain_names, unwrapped
 from pulse_p2p.weights.source import Source, find_layout, preference
@@ -134,6 +135,7 @@ class TensorSource:
 
     def __init__(self, weights: Weights, dtype: str | None = None) -> None:
         self._tensors = named_tensors(weights)
+        wait_for(self._tensors.values())
         self.layout = find_layout(specs_of(self._tensors, dtype), find_ties(self._tensors), self.read)
 
     def read(self, block: Block) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The ways in which a replica's blocks change version."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,22 +8,26 @@ from pulse_p2p.codec import checksum, planes, pool, segment
 from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.codec.chunks import Segments
 from pulse_p2p.errors import Malformed, Untrusted, WrongBase
-from pulse_p2p.records.layout import Block
+from pulse_p2p.limits import BLOCK_BYTES
+from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.weights.replica import Replica, block_hash
 
+Patched = tuple[Block, Change, int]  # with what the change adds to its tensor's checksum
 
-@dataclass(frozen=True)
-class Patched:
-    block: Block
-    change: Change
-    checksum: int  # what the change adds to its tensor's checksum
+_BATCHES = 128  # in a model. One batch's changes are held at a time, and may be as large as its blocks.
 
 
 def advance(
-    replica: Replica, info: VersionInfo, segments: Segments, *, keep_changes: bool = False
-) -> list[Patched]:
-    """Patches the blocks that are one version behind. One that fails its checksum is left missing."""
+    replica: Replica,
+    info: VersionInfo,
+    segments: Segments,
+    keep: Callable[[list[Patched]], None] | None = None,
+) -> None:
+    """Patches the blocks that are one version behind. One that fails its checksum is left missing.
+
+    `keep` gets their changes in order, a batch at a time.
+    """
     replica.reshape(info.layout)
 
     def patch(block: Block) -> Patched | None:
@@ -38,18 +42,22 @@ def advance(
         try:
             with replica.writing(block, info.version) as bits:
                 change, _ = segment.decode(bits, coded, block.tensor.dtype)
-                patched = (
-                    Patched(block, change, checksum.difference(bits, change, block.start))
-                    if keep_changes
-                    else None
-                )
+                patched = (block, change, checksum.difference(bits, change, block.start)) if keep else None
                 change.write(bits)
                 segment.check(bits, coded)
         except (WrongBase, Malformed):
             return None
         return patched
 
-    return [entry for entry in pool.run(patch, info.layout.blocks, None) if entry]
+    if keep is None:
+        pool.run(patch, info.layout.blocks, None)
+        return
+    for batch in kept_batches(info.layout):
+        keep([entry for entry in pool.run(patch, batch, None) if entry])
+
+
+def kept_batches(layout: Layout) -> Iterator[list[Block]]:
+    return layout.batches(max(layout.nbytes // _BATCHES, pool.thread_count(None) * BLOCK_BYTES))
 
 
 def rebase(replica: Replica, info: VersionInfo, *, keep_ahead: bool) -> None:

@@ -12,6 +12,8 @@ PARTS = (
     "sizes",
     "speed",
     "memory",
+    "serving_memory",
+    "update",
     "startup",
     "scale",
     "spread",

@@ -31,7 +31,10 @@ _QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo"
 
 
 class ServerEngine:
-    def __init__(self, installation: Installation, batch_size: int | None = None) -> None:
+    def __init__(
+        self, installation: Installation, batch_size: int | None = None, verify: bool = False
+    ) -> None:
+        """With `verify`, each `serving` event has the engine's own checksums."""
         self.name, self.device_name = installation.kind.package, installation.device_name
         self.batch_size = batch_size or MAX_ROWS
         self.built_from: VersionInfo | None = None
@@ -39,6 +42,7 @@ class ServerEngine:
         self.server: Server | None = None
         self.process: Process | None = None
         self._installation, self._title = installation, installation.kind.title
+        self._verify = verify
         self._workspace: Workspace | None = None
         self._version = self._failures = 0
         self._probed: object = None  # the recipe that `obstacle` is about
@@ -54,11 +58,17 @@ class ServerEngine:
     def version(self, version: int) -> None:
         self._version = version
 
-    def sync(self, supply: Supply) -> None:
-        if self.process and not self.process.is_running:
-            self._fail(self.process.last_words())
-        if not self._update(supply):
-            self._load(supply)
+    def sync(self, supply: Supply) -> dict[str, object]:
+        while True:
+            if self.process and not self.process.is_running:
+                self._fail(self.process.last_words())
+            via = "sparse" if self._update(supply) else self._load(supply)
+            if not (self._verify and (server := self.server)):
+                return {"via": via}
+            try:
+                return {"via": via, "checksums": server.checksums()}
+            except EngineError as error:
+                self._fail(error)
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         if not ((server := self.server) and self.version):
@@ -98,7 +108,7 @@ class ServerEngine:
         taken = supply.changes(self) if self.version and not self.obstacle else None
         if not (taken and (server := self.server)):
             return False
-        info, changes = taken[0], edits.merge(taken[1])
+        info, changes = taken
         if _recipe(info) != self._probed:
             return False
         if obstacle := edits.obstacle(info.layout, changes):
@@ -121,7 +131,7 @@ class ServerEngine:
         self._failures = 0
         return True
 
-    def _load(self, supply: Supply) -> None:
+    def _load(self, supply: Supply) -> str:
         if not self.version:
             supply.withdraw()
         with supply.frozen() as (info, replica):
@@ -141,11 +151,12 @@ class ServerEngine:
                 ) from None
             supply.follow(self, info.version)
         try:
-            if not (recipe == self._probed and self._reload()):
+            if not (is_reloaded := recipe == self._probed and self._reload()):
                 self._start(workspace, info)
         finally:
             workspace.drop_model()
         self._hold(info, supply)
+        return "reload" if is_reloaded else "start"
 
     def _reload(self) -> bool:
         if not (server := self.server):

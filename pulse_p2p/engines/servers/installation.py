@@ -30,6 +30,10 @@ print(json.dumps(found))
 """
 
 
+class NoGpu(EngineError):
+    pass
+
+
 @dataclass(frozen=True)
 class Installation:
     kind: type[Server]
@@ -65,7 +69,7 @@ def find(kind: type[Server], python: Path | None, arguments: str | None, device:
             " best in a virtual environment of its own, and name that with --engine-python."
         )
     if found.get("gpus") == 0:
-        raise EngineError(
+        raise NoGpu(
             f"{kind.title} finds no GPU{f' at {device}' if chosen[1] else ''}."
             " Check the driver with nvidia-smi, or use --engine transformers."
         )

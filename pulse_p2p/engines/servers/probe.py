@@ -7,11 +7,13 @@ from the weights and does not list.
 """
 
 import json
+import sys
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import Server
@@ -20,8 +22,10 @@ from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling
 from pulse_p2p.text import plain
+from pulse_p2p.weights.packing import Packed, Packer
+from pulse_p2p.weights.tensors import to_numpy
 
-_SHARE, _LEAST = 1 / 256, 512  # of a tensor's elements; enough to reach every shard
+_SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8
 _NOISE = 0.02  # nats; a guess at kernels that add in another order each time
 
@@ -59,7 +63,7 @@ def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> s
 
     if not (obstacle := obstacle or ("its checkpoint is quantised" if is_quantised else None)):
         try:
-            for changes in (undo, {}):
+            for changes in (undo, []):
                 with server.workspace.job(info.layout, changes):
                     server.run_job()
             if _state(server, info).equals(cold):
@@ -94,19 +98,19 @@ def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool
         )
 
 
-def _flip(server: Server, info: VersionInfo) -> edits.Edits:
+def _flip(server: Server, info: VersionInfo) -> list[Packed]:
     """The same elements each time. Returns what they were."""
-    random, before = np.random.default_rng(0), {}
-    for name, copies in server.workspace.model_tensors(info.layout):
-        spec = info.layout.specs[name]
-        if spec.count and edits.is_sparse(spec) and not name.rpartition(".")[2].count("scale"):
-            drawn = random.integers(spec.count, size=max(int(spec.count * _SHARE), _LEAST))
+    random, before = np.random.default_rng(0), Packer(info.layout, sys.maxsize)
+    for block, copies in server.workspace.model_blocks(info.layout):
+        if edits.is_sparse(block.tensor) and "scale" not in block.tensor.name.rpartition(".")[2]:
+            drawn = random.integers(block.count, size=max(int(block.count * _SHARE), _LEAST))
             indices = torch.from_numpy(np.unique(drawn))
             indices = indices[~copies[0][indices].isnan()]
-            before[name] = indices, copies[0][indices]
+            values = copies[0][indices]
+            before.add(block, Change(indices.int().numpy(), to_numpy(values)))
             for copy in copies:
-                copy[indices] = -before[name][1]
-    return before
+                copy[indices] = -values
+    return before.finish()
 
 
 def _state(server: Server, info: VersionInfo) -> _State:

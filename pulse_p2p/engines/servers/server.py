@@ -1,7 +1,9 @@
 """A running engine, as its HTTP routes. A subclass says what they are called, and nothing else."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -27,9 +29,10 @@ class Drawn:
 class Server(ABC):
     title: ClassVar[str]
     package: ClassVar[str]
-    release: ClassVar[str]  # whose source `scripts/check-engines.sh` checks
+    release: ClassVar[str]  # that `scripts/check-engines.sh` runs
     reserved: ClassVar[frozenset[str]]  # flags that are not the user's to give
     on_cpu: ClassVar[tuple[str, ...]] = ()
+    modest: ClassVar[tuple[str, ...]] = ()  # for the demo, where it shares a machine and should start soon
     environment: ClassVar[dict[str, str]]
     generate_route: ClassVar[str]
     ranks: int  # that run the plug-in
@@ -55,7 +58,7 @@ class Server(ABC):
         except (httpx2.HTTPError, ValueError) as error:
             raise EngineError(f"{route} failed with {plain(repr(error), 200)}") from None
         if reply.is_error or content.get("success") is False or content.get("error"):
-            raise EngineError(f"{route} answered {reply.status_code} {plain(reply.text, 300)}")
+            raise EngineError(f"{route} answered {reply.status_code} {reason_in(reply.text)}")
         return content
 
     def is_up(self) -> bool:
@@ -112,6 +115,19 @@ class Server(ABC):
     @abstractmethod
     def is_full(self, event: Any) -> bool:
         """Whether the event says that the rollout has ended for its length."""
+
+
+def reason_in(reply: str) -> str:
+    """The words in a failure's body, which engines and their web framework each nest in their own way."""
+    reason: Any = reply
+    with suppress(ValueError):
+        reason = json.loads(reply)
+    while isinstance(reason, dict | list):
+        if isinstance(reason, list):
+            reason = reason[0] if reason else None
+        else:
+            reason = next(filter(None, map(reason.get, ("error", "message", "detail", "msg"))), None)
+    return plain(reason or "with no reason", 300)
 
 
 def is_scaled(sampling: Sampling) -> bool:

@@ -16,6 +16,10 @@ _COLDEST, _HOTTEST = 0.01, 2.0
 class Vllm(Server):
     title, package, release = "vLLM", "vllm", "0.35.0"
     generate_route = "/inference/v1/generate"
+    modest = (
+        *("--enforce-eager", "--max-num-seqs", "16", "--max-model-len", "128"),
+        *("--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", "0.2"),
+    )
     reserved = frozenset(
         {
             "--api-key",

@@ -1,15 +1,13 @@
 """The folder that a node shares with its engine: the plug-in, a checkpoint while one loads, and jobs."""
 
-import json
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 
 from pulse_p2p.codec import pool
@@ -17,13 +15,15 @@ from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.errors import EngineError
-from pulse_p2p.records.layout import Layout
+from pulse_p2p.machine import memory_file
+from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
 from pulse_p2p.weights.checkpoint import SINGLE
 from pulse_p2p.weights.export import SafetensorsWriter, safetensors_places
+from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import TORCH_DTYPES, to_torch
+from pulse_p2p.weights.tensors import to_torch
 
 PLUGIN = "pulse_worker"
 
@@ -55,27 +55,24 @@ class Workspace:
     def drop_model(self) -> None:
         (self.model / SINGLE).unlink(missing_ok=True)
 
-    def model_tensors(self, layout: Layout) -> Iterator[tuple[str, list[torch.Tensor]]]:
-        """Each stored tensor's copies in the checkpoint, flat. Writing to them changes the file."""
+    def model_blocks(self, layout: Layout) -> Iterator[tuple[Block, list[torch.Tensor]]]:
+        """Each block's copies in the checkpoint. Writing to them changes the file.
+
+        They are mapped one at a time, so that the node's memory does not seem to grow by a model.
+        """
         _, places = safetensors_places(layout.specs)
-        file = np.memmap(self.model / SINGLE, np.uint8, "r+")
-        for spec in layout.tensors:
-            copies = (file[at : at + spec.nbytes].view(bits_dtype(spec.width)) for at in places[spec.name])
-            yield spec.name, [to_torch(bits, spec.dtype) for bits in copies]
+        with (self.model / SINGLE).open("r+b") as file:
+            for block in layout.blocks:
+                spec = block.tensor
+                starts = (at + block.start * spec.width for at in places[spec.name])
+                copies = (np.memmap(file, bits_dtype(spec.width), "r+", at, block.count) for at in starts)
+                yield block, [to_torch(bits, spec.dtype) for bits in copies]
 
     @contextmanager
-    def job(self, layout: Layout, changes: edits.Edits) -> Iterator[None]:
-        """The file is in memory, so that a version costs the disk nothing."""
-        tensors = {}
-        for spec in filter(edits.is_sparse, layout.tensors):
-            nothing = torch.empty(0, dtype=torch.int32), torch.empty(0, dtype=TORCH_DTYPES[spec.dtype])
-            tensors[f"indices:{spec.name}"], tensors[f"values:{spec.name}"] = changes.get(spec.name, nothing)
-        calls = [
-            [(name, layout.specs[name].name, layout.specs[name].shape) for name in names]
-            for names in edits.calls(layout)
-        ]
-        with open(os.memfd_create("pulse-job"), "wb") as file:
-            file.write(safetensors.torch.save(tensors, {"calls": json.dumps(calls)}))
+    def job(self, layout: Layout, steps: Sequence[Packed]) -> Iterator[None]:
+        """The file is in memory, as the changes are, so that a version costs the disk nothing."""
+        with open(memory_file(), "w") as file:
+            file.write(edits.job(layout, steps))
             file.flush()
             (link := self.path / "job").symlink_to(f"/proc/{os.getpid()}/fd/{file.fileno()}")
             try:

@@ -5,10 +5,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from safetensors import safe_open
 
 FOLDER = Path(__file__).parents[1]
 
@@ -32,15 +31,36 @@ def reporting() -> Iterator[None]:
 
 
 def run(load: Callable[[list[Patch]], None], device: torch.device) -> None:
-    with reporting(), torch.no_grad(), safe_open(str(FOLDER / "job"), "pt") as job:
-
-        def patch(name: str, stored: str, shape: list[int]) -> Patch:
-            values, indices = (
-                job.get_tensor(f"{part}:{stored}").to(device) for part in ("values", "indices")
+    with reporting(), torch.no_grad():
+        job = json.loads((FOLDER / "job").read_text())
+        for pack in job["packs"]:
+            size = Path(pack["path"]).stat().st_size
+            pack["memory"] = torch.from_file(pack["path"], True, size, dtype=torch.uint8)
+        for call in job["calls"]:
+            load(
+                [
+                    Patch(name, tuple(shape), *_changes(job["packs"], stored, getattr(torch, dtype), device))
+                    for name, stored, shape, dtype in call
+                ]
             )
-            return Patch(name, tuple(shape), values, indices)
-
-        for call in json.loads(job.metadata()["calls"]):
-            load([patch(*entry) for entry in call])
         if device.type != "cpu":
             torch.accelerator.synchronize()
+
+
+def _changes(
+    packs: list[dict[str, Any]], name: str, dtype: torch.dtype, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A tensor's values and indices, merged on the device. Of several for one element, the last counts."""
+    all_values, all_indices = [], []
+    for pack in packs:
+        for offset, start, stop in pack["runs"].get(name, ()):
+            all_values.append(pack["memory"].view(dtype)[pack["values_at"] :][start:stop].to(device))
+            indices = pack["memory"].view(torch.int32)[pack["indices_at"] :][start:stop].to(device)
+            all_indices.append(indices.long() + offset if offset else indices)
+    if not all_values:
+        return torch.empty(0, dtype=dtype, device=device), torch.empty(0, dtype=torch.int32, device=device)
+    if len(all_values) == 1:
+        return all_values[0], all_indices[0]
+    indices, order = torch.cat(all_indices).sort(stable=True)
+    is_last = indices.diff(append=indices.new_tensor([-1])) != 0
+    return torch.cat(all_values)[order[is_last]], indices[is_last]
