@@ -1,40 +1,45 @@
 """An engine's process tree, which never outlives the node."""
 
 import logging.handlers
-import os
-import re
+import shutil
 import signal
 import subprocess
+import sys
+import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
 
+from pulse_p2p.engines.servers import leash
+from pulse_p2p.engines.servers.postmortem import Postmortem
 from pulse_p2p.limits import KIB, MIB
 from pulse_p2p.text import plain
 
 _GRACE_SECONDS = 4.0
-_ERROR = re.compile(r"\b\w*(Error|Exception|error): ")
-# Its input ends when the node does, even by SIGKILL.
-_LEASH = 'read -r _; kill -s KILL -- "-$0"'
 
 
 class Process:
     def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
-        self._engine = subprocess.Popen(
-            command,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            start_new_session=True,
-        )
+        # Not in the home folder, whose path may be too long for a socket.
+        scratch = tempfile.mkdtemp(prefix="pulse-")
+        try:
+            self._engine = subprocess.Popen(
+                command,
+                env=environment | {"TMPDIR": scratch},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError:
+            shutil.rmtree(scratch)
+            raise
         self._leash = subprocess.Popen(
-            ["/bin/sh", "-c", _LEASH, str(self._engine.pid)],
+            [sys.executable, "-I", "-S", leash.__file__, str(self._engine.pid), scratch],
             stdin=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        self._first_error = self._last_line = ""
+        self._postmortem, self._last_line = Postmortem(), ""
         self._reader = threading.Thread(target=self._read, args=[log], name="pulse-engine-log", daemon=True)
         self._reader.start()
 
@@ -47,10 +52,9 @@ class Process:
         return self._engine.poll() is None
 
     def last_words(self) -> str:
-        """An engine's first error is the cause, and the rest its consequences."""
         self._reader.join(1)
-        if self._first_error:
-            return plain(self._first_error, 300)
+        if self._postmortem.cause:
+            return plain(self._postmortem.cause, 400)
         if (status := self._engine.poll()) is None:
             return "it does not answer"
         if status < 0:
@@ -59,17 +63,14 @@ class Process:
 
     def forget_errors(self) -> None:
         """Those that it has survived explain nothing."""
-        self._first_error = ""
+        self._postmortem = Postmortem()
 
     def stop(self) -> None:
         self._engine.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._engine.wait(_GRACE_SECONDS)
-        if self._leash.poll() is None:
-            with suppress(ProcessLookupError):
-                os.killpg(self._engine.pid, signal.SIGKILL)
-            self._leash.kill()
         self._leash.communicate()
+        self._engine.kill()  # in case the leash itself was killed
         self._engine.wait()
 
     def _read(self, log: Path) -> None:
@@ -77,9 +78,8 @@ class Process:
         file = logging.handlers.RotatingFileHandler(log, maxBytes=MIB, backupCount=1, encoding="utf-8")
         with self._engine.stdout as output:
             while raw := output.readline(8 * KIB):
-                if line := raw.decode(errors="replace").strip():
-                    self._last_line = line
-                    if not self._first_error and "WARNING" not in line and (error := _ERROR.search(line)):
-                        self._first_error = line[error.start() :]
+                if line := raw.decode(errors="replace").rstrip():
+                    self._last_line = line.strip()
+                    self._postmortem.read(line)
                     file.emit(logging.makeLogRecord({"msg": plain(line, 8 * KIB)}))
         file.close()

@@ -12,7 +12,7 @@ from http import HTTPStatus
 import httpx2
 
 from pulse_p2p.engines.sampling import NOT_FINITE
-from pulse_p2p.engines.servers.server import Drawn, Server
+from pulse_p2p.engines.servers.server import Drawn, Server, reason_in
 from pulse_p2p.errors import EngineError, InputError
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.text import plain
@@ -110,10 +110,8 @@ class _Batch:
                 async for line in reply.aiter_lines():
                     if not line.startswith("data: {"):
                         continue
-                    if error := (event := json.loads(line.removeprefix("data: "))).get("error"):
-                        raise self._refused(
-                            error, isinstance(error, dict) and not count and error.get("code")
-                        )
+                    if error := (event := json.loads(data := line.removeprefix("data: "))).get("error"):
+                        raise self._refused(data, isinstance(error, dict) and not count and error.get("code"))
                     for drawn in server.read(event):
                         self.waiting[number].append(part := _part(number, row, drawn, count := count + 1))
                         if part.last:
@@ -130,9 +128,9 @@ class _Batch:
         finally:
             self._news.set()
 
-    def _refused(self, reason: object, status: object) -> EngineError | InputError:
+    def _refused(self, reply: str, status: object) -> EngineError | InputError:
         kind = InputError if status == HTTPStatus.BAD_REQUEST else EngineError
-        return kind(f"{self._server.title} refused a rollout: {plain(reason, 300)}")
+        return kind(f"{self._server.title} refused a rollout: {reason_in(reply)}")
 
 
 def _part(number: int, row: Row, drawn: Drawn, count: int) -> Part:
