@@ -3,7 +3,7 @@
 import json as json_module
 from typing import Annotated
 
-from pulse_p2p.cli.options import Config, Json, option
+from pulse_p2p.cli.options import Config, EngineArgs, EnginePython, Json, option
 from pulse_p2p.cli.output import start_logging
 from pulse_p2p.roles.events import Event, event
 from pulse_p2p.text import plain, size
@@ -20,6 +20,12 @@ _HEADINGS = (
 def demo(
     model: Annotated[str, option("--model", "CHECKPOINT", f"A chat model. By default, {MODEL}.")] = MODEL,
     steps: Annotated[int, option("--steps", "N", "GRPO steps to take. By default, 6.", min=4)] = 6,
+    engine: Annotated[
+        str,
+        option("--engine", "transformers|vllm|sglang", "What volunteer A runs. By default, transformers."),
+    ] = "transformers",
+    engine_python: EnginePython = None,
+    engine_args: EngineArgs = None,
     config: Config = None,
     json: Json = False,
 ) -> None:
@@ -32,9 +38,10 @@ def demo(
     if json:
         report(event("ready"))
 
+    from pulse_p2p.demo.engine import choose
     from pulse_p2p.demo.run import run
 
-    run(model, steps, report)
+    run(model, steps, report, choose(engine, engine_python, engine_args))
 
 
 def _line(happened: Event) -> str:
@@ -46,6 +53,17 @@ def _line(happened: Event) -> str:
         case {"event": "caught_up", "name": name, "version": version, "via": via}:
             fetched = size(happened["bytes"])
             return f"{name} caught up to version {version} via {via}: {fetched} fetched, digest matches."
+        case {"event": "engine", "name": name, "title": title, "tensors": tensors}:
+            return (
+                f"{name} ran {title}, took {happened['sparse']} versions as sparse updates, and made"
+                f" {happened['rollouts']} of the rollouts that were trained on. {happened['matching']} of its"
+                f" {tensors} tensors have the trainer's checksums"
+                + (
+                    "."
+                    if happened["matching"] == tensors
+                    else "; it arranges or hashes the rest in its own way."
+                )
+            )
         case {"event": "answered", "name": name, "version": version}:
             question, answer = happened["question"], plain(happened["answer"])
             return f"\nAsked {name}, on version {version}: {question}\n  {answer}\n"

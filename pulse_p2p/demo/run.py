@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from pulse_p2p.demo.engine import Choice, Watch
 from pulse_p2p.demo.grpo import Grpo
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.errors import InputError, PulseError
@@ -21,10 +22,11 @@ LEARNING_RATE = 3e-6
 QUESTION = "What is the capital of France?"
 
 _LOOPBACK = "127.0.0.1:0"
+_ENGINE_SECONDS = 1800  # a server's first start on a GPU compiles kernels
 
 
-def run(model: str, steps: int, report: Callable[[Event], None]) -> None:
-    """Raises if any volunteer's weights ever differ from the trainer's."""
+def run(model: str, steps: int, report: Callable[[Event], None], engine: Choice | None = None) -> None:
+    """Raises if any volunteer's weights ever differ from the trainer's. Volunteer A runs `engine`."""
     started = time.monotonic()
     with ExitStack() as stack:
         report(
@@ -38,10 +40,14 @@ def run(model: str, steps: int, report: Callable[[Event], None]) -> None:
                 f"{model} has no chat template, which the demo's question needs. Use a chat model."
             )
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="pulse-demo-")))
-        swarm = stack.enter_context(_Swarm(folder, report))
+        swarm = stack.enter_context(_Swarm(folder, report, engine))
         report(
             event("note", text="Starting three volunteers, each a process with its own daemon, on loopback.")
         )
+        if engine:
+            report(
+                event("note", text=f"A runs {engine.title} on {engine.device}, which takes a while to start.")
+            )
         swarm.start("A", "B", "C")
         swarm.publish(trainer, 0, None)
         for step in range(1, steps + 1):
@@ -53,6 +59,8 @@ def run(model: str, steps: int, report: Callable[[Event], None]) -> None:
                 swarm.catch_up("C", "D")
             swarm.publish(trainer, step, trainer.step(swarm.generate))
         swarm.ask()
+        if swarm.watch:
+            report(swarm.watch.summary())
     report(event("note", text=f"Done in {time.monotonic() - started:.0f} s. Every digest matched."))
 
 
@@ -62,8 +70,9 @@ def _threads() -> int:
 
 
 class _Swarm(ExitStack):
-    def __init__(self, folder: Path, report: Callable[[Event], None]) -> None:
+    def __init__(self, folder: Path, report: Callable[[Event], None], engine: Choice | None) -> None:
         super().__init__()
+        self.watch = Watch("A", engine) if engine else None
         self.volunteers: dict[str, NodeProcess] = {}
         self._folder, self._report = folder, report
         self._published: list[Event] = []
@@ -80,6 +89,7 @@ class _Swarm(ExitStack):
             arguments = ["serve", "--home", str(self._folder / name), "--listen", _LOOPBACK, "--name", name]
             # With --verify, the digest that a volunteer reports is hashed from its own memory.
             arguments += ["--verify"]
+            arguments += self.watch.engine.arguments if self.watch and name == self.watch.name else []
             environment = {"PULSE_INVITE": self._publisher.invite, "OMP_NUM_THREADS": str(_threads())}
             self.volunteers[name] = NodeProcess(f"Volunteer {name}", arguments, environment)
         for name in names:
@@ -104,8 +114,11 @@ class _Swarm(ExitStack):
                 matching=len(synced),
             )
         )
-        for volunteer in self.volunteers.values():
-            volunteer.wait("serving", version)
+        serving = {
+            name: each.wait("serving", version, _ENGINE_SECONDS) for name, each in self.volunteers.items()
+        }
+        if watch := self.watch:
+            watch.see(serving[watch.name], trainer.model, self._names(self._rollouts).count(watch.name))
 
     def catch_up(self, *names: str) -> None:
         self.start(*names)
