@@ -1,8 +1,46 @@
 #!/usr/bin/env bash
-# Checks what we use of vLLM and SGLang against their released source. It needs no GPU, and installs neither.
-# Usage: scripts/check-engines.sh [vllm==X] [sglang==Y]. By default, the releases that the adapters name.
+# Runs the engines' tests on the real vLLM, on a CPU. It installs that into build/engines first.
+# Usage: scripts/check-engines.sh [PART...] [vllm==RELEASE]. By default, every part. See docs/engines.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+all=(vllm vllm-gpu-runner vllm-two-ranks)
+parts=()
+declare -A releases=()
+for word in "$@"; do
+  case $word in
+    vllm==?* | sglang==?*) releases[${word%%==*}]=${word#*==} ;;
+    *)
+      [[ " ${all[*]} " == *" $word "* ]] || {
+        echo "Usage: scripts/check-engines.sh [PART...] [ENGINE==RELEASE]. The parts are: ${all[*]}." >&2
+        [[ $word == -h || $word == --help ]] && exit 0 || exit 2
+      }
+      parts+=("$word")
+      ;;
+  esac
+done
+[ ${#parts[@]} -gt 0 ] || parts=("${all[@]}")
+
 scripts/install.sh dev
-.venv/bin/python -m tests.sources.fetch "$@"
-exec .venv/bin/pytest -q tests/sources/check_*.py
+export OMP_NUM_THREADS=1
+unset PYTHONDONTWRITEBYTECODE CUDA_VISIBLE_DEVICES # without bytecode, each start of an engine is far slower
+
+# check ENGINE ITS-ARGUMENTS WHICH-TESTS
+check() {
+  local release=${releases[$1]:-$(.venv/bin/python -c "from pulse_p2p.engines.catalog import SERVERS; print(SERVERS['$1'].release)")}
+  "tests/support/cpu_$1/install.sh" "build/engines/$1" "$release" &&
+    .venv/bin/pytest -q --timeout 1800 tests/test_engines.py tests/check_servers.py -k "$3" \
+      --engine "$1" --engine-python "build/engines/$1" --engine-device cpu --engine-args="$2"
+}
+
+vllm="--enforce-eager --kv-cache-memory-bytes 200M --max-num-seqs 16"
+failed=()
+for part in "${parts[@]}"; do
+  echo "== $part"
+  case $part in
+    vllm) check vllm "$vllm" "" ;;
+    # With no GPU visible, vLLM keeps Triton and so its GPU runner. The tests have Triton interpret kernels.
+    vllm-gpu-runner) CUDA_VISIBLE_DEVICES='' check vllm "$vllm" "not (demo or failed_start or node_that_ends)" ;;
+    vllm-two-ranks) check vllm "$vllm --tensor-parallel-size 2" "not demo" ;;
+  esac || failed+=("$part")
+done
+[ ${#failed[@]} -eq 0 ] || { echo "Failed: ${failed[*]}" >&2 && exit 1; }

@@ -13,9 +13,10 @@ for name in [name for name in os.environ if name.startswith("PULSE_")]:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--engine", help="the only engine for tests/test_engines.py")
+    parser.addoption("--engine", default="transformers", help="the engine for tests/test_engines.py")
     parser.addoption("--engine-python", type=Path, help="an environment with the real one")
     parser.addoption("--engine-args", help="further arguments for it")
+    parser.addoption("--engine-device", help="as `pulse serve --device`; cpu for an engine's CPU build")
 
 
 @pytest.fixture

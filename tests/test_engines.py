@@ -4,17 +4,13 @@ import pytest
 import torch
 
 from pulse_p2p import EngineError
-from pulse_p2p.engines.catalog import NAMES
-from tests.support.engines import NOISE, PROMPT, Rig, model, step
+from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
 from tests.support.nodes import LONG, Nodes
 
 
-@pytest.fixture(scope="module", params=NAMES)
+@pytest.fixture(scope="module")
 def engine(request):
-    option = request.config.getoption
-    if option("engine") not in (None, request.param):
-        pytest.skip("another engine was asked for")
-    return request.param, "", option("engine_python") and (option("engine_python"), option("engine_args"))
+    return request.config.getoption("engine"), "", real_engine(request.config)
 
 
 @pytest.fixture(scope="module")
@@ -31,11 +27,12 @@ def rig(running):
 
 
 def test_each_version_equals_a_cold_start_whatever_the_prefix_cache_held(rig):
+    rig.vias()
     for seed in range(3):
         (before,) = rig.generate()
         rig.publish(step(rig.trainer, seed)).assert_right()
         assert rig.gap(before) > 2 * NOISE  # or the check above would show nothing
-    assert rig.engine.obstacle is None if rig.is_server else rig.engine.loaded.sparse
+    assert rig.vias() == ["sparse"] * 3
     rig.assert_as_a_cold_start()
 
 
@@ -47,6 +44,7 @@ def test_versions_that_arrive_together_are_the_same_as_one_by_one(rig, monkeypat
             step(rig.trainer, sign + 2).model.norm.weight.data[:5] += 0.5
             rig.node.follower.wait(rig.publisher.publish(rig.trainer).result(LONG), LONG)
     rig.serving().assert_right()
+    assert rig.vias()[-1] == "sparse"
     rig.assert_as_a_cold_start()
 
 

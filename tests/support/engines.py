@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import transformers
@@ -25,6 +26,16 @@ def standin_environment(folder):
     python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {shlex.quote(sys.executable)} "$@"\n')
     python.chmod(0o755)
     return python.parents[1]
+
+
+def real_engine(config):
+    """The installed engine that pytest's options name, if they do."""
+    name, python, device, arguments = (
+        config.getoption(option) for option in ("engine", "engine_python", "engine_device", "engine_args")
+    )
+    return python and SimpleNamespace(
+        name=name, python=python.absolute(), device=device, arguments=arguments or ""
+    )
 
 
 def model(*, layers=2, tied=True):
@@ -49,7 +60,7 @@ class Rig:
         if not self.is_server:
             self.engine = make_engine(name)
         elif real:
-            self.engine = make_engine(name, None, None, *real)
+            self.engine = make_engine(name, real.device, None, real.python, f"{real.arguments} {arguments}")
         else:
             environment, arguments = (
                 standin_environment(nodes.folder),
@@ -112,6 +123,12 @@ class Rig:
         else:
             for name, tensor in self.engine.loaded.model.state_dict().items():
                 assert torch.equal(as_bits(tensor.cpu()), as_bits(self.trainer.state_dict()[name]))
+
+    def vias(self):
+        """How the engine has taken versions since the last call."""
+        found = [event["via"] for event in self.node.events]
+        self.node.events.clear()
+        return found
 
     def fault(self, word):
         (self.folder / "fault").write_text(word)

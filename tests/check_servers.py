@@ -1,0 +1,147 @@
+"""What a real vLLM or SGLang must do beyond the conformance suite. `scripts/check-engines.sh` runs it."""
+
+import os
+import re
+import signal
+import tempfile
+from pathlib import Path
+
+import httpx2
+import psutil
+import pytest
+import torch
+
+from pulse_p2p import InputError
+from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.engines.servers import leash
+from tests.support.engines import NOISE, Rig, model, real_engine, step
+from tests.support.models import tiny_tokenizer
+from tests.support.nodes import LONG, Nodes, eventually, pulse
+
+CONTEXT = {"vllm": "--max-model-len", "sglang": "--context-length"}
+
+
+@pytest.fixture(scope="module")
+def real(request):
+    return real_engine(request.config)
+
+
+@pytest.fixture(scope="module")
+def running(real, tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("server")) as nodes:
+        yield Rig(nodes, real.name, f"{CONTEXT[real.name]} 64", real)
+
+
+@pytest.fixture
+def rig(running):
+    running.publish(model()).vias()
+    return running
+
+
+def test_an_update_is_sparse_and_writes_no_checkpoint(rig, monkeypatch):
+    monkeypatch.delattr("pulse_p2p.engines.servers.workspace.SafetensorsWriter")
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    rig.trainer.model.layers[0].mlp.up_proj.weight.data[:20] *= -2  # without the tensor that it is fused with
+    rig.publish(rig.trainer).assert_right()
+    assert rig.vias() == ["sparse", "sparse"]
+    assert not list(rig.folder.rglob("*.safetensors"))
+
+
+def test_a_new_nan_takes_one_dense_reload(rig):
+    rig.trainer.model.norm.weight.data[0] = torch.nan
+    rig.publish(rig.trainer).publish(model()).assert_right()
+    assert rig.vias() == ["reload", "sparse"]
+
+
+def test_raw_and_scaled_rows_share_a_batch(rig):
+    futures = [
+        rig.publisher.submit([[1, 2, 3]], max_tokens=20, temperature=0.6, scale_logprobs=bool(n % 2))
+        for n in range(6)
+    ]
+    assert all(rig.gap(f.result(LONG)[0], 0.6 if n % 2 else 1) < NOISE for n, f in enumerate(futures))
+
+
+def test_a_row_that_an_engine_will_not_do_fails_alone_once_and_in_words(rig, real, caplog):
+    wrong = {
+        r"after \d+ of 100 tokens": ([1, 2, 3], {"max_tokens": 100}),
+        r"refused a rollout: [A-Z][^{}]*\b70\b[^{}]*$": ([1] * 70, {"max_tokens": 1}),
+    }
+    if real.name == "vllm":
+        wrong["temperature of 3"] = [1], {"max_tokens": 1, "temperature": 3}
+    for words, (prompt, options) in wrong.items():
+        caplog.clear()
+        bad = rig.publisher.submit([prompt], **{"temperature": 0} | options)
+        good = rig.publisher.submit([[1, 2, 3]], max_tokens=37, temperature=0)
+        with pytest.raises(InputError, match=words):
+            bad.result(rig.patience)
+        assert len(good.result(rig.patience)[0].token_ids) == 37
+        assert caplog.text.count("A batch from the trainer failed") == 1
+
+
+def test_it_listens_on_loopback_and_demands_a_key_that_is_on_no_command_line(rig):
+    process, server = psutil.Process(rig.engine.process.pid), rig.engine.server
+    family = [process, *process.children(recursive=True)]
+    hosts = {c.laddr.ip for each in family for c in each.net_connections() if c.status == "LISTEN"}
+    assert hosts == {"127.0.0.1"}
+    assert server.workspace.key not in " ".join(word for each in family for word in each.cmdline())
+    route = "/pause" if server.package == "vllm" else "/pause_generation"
+    assert httpx2.post(f"http://127.0.0.1:{server.port}{route}", json={}, trust_env=False).status_code == 401
+
+
+def test_it_runs_the_model_runner_that_was_meant(rig, real):
+    if real.name != "vllm" or real.device != "cpu":
+        pytest.skip("only vLLM on a CPU has a choice")
+    (runner,) = set(re.findall(r"\[(\w+)\.py:\d+\] Model loading took", (rig.folder / "log").read_text()))
+    assert runner == (
+        "model_runner" if os.environ.get("CUDA_VISIBLE_DEVICES") == "" else "standalone_model_runner"
+    )
+
+
+@pytest.fixture
+def serve(nodes, real):
+    """The start of a command, for a swarm with one version."""
+    nodes.trainer = nodes.publisher(files=tiny_tokenizer())
+    nodes.trainer.publish(model()).result(LONG)
+    device = ["--device", real.device] if real.device else []
+    return ["serve", nodes.trainer.invite, "--engine", real.name, "--engine-python", real.python, *device]
+
+
+def test_a_failed_start_is_reported_with_its_cause(nodes, serve, real):
+    causes = {
+        "--no-such-flag": "unrecognized arguments: --no-such-flag",
+        f"{CONTEXT[real.name]} 99999": "(99999) is greater than the derived",
+        "--load-format pt": "Cannot find any model weights",  # in a rank
+    }
+    for wrong, words in causes.items():
+        where = ["--home", nodes.folder / "a", "--listen", "127.0.0.1:0"]
+        failed = pulse(*serve, *where, f"--engine-args={real.arguments} {wrong}")
+        assert failed.returncode == 1 and words in failed.stderr.splitlines()[-1], failed.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_node_that_ends_leaves_no_process_memory_or_socket(nodes, serve, real, monkeypatch, number):
+    with tempfile.TemporaryDirectory() as scratch:  # short enough for a socket
+        monkeypatch.setenv("TMPDIR", scratch)
+        node = nodes.process("a", *serve, f"--engine-args={real.arguments}")
+        node.wait("serving", 1, 10 * LONG)
+        assert nodes.trainer.generate(["a"], max_tokens=2, timeout=LONG)[0].version == 1
+        children = psutil.Process(node.process.pid).children(recursive=True)
+        inodes = leash.mapped([child.pid for child in children])
+        segments = [path for inode, path in leash.segments().items() if inode in inodes]
+        assert list(Path(scratch).glob("pulse-*/*"))
+        os.kill(node.process.pid, number)
+        assert node.process.wait(LONG) == (0 if number == signal.SIGTERM else -number)
+        eventually(lambda: not {child.pid for child in children} & {pid for pid, _ in leash.processes()})
+        assert not any(map(os.path.exists, segments))
+        assert [
+            path for path in Path(scratch).rglob("*") if not path.is_dir() and "p2pd" not in str(path)
+        ] == []
+
+
+@pytest.mark.timeout(1800)
+def test_the_demo_trains_on_its_rollouts(nodes, real):
+    options = ["--engine", real.name, "--engine-python", str(real.python), "--steps", "4"]
+    nodes.callback((demo := NodeProcess("The demo", ["demo", *options])).stop)
+    summary = demo.wait("engine", timeout=1800)
+    assert (summary["sparse"], summary["matching"]) == (4, summary["tensors"]) and summary["rollouts"] > 0
+    assert demo.process.wait(LONG) == 0
