@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
-from pulse_p2p.engines.servers.workspace import PLUGIN
+from pulse_p2p.engines.servers.workspace import PLUGIN, Workspace
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 
@@ -34,6 +34,13 @@ class Sglang(Server):
         }
     )
     environment: ClassVar = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_HOST_IP": "127.0.0.1"}
+
+    def __init__(self, workspace: Workspace, port: int) -> None:
+        super().__init__(workspace, port)
+        # Its ranks would meet at a TCP store, which listens on every interface whatever --host says.
+        (store := workspace.path / "rendezvous").unlink(missing_ok=True)
+        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}"}
+        self.environment = self.environment | meeting  # type: ignore[misc]
 
     def command(self, dtype: str, extra: list[str]) -> list[str]:
         keys = self.workspace.path / "keys.yaml"  # any user could read them on a command line
