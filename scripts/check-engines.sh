@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Runs the engines' tests on the real vLLM, on a CPU. It installs that into build/engines first.
-# Usage: scripts/check-engines.sh [PART...] [vllm==RELEASE]. By default, every part. See docs/engines.md.
+# Runs the engines' tests on the real vLLM and SGLang, on a CPU. It installs them into build/engines first.
+# Usage: scripts/check-engines.sh [PART...] [ENGINE==RELEASE]. By default, every part. See docs/engines.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-all=(vllm vllm-gpu-runner vllm-two-ranks)
+all=(vllm vllm-gpu-runner vllm-two-ranks sglang sglang-two-ranks)
 parts=()
 declare -A releases=()
 for word in "$@"; do
@@ -33,6 +33,7 @@ check() {
 }
 
 vllm="--enforce-eager --kv-cache-memory-bytes 200M --max-num-seqs 16"
+sglang="--attention-backend torch_native --max-total-tokens 8192"
 failed=()
 for part in "${parts[@]}"; do
   echo "== $part"
@@ -41,6 +42,8 @@ for part in "${parts[@]}"; do
     # With no GPU visible, vLLM keeps Triton and so its GPU runner. The tests have Triton interpret kernels.
     vllm-gpu-runner) CUDA_VISIBLE_DEVICES='' check vllm "$vllm" "not (demo or failed_start or node_that_ends)" ;;
     vllm-two-ranks) check vllm "$vllm --tensor-parallel-size 2" "not demo" ;;
+    sglang) check sglang "$sglang" "not demo" ;;
+    sglang-two-ranks) check sglang "$sglang --tp-size 2" "not (demo or failed_start)" ;;
   esac || failed+=("$part")
 done
 [ ${#failed[@]} -eq 0 ] || { echo "Failed: ${failed[*]}" >&2 && exit 1; }

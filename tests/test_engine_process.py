@@ -51,6 +51,11 @@ OUT_OF_MEMORY = "".join(
             "error: unrecognized arguments: --x",
         ),
         (HARMLESS + WORK + OUT_OF_MEMORY + ECHOES, "exit 1", "OutOfMemoryError: The card is full."),
+        (
+            "ERROR:    [Errno 98] address already in use\n",
+            "exit 1",
+            "ERROR:    [Errno 98] address already in use",
+        ),
         (OUT_OF_MEMORY, "kill -9 $$", "OutOfMemoryError: The card is full."),
         (HARMLESS + WORK, "kill -9 $$", "it was ended by signal 9: Killed"),
         (HARMLESS + WORK + "Goodbye\n", "exit 3", "it exited with status 3 after the line 'Goodbye'"),
@@ -68,7 +73,7 @@ OUT_OF_MEMORY = "".join(
     ],
 )
 def test_a_failure_is_blamed_on_its_cause(tmp_path, log, end, words):
-    process = Process(["/bin/sh", "-c", f'printf %s "$0"; {end}', log], {}, tmp_path / "log")
+    process = Process(["/bin/sh", "-c", f'printf %s "$0"; {end}', log], lambda _: {}, tmp_path / "log")
     eventually(lambda: not process.is_running)
     process.stop()
     assert process.last_words() == words
@@ -103,7 +108,8 @@ time.sleep(600)
 NODE = """
 import os, pathlib, sys
 from pulse_p2p.engines.servers.process import Process
-process = Process([sys.executable, "-c", *sys.argv[2:]], dict(os.environ), pathlib.Path(sys.argv[1]))
+command = [sys.executable, "-c", *sys.argv[2:]]
+process = Process(command, lambda _: dict(os.environ), pathlib.Path(sys.argv[1]))
 sys.stdin.read()
 process.stop()
 """

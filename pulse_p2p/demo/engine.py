@@ -50,7 +50,11 @@ class Watch:
 
     def see(self, serving: Event, model: torch.nn.Module, rollouts: int) -> None:
         weights, checksums = model.state_dict(), serving["checksums"]
-        matching = {key for key, own in checksums.items() if own == _sha256(weights, key.rpartition(":")[2])}
+        matching = {
+            key
+            for key, own in checksums.items()
+            if own and _sha256(weights, key.rpartition(":")[2]).startswith(own)
+        }
         if self._comparable is None:
             self._comparable, self._tensors = matching, len(checksums)
         if wrong := self._comparable - matching:
@@ -72,10 +76,11 @@ class Watch:
         )
 
 
-def _sha256(weights: dict[str, torch.Tensor], name: str) -> str | None:
+def _sha256(weights: dict[str, torch.Tensor], name: str) -> str:
+    """vLLM reports this, and SGLang on a CPU its beginning. Empty if the trainer has no such tensor."""
     fused = next((word for word in name.split(".") if word in _FUSED and name not in weights), None)
     parts = [name.replace(fused, part) for part in _FUSED[fused]] if fused else [name]
     if not all(part in weights for part in parts):
-        return None
+        return ""
     whole = torch.cat([weights[part].reshape(-1) for part in parts]).bfloat16()
     return hashlib.sha256(whole.view(torch.uint8).numpy().data).hexdigest()

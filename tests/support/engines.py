@@ -1,4 +1,4 @@
-"""A trainer and a volunteer with any engine. vLLM and SGLang are stand-ins, unless real ones are named."""
+"""A trainer and a volunteer with any engine. Unless a real one is named, "vllm" is a stand-in."""
 
 import os
 import shlex
@@ -20,7 +20,7 @@ NOISE = 0.1  # nats between bf16 and fp32
 
 
 def standin_environment(folder):
-    """Like a virtual environment that has both engines."""
+    """Like a virtual environment that has vLLM."""
     (python := folder / "environment" / "bin" / "python").parent.mkdir(parents=True, exist_ok=True)
     path = shlex.quote(str(Path(__file__).with_name("standins")))
     python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {shlex.quote(sys.executable)} "$@"\n')

@@ -189,9 +189,14 @@ class ServerEngine:
 
     def _launch(self, workspace: Workspace, info: VersionInfo) -> Server:
         self._stop_process()
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            server = self._installation.kind(workspace, free.getsockname()[1])
-        environment = _QUIET | self._installation.environment | server.environment
+        with socket.socket() as held:
+            # Bound but not listening, the port is kept from other programs until the engine takes it.
+            held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            held.bind(("127.0.0.1", 0))
+            return self._run(self._installation.kind(workspace, held.getsockname()[1]), info)
+
+    def _run(self, server: Server, info: VersionInfo) -> Server:
+        workspace, environment = server.workspace, _QUIET | self._installation.environment
         environment["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(workspace.path), environment.get("PYTHONPATH")])
         )
@@ -203,7 +208,9 @@ class ServerEngine:
                 raise Closed("The node is shutting down.")
             log.info("Starting %s, whose log is %s.", self._title, workspace.log)
             self.process = process = Process(
-                [self._installation.python, *command], environment, workspace.log
+                [self._installation.python, *command],
+                lambda scratch: environment | server.variables(scratch),
+                workspace.log,
             )
         deadline = time.monotonic() + _START_SECONDS
         while not server.is_up():

@@ -3,6 +3,7 @@
 It acts when its input closes, which also happens if the node is killed. Engines clean up badly after a crash
 or a kill, and their shared memory would stay taken until the machine restarts. So this notes the shared
 memory that they map while they live. FOLDER is the engine's temporary folder, which has its sockets.
+The first line of input lists the inodes of the shared memory that is older than the engine.
 """
 
 import os
@@ -52,7 +53,7 @@ def mapped(by: list[int]) -> set[int]:
 def main(session: int, folder: str) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # a service manager signals all at once
         signal.signal(number, signal.SIG_IGN)
-    older, own, is_held = set(segments()), set[int](), True
+    older, own, is_held = set(map(int, sys.stdin.readline().split())), set[int](), True
     while is_held:
         is_held = not select.select([sys.stdin], [], [], _LOOK_SECONDS)[0]
         if new := segments().keys() - older - own:

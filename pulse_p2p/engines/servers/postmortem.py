@@ -7,7 +7,7 @@ So the cause is the last error that is not an echo, unless the engine went on wi
 
 import re
 
-_ERROR = re.compile(r"\b\w*(Error|Exception|error): ")
+_ERROR = re.compile(r"\b\w*(Error|Exception|error|ERROR): (?!Traceback)")
 _PREFIX = re.compile(r"(\(\S+ pid=\d+\) |\[rank\d+\]: )*(?P<level>ERROR \S+ \S+ \[\S+\]( |$))?")
 _ECHO = re.compile(
     r"root cause|stack trace|EngineDeadError|(died|exited) (during|unexpectedly)|by peer|Broken pipe|EOFError"

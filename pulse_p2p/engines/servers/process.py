@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,13 +20,14 @@ _GRACE_SECONDS = 4.0
 
 
 class Process:
-    def __init__(self, command: list[str], environment: dict[str, str], log: Path) -> None:
+    def __init__(self, command: list[str], environment: Callable[[Path], dict[str, str]], log: Path) -> None:
+        """`environment` is given a temporary folder, which is removed with the process."""
         # Not in the home folder, whose path may be too long for a socket.
-        scratch = tempfile.mkdtemp(prefix="pulse-")
+        scratch, older = tempfile.mkdtemp(prefix="pulse-"), leash.segments()
         try:
             self._engine = subprocess.Popen(
                 command,
-                env=environment | {"TMPDIR": scratch},
+                env=environment(Path(scratch)) | {"TMPDIR": scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -37,8 +39,10 @@ class Process:
         self._leash = subprocess.Popen(
             [sys.executable, "-I", "-S", leash.__file__, str(self._engine.pid), scratch],
             stdin=subprocess.PIPE,
+            text=True,
             start_new_session=True,
         )
+        print(*older, file=self._leash.stdin, flush=True)
         self._postmortem, self._last_line = Postmortem(), ""
         self._reader = threading.Thread(target=self._read, args=[log], name="pulse-engine-log", daemon=True)
         self._reader.start()
@@ -69,7 +73,9 @@ class Process:
         self._engine.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._engine.wait(_GRACE_SECONDS)
-        self._leash.communicate()
+        assert self._leash.stdin is not None
+        self._leash.stdin.close()
+        self._leash.wait()
         self._engine.kill()  # in case the leash itself was killed
         self._engine.wait()
 

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar
 
 import httpx2
@@ -67,6 +68,10 @@ class Server(ABC):
         except EngineError:
             return False
         return True
+
+    def variables(self, scratch: Path) -> dict[str, str]:
+        """For its environment. `scratch` is a folder that lasts as long as its process."""
+        return self.environment
 
     @abstractmethod
     def command(self, dtype: str, extra: list[str]) -> list[str]:

@@ -4,10 +4,11 @@ import base64
 import json
 import pickle
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, ClassVar
 
 from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
-from pulse_p2p.engines.servers.workspace import PLUGIN, Workspace
+from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 
@@ -21,6 +22,7 @@ class Sglang(Server):
     title, package, release = "SGLang", "sglang", "1.0.1"
     generate_route = "/generate"
     on_cpu = ("--device", "cpu")
+    modest = ("--attention-backend", "torch_native", "--max-total-tokens", "8192")
     reserved = frozenset(
         {
             "--admin-api-key",
@@ -35,12 +37,9 @@ class Sglang(Server):
     )
     environment: ClassVar = {"SGLANG_RETURN_ORIGINAL_LOGPROB": "1", "SGLANG_HOST_IP": "127.0.0.1"}
 
-    def __init__(self, workspace: Workspace, port: int) -> None:
-        super().__init__(workspace, port)
+    def variables(self, scratch: Path) -> dict[str, str]:
         # Its ranks would meet at a TCP store, which listens on every interface whatever --host says.
-        (store := workspace.path / "rendezvous").unlink(missing_ok=True)
-        meeting = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{store}"}
-        self.environment = self.environment | meeting  # type: ignore[misc]
+        return self.environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous"}
 
     def command(self, dtype: str, extra: list[str]) -> list[str]:
         keys = self.workspace.path / "keys.yaml"  # any user could read them on a command line
@@ -50,6 +49,7 @@ class Sglang(Server):
             *extra,
             *("--host", "127.0.0.1", "--port", str(self.port), "--config", str(keys)),
             *("--skip-tokenizer-init", "--incremental-streaming-output", "--log-level-http", "warning"),
+            "--sleep-on-idle",  # or it spins on a whole core of the volunteer's while there is no work
             "--disable-multimodal",  # whose processor needs files that a swarm does not carry
             *("--custom-weight-loader", _UPDATE, _RAW, _SCALED),
         ]

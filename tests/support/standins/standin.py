@@ -1,7 +1,7 @@
-"""What both stand-in servers share: a Llama with fused and sharded weights, and a prefix cache.
+"""The stand-in server's model: a Llama with fused and sharded weights, and a prefix cache.
 
-`--quirk` makes its loader behave like that of an awkward model. A word in the file `fault`, beside the model
-folder, makes one thing go wrong once.
+It exists for what a real engine cannot be made to do on demand. `--quirk` makes its loader behave like that
+of an awkward model. A word in the file `fault`, beside the model folder, makes one thing go wrong once.
 """
 
 import json
@@ -18,17 +18,6 @@ torch.set_grad_enabled(False)
 torch.set_num_threads(1)
 
 FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
-
-
-def add_arguments(parser):
-    parser.add_argument("--host", required=True)
-    parser.add_argument("--port", type=int)
-    parser.add_argument("--dtype")
-    parser.add_argument("--tensor-parallel-size", type=int, default=1)
-    parser.add_argument("--quantization")
-    parser.add_argument("--context-length", "--max-model-len", type=int)
-    parser.add_argument("--skip-tokenizer-init", action="store_true")
-    parser.add_argument("--quirk", choices=["pairs", "derived", "assigns", "crashes"])
 
 
 class Rank(torch.nn.Module):
@@ -67,7 +56,7 @@ class Rank(torch.nn.Module):
                 if (part := name.split(".")[-2]) in parts:
                     target, place = name.replace(part, fused), (parts.index(part), len(parts))
             if target not in self.tensors:
-                if engine.is_strict and name != "lm_head.weight":
+                if name != "lm_head.weight":
                     raise ValueError(f"There is no module or parameter named {name!r}")
                 continue
             halves = (re.sub("(gate|up)_proj", half, name) for half in FUSED["gate_up_proj"])
@@ -99,11 +88,11 @@ class Rank(torch.nn.Module):
 
 
 class Engine:
-    def __init__(self, folder, options, *, is_strict):
-        self.folder, self.options, self.is_strict = Path(folder), options, is_strict
+    def __init__(self, folder, options):
+        self.folder, self.options = Path(folder), options
         self.config = json.loads((self.folder / "config.json").read_text())
         self.ranks = [Rank(self, rank) for rank in range(options.tensor_parallel_size)]
-        self.cache, self.is_paused, self.running = {}, False, 0
+        self.cache, self.is_paused = {}, False
         self.load(folder)
 
     def load(self, folder):
@@ -120,21 +109,14 @@ class Engine:
             path.unlink()
         return is_due
 
-    def draw(self, prompt, salt, count, temperature, top_k, top_p, seed):
-        """Yields each token, with its logits and those that are left after filtering."""
-        random = torch.Generator().manual_seed(seed)
+    def draw(self, prompt, salt, count):
+        """Yields the log-probabilities before each token, which is always the likeliest."""
         if (key := (salt, tuple(prompt))) not in self.cache:
             self.cache[key] = self._forward(prompt, {})
         logits, past = self.cache[key]
         for _ in range(count):
-            left = logits / (temperature or 1)
-            ranked, order = left.softmax(-1).sort(descending=True)
-            ranked[top_k or len(ranked) :] = 0
-            left[order[(ranked == 0) | (ranked.cumsum(-1) - ranked >= top_p * ranked.sum())]] = -torch.inf
-            is_random = temperature and logits.isfinite().all()
-            token = int(left.softmax(-1).multinomial(1, generator=random) if is_random else logits.argmax())
-            yield token, logits, left
-            logits, past = self._forward([token], past)
+            yield logits.log_softmax(-1)
+            logits, past = self._forward([int(logits.argmax())], past)
 
     def _forward(self, tokens, past):
         config, past, linear = self.config, dict(past), torch.nn.functional.linear

@@ -1,4 +1,4 @@
-"""Stands in for `vllm serve` 0.35."""
+"""Stands in for `vllm serve`, to go wrong on demand. It checks no request, and only decodes greedily."""
 
 import argparse
 import asyncio
@@ -6,40 +6,30 @@ import hashlib
 import json
 import os
 import pkgutil
-from types import SimpleNamespace
 
 import standin
 import torch
 import uvicorn
 from starlette.applications import Starlette
-from starlette.middleware import Middleware
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
-standin.add_arguments(parser)
-parser.add_argument("command", choices=["serve"])
+parser.add_argument("command")
 parser.add_argument("model")
-for flag in ("disable-uvicorn-access-log", "enable-scale-out", "language-model-only"):
-    parser.add_argument(f"--{flag}", action="store_true")
-for flag in (
-    "generation-config",
-    "logprobs-mode",
-    "middleware",
-    "worker-extension-cls",
-    "weight-transfer-config",
-):
+for flag in ("host", "dtype", "quantization", "quirk", "worker-extension-cls"):
     parser.add_argument(f"--{flag}")
-options = parser.parse_args()
-engine = standin.Engine(options.model, options, is_strict=True)
+for flag in ("port", "tensor-parallel-size"):
+    parser.add_argument(f"--{flag}", type=int, default=1)
+options, _ = parser.parse_known_args()
+engine = standin.Engine(options.model, options)
 
 
 class Worker(pkgutil.resolve_name(options.worker_extension_cls)):
     def __init__(self, model):
-        self.model_runner = SimpleNamespace(sampler=SimpleNamespace(logprobs_mode=options.logprobs_mode))
-        kind = WeightTransferEngineFactory.registry[json.loads(options.weight_transfer_config)["backend"]]
-        self.model, self.backend, self.is_updating = model, kind(torch.device("cpu"), model), False
+        kind = WeightTransferEngineFactory.registry["pulse"]
+        self.model, self.backend = model, kind(torch.device("cpu"), model)
 
     def reload_weights(self):
         self.model.load_from_disk(options.model)
@@ -57,8 +47,7 @@ def route(path, method="POST"):
                 return failure(repr(error), 500)
             return reply if isinstance(reply, Response) else JSONResponse(reply)
 
-        if path in ("/health", "/inference/v1/generate") or os.environ.get("VLLM_SERVER_DEV_MODE") == "1":
-            routes.append(Route(path, answer, methods=[method]))
+        routes.append(Route(path, answer, methods=[method]))
 
     return add
 
@@ -92,30 +81,17 @@ def reset_prefix_cache():
     return {"success": True}
 
 
-@route("/start_weight_update")
-def start_weight_update():
-    for worker in workers:
-        assert not worker.is_updating, "a weight update is already active"
-        worker.is_updating = True
-        worker.backend.start_weight_update()
-    return {"message": "Weight update started"}
+route("/start_weight_update")(dict)
+route("/finish_weight_update")(dict)
 
 
 @route("/update_weights")
 def update_weights(update_info):
     engine.note("sparse")
+    assert engine.is_paused
     for worker in workers[: -1 if engine.fault("skips a rank") else None]:
-        assert worker.is_updating and engine.is_paused
         worker.backend.update_weights(update_info)
-    return {"message": "Weights updated"}
-
-
-@route("/finish_weight_update")
-def finish_weight_update():
-    for worker in workers:
-        worker.backend.finish_weight_update()
-        worker.is_updating = False
-    return {"message": "Weight update finished"}
+    return {}
 
 
 @route("/collective_rpc")
@@ -137,44 +113,22 @@ def weight_checker(action):
 
 @route("/inference/v1/generate")
 def generate(token_ids, sampling_params, stream, cache_salt):
-    own = SimpleNamespace(**sampling_params)
-    if engine.is_paused:
-        return failure("The engine is paused", 503)
-    if own.temperature > 2:
-        return failure("temperature must be in [0, 2]", 400)
-    if len(token_ids) >= (context := options.context_length or engine.config["max_position_embeddings"]):
-        return failure("The prompt is longer than the maximum model length", 400)
-    own.max_tokens = min(own.max_tokens, context - len(token_ids))
-    ends = {*own.stop_token_ids, *([] if own.ignore_eos else [engine.config["eos_token_id"]])}
-
     async def events():
-        content = []
-        drawn = engine.draw(
-            token_ids, cache_salt, own.max_tokens, own.temperature, own.top_k, own.top_p, own.seed
-        )
-        for count, (token, logits, left) in enumerate(drawn, 1):
+        for count, logprobs in enumerate(
+            engine.draw(token_ids, cache_salt, sampling_params["max_tokens"]), 1
+        ):
             if count == 3 and engine.fault("dies"):
                 os._exit(1)
             if count == 3 and engine.fault("refuses"):
                 yield 'data: {"error": {"message": "Internal server error", "code": 500}}\n\n'
                 break
-            is_raw = workers[0].model_runner.sampler.logprobs_mode == "raw_logprobs"
-            logprobs = (logits if is_raw else left).log_softmax(-1).nan_to_num(-9999, neginf=-9999)
-            listed = dict.fromkeys([token, *logprobs.topk(own.logprobs).indices.tolist()])
-            top = [{"token_id": other, "logprob": logprobs[other].item()} for other in listed]
-            content.append(top[0] | {"top_logprobs": top})
-            reason = "stop" if token in ends else "length" if count == own.max_tokens else None
-            if reason or count == 1 or len(content) == own.stream_interval:
-                choice = {"index": 0, "finish_reason": reason, "logprobs": {"content": content}}
-                yield f"data: {json.dumps({'choices': [choice]})}\n\n"
-                content = []
-                await asyncio.sleep(0)
-            if reason:
-                break
-        yield "data: [DONE]\n\n"
+            likeliest = logprobs.topk(max(sampling_params["logprobs"], 1)).indices.tolist()
+            top = [{"token_id": token, "logprob": logprobs[token].item()} for token in likeliest]
+            choice = {"finish_reason": None, "logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
+            yield f"data: {json.dumps({'choices': [choice]})}\n\n"
+            await asyncio.sleep(0)
 
     return StreamingResponse(events(), media_type="text/event-stream")
 
 
-app = Starlette(routes=routes, middleware=[Middleware(pkgutil.resolve_name(options.middleware))])
-uvicorn.run(app, host=options.host, port=options.port, access_log=False)
+uvicorn.run(Starlette(routes=routes), host=options.host, port=options.port, access_log=False)

@@ -1,7 +1,5 @@
-"""Keeps to the contract of vLLM's file of this name. With VLLM_SOURCE, that file runs instead."""
+"""Keeps to the contract of vLLM's file of this name."""
 
-import os
-import runpy
 from collections import namedtuple
 from unittest import mock
 
@@ -22,8 +20,3 @@ def load_checkpoint_weight_patches(model, patches, *, max_chunk_bytes, validate_
     ]
     with mock.patch.object(torch.Tensor, "copy_", write_numbers):
         return model.load_weights(tensors)
-
-
-if source := os.environ.get("VLLM_SOURCE"):
-    print(f"Patches are loaded by the code in {source}", flush=True)
-    globals().update(runpy.run_path(f"{source}/model_executor/model_loader/checkpoint_weight_patch.py"))

@@ -1,1 +1,0 @@
-"""Checks against the released source of vLLM and SGLang. `scripts/check-engines.sh` runs them."""

@@ -1,3 +1,0 @@
-import os
-
-SGLANG_RETURN_ORIGINAL_LOGPROB = os.environ.get("SGLANG_RETURN_ORIGINAL_LOGPROB") == "1"
