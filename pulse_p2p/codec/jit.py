@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +43,17 @@ class _Cache(caching.FunctionCache):
             _explain_pause()
         return loaded
 
+    def save_overload(self, sig: Any, data: Any) -> None:
+        with suppress(OSError):  # the disk is full, or has turned read-only
+            super().save_overload(sig, data)
+
 
 def kernel(function: Callable[..., Any]) -> Any:
-    """Compiled on first use, cached on disk, and run without the GIL."""
-    dispatcher = njit(nogil=True, cache=True, error_model="numpy")(function)
+    """Compiled on first use, cached on disk if it can be, and run without the GIL."""
+    try:
+        dispatcher = njit(nogil=True, cache=True, error_model="numpy")(function)
+    except RuntimeError:  # there is no folder that it can write to, as in a read-only container
+        return njit(nogil=True, error_model="numpy")(function)
     if all(hasattr(getattr(dispatcher, "_cache", None), name) for name in ("_index_key", "_load_overload")):
         dispatcher._cache = _Cache(function)
     return dispatcher
