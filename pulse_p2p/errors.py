@@ -77,6 +77,14 @@ class EngineError(MachineError):
     """The inference engine cannot load or run the swarm's model."""
 
 
+class Unloadable(EngineError):
+    """One version cannot be loaded. A later one may be."""
+
+
+class Unservable(Unloadable):
+    """The model is of a kind that the engine cannot generate text with."""
+
+
 class WaitTimeout(PulseError, TimeoutError):
     """A version or a rollout did not arrive in time."""
 

@@ -1,6 +1,7 @@
 """The OpenAI-compatible API of a volunteer and of the trainer, through the stock client."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -12,8 +13,8 @@ import transformers
 
 import cuda_ops
 from pulse_p2p.engines import hf
-from pulse_p2p.engines.transcript import Transcript
 from pulse_p2p.roles.gateway import Front
+from pulse_p2p.roles.vetting import Vetter
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
 
@@ -130,21 +131,6 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(node):
     assert whole.usage.prompt_tokens == len("user: Hello\nassistant:")
 
 
-def test_text_is_held_back_while_a_character_or_a_stop_string_is_unfinished():
-    tokenizer = tiny_tokenizer()
-    transcript = Transcript(tokenizer.decode, [], ("END",))
-    released = [transcript.add(token, last=False) for token in tokenizer("éENxEND").input_ids]
-    assert released == ["", "é", "", "", "ENx", "", "", ""]
-    assert transcript.stopped
-
-
-def test_a_long_text_is_whole_although_its_start_is_forgotten():
-    tokenizer, text = tiny_tokenizer(), "añb 日本語 " * 40
-    transcript = Transcript(tokenizer.decode, [], ("END",))
-    assert "".join(transcript.add(token, last=False) for token in tokenizer(text + "END").input_ids) == text
-    assert len(transcript._tokens) < 40
-
-
 @pytest.mark.parametrize(
     ("options", "words"),
     [
@@ -208,38 +194,39 @@ def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch
     assert "device lost" in caplog.text
 
 
-def test_a_model_whose_tensors_the_loader_renames_is_reloaded_for_each_version(nodes, tmp_path):
+def test_a_model_whose_tensors_the_loader_renames_takes_sparse_updates(nodes):
     node, trainer = serving(nodes), tiny_model()
-    trainer.config.save_pretrained(tmp_path / "config")
-    node.publisher.sender.given_files["config.json"] = (tmp_path / "config" / "config.json").read_bytes()
+    node.publisher.sender.vetter.given["config.json"] = trainer.config.to_json_string().encode()
     for seed in range(2):
-        train(trainer, seed, 1e-3)
+        train(trainer, seed)
         node.publisher.publish(trainer.model.state_dict()).result(LONG)  # without the "model." prefix
         assert_matches_a_cold_load(node)
-    assert not node.engine.loaded.sparse
+    assert [event["via"] for event in node.events] == ["start", "sparse"]
 
 
-@pytest.mark.parametrize(
-    ("drop", "words"), [("config", "no config.json"), ("tensor", "lack model.norm.weight")]
-)
-def test_weights_that_cannot_be_served_are_an_error_at_start(nodes, drop, words):
-    node, model = serving(nodes), tiny_model()
-    if drop == "tensor":
-        del model.model.norm.weight
-    node.publisher.publish(model.state_dict() if drop == "config" else model).result(LONG)
-    assert words in str(eventually(lambda: node.volunteer.error))
+def test_weights_without_a_config_are_not_served(nodes, caplog):
+    node = serving(nodes)
+    node.publisher.publish(tiny_model().state_dict()).result(LONG)
+    eventually(lambda: "Version 1 cannot be served. This swarm has no config.json" in caplog.text)
     assert not node.events
 
 
-@pytest.mark.parametrize(
-    ("setting", "words"),
-    [({"intermediate_size": 10**9}, "config calls for"), ({"num_hidden_layers": 10**9}, "is over")],
-)
-def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, setting, words):
+def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, monkeypatch, caplog):
     node, model = serving(nodes), tiny_model()
-    node.publisher.sender.given_files["config.json"] = json.dumps(model.config.to_dict() | setting).encode()
-    node.publisher.publish(model).result(LONG)
-    assert words in str(eventually(lambda: node.volunteer.error))
+    monkeypatch.setattr(Vetter, "_checked", lambda _, layout, files: files)  # a trainer that means harm
+
+    def publish(**settings):
+        config = json.dumps(model.config.to_dict() | settings).encode()
+        node.publisher.sender.vetter.given["config.json"] = config
+        node.publisher.publish(model).result(LONG)
+
+    publish(intermediate_size=10**9)
+    eventually(lambda: "and the config calls for (64, 1000000000)" in caplog.text)
+    publish(intermediate_size=10**9, quantization_config={"quant_method": "fp8"})
+    eventually(lambda: "values, and the weights have" in caplog.text)
+    publish(num_hidden_layers=10**9)
+    eventually(lambda: re.search("Version 3 cannot be served.*is over", caplog.text))
+    assert not node.events
 
 
 def test_a_batch_that_would_not_fit_in_memory_is_refused(node, monkeypatch):

@@ -38,7 +38,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for part in (tiny_model(), tiny_tokenizer()):
         part.save_pretrained("runs/grpo/checkpoint-1")
-    commands, running = found(r"^    pulse (.*)"), {}
+    commands, running = found(r"^    pulse (.*?)(?: +#.*)?$"), {}
     words = {
         "~/vllm": str(standin_environment(tmp_path)),
         "0.0.0.0:31337": LOOPBACK,
@@ -46,7 +46,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         "8080": "0",
     }
     last = commands.pop("internet")  # it starts the trainer again
-    for line in [*(line for lines in commands.values() for line in lines), *last]:
+    for line in [*(line for lines in commands.values() for line in lines if line not in last), *last]:
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
         rest += ["--listen", LOOPBACK, "--home", "publish" if name == "invite" else name]
         rest += ["--device", "cpu"] if name == "serve" else []

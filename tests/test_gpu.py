@@ -18,6 +18,7 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.weights import backlog, mirror
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.cast import Cast
 from pulse_p2p.weights.feed import Feed, replica_tensor
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import TensorSource
@@ -97,7 +98,7 @@ class Trainer:
 
     def capture(self):
         weights = {name: tensor.to(DEVICE) for name, tensor in self.run.master.items()}
-        return self.mirror.capture(TensorSource(weights, "BF16"), self.replica, self.version)
+        return self.mirror.capture(TensorSource(weights, Cast("BF16")), self.replica, self.version)
 
     def commit(self, capture):
         capture.mend()

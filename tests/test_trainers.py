@@ -1,6 +1,5 @@
 """Trainers of each kind publish, and learn from what volunteers generate."""
 
-import copy
 import os
 import re
 import runpy
@@ -11,19 +10,16 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-from datasets import Dataset
 from safetensors.torch import load_file, save_file
 
 import pulse_p2p
 from pulse_p2p.engines.hf import TransformersEngine
 from pulse_p2p.engines.hf_loading import Loaded
-from pulse_p2p.integrations.trl import PulseCallback
 from pulse_p2p.records.work import Part, Row, Sampling
 from pulse_p2p.roles.folder_publisher import FolderPublisher
 from pulse_p2p.weights.trained import open_trained
 from tests.support.models import (
     cold_load,
-    grpo_trainer,
     logits,
     logprobs_of,
     tiny_model,
@@ -207,30 +203,6 @@ def test_adapters_that_volunteers_could_not_run_are_refused(nodes, tmp_path):
     for model, words in [(merged, "not merged"), (other, "only LoRA")]:
         with pytest.raises(pulse_p2p.InputError, match=words):
             publisher.publish(model)
-
-
-@pytest.mark.parametrize("lora", [False, True])
-def test_trl_learns_from_rollouts_of_each_step(nodes, tmp_path, lora):
-    swarm, seen, model = PulseCallback(tmp_path / "trainer", LOOPBACK), [], tiny_model()
-    nodes.callback(swarm.publisher.close, 0)
-    volunteer, before = nodes.volunteer(swarm.invite, "a"), logits(copy.deepcopy(model))
-
-    def reward(completions, completion_ids, policy_version, volunteer, **_):
-        seen.append((set(policy_version), set(volunteer), {each[0]["role"] for each in completions}))
-        return [float(sum(ids) % 5) for ids in completion_ids]
-
-    prompts = Dataset.from_list([{"prompt": [{"role": "user", "content": "ab" * n}]} for n in range(1, 9)])
-    adapter = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM") if lora else None
-    trainer = grpo_trainer(swarm, model, prompts, reward, tmp_path / "out", adapter, temperature=0.7)
-    trainer.train()
-    assert seen == [({version}, {volunteer.id}, {"assistant"}) for version in (1, 2)]
-    assert swarm.publisher.generate("text", max_tokens=1)[0].version == 3
-    served = volunteer.engine.loaded.model.state_dict()
-    assert not torch.equal(logits(trainer.model), before)
-    assert_same(served, {n.removeprefix("base_model.model."): t for n, t in in_bf16(trainer.model).items()})
-    trainer.args.min_p = 0.1
-    with pytest.raises(pulse_p2p.InputError, match="min_p"):
-        swarm.rollout_func(["a"], trainer)
 
 
 @pytest.mark.parametrize("example", ["torch_loop", "trl_grpo"])

@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import save_file
 
 from pulse_p2p.roles.folder_publisher import FolderPublisher
+from pulse_p2p.weights.cast import Cast
 from pulse_p2p.weights.checkpoint import INDEX
 
 
 class Recorder:
     """Stands in for the publisher: reads each checkpoint's one value."""
 
-    dtype_code, has_files, is_due = None, True, True
+    has_files = is_due = True
 
     def __init__(self, folder, version=0):
         self.version, self.published, self.while_reading = version, [], lambda: None
@@ -25,6 +26,9 @@ class Recorder:
 
     def check(self):
         pass
+
+    def cast(self, specs, files):
+        return Cast()
 
     def publish_source(self, source, step, files, confirm):
         self.while_reading()

@@ -31,7 +31,6 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import Ports, watch
-from pulse_p2p.errors import EngineError
 from pulse_p2p.roles.events import event
 
 
@@ -129,7 +128,6 @@ def serve(
     endpoint = api_endpoint(api, api_key)
 
     from pulse_p2p.engines.catalog import engine_models, make_engine
-    from pulse_p2p.engines.language import NO_CONFIG
     from pulse_p2p.engines.openai_api import make_app
     from pulse_p2p.records.peers import VOLUNTEER
     from pulse_p2p.roles.follower import Follower
@@ -155,6 +153,7 @@ def serve(
                 on_event=events,
                 role=VOLUNTEER,
                 engine_models=engine_models(chosen.device_name),
+                admit=chosen.admit,
             )
         )
         volunteer = stack.enter_context(Volunteer(follower, chosen, events))
@@ -164,9 +163,6 @@ def serve(
             for _ in watch(follower.node, stack):
                 if volunteer.error:
                     raise volunteer.error
-                # Before the download, rather than after it.
-                if (head := follower.head) and head.files is None:
-                    raise EngineError(NO_CONFIG)
 
 
 def seed(

@@ -26,7 +26,7 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import Ports, watch
-from pulse_p2p.errors import InputError, MissingCheckpoint
+from pulse_p2p.errors import IncompleteCheckpoint, InputError, MissingCheckpoint
 from pulse_p2p.roles.events import event
 from pulse_p2p.text import plain
 
@@ -44,7 +44,8 @@ def publish(
         ),
     ],
     dtype: Annotated[
-        str | None, option("--dtype", "bf16|fp16|fp32", "Cast floating-point tensors to this.")
+        str | None,
+        option("--dtype", "bf16|fp16|fp32|keep", "Cast floating-point tensors to this. It is remembered."),
     ] = None,
     files: Annotated[
         str | None,
@@ -101,8 +102,8 @@ def publish(
     from pulse_p2p.weights.watcher import is_checkpoint
 
     start_logging()
-    if dtype is not None and dtype not in (*_DTYPES, *_DTYPES.values()):
-        raise InputError(f"--dtype must be bf16, fp16 or fp32, not '{plain(dtype, 20)}'.")
+    if dtype is not None and dtype not in ("keep", *_DTYPES, *_DTYPES.values()):
+        raise InputError(f"--dtype must be bf16, fp16, fp32 or keep, not '{plain(dtype, 20)}'.")
     endpoint = api_endpoint(api, api_key)
     if not endpoint and (audit or max_staleness is not None):
         raise InputError("--audit and --max-staleness are about rollouts, which need --api. Add it.")
@@ -118,13 +119,16 @@ def publish(
     from pulse_p2p.roles.folder_publisher import FolderPublisher
     from pulse_p2p.roles.gateway import Front
     from pulse_p2p.roles.publisher import Publisher
+    from pulse_p2p.roles.vetting import Vetter
+    from pulse_p2p.weights.model_files import files_from
     from pulse_p2p.weights.trained import open_trained
 
     if is_checkpoint(watched):
-        with open_trained(watched, base):  # so that a bad one is an error before a swarm is made
-            pass
+        # So that a bad one is an error before a swarm is made. What it lacks may still come.
+        with open_trained(watched, base) as (source, own), suppress(IncompleteCheckpoint):
+            Vetter(given=files_from(files) if files else {}, warns=False).approve(source.layout, own)
 
-    events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype))
+    events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype), dtype)
     with ExitStack() as stack:
         ports = Ports(stack, metrics, endpoint)
         publisher = Publisher(
@@ -157,6 +161,6 @@ def publish(
         with suppress(KeyboardInterrupt):
             events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
             log.info("Watching %s for checkpoints.", watched)
-            folder = FolderPublisher(publisher.sender, watched, base)
+            folder = FolderPublisher(publisher.sender, watched, base, takes_text=bool(endpoint))
             for _ in watch(publisher.sender.node, stack):
                 folder.poll(time.monotonic())

@@ -55,10 +55,13 @@ class Engine(Protocol):
     batch_size: int  # rows that it would like at once
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
 
+    def admit(self, info: VersionInfo) -> None:
+        """Raises `Unservable` for a kind of model that it cannot serve. Any thread may call it."""
+
     def sync(self, supply: Supply) -> Mapping[str, object] | None:
         """Takes on the newest whole version, and may return further fields for the `serving` event.
 
-        After an error, `version` is 0 unless nothing was written.
+        After an error, `version` is 0 unless nothing was written. Only `Unloadable` lets the node go on.
         """
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:

@@ -3,15 +3,18 @@
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from random import Random
+from typing import Any
 
 import torch
 
 from pulse_p2p.engines.base import Supply
-from pulse_p2p.engines.hf_decoder import Decoder
+from pulse_p2p.engines.hf_decoder import Decoder, batch_key, check_decodable, rope_switch
 from pulse_p2p.engines.hf_loading import Loaded, load, recipe
+from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.sampling import log_probabilities, sample
 from pulse_p2p.errors import EngineError, LayoutChanged, WaitTimeout
 from pulse_p2p.machine import free_memory
@@ -37,6 +40,17 @@ def choose_device(name: str | None, flag: str = "--device") -> torch.device:
     return device
 
 
+@dataclass
+class _Going:
+    """A row that has not ended."""
+
+    number: int
+    sampling: Sampling
+    dice: Random
+    tokens: list[int]  # with its prompt
+    drawn: int = 0
+
+
 class TransformersEngine:
     name = "transformers"
 
@@ -49,10 +63,16 @@ class TransformersEngine:
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None
 
+    def admit(self, info: VersionInfo) -> None:
+        check_family(info)
+        check_decodable(info.files())
+
     def sync(self, supply: Supply) -> dict[str, object]:
         if via := self._update(supply):
             return {"via": via}
         with supply.frozen() as (info, replica):
+            self.admit(info)
+            check_version(info)
             self.version, self.loaded = 0, None  # frees the device for the new model
             self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
             if self.loaded.sparse:
@@ -91,25 +111,39 @@ class TransformersEngine:
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         if self.loaded is None or not self.version:
             raise EngineError("The engine holds no whole version.")
-        live = [number for number in range(len(rows)) if number not in dropped]
-        if not live:
-            return
-        room = self._room()
-        _check_room(room, len(live), max(len(rows[number].prompt) for number in live) * _PROMPT_WEIGHT)
-        decoder, dice = Decoder(self.loaded.model), [Random(row.seed) for row in rows]
-        logits, step = decoder.start([rows[number].prompt for number in live]), 1
+        waiting = [
+            _Going(number, row.sampling, Random(row.seed), [*row.prompt]) for number, row in enumerate(rows)
+        ]
+        key = batch_key(self.loaded.model)
+        while waiting := [each for each in waiting if each.number not in dropped]:
+            first = min(key(len(each.tokens)) for each in waiting)
+            batch = [each for each in waiting if key(len(each.tokens)) == first]
+            waiting = [each for each in waiting if key(len(each.tokens)) != first]
+            waiting += yield from self._run(self.loaded.model, batch, dropped)
+
+    def _run(
+        self, model: Any, live: list[_Going], dropped: Container[int]
+    ) -> Generator[list[Part], None, list[_Going]]:
+        """Returns the rows that have grown out of the batch, and must be read again."""
+        room, decoder, switch = self._room(), Decoder(model), rope_switch(model)
+        _check_room(room, len(live), max(len(each.tokens) for each in live) * _PROMPT_WEIGHT)
+        logits = decoder.start([tuple(each.tokens) for each in live])
+        outgrown: list[_Going] = []
         while True:
-            parts = _draw(logits, [(number, rows[number].sampling, dice[number]) for number in live], step)
-            going = [(place, part.row, part.tokens[0]) for place, part in enumerate(parts) if not part.last]
+            parts = _draw(logits, live)
+            going = [place for place, part in enumerate(parts) if not part.last]
             yield parts
-            if not (going := [entry for entry in going if entry[1] not in dropped]):
-                return
-            places, numbers, tokens = map(list, zip(*going, strict=True))
-            if numbers != live:
-                decoder.keep(places)
-            live, step = numbers, step + 1
-            _check_room(room, len(live), step + max(len(rows[number].prompt) for number in live))
-            logits = decoder.next_logits(torch.tensor(tokens, device=self.device)[:, None])
+            outgrown += [live[place] for place in going if len(live[place].tokens) == switch + 1]
+            going = [n for n in going if live[n].number not in dropped and len(live[n].tokens) != switch + 1]
+            if not going:
+                return outgrown
+            if len(going) < len(live):
+                decoder.keep(going)
+            live = [live[place] for place in going]
+            _check_room(room, len(live), max(len(each.tokens) for each in live))
+            logits = decoder.next_logits(
+                torch.tensor([each.tokens[-1:] for each in live], device=self.device)
+            )
 
     def _room(self) -> float:
         """Tokens that fit in the attention cache. A full GPU raises, but a full host kills the node."""
@@ -127,20 +161,22 @@ def _check_room(room: float, rows: int, length: int) -> None:
         raise EngineError(f"A batch of {rows} rollouts this long does not fit in this machine's memory.")
 
 
-def _draw(logits: torch.Tensor, rows: list[tuple[int, Sampling, Random]], step: int) -> list[Part]:
-    """A token for each row. Rows that sample alike are done together."""
+def _draw(logits: torch.Tensor, rows: list[_Going]) -> list[Part]:
+    """Adds a token to each row. Rows that sample alike are done together."""
     groups: dict[Sampling, list[int]] = defaultdict(list)
-    for place, (_, sampling, _) in enumerate(rows):
-        groups[sampling].append(place)
-    parts = [Part(number) for number, _, _ in rows]
+    for place, row in enumerate(rows):
+        groups[row.sampling].append(place)
+    parts = [Part(row.number) for row in rows]
     for sampling, places in groups.items():
         own = logits if len(groups) == 1 else logits[places]
-        tokens = sample(own, sampling, [rows[place][2].random() for place in places])
+        tokens = sample(own, sampling, [rows[place].dice.random() for place in places])
         logprobs = log_probabilities(own, sampling)
         drawn = zip(places, tokens.tolist(), logprobs.gather(1, tokens[:, None]).tolist(), strict=True)
         for place, token, logprob in drawn:
             parts[place].tokens, parts[place].logprobs = [token], logprob
-            parts[place].last = token in sampling.end_tokens or step == sampling.max_tokens
+            rows[place].tokens.append(token)
+            rows[place].drawn += 1
+            parts[place].last = token in sampling.end_tokens or rows[place].drawn == sampling.max_tokens
         if sampling.top_logprobs:
             top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[-1]))
             for place, others, values in zip(places, top.indices.tolist(), top.values.tolist(), strict=True):

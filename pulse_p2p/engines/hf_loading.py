@@ -1,8 +1,8 @@
 """Builds a transformers model from what came through the swarm, running no code from it."""
 
-import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,19 +11,19 @@ import torch
 import transformers
 
 from cuda_ops.changes import as_bits
-from pulse_p2p.engines.language import Language
-from pulse_p2p.errors import EngineError, LayoutChanged
+from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain, size
 from pulse_p2p.weights import lora
+from pulse_p2p.weights.cast import main_dtype
 from pulse_p2p.weights.names import adapted_module
-from pulse_p2p.weights.targets import match
+from pulse_p2p.weights.skeleton import model_class
+from pulse_p2p.weights.targets import Matcher, Targets
 from pulse_p2p.weights.tensors import TORCH_DTYPES, elements, named_tensors
 
-_SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
 
 Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may be a view
@@ -32,7 +32,7 @@ Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may
 @dataclass(frozen=True)
 class Loaded:
     model: Any
-    sparse: bool  # the module's tensors are the checkpoint's, so changes can be scattered into them
+    sparse: bool  # each of the checkpoint's tensors is in the module as it is, so changes can be scattered
 
 
 def recipe(info: VersionInfo | None) -> object:
@@ -67,7 +67,7 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
 
     Tensors go from `read` straight to the device, so a GPU's model takes no host memory.
     """
-    config, layout = copy.deepcopy(Language.of(info).config), info.layout
+    (kind, config), layout = model_class(info.files()), info.layout
     transformers.logging.disable_progress_bar()
     if device.type == "cpu" and (free := free_memory()) < layout.nbytes:
         raise EngineError(
@@ -75,18 +75,16 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
             f" and {size(free)} of memory is free. `pulse join` works without."
         )
     try:
-        floats = [spec for spec in layout.tensors if TORCH_DTYPES[spec.dtype].is_floating_point]
         tied = {tie.target for tie in layout.ties}
         state = {s.name: _Lazy(partial(read, s.name), device, is_tied=s.name in tied) for s in layout.tensors}
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
         adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
-        with _LOADING:
-            _check_size(kind := transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config, layout)
+        with _LOADING, _whole():
             model, report = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=state,
-                dtype=dtype or TORCH_DTYPES[max(floats, key=lambda spec: spec.count).dtype],
+                dtype=dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"],
                 device_map={"": device},
                 use_kernels=False,  # they would be fetched from the hub
                 output_loading_info=True,
@@ -95,30 +93,41 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
             adapter = {name: tensor.to(dtype or tensor.dtype) for name, tensor in adapter.items()}
             lora.attach(model, adapter, info.files()[ADAPTER_CONFIG])
         sparse = _is_faithful(model.eval(), layout, read)
-    except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
-        raise EngineError(f"transformers cannot load this swarm's model: {plain(repr(error), 300)}") from None
-    if report["missing_keys"]:
+    except torch.OutOfMemoryError:
         raise EngineError(
-            f"The swarm's weights lack {plain(min(report['missing_keys']))}, which its config calls for."
-            " The trainer must publish the whole model under its checkpoint names."
+            f"The model, {size(layout.nbytes)}, does not fit in the free memory of {device}."
+            " `pulse join` works without."
+        ) from None
+    except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
+        raise Unloadable(f"transformers cannot load this model: {plain(repr(error), 300)}.") from None
+    if report["missing_keys"]:
+        raise Unloadable(
+            f"The weights lack {plain(min(report['missing_keys']))}, which their config calls for."
         )
     return Loaded(model, sparse)
 
 
-def _check_size(kind: Any, config: Any, layout: Layout) -> None:
-    """transformers would allocate whatever the config calls for, and only then report what is missing."""
-    with torch.device("meta"):
-        model = kind(copy.deepcopy(config))
-    if (
-        count := sum(t.numel() for t in (*model.parameters(), *model.buffers()))
-    ) > 2 * layout.count + _SPARE_ELEMENTS:
-        raise ValueError(f"its config calls for {count} values, and its weights have {layout.count}")
+def targets_in(model: torch.nn.Module, layout: Layout) -> Targets:
+    tensors = named_tensors(model)
+    return Matcher(layout, tensors, model).targets(tensors)
+
+
+@contextmanager
+def _whole() -> Iterator[None]:
+    """In a ZeRO-3 trainer's process, transformers would spread the auditor's model over the ranks too."""
+    from transformers.integrations import deepspeed
+
+    held, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = held
 
 
 def _is_faithful(model: torch.nn.Module, layout: Layout, read: Read) -> bool:
-    """False where the loader renames, fuses or transposes what it is given."""
+    """Whether the loader put each tensor where its rules say, with no other change."""
     try:
-        targets = match(layout, named_tensors(model), cast=True)
+        targets = targets_in(model, layout)
     except LayoutChanged:
         return False
     for name, tensor in targets:

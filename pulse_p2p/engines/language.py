@@ -2,10 +2,8 @@
 
 import functools
 import json
-import re
 import secrets
 import tempfile
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +11,18 @@ import jinja2
 
 from pulse_p2p.engines.requests import Chat, Prompt, Request
 from pulse_p2p.errors import EngineError, InputError
-from pulse_p2p.limits import MAX_END_TOKENS, MAX_MODULES
-from pulse_p2p.records.files import unpack_files
+from pulse_p2p.limits import MAX_END_TOKENS
+from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling, derive_seed
 from pulse_p2p.text import plain
+from pulse_p2p.weights.config import IMPORTING, OFFLINE, defuse, read_config
 
 NO_CONFIG = (
     "This swarm has no config.json, so its weights cannot be served."
     " The trainer can add one with --files; `pulse join` works without."
 )
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
-# Each of these is a Python object, even without weights.
-_COUNTS = re.compile(r"(layers?|experts|labels|depth|blocks)$")
 _DEFAULT_CONTEXT = 2048  # for a config that states none
-_reading = threading.Lock()  # two threads cannot import transformers at once
 
 
 class Language:
@@ -35,11 +30,12 @@ class Language:
         if "config.json" not in files:
             raise EngineError(NO_CONFIG)
         try:
-            self.config_file = _defuse(files["config.json"])
-            self.config, self._tokenizer = _read(files)
+            self.config_file = defuse(files["config.json"])
+            self.config, self._tokenizer = read_config(files["config.json"]), _tokenizer(files)
             text = self.config.get_text_config()
             self.vocabulary = int(text.vocab_size)
             self.context = int(getattr(text, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+            self.stray_byte = _stray_byte(self._tokenizer)
             self._end_tokens = _end_tokens(text, self._tokenizer, files)
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
             raise EngineError(
@@ -48,7 +44,7 @@ class Language:
 
     @staticmethod
     def of(info: VersionInfo) -> "Language":
-        with _reading:
+        with IMPORTING:
             return _language(info.blobs[info.manifest.files.hash] if info.manifest.files else b"")
 
     def rows(self, request: Request) -> list[Row]:
@@ -125,36 +121,24 @@ def _language(blob: bytes) -> Language:
     return Language(unpack_files(blob) if blob else {})
 
 
-def _read(files: dict[str, bytes]) -> tuple[Any, Any | None]:
-    import transformers  # takes seconds, which a trainer that asks for no rollouts need not spend
+def _tokenizer(files: dict[str, bytes]) -> Any | None:
+    import transformers  # takes seconds, which a node that only passes weights on need not spend
 
+    if VOCABULARIES.isdisjoint(files):
+        return None
     with tempfile.TemporaryDirectory() as folder:
+        if json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get(KEEPS_ITS_CLASS):
+            files = {name: content for name, content in files.items() if name != "config.json"}
         for name, content in files.items():
-            if name in ("config.json", "tokenizer_config.json"):
-                content = _defuse(content)
-            (Path(folder) / name).write_bytes(content)
-        options = {"trust_remote_code": False, "local_files_only": True}
-        config = transformers.AutoConfig.from_pretrained(folder, **options)
-        if not files.keys() & _VOCABULARIES:
-            return config, None
-        return config, transformers.AutoTokenizer.from_pretrained(folder, **options)
+            is_config = name in ("config.json", TOKENIZER_CONFIG)
+            (Path(folder) / name).write_bytes(defuse(content) if is_config else content)
+        return transformers.AutoTokenizer.from_pretrained(folder, **OFFLINE)
 
 
-def _defuse(content: bytes) -> bytes:
-    return json.dumps(json.loads(content, object_hook=_defused)).encode()
-
-
-def _defused(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drops the settings that make transformers fetch code or kernels, or open other files."""
-    for key, value in settings.items():
-        if _COUNTS.search(key) and isinstance(value, int) and value > MAX_MODULES:
-            raise ValueError(f"{key} is over {MAX_MODULES}")
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in ("auto_map", "transformers_weights")
-        and not key.endswith(("_file", "_files", "_implementation", "_implementation_internal"))
-    }
+def _stray_byte(tokenizer: Any) -> int | None:
+    """In a tokenizer that falls back on bytes, the token of one that is never part of a character."""
+    token = None if tokenizer is None else tokenizer.convert_tokens_to_ids("<0xFF>")
+    return token if token is not None and tokenizer.convert_ids_to_tokens(token) == "<0xFF>" else None
 
 
 def _end_tokens(config: Any, tokenizer: Any, files: dict[str, bytes]) -> frozenset[int]:

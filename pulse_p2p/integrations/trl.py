@@ -5,13 +5,18 @@ GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
 import os
+import time
+from collections import Counter
+from concurrent.futures import Future
+from functools import partial
+from statistics import fmean
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from transformers import TrainerCallback
 
-from pulse_p2p.errors import InputError, PulseError
+from pulse_p2p.errors import InputError
+from pulse_p2p.integrations import ranks
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.roles.publisher import Publisher
 from pulse_p2p.roles.rollouts import Rollout
@@ -19,6 +24,7 @@ from pulse_p2p.weights.model_files import files_from
 
 # Settings of `GRPOConfig` that volunteers do not follow, with the value that switches each off.
 _UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
+_TRL_GAP = "sampling/sampling_logp_difference/mean"
 
 
 class PulseCallback(TrainerCallback):
@@ -32,111 +38,164 @@ class PulseCallback(TrainerCallback):
         self,
         home: str | os.PathLike[str] | None = None,
         listen: str | None = None,
-        dtype: torch.dtype | None = torch.bfloat16,
+        dtype: torch.dtype | str | None = torch.bfloat16,
         *,
         max_staleness: int | None = None,
         timeout: float | None = 3600.0,
         batch_size: int | None = None,
         **options: Any,
     ) -> None:
-        self.publisher = Publisher(home, listen, dtype, **options)
-        self._settings = {"max_staleness": max_staleness, "timeout": timeout, "batch_size": batch_size}
-        self._step: int | None = None  # the last that was published
-        self._calls = 0  # for rollouts, at that step
+        self.publisher = Publisher(home, listen, "keep" if dtype is None else dtype, **options)
+        self._settings: dict[str, Any] = {
+            "max_staleness": max_staleness,
+            "timeout": timeout,
+            "batch_size": batch_size,
+        }
+        self._at: int | None = None  # the trainer's `global_step` when it last published
+        self._step = 0  # that those weights are from; an earlier one once the best model has been loaded
+        self._may_differ = False  # outside `train`, the user can change the weights unseen
+        self._calls = Counter[str]()  # for rollouts, at that step
 
     @property
     def invite(self) -> str:
         return self.publisher.invite
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self.publisher.is_sender:
-            print(f"Volunteers join with: pulse serve {self.invite}", flush=True)
-        self._publish(given["model"], state.global_step, given.get("processing_class"))
+        self._publish(given["model"], state, state.global_step, given.get("processing_class"))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        self._publish(given["model"], state.global_step, given.get("processing_class"))
+        self._publish(given["model"], state, state.global_step, given.get("processing_class"))
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint:
+            step = state.best_global_step or state.global_step
+            self._publish(given["model"], state, step, given.get("processing_class"))
+        self._may_differ = True
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._may_differ = True
+
+    def on_predict(self, args: Any, state: Any, control: Any, *_: Any, **given: Any) -> None:
+        self._may_differ = True
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """Reward functions also get each rollout's `policy_version` and `volunteer`."""
         _check(trainer)
-        if self._step != trainer.state.global_step:  # for `evaluate`, or if this is not among the callbacks
-            self._publish(trainer.model, trainer.state.global_step, trainer.processing_class)
-        self._calls += 1
-        rollouts = self._on_sender([_encode(prompt, trainer) for prompt in prompts], trainer)
+        self._attach(trainer)
+        state, mode = trainer.state, _mode(trainer)
+        if self._at != state.global_step:
+            self._publish(trainer.model, state, state.global_step, trainer.processing_class)
+        elif self._may_differ and not trainer.is_in_train:
+            self._publish(trainer.model, state, self._step, trainer.processing_class)
+        self._calls[mode] += 1
+        asked, own = ranks.gather(_encode(prompts, trainer))
+        began = time.monotonic()
+        rollouts = ranks.share_outcome(partial(self._submit, asked, trainer), self.publisher.rank)
+        figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
+        for name, value in ranks.share(figures, self.publisher.rank).items():
+            trainer._metrics[mode][f"swarm/{name}"].append(value)
         return {
-            "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
-            "completion_ids": [rollout.token_ids for rollout in rollouts],
-            "logprobs": [rollout.logprobs for rollout in rollouts],
-            "policy_version": [rollout.version for rollout in rollouts],
-            "volunteer": [rollout.volunteer for rollout in rollouts],
+            "prompt_ids": [rollout.prompt_ids for rollout in rollouts[own]],
+            "completion_ids": [rollout.token_ids for rollout in rollouts[own]],
+            "logprobs": [rollout.logprobs for rollout in rollouts[own]],
+            "policy_version": [rollout.version for rollout in rollouts[own]],
+            "volunteer": [rollout.volunteer for rollout in rollouts[own]],
         }
 
     def close(self) -> None:
         """Until this, or the end of the process, the swarm keeps its trainer."""
         self.publisher.close()
 
-    def _publish(self, model: Any, step: int, tokenizer: Any) -> None:
-        if self._step is None and self.publisher.is_sender and tokenizer is not None:
-            sender = self.publisher.sender
-            sender.given_files = files_from(tokenizer) | sender.given_files
+    def _attach(self, trainer: Any) -> None:
+        if self not in trainer.callback_handler.callbacks:
+            trainer.add_callback(self)
+        if not isinstance(trainer.compute_loss, _WeightedLoss):
+            trainer.compute_loss = _WeightedLoss(trainer)
+
+    def _publish(self, model: Any, state: Any, step: int, tokenizer: Any) -> None:
+        if self._at is None and self.publisher.is_sender:
+            print(f"Volunteers join with: pulse serve {self.invite}", flush=True)
+            if tokenizer is not None:
+                vetter = self.publisher.sender.vetter
+                vetter.given = files_from(tokenizer) | vetter.given
         self.publisher.publish(model, step)
-        self._step, self._calls = step, 0
+        self._at, self._step, self._may_differ = state.global_step, step, False
+        self._calls.clear()
 
-    def _on_sender(self, prompts: list[list[int]], trainer: Any) -> list[Rollout]:
-        """Every rank has prompts, and one is in the swarm. It shares its failure, so that none hangs."""
-        if not (dist.is_available() and dist.is_initialized()):
-            return self._generate(prompts, trainer)
-        asked: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(asked, prompts)
-        outcome: list[Any] = [None]
-        if self.publisher.is_sender:
-            try:
-                outcome = [self._generate([prompt for own in asked for prompt in own], trainer)]
-            except PulseError as error:
-                outcome = [error]
-        dist.broadcast_object_list(outcome, self.publisher.rank)
-        if isinstance(outcome[0], PulseError):
-            raise outcome[0]
-        first = sum(map(len, asked[: dist.get_rank()]))
-        return outcome[0][first : first + len(prompts)]
-
-    def _generate(self, prompts: list[list[int]], trainer: Any) -> list[Rollout]:
-        args = trainer.args
-        return self.publisher.generate(
+    def _submit(self, prompts: list[list[int]], trainer: Any) -> Future[list[Rollout]]:
+        args, mode = trainer.args, _mode(trainer)
+        # An evaluation takes no stale rollouts. It has its own seeds, since a resumed run does not repeat it.
+        is_eval = mode == "eval"
+        return self.publisher.submit(
             prompts,
             max_tokens=args.max_completion_length,
             temperature=args.temperature,
             top_p=args.top_p,
             top_k=args.top_k or 0,
-            seed=derive_seed(args.seed, trainer.state.global_step, self._calls),
+            seed=derive_seed(args.seed, trainer.state.global_step, self._calls[mode], *[0] * is_eval),
             stop_token_ids=[token for token in trainer.eos_token_ids if token is not None],
             scale_logprobs=True,
-            **self._settings,
+            **self._settings | ({"max_staleness": None} if is_eval else {}),
         )
+
+    def _figures(self, rollouts: list[Rollout], seconds: float) -> dict[str, float]:
+        return {
+            "volunteers": sum(each.connected and not each.set_aside for each in self.publisher.volunteers),
+            "seconds_waited": seconds,
+            "staleness": fmean(self._step - (rollout.step or 0) for rollout in rollouts),
+            "patch_bytes": self.publisher.sender.patch_bytes,
+        }
+
+
+class _WeightedLoss:
+    """TRL weights its loss by the sampler's log-probabilities only while `use_vllm` is set.
+
+    Anywhere else, that would make it look for a vLLM of its own.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._compute = trainer, trainer.compute_loss
+
+    def __call__(self, model: Any, inputs: dict[str, Any], *more: Any, **named: Any) -> Any:
+        trainer = self._trainer
+        trainer.use_vllm = "sampling_per_token_logps" in inputs
+        try:
+            loss = self._compute(model, inputs, *more, **named)
+        finally:
+            trainer.use_vllm = False
+        metrics = trainer._metrics[_mode(trainer)]
+        if gaps := metrics.get(_TRL_GAP):
+            metrics["swarm/logprob_gap"].append(gaps[-1])
+        return loss
+
+
+def _mode(trainer: Any) -> str:
+    return "train" if trainer.model.training else "eval"
 
 
 def _check(trainer: Any) -> None:
+    args = trainer.args
     for key, off in _UNSUPPORTED.items():
-        if getattr(trainer.args, key, None) not in (None, off):
+        if getattr(args, key, None) not in (None, off):
             raise InputError(f"Volunteers do not sample with {key}. Leave it out of the GRPOConfig.")
-    if getattr(trainer, "tools", None) or getattr(trainer.args, "use_vllm", False):
+    if getattr(trainer, "tools", None) or args.use_vllm:
         raise InputError("Rollouts from a swarm cannot be combined with tools or with use_vllm.")
-
-
-def _encode(prompt: Any, trainer: Any) -> list[int]:
-    """As TRL would, so that the trainer's own template and its arguments hold."""
-    tokenizer = trainer.processing_class
-    if isinstance(prompt, str):
-        return tokenizer(text=prompt)["input_ids"]
-    parts = [
-        part for message in prompt if isinstance(message["content"], list) for part in message["content"]
-    ]
-    if any(part.get("type") != "text" for part in parts):
-        raise InputError("Volunteers take text alone, and this prompt has images or sound.")
-    return tokenizer.apply_chat_template(
-        prompt,
-        chat_template=trainer.chat_template,
-        add_generation_prompt=True,
-        return_dict=False,
-        **trainer.chat_template_kwargs,
+    is_by_sequence = (
+        args.vllm_importance_sampling_correction and "sequence" in args.vllm_importance_sampling_mode
     )
+    if args.loss_type == "vespo" and is_by_sequence:  # as TRL itself demands with vLLM
+        raise InputError(
+            "The vespo loss needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'."
+        )
+
+
+def _encode(prompts: list[Any], trainer: Any) -> list[list[int]]:
+    """By TRL's own code, so that the trainer's template, its arguments and a processor's habits all hold."""
+    contents = [
+        message.get("content") for prompt in prompts if not isinstance(prompt, str) for message in prompt
+    ]
+    if any(
+        part.get("type") != "text" for content in contents if isinstance(content, list) for part in content
+    ):
+        raise InputError("Volunteers take text alone, and this prompt has images or sound.")
+    return trainer._tokenize_prompts(prompts)[0]

@@ -15,6 +15,7 @@ class Versions:
     head: int  # the last that was published
     newest: int  # one more while a step is on its way to becoming a version
     is_known: Callable[[int], bool]  # whether the trainer still has its manifest
+    floor: int = 0  # versions before this are of another run, however little stale they seem
 
 
 @dataclass(eq=False)
@@ -35,7 +36,7 @@ class Job:
     def needs(self, versions: Versions) -> int:
         if self.pinned or self.max_staleness is None:
             return max(self.min_version, 1)
-        return max(self.min_version, versions.newest - self.max_staleness, 1)
+        return max(self.min_version, versions.newest - self.max_staleness, versions.floor, 1)
 
     def accepts(self, version: int, versions: Versions) -> bool:
         if self.pinned:

@@ -11,29 +11,29 @@ from pulse_p2p.text import plain
 
 FORMAT = 1
 
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# Set there for a tokenizer that the trainer gave as an object. Beside some families' configs, transformers
+# would load it as another class, which splits text differently.
+KEEPS_ITS_CLASS = "pulse_keeps_class"
 ADAPTER_CONFIG = "adapter_config.json"
 
+VOCABULARIES = frozenset({"spiece.model", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"})
+TOKENIZER_FILES = VOCABULARIES | {
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+}
 # Only these names are read, sent or written. None of them is code or a pickle, and none has a folder in it.
-KNOWN_FILES = frozenset(
-    {
-        ADAPTER_CONFIG,
-        "added_tokens.json",
-        "chat_template.jinja",
-        "chat_template.json",
-        "config.json",
-        "generation_config.json",
-        "merges.txt",
-        "preprocessor_config.json",
-        "processor_config.json",
-        "special_tokens_map.json",
-        "spiece.model",
-        "tokenizer.json",
-        "tokenizer.model",
-        "tokenizer_config.json",
-        "vocab.json",
-        "vocab.txt",
-    }
-)
+KNOWN_FILES = TOKENIZER_FILES | {
+    ADAPTER_CONFIG,
+    "config.json",
+    "generation_config.json",
+    "preprocessor_config.json",
+    "processor_config.json",
+}
 
 
 @dataclass(frozen=True)

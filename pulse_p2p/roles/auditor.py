@@ -16,8 +16,6 @@ from pulse_p2p.protocol.suspicion import DEFAULT_TOLERANCE, Suspicion
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.weights.history import History
-from pulse_p2p.weights.targets import match
-from pulse_p2p.weights.tensors import named_tensors
 
 
 @dataclass(frozen=True)
@@ -72,7 +70,7 @@ class Auditor:
         return is_audited
 
     def _move_to(self, version: int) -> bool:
-        from pulse_p2p.engines.hf_loading import load, recipe
+        from pulse_p2p.engines.hf_loading import load, recipe, targets_in
 
         if version == self._version:
             return True
@@ -82,7 +80,7 @@ class Auditor:
                 return False
             self._version = 0
             if self._recipe == recipe(info) and self._loaded and self._loaded.sparse:
-                for name, tensor in match(info.layout, named_tensors(self._loaded.model), cast=True):
+                for name, tensor in targets_in(self._loaded.model, info.layout):
                     tensor.copy_(read(name))
             else:
                 self._loaded = None

@@ -122,7 +122,7 @@ class Author:
 
     def _files_blob(self, files: Mapping[str, bytes] | None) -> bytes | None:
         if not files:
-            return self._carried(lambda manifest: manifest.files)
+            return self._carried(lambda manifest: manifest.files) if files is None else None
         if self._files is None or self._files[0] != files:
             self._files = dict(files), pack_files(files)
         return self._files[1]

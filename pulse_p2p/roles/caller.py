@@ -56,7 +56,7 @@ class Caller:
     async def run(self, board: Switchboard) -> None:
         wait = _FIRST_WAIT
         while True:
-            around = set(board.neighbours)
+            around = set(board.neighbours.values())  # one that has come back is a new object
             for peer in board.routes():
                 started = time.monotonic()
                 if await self._call(peer, board):
@@ -64,7 +64,7 @@ class Caller:
                     break
             deadline, wait = time.monotonic() + wait, min(2 * wait, _LONGEST_WAIT)
             await tick()
-            while time.monotonic() < deadline and board.neighbours.keys() <= around:
+            while time.monotonic() < deadline and around.issuperset(board.neighbours.values()):
                 await tick()
 
     async def _call(self, peer: str, board: Switchboard) -> bool:

@@ -1,20 +1,30 @@
 """Publishes the checkpoints that a watcher finds."""
 
 import logging
+import time
 from pathlib import Path
 
-from pulse_p2p.errors import InputError
+from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, InputError
+from pulse_p2p.records.files import VOCABULARIES
 from pulse_p2p.roles.trainer_node import TrainerNode
 from pulse_p2p.weights.checkpoint import read_files
+from pulse_p2p.weights.source import Source
 from pulse_p2p.weights.tensors import CastSource
 from pulse_p2p.weights.trained import open_trained
+from pulse_p2p.weights.trainers import awaited_marker
 from pulse_p2p.weights.watcher import Candidate, Watcher
 
 log = logging.getLogger(__name__)
 
+_TOKENIZER_SECONDS = 20  # after the weights; trainers write it next
+
 
 class FolderPublisher:
-    def __init__(self, publisher: TrainerNode, path: Path, base: str | None = None) -> None:
+    def __init__(
+        self, publisher: TrainerNode, path: Path, base: str | None = None, *, takes_text: bool = False
+    ) -> None:
+        """With `takes_text`, a swarm's first checkpoint is given some time to get its tokenizer."""
+        self._takes_text, self._awaited = takes_text, False
         self._publisher, self._path, self._base = publisher, path, base
         self._watcher = Watcher(path, resumed=publisher.version > 0)
         self._step: int | None = None
@@ -27,7 +37,8 @@ class FolderPublisher:
         ready = self._watcher.ready(now)
         for candidate in ready if self._publisher.is_due else ():
             try:
-                version = self._publish(candidate)
+                if (version := self._publish(candidate)) is None:
+                    return None
             except InputError as error:
                 self._watcher.failed(candidate, error)
             else:
@@ -35,12 +46,21 @@ class FolderPublisher:
                 return version
         return None
 
-    def _publish(self, candidate: Candidate) -> int:
+    def _publish(self, candidate: Candidate) -> int | None:
         publisher = self._publisher
+        if marker := awaited_marker(candidate.path):
+            raise IncompleteCheckpoint(f"{marker} has not been written.")
         with open_trained(candidate.path, self._base) as (checkpoint, own_files):
-            source = CastSource(checkpoint, publisher.dtype_code) if publisher.dtype_code else checkpoint
             files = (read_files(self._path) if self._path.is_dir() else {}) | own_files
-            pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
+            if self._awaits_tokenizer(candidate, checkpoint, files):
+                return None
+            try:
+                cast = publisher.cast(checkpoint.layout.specs, files)
+                source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
+                pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
+            except BadCheckpoint as error:
+                where = "" if str(candidate.path) in str(error) else f"{candidate.path}: "
+                raise type(error)(f"{where}{error}") from None
         version = pending.result()
         if self._step is not None and candidate.step is not None and candidate.step < self._step:
             log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
@@ -48,3 +68,14 @@ class FolderPublisher:
             log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
         self._step, self._is_first = candidate.step, False
         return version
+
+    def _awaits_tokenizer(self, candidate: Candidate, checkpoint: Source, own: dict[str, bytes]) -> bool:
+        """Later checkpoints can use the tokenizer of the one before meanwhile."""
+        if not self._takes_text or not 0 <= time.time() - candidate.written / 1e9 < _TOKENIZER_SECONDS:
+            return False
+        if not VOCABULARIES.isdisjoint(self._publisher.vetter.files(checkpoint.layout.specs, own)):
+            return False
+        if self._is_first and not self._awaited:
+            log.info("Waiting up to %d s for a tokenizer in %s.", _TOKENIZER_SECONDS, candidate.path)
+        self._awaited = True
+        return self._is_first

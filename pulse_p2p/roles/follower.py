@@ -3,7 +3,7 @@
 import logging
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -23,16 +23,17 @@ from pulse_p2p.records import peers as roles
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.roles.events import OnEvent, event, ignore
 from pulse_p2p.roles.keeper import Commit, Keeper
 from pulse_p2p.roles.node import Node, Options
 from pulse_p2p.store.depot import JOIN_MODELS, Depot
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.text import size
-from pulse_p2p.weights import transitions
+from pulse_p2p.weights import skeleton, transitions
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.export import check_destination, model_folder
-from pulse_p2p.weights.tensors import Weights, published_tensors
+from pulse_p2p.weights.tensors import Weights, named_tensors, published_tensors, rules_of
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ class Follower:
     With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
     words like "20Mbit". `on_event` gets events on background threads, and must not call back into the
     follower. `engine_models` is the host memory that an engine will add, in multiples of the model's size.
+    `admit` sees the first version before any of its weights are fetched, and may raise to stop the node.
     """
 
     def __init__(
@@ -64,6 +66,7 @@ class Follower:
         on_event: OnEvent = ignore,
         role: str = roles.FOLLOWER,
         engine_models: float = 0.0,
+        admit: Callable[[VersionInfo], None] | None = None,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
         options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
@@ -77,6 +80,7 @@ class Follower:
             stack.callback(self._home.unlock)
             self._home.join(self._invite)
             self._resume(start, options.max_disk, stack)
+            self.keeper.admit = admit
             self._node = Node(
                 self._core,
                 self._home,
@@ -146,7 +150,12 @@ class Follower:
         if (version := self.keeper.feed.scatter(model)) is not None:
             return version
         with self.keeper.frozen(timeout) as info:
-            self.keeper.feed.copy(model, self.keeper.replica, info.version)
+            like = (
+                None
+                if rules_of(model)
+                else skeleton.for_names(named_tensors(model), info.layout, info.files())
+            )
+            self.keeper.feed.copy(model, self.keeper.replica, info.version, like)
             return info.version
 
     def export(self, folder: str | os.PathLike[str], timeout: float | None = None) -> int:

@@ -37,6 +37,7 @@ class Gateway:
     ) -> None:
         self.name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
+        self.floor = 0  # the first version since training last started or went back; none before it is stale
         self._node, self._author, self._auditor = node, author, auditor
         self._ledger = node.driver.core.library.ledger
         self._dispatcher = Dispatcher(Scheduler(self._versions), credentials, key)
@@ -103,7 +104,9 @@ class Gateway:
 
     def _versions(self) -> Versions:
         head = self.version
-        return Versions(head, max(head, self.promised), lambda version: self._ledger.get(version) is not None)
+        return Versions(
+            head, max(head, self.promised), lambda version: self._ledger.get(version) is not None, self.floor
+        )
 
     async def _rows(self, request: Request, errand: Errand) -> tuple[Language, list[Row]]:
         # The step that is waited for may bring another tokenizer.

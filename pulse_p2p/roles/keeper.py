@@ -54,6 +54,7 @@ class Keeper:
         self.origin: OriginWeights | None = None  # those weights, if they are version 1
         self.synced: VersionInfo | None = None
         self.on_damage: Callable[[], None] = lambda: None  # must have the planner rebase
+        self.admit: Callable[[VersionInfo], None] | None = None  # before a first join fetches anything
         self.voids = 0  # times that the version which it held has been taken back
         self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
         self._depot, self._on_commit, self._verify = depot, on_commit, verify
@@ -151,6 +152,8 @@ class Keeper:
         return holdings
 
     def _rebase(self, job: Rebase) -> Holdings:
+        if self.admit and self._info is None:
+            self.admit(job.info)
         forward = self._info is None or job.info.version > self._info.version
         is_recheck = job.info is self._info
         report, self.start_from = self._start(self.start_from, job.info) if self.start_from else None, None

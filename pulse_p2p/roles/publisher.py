@@ -13,22 +13,25 @@ from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.protocol.pace import Pace
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.address import parse_peers
-from pulse_p2p.records.layout import Layout
 from pulse_p2p.roles.auditor import Audit
 from pulse_p2p.roles.events import OnEvent, ignore
 from pulse_p2p.roles.node import Options
 from pulse_p2p.roles.rollouts import Rollout, VolunteerInfo, make_request
-from pulse_p2p.roles.trainer_node import TrainerNode
-from pulse_p2p.weights import sharded
+from pulse_p2p.roles.trainer_node import KEEP, TrainerNode
+from pulse_p2p.weights import sharded, skeleton
+from pulse_p2p.weights.conversion import Shapes
+from pulse_p2p.weights.live import Saver, piece_specs
 from pulse_p2p.weights.model_files import files_from, files_of
-from pulse_p2p.weights.tensors import TensorSource, Weights, cast_code, is_sharded, published_tensors
+from pulse_p2p.weights.source import Source
+from pulse_p2p.weights.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
 
 
 class Publisher:
     """Creates a swarm in `home`, or resumes the one that is there, and seeds it until it is closed.
 
-    `dtype` is what floating-point weights are cast to; by default they keep theirs. `files` gives the
-    config and tokenizer (a folder, a hub id or a tokenizer) where they cannot be found from the model itself.
+    `dtype` is what floating-point weights are cast to, or "keep" for no cast. The home remembers it, and a
+    new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
+    they cannot be found from the model itself.
     `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
     `on_event` gets the `published` events, on a background thread.
 
@@ -44,7 +47,7 @@ class Publisher:
         self,
         home: str | os.PathLike[str] | None = None,
         listen: str | None = None,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         *,
         files: Any = None,
         gpu_copy: bool | None = None,
@@ -64,14 +67,14 @@ class Publisher:
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
-        self._dtype_code = cast_code(dtype)
+        dtype_code = KEEP if dtype == KEEP else cast_code(dtype)
         options, entry_points = (
             Options.parse(listen, name, max_upload, max_download, announce, max_disk),
             parse_peers(peers),
         )
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
-        self._model_files: tuple[Layout, dict[str, bytes]] | None = None
+        self._saving: tuple[Saver, dict[str, bytes]] | None = None
         self._sender: TrainerNode | None = None
         if self.rank == sharded.own_rank():
             given = {} if files is None else files_from(files)
@@ -81,12 +84,12 @@ class Publisher:
                 entry_points,
                 pace=pace,
                 tuning=tuning or Tuning(),
-                dtype_code=self._dtype_code,
+                dtype_code=dtype_code,
                 gpu_copy=gpu_copy,
                 audit=Audit.of(audit, audit_tolerance, audit_device),
                 on_event=on_event,
             )
-            self._sender.given_files = given
+            self._sender.vetter.given = given
 
     @property
     def is_sender(self) -> bool:
@@ -130,22 +133,40 @@ class Publisher:
         If later steps merge with this one, the version has the last one's weights. With sharded weights,
         every rank must call it.
         """
-        tensors, dtype = published_tensors(weights), self._dtype_code
-        has_shards = any(map(is_sharded, tensors.values()))
+        tensors = published_tensors(weights)
+        is_spread = any(map(sharded.is_spread, tensors.values()))
         if self._sender is None:
-            if has_shards:
-                sharded.assist(tensors, dtype, self.rank)
+            if is_spread:
+                sharded.assist(tensors, self.rank)
             nothing: Future[int] = Future()
             nothing.set_result(0)
             return nothing
-        with (
-            sharded.gathering(tensors, dtype)
-            if has_shards
-            else nullcontext(TensorSource(tensors, dtype)) as source
-        ):
-            if self._model_files is None or self._model_files[0] != source.layout:
-                self._model_files = source.layout, files_of(weights, source.layout)
-            return self._sender.publish_source(source, step, self._model_files[1])
+        with sharded.gathering(tensors) if is_spread else nullcontext() as shards:
+            saver, files = self._saver_for(weights, sharded.whole_shapes(tensors))
+            tensors, pieces = saver.pieces(tensors, rules_of(weights))
+            specs = piece_specs(tensors, pieces)
+            cast = self._sender.cast(specs, files)
+            source: Source = (
+                sharded.ShardedSource(shards, pieces, {name: cast.of(spec) for name, spec in specs.items()})
+                if shards
+                else TensorSource(
+                    {name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()}, cast
+                )
+            )
+            return self._sender.publish_source(source, step, files)
+
+    def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
+        if self._saving is None or self._saving[0].own != own:
+            files, vetter = files_of(weights, own), self.sender.vetter
+            # A swarm that began under the module's own names keeps them, or all would be fetched again.
+            if vetter.last_names == own.keys():
+                model = None
+            else:
+                model = rules_of(weights) or skeleton.for_names(
+                    own, None, vetter.last_files | files | vetter.given
+                )
+            self._saving = Saver(model, own), files
+        return self._saving
 
     def submit(
         self,

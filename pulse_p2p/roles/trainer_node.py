@@ -20,7 +20,7 @@ from pulse_p2p.protocol.pace import Pace
 from pulse_p2p.protocol.tuning import Tuning
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
 from pulse_p2p.records.ledger import describe
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
@@ -31,16 +31,19 @@ from pulse_p2p.roles.gateway import Gateway
 from pulse_p2p.roles.merger import Merger
 from pulse_p2p.roles.node import Node, Options
 from pulse_p2p.roles.supplier import OriginWeights, read_block
+from pulse_p2p.roles.vetting import Vetter
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.restore import restore
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.cast import Cast, main_dtype
 from pulse_p2p.weights.checkpoint import Checkpoint
 from pulse_p2p.weights.history import History
-from pulse_p2p.weights.model_files import with_dtype
 from pulse_p2p.weights.source import Source
 
 log = logging.getLogger(__name__)
+
+KEEP = "keep"  # in place of a dtype to cast to
 
 _HEARING_SECONDS = 4.0
 
@@ -66,13 +69,13 @@ class TrainerNode:
         audit: Audit | None,
         on_event: OnEvent,
     ) -> None:
-        self.dtype_code = dtype_code
-        self.given_files: dict[str, bytes] = {}  # they take the place of those that come with the weights
+        self.vetter = Vetter()
         self._on_event, self._warned = on_event, False
         self._origin: OriginWeights | None = None
         self._last_files: dict[str, bytes] = {}
         self._open_files = ExitStack()
-        self._closed = False
+        self._closed, self._last_step = False, 0
+        self._earlier_dtype: str | None = None
         with ExitStack() as stack:
             self._home = Home(default_home(None) if home is None else home)
             self._home.lock()
@@ -86,6 +89,7 @@ class TrainerNode:
             self._author = Author(credentials, key, archive, gpu_copy)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
+            self._recall_dtype(dtype_code)
             self._node = Node(
                 self._core,
                 self._home,
@@ -132,6 +136,11 @@ class TrainerNode:
         return info.manifest.line if (info := self._author.last) else 0
 
     @property
+    def patch_bytes(self) -> int:
+        """Of the last version; 0 if it has no patch."""
+        return patch.size if (info := self._author.last) and (patch := info.manifest.patch) else 0
+
+    @property
     def has_files(self) -> bool:
         """Whether the last version came with a config or a tokenizer."""
         return bool((info := self._author.last) and info.manifest.files)
@@ -140,6 +149,14 @@ class TrainerNode:
     def is_due(self) -> bool:
         """Whether a step that is published now becomes a version at once, rather than waiting to merge."""
         return self._merger.is_due()
+
+    def cast(self, specs: Mapping[str, TensorSpec], files: Mapping[str, bytes]) -> Cast:
+        """How these weights are to be cast, before they go to `publish_source`."""
+        if self._earlier_dtype and main_dtype(specs) == "F32":
+            self._recall_dtype(self._earlier_dtype)
+            log.info("Casting to %s, which is what this swarm has.", DTYPES[self.vetter.dtype or ""][1])
+        self._earlier_dtype = None
+        return self.vetter.cast(specs, files)
 
     def publish_source(
         self,
@@ -152,8 +169,8 @@ class TrainerNode:
         step = _checked_step(step)
         if not source.layout.tensors:
             raise InputError("There are no tensors to publish.")
+        approved = self.vetter.approve(source.layout, files)
         self._warn_if_fp32(source.layout)
-        merged_files = {**files, **self.given_files}
 
         def take() -> _Step:
             self.check()
@@ -162,7 +179,12 @@ class TrainerNode:
             ledger, grant = self._core.library.ledger, self._author.grant
             seen = ledger.head if ledger.epoch == grant.epoch else 0
             self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
-            return _Step(capture, step, merged_files)
+            # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
+            if not self.gateway.floor or (step is not None and step < self._last_step):
+                self.gateway.floor = self.gateway.promised
+            self._last_step = self._last_step if step is None else step
+            self.vetter.last_files, self.vetter.last_names = approved, frozenset(source.layout.specs)
+            return _Step(capture, step, approved)
 
         return self._merger.submit(take)
 
@@ -197,6 +219,20 @@ class TrainerNode:
             )
             self._core.hold(info, (), Holdings(missing, not missing), 0.0)
             self._open_origin(info)
+            self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.layout.specs)
+
+    def _recall_dtype(self, given: str | None) -> None:
+        """An older home has not stored it, but its weights show what fp32 was cast to."""
+        if given is not None:
+            self._home.remember_dtype(given)
+        chosen, last = given or self._home.dtype(), self._author.last
+        self.vetter.dtype = None if chosen == KEEP else chosen
+        held = main_dtype(last.layout) if last and chosen is None else None
+        self._earlier_dtype = held if held in ("BF16", "F16") else None
+        if given is None and self.vetter.dtype:
+            log.info(
+                "Casting to %s, as at the last start. --dtype keep ends that.", DTYPES[self.vetter.dtype][1]
+            )
 
     def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
         """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
@@ -231,8 +267,6 @@ class TrainerNode:
     def _announce(self, taken: _Step) -> int:
         node, core, capture, step, files = self._node, self._core, taken.capture, taken.number, taken.files
         try:
-            if self.dtype_code:
-                files = with_dtype(files, capture.layout)
             capture.mend()
             seen = node.call(lambda: core.head)
             with self._remembering(capture, files):
@@ -282,7 +316,7 @@ class TrainerNode:
 
     def _warn_if_fp32(self, layout: Layout) -> None:
         fp32 = sum(spec.nbytes for spec in layout.tensors if spec.dtype == "F32")
-        if self.dtype_code is None and 2 * fp32 > layout.nbytes and not self._warned:
+        if self.vetter.dtype is None and 2 * fp32 > layout.nbytes and not self._warned:
             self._warned = True
             log.warning(
                 "These weights are fp32, where a step changes nearly every value, so patches will be large."

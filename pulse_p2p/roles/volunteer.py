@@ -1,9 +1,10 @@
 """An inference node: keeps an engine on the newest version, and runs batches between updates."""
 
+import logging
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -14,7 +15,7 @@ from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.requests import Request, Started, Token
 from pulse_p2p.engines.transcript import Narrator
-from pulse_p2p.errors import Closed, EngineError, PulseError, WaitTimeout
+from pulse_p2p.errors import Closed, EngineError, PulseError, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_GENERATIONS
 from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.records.version import VersionInfo
@@ -27,6 +28,8 @@ from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import Weights
+
+log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 0.02
 
@@ -85,6 +88,7 @@ class Volunteer:
         self._changed = threading.Condition()
         self._stopping = False
         self._voids = 0
+        self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.driver.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
         self._caller = Caller(follower.node, self.take)
@@ -158,14 +162,28 @@ class Volunteer:
 
     def _sync(self) -> None:
         if self._voids != (voids := self._follower.keeper.voids):
-            self._voids, self._engine.version = voids, 0
+            self._voids, self._engine.version, self._refused = voids, 0, (0, "")
             self._offer(0)
         newest = self._supply.newest
-        if newest and newest.version > self.version:
-            with suppress(WaitTimeout):  # a full copy is needed, and the replica is between versions again
+        if newest and newest.version > max(self.version, self._refused[0]):
+            try:
                 more = self._engine.sync(self._supply) or {}
+            except WaitTimeout:
+                pass  # a full copy is needed, and the replica is between versions again
+            except Unloadable as error:
+                self._pass_over(newest.version, str(error))
+            else:
+                self._refused = 0, ""
                 self._on_event(event("serving", version=self.version, **more))
             self._offer(self.version)
+
+    def _pass_over(self, version: int, reason: str) -> None:
+        if reason != self._refused[1]:
+            meanwhile = f"serves version {self.version}" if self.version else "only passes weights on"
+            log.warning(
+                "Version %d cannot be served. %s Until one can, this node %s.", version, reason, meanwhile
+            )
+        self._refused = version, reason
 
     def _offer(self, version: int) -> None:
         self._work.serving = version
@@ -181,9 +199,8 @@ class Volunteer:
                 if order.is_abandoned or time.monotonic() > deadline:
                     del self._orders[order]
                     held = f"version {self.version}" if self.version else "no version yet"
-                    order.report(
-                        WaitTimeout(f"The request needs version {needed}, and this node serves {held}.")
-                    )
+                    reason = f"The request needs version {needed}, and this node serves {held}."
+                    order.report(WaitTimeout(f"{reason} {self._refused[1]}".strip()))
                     return None
             self._changed.wait(_IDLE_SECONDS)
             return None

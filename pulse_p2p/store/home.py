@@ -58,6 +58,14 @@ class Network:
     entry_points: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()  # with each --peer
 
 
+@dataclass(frozen=True)
+class Publishing:
+    """How the trainer was last told to publish."""
+
+    format: int
+    dtype: Annotated[str, wire.Length(16)]  # by its name in a layout, or "keep"
+
+
 def default_home(invite: Invite | None) -> Path:
     """A folder for each swarm that is followed, and one for the trainer."""
     return platformdirs.user_data_path("pulse-p2p") / (invite.swarm.hex()[:16] if invite else "trainer")
@@ -162,6 +170,12 @@ class Home:
         if key is None:
             self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
+
+    def dtype(self) -> str | None:
+        return record.dtype if (record := self._read("publishing", Publishing)) else None
+
+    def remember_dtype(self, dtype: str) -> None:
+        self._write_if_room("publishing", Publishing(FORMAT, dtype))
 
     def network(self) -> Network:
         try:

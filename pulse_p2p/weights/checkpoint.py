@@ -25,7 +25,8 @@ ADAPTER = "adapter_model.safetensors"
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
-_SHARD = re.compile(r".*-\d+-of-\d+\.safetensors")
+_SHARD = re.compile(r"(.*-\d+-of-\d+|tmp.*rank.*)\.safetensors")
+_NUMBERED = re.compile(r"model-\d+\.safetensors")  # slime's shards, before it knows how many there are
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -125,7 +126,7 @@ def _shards(path: Path) -> tuple[list[Path], set[str]]:
         return _indexed_shards(path)
     names = sorted(entry.name for entry in path.iterdir())
     found = [name for name in names if name.endswith(".safetensors")]
-    if any(_SHARD.fullmatch(name) for name in found):
+    if any(_SHARD.fullmatch(name) for name in found) or (found[1:] and all(map(_NUMBERED.fullmatch, found))):
         raise IncompleteCheckpoint(f"{path} has shards but no {INDEX}.")
     if len(found) > 1:
         raise BadCheckpoint(f"{path} has several .safetensors files and no index. Name one of them.")
@@ -133,7 +134,12 @@ def _shards(path: Path) -> tuple[list[Path], set[str]]:
         return [path / found[0]], set()
     if pickles := [name for name in names if PICKLE_WEIGHTS.fullmatch(name)]:
         raise _pickle(path / pickles[0])
-    raise IncompleteCheckpoint(f"{path} has no .safetensors file.")
+    remedy = ""
+    if path.name == "huggingface":
+        remedy = " verl saves one if hf_model is in its checkpoint.save_contents."
+    elif "pytorch_model_fsdp_0" in names:
+        remedy = " FSDP saves one with the state dict type FULL_STATE_DICT."
+    raise IncompleteCheckpoint(f"{path} has no .safetensors file.{remedy}")
 
 
 def _indexed_shards(folder: Path) -> tuple[list[Path], set[str]]:

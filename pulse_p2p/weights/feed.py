@@ -5,7 +5,7 @@ import math
 import threading
 import weakref
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from pulse_p2p.weights import sums
 from pulse_p2p.weights.backlog import Backlog, Intake
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.targets import match, overlapping
-from pulse_p2p.weights.tensors import Weights, identity, named_tensors, to_torch
+from pulse_p2p.weights.targets import Matcher, overlapping
+from pulse_p2p.weights.tensors import Weights, identity, named_tensors, rules_of, to_torch
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +33,7 @@ class _Binding:
     version: int
     tensors: dict[str, tuple[object, ...]]
     checksums: Counter[str]  # the replica's, at that version
+    matcher: Matcher | None = None
 
 
 class Feed:
@@ -83,30 +84,39 @@ class Feed:
         with self._lock:
             binding, newest, layout = self._bindings.get(model), self._version, self._layout
             path = self._backlog.path(binding.version, newest) if binding else None
-        if binding is None or path is None or binding.tensors != _identities(tensors):
+        if (
+            binding is None
+            or binding.matcher is None
+            or path is None
+            or binding.tensors != _identities(tensors)
+        ):
             return None
         if not path:
             return newest
 
-        targets, checksums = match(layout, tensors, cast=True), binding.checksums.copy()
+        targets, checksums = binding.matcher.targets(tensors), binding.checksums.copy()
         # New bits can be written twice, so after an error the next call simply starts over.
         for step in path:
             checksums.update(step.checksums)
             for changes in step.uploaded or step.changes:
-                cuda_ops.scatter(changes, targets)
+                cuda_ops.scatter(_without(changes, binding.matcher.spare), targets)
         if wrong := sums.first_wrong(layout, targets, checksums):
             log.warning(
                 "After an update, %s differs from the replica; copying all weights again.", plain(wrong)
             )
             self._bind(model, None)
             return None
-        self._bind(model, _Binding(binding.era, newest, binding.tensors, checksums))
+        self._bind(model, replace(binding, version=newest, checksums=checksums))
         return newest
 
-    def copy(self, model: Weights, replica: Replica, version: int) -> None:
-        """Copies every tensor of a replica that is whole and that nobody is writing to."""
+    def copy(self, model: Weights, replica: Replica, version: int, like: Any | None = None) -> None:
+        """Copies every tensor of a replica that is whole and that nobody is writing to.
+
+        `like` is the transformers model whose names these are, if `model` is not one itself.
+        """
         tensors = named_tensors(model)
-        targets = match(replica.layout, tensors, cast=True)
+        matcher = Matcher(replica.layout, tensors, like or rules_of(model))
+        targets = matcher.targets(tensors)
         tied_only_here = _check_ties(replica, targets)
         self._bind(model, None)
         with torch.inference_mode():  # which may write to any tensor, even one made in that mode
@@ -118,7 +128,7 @@ class Feed:
                 f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
             )
         if not tied_only_here:  # those must be compared again at each version
-            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums))
+            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums, matcher))
 
     def follow(self, holder: object, version: int | None) -> None:
         self._keep(holder, None if version is None else _Binding(self._era, version, {}, Counter()))
@@ -154,6 +164,13 @@ def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
     """A view of the replica's memory."""
     spec = replica.layout.specs[name]
     return to_torch(replica.tensor(spec), spec.dtype).view(spec.shape)
+
+
+def _without(changes: cuda_ops.Changes, names: frozenset[str]) -> cuda_ops.Changes:
+    if not names:
+        return changes
+    runs = {name: runs for name, runs in changes.runs.items() if name not in names}
+    return cuda_ops.Changes(runs, changes.indices, changes.values)
 
 
 def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:

@@ -33,7 +33,6 @@ _UNSUPPORTED = (
     "layer_replication",
     "megatron_config",
     "monteclora_config",
-    "target_parameters",
     "trainable_token_indices",
     "use_bdlora",
     "use_qalora",
@@ -69,15 +68,24 @@ def attach(model: torch.nn.Module, tensors: dict[str, torch.Tensor], config: byt
     ranks = [settings.get("r", 0), *settings.get("rank_pattern", {}).values()]
     if max(ranks) > max(size for tensor in tensors.values() for size in tensor.shape):
         raise ValueError("the adapter's config names a rank that its tensors do not have")
+    endings = tuple(f".{name}" for name in settings.get("target_parameters", ()))
+    holders = {
+        name.rpartition(".")[0] for name, _ in model.named_parameters() if f".{name}".endswith(endings)
+    }
+    # The published list has these too, so that a release that knows no `target_parameters` stops at them.
+    settings["target_modules"] = [
+        name for name in settings["target_modules"] if name.partition(".base_layer")[0] not in holders
+    ]
     peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
     parameters = dict(model.named_parameters())
     own = {
         name: found for name, found in from_peft_module(parameters, "default").items() if adapted_module(name)
     }
-    if {name: parameters[found].shape for name, found in own.items()} != {
-        n: t.shape for n, t in tensors.items()
-    }:
-        raise ValueError("the adapter's tensors do not match its config")
+    for name in sorted(own.keys() | tensors.keys()):
+        given, wanted = tensors.get(name), parameters.get(own.get(name, ""))
+        if given is None or wanted is None or given.shape != wanted.shape:
+            shapes = ("absent" if each is None else tuple(each.shape) for each in (given, wanted))
+            raise ValueError("{} is {}, where the adapter's config makes it {}".format(plain(name), *shapes))
     for name, found in own.items():
         parameters[found].data = tensors[name]
 
@@ -93,5 +101,8 @@ def _check(settings: Mapping[str, Any]) -> None:
 
 
 def _kept(settings: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    targets = sorted({module for name in names if (module := adapted_module(name))})
-    return {key: settings[key] for key in _SETTINGS if key in settings} | {"target_modules": targets}
+    kept = {key: settings[key] for key in _SETTINGS if key in settings}
+    modules = {module for name in names if (module := adapted_module(name))}
+    if parameters := sorted(map(str, settings.get("target_parameters") or ())):  # such as fused experts
+        kept["target_parameters"] = parameters
+    return kept | {"target_modules": sorted(modules)}

@@ -3,13 +3,14 @@
 import json
 import os
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pulse_p2p.errors import BadCheckpoint, InputError
-from pulse_p2p.records.layout import DTYPES, Layout
+from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG
 from pulse_p2p.weights import lora
 from pulse_p2p.weights.checkpoint import locate, read_files
 from pulse_p2p.weights.tensors import Weights, unwrap
@@ -26,15 +27,19 @@ def files_from(given: Any) -> dict[str, bytes]:
         raise InputError(f"files must be a folder, a hub id or a tokenizer, not {type(given).__name__}.")
     with tempfile.TemporaryDirectory() as scratch:
         given.save_pretrained(scratch)
-        return read_files(Path(scratch))
+        files = read_files(Path(scratch))
+    if TOKENIZER_CONFIG in files:
+        settings = json.loads(files[TOKENIZER_CONFIG]) | {KEEPS_ITS_CLASS: True}
+        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2).encode()
+    return files
 
 
-def files_of(weights: Weights, layout: Layout) -> dict[str, bytes]:
+def files_of(weights: Weights, names: Iterable[str]) -> dict[str, bytes]:
     """A transformers model's own config, and the tokenizer where it was loaded from. Downloads nothing."""
     model: Any = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
     files = {}
     if adapter := lora.active_adapter(model):
-        files = lora.config_file(model.peft_config[adapter].to_dict(), layout.specs)
+        files = lora.config_file(model.peft_config[adapter].to_dict(), names)
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
     if not hasattr(config, "to_json_string") or config is None:
@@ -46,22 +51,6 @@ def files_of(weights: Weights, layout: Layout) -> dict[str, bytes]:
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()
     return files
-
-
-def with_dtype(files: dict[str, bytes], layout: Layout) -> dict[str, bytes]:
-    """Makes the config name the dtype that was published, or a cold load would cast back to the trainer's."""
-    floats = [spec for spec in layout.tensors if spec.dtype in ("F16", "BF16", "F32", "F64")]
-    try:
-        settings = json.loads(files["config.json"])
-    except (KeyError, ValueError):
-        return files
-    if not floats or not isinstance(settings, dict):
-        return files
-    name = DTYPES[max(floats, key=lambda spec: spec.count).dtype][1]
-    stated = {key: name for key in ("dtype", "torch_dtype") if key in settings} or {"dtype": name}
-    if all(settings.get(key) == name for key in stated):
-        return files
-    return files | {"config.json": json.dumps(settings | stated, indent=2).encode()}
 
 
 def _files_near(origin: str) -> dict[str, bytes]:

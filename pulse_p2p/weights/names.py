@@ -6,6 +6,8 @@ from collections.abc import Iterable
 PEFT_PREFIX = "base_model.model."
 
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.)")
+_COPY = re.compile(r"\.(original_module|modules_to_save)\.")
 _DATA_PARALLEL = "module."
 _ADAPTER = re.compile(r"(.*)\.lora_(?:A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight|\.bias)?")
 _NAMED_ADAPTER = re.compile(
@@ -31,15 +33,28 @@ def adapted_module(name: str) -> str | None:
     return match[1] if (match := _ADAPTER.fullmatch(name)) else None
 
 
-def from_adapter_file(name: str) -> str:
-    return name.removeprefix(PEFT_PREFIX).replace(".base_layer.", ".")
+def has_peft_name(name: str) -> bool:
+    """Whether it is from a peft model's own state dict, or is an adapter's."""
+    return bool(".base_layer." in name or _NAMED_ADAPTER.fullmatch(name) or adapted_module(name))
+
+
+def from_adapter_file(names: Iterable[str]) -> dict[str, str]:
+    """As `plain_names`. A fully trained copy of a layer takes the place of its original."""
+    originals_first = sorted(names, key=lambda name: ".original_module." not in name)
+    return {_COPY.sub(".", _without_peft(name)): name for name in originals_first}
+
+
+def _without_peft(name: str) -> str:
+    """Where several parameters of one module are adapted, only `base_layer` tells their adapters apart."""
+    name = name.removeprefix(PEFT_PREFIX)
+    return name if ".lora_" in name else _BASE_LAYER.sub("", name)
 
 
 def from_peft_module(names: Iterable[str], active: str) -> dict[str, str]:
     """As `plain_names`. Other adapters are left out, and a fully trained copy takes its original's place."""
     base, trained = {}, {}
     for own in names:
-        name = from_adapter_file(own)
+        name = _without_peft(own)
         if not (match := _NAMED_ADAPTER.fullmatch(name)):
             base[name.replace(".original_module.", ".")] = own
         elif match[3] == active:

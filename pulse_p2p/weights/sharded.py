@@ -1,11 +1,12 @@
-"""Publishes a model whose tensors are spread over the ranks of a torch.distributed job, as by FSDP2.
+"""Publishes a model whose tensors are spread over the ranks of a torch.distributed job, by FSDP2 or ZeRO-3.
 
 The sending rank names the tensor that it wants next, and all ranks gather it. So only two tensors are ever
 whole, and whatever goes wrong on the sender, its last word releases the others.
 """
 
 import os
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,12 +14,16 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from pulse_p2p.records.layout import Block
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.layout import Block, TensorSpec
+from pulse_p2p.text import plain
+from pulse_p2p.weights.conversion import Piece
 from pulse_p2p.weights.source import find_layout
-from pulse_p2p.weights.tensors import TORCH_DTYPES, elements, find_ties, is_sharded, specs_of, to_numpy
+from pulse_p2p.weights.tensors import TORCH_DTYPES, elements, find_ties, is_partitioned, is_sharded, to_numpy
 
 _DONE = -1
-_KEPT = 2  # finding a tied head compares two
+_KEPT = 2  # finding a tied head compares two, and an expert's matrices lie in two
+_DTYPES = list(TORCH_DTYPES)
 
 
 def own_rank() -> int:
@@ -29,54 +34,72 @@ def own_rank() -> int:
     return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
 
 
-class _Shards:
-    def __init__(self, tensors: dict[str, torch.Tensor], dtype: str | None, sender: int) -> None:
+def is_spread(tensor: torch.Tensor) -> bool:
+    return is_sharded(tensor) or is_partitioned(tensor)
+
+
+def whole_shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(t.ds_shape if is_partitioned(t) else t.shape) for name, t in tensors.items()}
+
+
+class Shards:
+    def __init__(self, tensors: dict[str, torch.Tensor], sender: int) -> None:
         self.tensors: dict[str, Any] = dict(sorted(tensors.items()))
-        self.specs = {spec.name: spec for spec in specs_of(self.tensors, dtype)}
         self.places = {name: place for place, name in enumerate(self.tensors)}
         self._names, self._sender = list(self.tensors), sender
-        self._device = next(t.device_mesh.device_type for t in self.tensors.values() if is_sharded(t))
+        name, spread = next((name, tensor) for name, tensor in self.tensors.items() if is_spread(tensor))
+        if is_partitioned(spread) and not ("deepspeed" in sys.modules and hasattr(spread, "all_gather")):
+            raise InputError(
+                f"{plain(name)} is an empty ZeRO-3 placeholder that cannot be gathered here. Call publish on"
+                " every rank of the DeepSpeed job, or pass it a gathered state dict."
+            )
+        self._device = spread.device_mesh.device_type if is_sharded(spread) else spread.device
 
-    def call(self, place: int) -> torch.Tensor | None:
-        """Every rank gets the tensor that the sender names, or None if that is `_DONE`."""
-        dist.broadcast(word := torch.tensor(place, device=self._device), self._sender)
-        if (place := int(word)) == _DONE:
+    def call(self, place: int, dtype: str = _DTYPES[0]) -> torch.Tensor | None:
+        """Every rank gets the tensor and dtype that the sender names, or None for `_DONE`."""
+        dist.broadcast(word := torch.tensor([place, _DTYPES.index(dtype)], device=self._device), self._sender)
+        place, number = word.tolist()
+        if place == _DONE:
             return None
-        name = self._names[place]
-        tensor = self.tensors[name].to(TORCH_DTYPES[self.specs[name].dtype])
-        return tensor.to(self._device).full_tensor() if is_sharded(tensor) else tensor
+        tensor, wanted = self.tensors[self._names[place]], TORCH_DTYPES[_DTYPES[number]]
+        if is_partitioned(tensor):
+            with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
+                return tensor.detach().to(wanted, copy=True)
+        return tensor.to(wanted).to(self._device).full_tensor() if is_sharded(tensor) else tensor.to(wanted)
 
 
 class ShardedSource:
     """Only the thread that made it may read it."""
 
-    def __init__(self, shards: _Shards) -> None:
-        self._shards = shards
+    def __init__(self, shards: Shards, pieces: Mapping[str, Piece], specs: Mapping[str, TensorSpec]) -> None:
+        self._shards, self._pieces = shards, pieces
         self._whole: dict[str, torch.Tensor] = {}
-        local = {name: t.to_local() if is_sharded(t) else t for name, t in shards.tensors.items()}
-        self.layout = find_layout(shards.specs.values(), find_ties(local), self.read)
+        entire = {name: shards.tensors[piece.whole] for name, piece in pieces.items() if piece.stride is None}
+        local = {name: t.to_local() if is_sharded(t) else t for name, t in entire.items()}
+        self.layout = find_layout(specs.values(), find_ties(local), self.read)
 
     def read(self, block: Block) -> np.ndarray:
-        if (name := block.tensor.name) not in self._whole:
+        piece = self._pieces[block.tensor.name]
+        if piece.whole not in self._whole:
             if len(self._whole) >= _KEPT:
                 del self._whole[next(iter(self._whole))]
-            whole = self._shards.call(self._shards.places[name])
+            whole = self._shards.call(self._shards.places[piece.whole], block.tensor.dtype)
             assert whole is not None
-            self._whole[name] = whole
-        return to_numpy(elements(self._whole[name], block.start, block.stop).cpu())
+            self._whole[piece.whole] = whole
+        return to_numpy(elements(piece.of(self._whole[piece.whole]), block.start, block.stop).cpu())
 
 
 @contextmanager
-def gathering(tensors: dict[str, torch.Tensor], dtype: str | None) -> Iterator[ShardedSource]:
+def gathering(tensors: dict[str, torch.Tensor]) -> Iterator[Shards]:
     """On the sending rank, while all others are in `assist`."""
-    shards = _Shards(tensors, dtype, dist.get_rank())
+    shards = Shards(tensors, own_rank())
     try:
-        yield ShardedSource(shards)
+        yield shards
     finally:
         shards.call(_DONE)
 
 
-def assist(tensors: dict[str, torch.Tensor], dtype: str | None, sender: int) -> None:
-    shards = _Shards(tensors, dtype, sender)
+def assist(tensors: dict[str, torch.Tensor], sender: int) -> None:
+    shards = Shards(tensors, sender)
     while shards.call(_DONE) is not None:
         pass

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -10,10 +11,45 @@ from pulse_p2p.codec.change import Change
 from pulse_p2p.errors import LayoutChanged
 from pulse_p2p.records.layout import DTYPES, Block, Layout
 from pulse_p2p.text import plain
+from pulse_p2p.weights.conversion import Piece, for_loading, is_spare, shapes_of
 from pulse_p2p.weights.tensors import dtype_code, identity, to_torch
 
+_NOTHING = torch.empty(0)
+Targets = list[tuple[str, torch.Tensor]]
 
-def match(layout: Layout, tensors: dict[str, torch.Tensor], *, cast: bool) -> list[tuple[str, torch.Tensor]]:
+
+class Matcher:
+    """Matches a module to a layout by transformers' rules for `model`, which is the module or its like."""
+
+    def __init__(self, layout: Layout, tensors: dict[str, torch.Tensor], model: Any | None) -> None:
+        self._layout, self._pieces = layout, {name: Piece(name, ()) for name in tensors}
+        self._views: Targets | None = None
+        self.spare: frozenset[str] = frozenset()  # what the module has no use for, such as a vision tower
+        if model is None:
+            return
+        found = for_loading(model, shapes_of(tensors), shapes_of(layout.specs))
+        if found.computed:
+            raise _changed(f"transformers rearranges {plain(min(found.computed))} as it loads it")
+        self._pieces = found.missing | found.pieces
+        self.spare = frozenset(name for name in found.unused if is_spare(model, layout.specs[name], name))
+        if not all(p.stride is None or tensors[p.whole].is_contiguous() for p in found.pieces.values()):
+            raise _changed("a fused tensor is not contiguous here")
+
+    def targets(self, tensors: dict[str, torch.Tensor]) -> Targets:
+        """For the same tensors each time."""
+        if self._views is not None:
+            return self._views
+        views = {name: piece.of(tensors.get(piece.whole, _NOTHING)) for name, piece in self._pieces.items()}
+        targets = match(self._layout, views, cast=True, spare=self.spare)
+        # Experts come in thousands. Otherwise nothing is kept, so that moving the module frees its memory.
+        if any(piece.stride is not None for piece in self._pieces.values()):
+            self._views = targets
+        return targets
+
+
+def match(
+    layout: Layout, tensors: dict[str, torch.Tensor], *, cast: bool, spare: frozenset[str] = frozenset()
+) -> Targets:
     """Each stored tensor's name with each distinct tensor that must receive it.
 
     Either side may leave out a tied name that the other lists.
@@ -34,7 +70,7 @@ def match(layout: Layout, tensors: dict[str, torch.Tensor], *, cast: bool) -> li
     for name, tensor in tensors.items():
         if name not in layout.specs and (identity(tensor) not in known or not tensor.numel()):
             raise _changed(f"{plain(name)} exists here but not there")
-    if absent := {spec.name for spec in layout.tensors} - {name for name, _ in targets}:
+    if absent := {spec.name for spec in layout.tensors} - {name for name, _ in targets} - spare:
         raise _changed(f"{plain(min(absent))} exists there but not here")
     return [(name, tensor) for (name, _), tensor in targets.items()]
 

@@ -2,7 +2,8 @@
 
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from pulse_p2p.codec.change import Change, bits_dtype, compare, compare_rounded
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
 from pulse_p2p.text import plain
+from pulse_p2p.weights.cast import FLOATS, Cast
 from pulse_p2p.weights.devices import wait_for
 from pulse_p2p.weights.lora import active_adapter
 from pulse_p2p.weights.names import from_peft_module, plain_names, unwrapped
@@ -21,14 +23,13 @@ Weights = torch.nn.Module | Mapping[str, torch.Tensor]
 
 TORCH_DTYPES: dict[str, torch.dtype] = {code: getattr(torch, name) for code, (_, name) in DTYPES.items()}
 _CODES = {dtype: code for code, dtype in TORCH_DTYPES.items()}
-_CASTABLE = ("F16", "BF16", "F32", "F64")  # fp8 comes with scales, which a cast would ignore
 
 
 def named_tensors(weights: Weights, *, sharded: bool = False) -> dict[str, torch.Tensor]:
-    """The tensors under the names that a checkpoint would give them."""
+    """The tensors under their own names, without those of whatever wraps the model."""
     if isinstance(weights, torch.nn.Module):
         module = unwrap(weights)
-        weights = {unwrapped(name): value for name, value in module.state_dict().items()}
+        weights = {unwrapped(name): value for name, value in module.state_dict(keep_vars=True).items()}
         if adapter := active_adapter(module):
             weights = {name: weights[own] for name, own in from_peft_module(weights, adapter).items()}
     if not isinstance(weights, Mapping):
@@ -42,9 +43,15 @@ def named_tensors(weights: Weights, *, sharded: bool = False) -> dict[str, torch
             )
         if tensor.dtype not in _CODES:
             raise InputError(f"{plain(name)} has the unsupported dtype {tensor.dtype}.")
-        if tensor.is_meta or tensor.layout != torch.strided or (is_sharded(tensor) and not sharded):
+        if (
+            tensor.is_meta
+            or tensor.layout != torch.strided
+            or ((is_sharded(tensor) or is_partitioned(tensor)) and not sharded)
+        ):
             raise InputError(f"{plain(name)} is a meta, sparse or sharded tensor; pass a plain one.")
-    return {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in weights.items()}
+    return {
+        name: t if is_partitioned(t) or not t.requires_grad else t.detach() for name, t in weights.items()
+    }
 
 
 def published_tensors(weights: Weights) -> dict[str, torch.Tensor]:
@@ -59,12 +66,28 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
+def is_partitioned(tensor: Any) -> bool:
+    """Whether ZeRO-3 has left a parameter's values on the ranks, and an empty placeholder in it."""
+    return hasattr(tensor, "ds_shape") and tuple(tensor.shape) != tuple(tensor.ds_shape)
+
+
 def unwrap(module: torch.nn.Module) -> torch.nn.Module:
     """The model inside `torch.compile` and data-parallel wrappers."""
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return unwrap(module.module)
+    if type(module).__name__ == "DeepSpeedEngine":
+        return unwrap(module.get_submodule("module"))
     inner = module._modules.get("_orig_mod")
     return module if inner is None else unwrap(inner)
+
+
+def rules_of(weights: Weights) -> Any | None:
+    """The transformers model that this is, or wraps, whose rules say how its checkpoints name its tensors."""
+    if not isinstance(weights, torch.nn.Module):
+        return None
+    module: Any = unwrap(weights)
+    module = module.get_base_model() if hasattr(module, "get_base_model") else module
+    return module if hasattr(module, "base_model_prefix") and hasattr(module, "save_pretrained") else None
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -76,9 +99,9 @@ def dtype_code(tensor: torch.Tensor) -> str:
     return _CODES[tensor.dtype]
 
 
-def cast_code(dtype: torch.dtype | None) -> str | None:
+def cast_code(dtype: Any) -> str | None:
     """Checks a dtype that weights are to be cast to."""
-    if dtype is not None and _CODES.get(dtype) not in _CASTABLE:
+    if dtype is not None and not (isinstance(dtype, torch.dtype) and _CODES.get(dtype) in FLOATS):
         raise InputError(
             f"dtype must be torch.bfloat16, torch.float16, torch.float32 or None, not {dtype!r}."
         )
@@ -131,12 +154,12 @@ def elements(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
 
 
 class TensorSource:
-    """With `dtype`, floating-point tensors are cast to it as they are read."""
+    """With a `cast`, floating-point tensors are cast as they are read."""
 
-    def __init__(self, weights: Weights, dtype: str | None = None) -> None:
+    def __init__(self, weights: Weights, cast: Cast | None = None) -> None:
         self._tensors = named_tensors(weights)
         wait_for(self._tensors.values())
-        self.layout = find_layout(specs_of(self._tensors, dtype), find_ties(self._tensors), self.read)
+        self.layout = find_layout(specs_of(self._tensors, cast), find_ties(self._tensors), self.read)
 
     def read(self, block: Block) -> np.ndarray:
         if (bits := self._on_host(block, block.tensor.dtype)) is not None:
@@ -164,10 +187,10 @@ class TensorSource:
 class CastSource:
     """Another source with its floating-point tensors cast exactly as torch casts them."""
 
-    def __init__(self, source: Source, dtype: str) -> None:
+    def __init__(self, source: Source, cast: Callable[[TensorSpec], TensorSpec]) -> None:
         self._source = source
         ties = {tie.alias: tie.target for tie in source.layout.ties}
-        self.layout = Layout.of((_cast(spec, dtype) for spec in source.layout.tensors), ties)
+        self.layout = Layout.of(map(cast, source.layout.tensors), ties)
 
     def read(self, block: Block) -> np.ndarray:
         stored = self._source.layout.specs[block.tensor.name]
@@ -176,19 +199,22 @@ class CastSource:
 
 
 def cast_like(source: Source, layout: Layout) -> Source:
-    """`source` as it would be if it had been published with the dtype that `layout`'s floats all have."""
-    dtypes = {spec.dtype for spec in layout.tensors if spec.dtype in _CASTABLE}
-    differs = any(spec.dtype in _CASTABLE and spec.dtype not in dtypes for spec in source.layout.tensors)
-    return CastSource(source, dtypes.pop()) if len(dtypes) == 1 and differs else source
+    """`source` with each of its floats in the dtype that `layout` has for that name."""
+
+    def cast(spec: TensorSpec) -> TensorSpec:
+        dtype = layout.specs.get(spec.name, spec).dtype
+        return Cast(dtype).of(spec) if dtype in FLOATS else spec
+
+    return source if all(cast(spec) == spec for spec in source.layout.tensors) else CastSource(source, cast)
 
 
-def specs_of(tensors: dict[str, torch.Tensor], dtype: str | None) -> list[TensorSpec]:
-    return _specs(tuple((name, tensor.dtype, tensor.shape) for name, tensor in tensors.items()), dtype)
+def specs_of(tensors: dict[str, torch.Tensor], cast: Cast | None) -> list[TensorSpec]:
+    return _specs(tuple((name, t.dtype, t.shape) for name, t in tensors.items()), cast or Cast())
 
 
 @functools.lru_cache(maxsize=2)  # one version after another has the same
-def _specs(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...], dtype: str | None) -> list[TensorSpec]:
-    return [_cast(TensorSpec(name, _CODES[own], tuple(shape)), dtype) for name, own, shape in tensors]
+def _specs(tensors: tuple[tuple[str, torch.dtype, torch.Size], ...], cast: Cast) -> list[TensorSpec]:
+    return [cast.of(TensorSpec(name, _CODES[own], tuple(shape))) for name, own, shape in tensors]
 
 
 def find_ties(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
@@ -201,7 +227,3 @@ def find_ties(tensors: dict[str, torch.Tensor]) -> dict[str, str]:
         name: stored.setdefault(identity(tensors[name]), name) for name in sorted(suspects, key=preference)
     }
     return {name: target for name, target in targets.items() if name != target}
-
-
-def _cast(spec: TensorSpec, dtype: str | None) -> TensorSpec:
-    return TensorSpec(spec.name, dtype, spec.shape) if dtype and spec.dtype in _CASTABLE else spec

@@ -17,6 +17,7 @@ from cuda_ops.changes import as_bits
 from pulse_p2p.machine import free_memory
 from pulse_p2p.text import size
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.cast import Cast
 from pulse_p2p.weights.mirror import Mirror
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.tensors import TensorSource, named_tensors, to_numpy
@@ -73,7 +74,7 @@ class Bench:
         for tensor in model.parameters():
             tensor.normal_(0, 0.02)
         version = 1
-        mirror.capture(TensorSource(model, "BF16"), replica, 0).commit(version)
+        mirror.capture(TensorSource(model, Cast("BF16")), replica, 0).commit(version)
         self._heading("trainer, fp32 to bf16", replica.layout.count)
 
         def publish() -> tuple[float, Capture]:
@@ -81,7 +82,7 @@ class Bench:
                 tensor.mul_(torch.rand_like(tensor).lt_(CHANGED).mul_(0.02).add_(1))
             self._finish()
             start = time.perf_counter()
-            capture = mirror.capture(TensorSource(model, "BF16"), replica, version)
+            capture = mirror.capture(TensorSource(model, Cast("BF16")), replica, version)
             return 1000 * (time.perf_counter() - start), capture
 
         rounds = []

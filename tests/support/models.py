@@ -18,6 +18,22 @@ def tiny_tokenizer():
     )
 
 
+def fallback_tokenizer():
+    """As Llama 2's: a few pieces of text, a token for each byte, and a token that begins each prompt."""
+    pieces = [*(f"<0x{byte:02X}>" for byte in range(256)), "<end>", "<s>", "▁", "a", "b", "▁a", "日"]
+    vocabulary = {token: number for number, token in enumerate(pieces)}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    inner.post_processor = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 257)])
+    steps = tokenizers.decoders
+    inner.decoder = steps.Sequence(
+        [steps.Replace("▁", " "), steps.ByteFallback(), steps.Fuse(), steps.Strip(left=1)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="<end>", chat_template="<s>" + TEMPLATE
+    )
+
+
 def tiny_model(*, tied=True, seed=0, layers=2, width=64, spread=0.2):
     torch.manual_seed(seed)
     config = transformers.LlamaConfig(
@@ -59,7 +75,7 @@ def logprobs_of(model, prompt, tokens):
     return found.float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, **settings):
+def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, processor=None, **settings):
     from trl import GRPOConfig, GRPOTrainer
 
     tokenizer = tiny_tokenizer()
@@ -79,7 +95,8 @@ def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, **sett
         reward,
         config,
         prompts,
-        processing_class=tokenizer,
+        prompts.select([0]),
+        processing_class=processor or tokenizer,
         peft_config=peft_config,
         callbacks=[swarm],
         rollout_func=swarm.rollout_func,

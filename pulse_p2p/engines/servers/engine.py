@@ -9,18 +9,20 @@ from collections.abc import Container, Iterator, Sequence
 
 from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.language import Language
+from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.servers import edits, probe, streams
 from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
 from pulse_p2p.engines.servers.server import Server, is_scaled
 from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
-from pulse_p2p.errors import Closed, EngineError, InputError
+from pulse_p2p.errors import Closed, EngineError, InputError, Unloadable, Unservable
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.files import ADAPTER_CONFIG
+from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.text import plain
-from pulse_p2p.weights.tensors import TORCH_DTYPES
+from pulse_p2p.weights.cast import main_dtype
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +59,11 @@ class ServerEngine:
     @version.setter
     def version(self, version: int) -> None:
         self._version = version
+
+    def admit(self, info: VersionInfo) -> None:
+        check_family(info)
+        if ADAPTER_CONFIG in info.files():
+            raise Unservable("This swarm trains a LoRA adapter, which needs --engine transformers.")
 
     def sync(self, supply: Supply) -> dict[str, object]:
         while True:
@@ -109,6 +116,9 @@ class ServerEngine:
         if not (taken and (server := self.server)):
             return False
         info, changes = taken
+        if self.built_from and info.manifest.files != self.built_from.manifest.files:
+            self.admit(info)
+            check_version(info)
         if _recipe(info) != self._probed:
             return False
         if obstacle := edits.obstacle(info.layout, changes):
@@ -135,9 +145,9 @@ class ServerEngine:
         if not self.version:
             supply.withdraw()
         with supply.frozen() as (info, replica):
+            self.admit(info)
+            check_version(info)
             recipe = _recipe(info)
-            if ADAPTER_CONFIG in info.files():
-                raise EngineError("This swarm trains a LoRA adapter, which needs --engine transformers.")
             supply.withdraw()
             self._version = 0
             folder = supply.folder(sum(spec.nbytes for spec in info.layout.specs.values()))
@@ -185,7 +195,9 @@ class ServerEngine:
                     log.info("%s takes sparse updates of this model exactly.", self._title)
         except EngineError as error:
             self._stop_process()
-            raise self._fatal(error) from None
+            self.process, fatal = None, self._fatal(error)
+            # Once it has served with these arguments, the fault is more likely the version's.
+            raise (Unloadable(str(fatal)) if self.built_from and not self._closed else fatal) from None
 
     def _launch(self, workspace: Workspace, info: VersionInfo) -> Server:
         self._stop_process()
@@ -200,9 +212,8 @@ class ServerEngine:
         environment["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(workspace.path), environment.get("PYTHONPATH")])
         )
-        floats = [spec for spec in info.layout.tensors if edits.is_sparse(spec)]
-        dtype = str(TORCH_DTYPES[max(floats, key=lambda spec: spec.count).dtype]) if floats else "auto"
-        command = server.command(dtype.removeprefix("torch."), self._installation.all_arguments)
+        dtype = DTYPES[code][1] if (code := main_dtype(info.layout)) else "auto"
+        command = server.command(dtype, self._installation.all_arguments)
         with self._starting:
             if self._closed:
                 raise Closed("The node is shutting down.")

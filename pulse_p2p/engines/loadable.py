@@ -1,0 +1,30 @@
+"""Whether any engine could serve a version, judged by its config and its layout. No weights are read."""
+
+from pulse_p2p.engines.language import NO_CONFIG, Language
+from pulse_p2p.errors import BadCheckpoint, EngineError, Unloadable, Unservable
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.weights.config import CONFIG
+from pulse_p2p.weights.conversion import shapes_of
+from pulse_p2p.weights.skeleton import Fit, model_class
+
+_SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
+
+
+def check_family(info: VersionInfo) -> None:
+    if CONFIG not in (files := info.files()):
+        raise Unservable(NO_CONFIG)
+    model_class(files)
+
+
+def check_version(info: VersionInfo) -> None:
+    """Raises `Unloadable`. The trainer checks this too, but it may run an older release."""
+    try:
+        Language.of(info)
+        fit = Fit(shapes_of(info.layout.specs), info.files())
+        fit.check(info.layout.specs)
+    except (BadCheckpoint, EngineError) as error:
+        raise Unloadable(str(error)) from None
+    # A quantised model's tensors are not compared, and loading allocates whatever the config calls for.
+    count = sum(tensor.numel() for tensor in (*fit.model.parameters(), *fit.model.buffers()))
+    if count > 2 * info.layout.count + _SPARE_ELEMENTS:
+        raise Unloadable(f"The config calls for {count} values, and the weights have {info.layout.count}.")
