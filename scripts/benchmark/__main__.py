@@ -14,6 +14,7 @@ PARTS = (
     "memory",
     "serving_memory",
     "update",
+    "experts",
     "startup",
     "scale",
     "spread",
