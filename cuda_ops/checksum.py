@@ -27,8 +27,8 @@ def checksum(tensors: Sequence[torch.Tensor], *, kernel: bool | None = None) -> 
     totals = [0] * len(tensors)
     groups: dict[tuple[torch.device, torch.dtype], list[tuple[int, torch.Tensor, int]]] = defaultdict(list)
     for place, tensor in enumerate(tensors):
-        bits = as_bits(tensor).contiguous().view(-1)
-        groups[bits.device, bits.dtype] += [(place, bits, start) for start in range(0, len(bits), _SPAN)]
+        bits = as_bits(tensor).contiguous()
+        groups[bits.device, bits.dtype] += [(place, bits, start) for start in range(0, bits.numel(), _SPAN)]
     for (device, _), spans in groups.items():
         add_up = _launch if use_kernel(device, kernel, _trial) else _with_torch
         for first in range(0, len(spans), MOST_ROWS):
@@ -43,7 +43,7 @@ def checksum(tensors: Sequence[torch.Tensor], *, kernel: bool | None = None) -> 
 def _with_torch(spans: list[tuple[torch.Tensor, int]]) -> torch.Tensor:
     sums = []
     for tensor, start in spans:
-        bits = tensor[start : start + _SPAN].long()
+        bits = tensor.view(-1)[start : start + _SPAN].long()
         if tensor.element_size() < 8:
             bits &= (1 << 8 * tensor.element_size()) - 1
         mixed = torch.arange(start, start + len(bits), device=bits.device) * STEP >> 32 & 0xFFFFFFFF
@@ -56,7 +56,7 @@ def _launch(spans: list[tuple[torch.Tensor, int]]) -> torch.Tensor:
 
     like = spans[0][0]
     rows = [
-        (t.data_ptr() + start * t.element_size(), min(len(t) - start, _SPAN), start) for t, start in spans
+        (t.data_ptr() + start * t.element_size(), min(t.numel() - start, _SPAN), start) for t, start in spans
     ]
     grid = (-(-max(row[1] for row in rows) // TILE), len(rows))
     sums = torch.empty(grid[::-1], dtype=torch.int64, device=like.device)

@@ -11,7 +11,7 @@ STEP = 0x1E3779B97F4A7C15  # as in cuda_ops, which is not imported here because 
 
 def of(bits: np.ndarray, start: int) -> int:
     """The part of a tensor's checksum that comes from its elements from `start` on."""
-    return int(_of_range(bits, start))
+    return int(of_range(bits, start))
 
 
 def difference(old: np.ndarray, change: Change, start: int) -> int:
@@ -28,7 +28,7 @@ def _factor(product: uint64) -> uint64:
 
 
 @kernel
-def _of_range(bits: np.ndarray, start: int) -> uint64:
+def of_range(bits: np.ndarray, start: int) -> uint64:
     total, product = uint64(0), uint64(start) * uint64(STEP)
     for index in range(len(bits)):
         total += uint64(bits[index]) * _factor(product)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from pulse_p2p.codec import classes, planes
+from pulse_p2p.codec import classes, planes, tables
 from pulse_p2p.codec.change import Change, compare_rounded
 from pulse_p2p.codec.intrinsics import WORD
 
@@ -17,6 +17,7 @@ def decoder() -> None:
     block = _shared()
     planes.unpack(memoryview(planes.pack(block)), WORD, block.dtype)
     classes.decode(block, memoryview(b""), "BF16")
+    tables.scatter(np.zeros((0, 5), np.int64), np.zeros(0, np.int32), block)
 
 
 def _shared() -> np.ndarray:

@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
-import cuda_ops
 from cuda_ops.changes import as_bits
 from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
-from pulse_p2p.weights import sums
 from pulse_p2p.weights.backlog import Backlog, Intake
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
+from pulse_p2p.weights.sites import Sites, replica_sums
 from pulse_p2p.weights.targets import Matcher, overlapping
 from pulse_p2p.weights.tensors import Weights, identity, named_tensors, rules_of, to_torch
 
@@ -34,6 +33,7 @@ class _Binding:
     tensors: dict[str, tuple[object, ...]]
     checksums: Counter[str]  # the replica's, at that version
     matcher: Matcher | None = None
+    sites: Sites | None = None
 
 
 class Feed:
@@ -53,6 +53,8 @@ class Feed:
 
     def intake(self, layout: Layout) -> Intake | None:
         """For the changes from the last version to the next, if they are of use."""
+        with self._lock:
+            self._trim()
         return Intake(self._backlog, layout) if self.wanted and layout == self._layout else None
 
     def add(self, version: int, layout: Layout, intake: Intake | None) -> None:
@@ -82,11 +84,12 @@ class Feed:
             return None
         tensors = named_tensors(model)
         with self._lock:
-            binding, newest, layout = self._bindings.get(model), self._version, self._layout
+            binding, newest = self._bindings.get(model), self._version
             path = self._backlog.path(binding.version, newest) if binding else None
         if (
             binding is None
             or binding.matcher is None
+            or binding.sites is None
             or path is None
             or binding.tensors != _identities(tensors)
         ):
@@ -99,8 +102,10 @@ class Feed:
         for step in path:
             checksums.update(step.checksums)
             for changes in step.uploaded or step.changes:
-                cuda_ops.scatter(_without(changes, binding.matcher.spare), targets)
-        if wrong := sums.first_wrong(layout, targets, checksums):
+                binding.sites.scatter(changes, targets)
+            step.uploaded = None
+        torch.autograd.graph.increment_version(tensors.values())  # as torch's own writes in place would
+        if wrong := binding.sites.first_wrong(targets, checksums):
             log.warning(
                 "After an update, %s differs from the replica; copying all weights again.", plain(wrong)
             )
@@ -122,13 +127,13 @@ class Feed:
         with torch.inference_mode():  # which may write to any tensor, even one made in that mode
             for name, tensor in targets:
                 tensor.copy_(replica_tensor(replica, name))
-        checksums = sums.replica_sums(replica)
-        if wrong := sums.first_wrong(replica.layout, targets, checksums):
+        checksums, sites = replica_sums(replica), Sites(replica.layout, targets)
+        if wrong := sites.first_wrong(targets, checksums):
             raise MachineError(
                 f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
             )
         if not tied_only_here:  # those must be compared again at each version
-            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums, matcher))
+            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums, matcher, sites))
 
     def follow(self, holder: object, version: int | None) -> None:
         self._keep(holder, None if version is None else _Binding(self._era, version, {}, Counter()))
@@ -151,10 +156,12 @@ class Feed:
     def _keep(self, holder: object, binding: _Binding | None) -> None:
         with self._lock:
             if binding and binding.era == self._era:
+                # The steps that it has taken stay until the next `intake`. Freeing a 7B model's takes 0.1 s,
+                # which the engine would spend paused.
                 self._bindings[holder] = binding
             else:
                 self._bindings.pop(holder, None)
-            self._trim()
+                self._trim()
 
     def _trim(self) -> None:
         self._backlog.drop_before(min((each.version for each in self._bindings.values()), default=math.inf))
@@ -164,13 +171,6 @@ def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
     """A view of the replica's memory."""
     spec = replica.layout.specs[name]
     return to_torch(replica.tensor(spec), spec.dtype).view(spec.shape)
-
-
-def _without(changes: cuda_ops.Changes, names: frozenset[str]) -> cuda_ops.Changes:
-    if not names:
-        return changes
-    runs = {name: runs for name, runs in changes.runs.items() if name not in names}
-    return cuda_ops.Changes(runs, changes.indices, changes.values)
 
 
 def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:

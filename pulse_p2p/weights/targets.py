@@ -24,14 +24,14 @@ class Matcher:
     def __init__(self, layout: Layout, tensors: dict[str, torch.Tensor], model: Any | None) -> None:
         self._layout, self._pieces = layout, {name: Piece(name, ()) for name in tensors}
         self._views: Targets | None = None
-        self.spare: frozenset[str] = frozenset()  # what the module has no use for, such as a vision tower
+        self._spare: frozenset[str] = frozenset()  # what the module has no use for, such as a vision tower
         if model is None:
             return
         found = for_loading(model, shapes_of(tensors), shapes_of(layout.specs))
         if found.computed:
             raise _changed(f"transformers rearranges {plain(min(found.computed))} as it loads it")
         self._pieces = found.missing | found.pieces
-        self.spare = frozenset(name for name in found.unused if is_spare(model, layout.specs[name], name))
+        self._spare = frozenset(name for name in found.unused if is_spare(model, layout.specs[name], name))
         if not all(p.stride is None or tensors[p.whole].is_contiguous() for p in found.pieces.values()):
             raise _changed("a fused tensor is not contiguous here")
 
@@ -40,7 +40,7 @@ class Matcher:
         if self._views is not None:
             return self._views
         views = {name: piece.of(tensors.get(piece.whole, _NOTHING)) for name, piece in self._pieces.items()}
-        targets = match(self._layout, views, cast=True, spare=self.spare)
+        targets = match(self._layout, views, cast=True, spare=self._spare)
         # Experts come in thousands. Otherwise nothing is kept, so that moving the module frees its memory.
         if any(piece.stride is not None for piece in self._pieces.values()):
             self._views = targets

@@ -1,4 +1,4 @@
-"""How long an update pauses the transformers engine: mixtures of experts beside a dense model of their size."""
+"""How long an update pauses the transformers engine: mixtures of experts beside a dense model."""
 
 import queue
 import statistics

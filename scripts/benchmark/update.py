@@ -16,7 +16,7 @@ from benchmark import table
 from benchmark.seven_billion import Shape, Volunteer
 from cuda_ops.upload import relay
 from pulse_p2p.text import size
-from pulse_p2p.weights import sums
+from pulse_p2p.weights import sites
 
 
 class _Kernel:
@@ -28,7 +28,7 @@ class _Kernel:
 def _mock_gpu() -> Iterator[list[int]]:
     """Yields the sizes that are pinned."""
     pinned: list[int] = []
-    first_wrong = sums.first_wrong
+    first_wrong = sites.Sites.first_wrong
 
     def pin(count: int, dtype: torch.dtype) -> torch.Tensor:
         pinned.append(count * dtype.itemsize)
@@ -43,15 +43,16 @@ def _mock_gpu() -> Iterator[list[int]]:
     kernels = mock.Mock(scatter_kernel=_Kernel(), checksum_kernel=_Kernel())
     with ExitStack() as stack:
         enter = stack.enter_context
-        enter(mock.patch.dict(sys.modules, {"cuda_ops.kernels": kernels}))
+        sys.modules["cuda_ops.kernels"] = kernels  # patch.dict would also undo every import meanwhile
+        stack.callback(sys.modules.pop, "cuda_ops.kernels")
         for module in ("cuda_ops.scatter", "cuda_ops.checksum"):
             enter(mock.patch.object(sys.modules[module], "use_kernel", lambda *_: True))
         enter(mock.patch("cuda_ops.upload.pinned", pin))
         enter(mock.patch("cuda_ops.changes.upload", upload))
         enter(mock.patch("torch.cuda.current_stream", mock.Mock()))
         enter(mock.patch("pulse_p2p.weights.backlog.spare_memory", lambda _: sys.maxsize))
-        enter(mock.patch.object(sums, "is_on_host", lambda _: False))
-        enter(mock.patch.object(sums, "first_wrong", lambda *given: first_wrong(*given) and None))
+        enter(mock.patch.object(sites, "is_on_host", lambda _: False))
+        enter(mock.patch.object(sites.Sites, "first_wrong", lambda *given: first_wrong(*given) and None))
         yield pinned
 
 
