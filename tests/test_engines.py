@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from pulse_p2p import EngineError
+from pulse_p2p.roles.vetting import Vetter
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
-from tests.support.nodes import LONG, Nodes
+from tests.support.nodes import LONG, Nodes, eventually
 
 
 @pytest.fixture(scope="module")
@@ -105,10 +106,11 @@ def test_the_http_api_streams_alternatives(rig):
     assert all(1 <= len(top) <= 3 for each in logprobs for top in each.top_logprobs)
 
 
-def test_names_that_the_engine_does_not_know_are_an_error_at_start(engine, nodes):
+def test_names_that_the_engine_does_not_know_are_never_served(engine, nodes, monkeypatch, caplog):
+    monkeypatch.setattr(Vetter, "_checked", lambda _, layout, files: files)  # as a released trainer signs
     rig, trainer = Rig(nodes, *engine), model()
     trainer.model.layers[1].mlp.lower = trainer.model.layers[1].mlp._modules.pop("down_proj")
     for _ in range(2):  # so the first patch is empty
         rig.publisher.publish(trainer).result(LONG)
-    assert "layers.1.mlp." in rig.error()
-    assert not rig.node.events
+    eventually(lambda: any("cannot be served" in m and "layers.1.mlp." in m for m in caplog.messages), LONG)
+    assert not rig.node.events and not rig.engine.version

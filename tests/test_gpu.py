@@ -16,7 +16,7 @@ from cuda_ops import upload
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
-from pulse_p2p.weights import backlog, mirror
+from pulse_p2p.weights import backlog, mirror, sites
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.cast import Cast
 from pulse_p2p.weights.feed import Feed, replica_tensor
@@ -309,8 +309,11 @@ def test_the_backlog_stays_within_its_share_and_is_freed_once_taken(monkeypatch)
 @pytest.mark.parametrize(("spare", "uploads_in_the_pause"), [(10**9, 0), (1000, 2)])
 def test_changes_are_uploaded_before_the_pause_if_there_is_room(monkeypatch, spare, uploads_in_the_pause):
     monkeypatch.setattr(backlog, "spare_memory", lambda _: spare)
-    follower, scatter, kinds = Follower(), cuda_ops.scatter, []
-    monkeypatch.setattr(cuda_ops, "scatter", lambda *given: kinds.append(type(given[0])) or scatter(*given))
+    monkeypatch.setattr(sites, "is_on_host", lambda _: False)
+    follower, scatter, kinds = Follower(), sites.Sites.scatter, []
+    monkeypatch.setattr(
+        sites.Sites, "scatter", lambda *given: kinds.append(type(given[1])) or scatter(*given)
+    )
     follower.feed.upload_to = DEVICE
     follower.step(0.01), follower.step(0.01)
     assert follower.scattered() and len(kinds) == 2

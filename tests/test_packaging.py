@@ -34,3 +34,16 @@ def test_an_installed_copy_runs(tmp_path, source):
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
     subprocess.run([sys.executable, "-c", CHECK, site], check=True, **options)
     assert "publish" in subprocess.check_output([site / "bin" / "pulse", "--help"], **options)
+
+
+def test_kernels_run_where_no_cache_can_be_written(tmp_path):
+    """Permissions do not stop root, so plain files stand where the cache's folders would go."""
+    for name in ("__pycache__", "home"):
+        (tmp_path / name).touch()
+    (tmp_path / "program.py").write_text(
+        "from pulse_p2p.codec.jit import kernel\n@kernel\ndef twice(n):\n    return 2 * n\nprint(twice(21))\n"
+    )
+    environment = {key: value for key, value in os.environ.items() if "CACHE" not in key}
+    environment["HOME"] = str(tmp_path / "home")
+    done = subprocess.run([sys.executable, tmp_path / "program.py"], env=environment, capture_output=True)
+    assert (done.stdout, done.stderr) == (b"42\n", b"")

@@ -16,6 +16,8 @@ from pulse_p2p.weights.packing import Packed, Packer, packed_bytes
 
 log = logging.getLogger(__name__)
 
+_DECODING_BYTES = 8 * MIB  # about what the blocks that are being decoded take of the room
+
 
 @dataclass
 class Step:
@@ -70,7 +72,8 @@ class Intake:
 
     def __init__(self, backlog: Backlog, layout: Layout) -> None:
         self._backlog, self._layout, self._step = backlog, layout, Step()
-        self._room = max(int(BACKLOG_MODELS * layout.nbytes), MIB)
+        room = int(BACKLOG_MODELS * layout.nbytes)
+        self._room = max(room - _DECODING_BYTES, min(room, _DECODING_BYTES), MIB)
         self._packer: Packer | None = None
         self._is_lost = False
 

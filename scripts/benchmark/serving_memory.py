@@ -34,7 +34,9 @@ _SAMPLE_SECONDS = 0.002
 _STEPS_BEHIND = 6  # more than the backlog holds
 
 
-def _serve(invite: str, folder: str, is_free: Flag, version: Any) -> None:
+def _serve(invites: Any, folder: str, is_free: Flag, version: Any) -> None:
+    """Follows each invite until the next one comes."""
+
     def copy_to(tensor: torch.Tensor, _device: torch.device) -> torch.Tensor:
         with tempfile.NamedTemporaryFile(dir=folder) as file:
             memory = torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype)
@@ -45,15 +47,15 @@ def _serve(invite: str, folder: str, is_free: Flag, version: Any) -> None:
             is_free.wait()  # as a long batch would
             return super().sync(supply)
 
-    with (
-        mock.patch("pulse_p2p.engines.hf_loading.copy_to", copy_to),
-        pulse_p2p.Follower(invite, f"{folder}/volunteer", _LOOPBACK) as follower,
-        Volunteer(follower, Engine(torch.device("cpu")), ignore),
-    ):
-        while version.value >= 0:
-            with version.get_lock():
-                version.value = follower.version if version.value >= 0 else -1
-            time.sleep(0.05)
+    while invite := invites.get():
+        with (
+            mock.patch("pulse_p2p.engines.hf_loading.copy_to", copy_to),
+            pulse_p2p.Follower(invite, tempfile.mkdtemp(dir=folder), _LOOPBACK) as follower,
+            Volunteer(follower, Engine(torch.device("cpu")), ignore),
+        ):
+            while invites.empty():
+                version.value = follower.version
+                time.sleep(0.05)
 
 
 def _host_bytes(pid: int) -> int:
@@ -99,48 +101,48 @@ def _model(layers: int, width: int, vocabulary: int) -> Any:
 
 def _measure(folder: str, model: Any) -> None:
     context = multiprocessing.get_context("spawn")
-    is_free, held = context.Event(), context.Value("q", 0)
+    invites, is_free, held = context.Queue(), context.Event(), context.Value("q", 0)
     published: list[Event] = []
-    with pulse_p2p.Publisher(
-        f"{folder}/trainer", _LOOPBACK, merge=False, on_event=published.append
-    ) as trainer:
 
-        def step(weights: Any) -> None:
-            for tensor in weights.parameters():
-                as_bits(tensor).view(-1)[torch.randint(tensor.numel(), [tensor.numel() // 100])] ^= 1
-            version, deadline = trainer.publish(weights).result(), time.monotonic() + _SECONDS
-            while held.value < version and time.monotonic() < deadline:
-                time.sleep(0.05)
+    def step(trainer: pulse_p2p.Publisher, weights: Any) -> int:
+        for tensor in weights.parameters():
+            as_bits(tensor).view(-1)[torch.randint(tensor.numel(), [tensor.numel() // 100])] ^= 1
+        return trainer.publish(weights).result()
 
-        def served() -> float:
-            is_free.set()
-            trainer.generate([[1, 2, 3]], max_tokens=1, timeout=_SECONDS)
-            cache = sum(event["patch_bytes"] for event in published)
-            return (peak.take() - cache) / published[-1]["full_bytes"]
+    def serve(trainer: pulse_p2p.Publisher) -> None:
+        deadline = time.monotonic() + _SECONDS
+        while held.value != trainer.version and time.monotonic() < deadline:
+            time.sleep(0.05)
+        is_free.set()
+        trainer.generate([[1, 2, 3]], max_tokens=1, timeout=_SECONDS)
 
-        volunteer = context.Process(target=_serve, args=(trainer.invite, folder, is_free, held))
-        volunteer.start()
-        try:
-            # A node is idle once it has served a tiny model: it has then imported all that it needs.
-            is_free.set()
+    volunteer = context.Process(target=_serve, args=(invites, folder, is_free, held))
+    volunteer.start()
+    try:
+        # A node is idle once it has served a tiny model: it has then imported all that it needs.
+        with pulse_p2p.Publisher(f"{folder}/tiny", _LOOPBACK, merge=False) as trainer:
+            invites.put(trainer.invite)
             tiny = _model(1, 72, 100)
             for _ in range(2):
-                step(tiny)
-                trainer.generate([[1, 2, 3]], max_tokens=1, timeout=_SECONDS)
-            assert volunteer.pid is not None
-            peak = _Peak(volunteer.pid)
-            step(model)
-            published[-1]["patch_bytes"] = 0  # a new layout's patch is never kept
-            figures = [served()]
-            for behind in (1, _STEPS_BEHIND):
+                step(trainer, tiny)
+                serve(trainer)
+        assert volunteer.pid is not None
+        peak, figures = _Peak(volunteer.pid), []
+        with pulse_p2p.Publisher(
+            f"{folder}/trainer", _LOOPBACK, merge=False, on_event=published.append
+        ) as trainer:
+            invites.put(trainer.invite)
+            for steps in (1, 1, _STEPS_BEHIND):
                 is_free.clear()
-                for _ in range(behind):
-                    step(model)
-                figures.append(served())
-        finally:
-            held.value = -1
-            is_free.set()
-            volunteer.join()
+                for _ in range(steps):
+                    step(trainer, model)
+                serve(trainer)
+                cache = sum(event["patch_bytes"] for event in published)
+                figures.append((peak.take() - cache) / published[-1]["full_bytes"])
+    finally:
+        invites.put(None)
+        is_free.set()
+        volunteer.join()
     table.row(
         size(published[-1]["full_bytes"]), size(peak.idle), *(f"{figure:.2f} models" for figure in figures)
     )

@@ -1,8 +1,10 @@
 """One rank of a two-rank job, for tests/test_trainers.py. Arguments: the rank and a folder."""
 
 import sys
+from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import pulse_p2p
+from pulse_p2p.integrations import ranks
 from pulse_p2p.integrations.trl import PulseCallback
 from pulse_p2p.weights import sharded
 from pulse_p2p.weights.tensors import named_tensors
@@ -48,10 +51,26 @@ def most_whole_at_once():
     return counts
 
 
+def wait_through_heartbeats():
+    """The result comes only after three, each of which restarts the other rank's time-out."""
+    future, share, said = Future(), ranks.share, []
+
+    def counted(value, sender):
+        said.append(share(value, sender))
+        if said == [None] * 3:
+            future.set_result("rollouts")
+        return said[-1]
+
+    with mock.patch.multiple(ranks, share=counted, _HEARTBEAT_SECONDS=0.01):
+        assert ranks.share_outcome(lambda: future, 0) == "rollouts"
+    assert said == [None, None, None, "rollouts"]
+
+
 def main(rank, folder):
     dist.init_process_group(
         "gloo", f"file://{folder}/rendezvous", timedelta(seconds=LONG), world_size=2, rank=rank
     )
+    wait_through_heartbeats()
     counts = most_whole_at_once()
     with Nodes(folder) as nodes:
         swarm = PulseCallback(folder / "trainer", LOOPBACK, merge=False)
