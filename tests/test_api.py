@@ -11,10 +11,10 @@ import pytest
 import torch
 import transformers
 
-import cuda_ops
 from pulse_p2p.engines import hf
 from pulse_p2p.roles.gateway import Front
 from pulse_p2p.roles.vetting import Vetter
+from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
 
@@ -187,7 +187,7 @@ def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch
         targets[0][1].zero_()
         raise RuntimeError("device lost")
 
-    monkeypatch.setattr(cuda_ops, "scatter", fail)
+    monkeypatch.setattr(Sites, "scatter", fail)
     train(trainer, 0)
     node.publisher.publish(trainer).result(LONG)
     assert_matches_a_cold_load(node)

@@ -1,6 +1,7 @@
 """`Follower.update`, with real models over real daemons."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import cuda_ops
 from pulse_p2p import LayoutChanged, WaitTimeout
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.weights import sites
 from pulse_p2p.weights.tensors import TensorSource, to_numpy
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG
@@ -34,13 +36,15 @@ def rounded(model):
     return {name: tensor.bfloat16() for name, tensor in model.state_dict().items()}
 
 
-@pytest.mark.parametrize("kernel", [False, True])
+@pytest.mark.parametrize("route", ["host", "torch", "triton"])
 @pytest.mark.parametrize("tied", [True, False])
-def test_logits_after_several_patches_equal_a_cold_load(nodes, pair, tmp_path, monkeypatch, tied, kernel):
-    if kernel and not INTERPRETING:
+def test_logits_after_several_patches_equal_a_cold_load(nodes, pair, tmp_path, monkeypatch, tied, route):
+    if route == "triton" and not INTERPRETING:
         pytest.skip("needs Triton's interpreter")
-    scatter, scattered = cuda_ops.scatter, []
-    monkeypatch.setattr(cuda_ops, "scatter", lambda *a: scattered.append(scatter(*a, kernel=kernel)))
+    scatter, scattered = sites.Sites.scatter, []
+    monkeypatch.setattr(sites.Sites, "scatter", lambda *given: scattered.append(scatter(*given)))
+    monkeypatch.setattr(sites, "is_on_host", lambda _: route == "host")
+    monkeypatch.setattr(cuda_ops, "scatter", partial(cuda_ops.scatter, kernel=route == "triton"))
     follower, trainer = pair[1], tiny_model(tied=tied)
     tiny_model(tied=tied, seed=1).save_pretrained(tmp_path / "other")
     model = cold_load(tmp_path / "other")
@@ -129,13 +133,13 @@ def test_a_scatter_that_goes_wrong_is_caught_by_the_checksum(pair, monkeypatch, 
     follower.update(model)
     assert "differs from the replica" not in caplog.text
 
-    scatter = cuda_ops.scatter
+    scatter = sites.Sites.scatter
 
-    def off_by_a_bit(changes, targets):
-        scatter(changes, targets)
+    def off_by_a_bit(*given):
+        scatter(*given)
         bits(model.model.norm.weight)[6] ^= 1
 
-    monkeypatch.setattr(cuda_ops, "scatter", off_by_a_bit)
+    monkeypatch.setattr(sites.Sites, "scatter", off_by_a_bit)
     step(pair, trainer)
     assert follower.update(model) == 3
     assert "model.norm.weight differs from the replica" in caplog.text

@@ -126,6 +126,7 @@ class PulseCallback(TrainerCallback):
         args, mode = trainer.args, _mode(trainer)
         # An evaluation takes no stale rollouts. It has its own seeds, since a resumed run does not repeat it.
         is_eval = mode == "eval"
+        settings: dict[str, Any] = self._settings | ({"max_staleness": None} if is_eval else {})
         return self.publisher.submit(
             prompts,
             max_tokens=args.max_completion_length,
@@ -135,7 +136,7 @@ class PulseCallback(TrainerCallback):
             seed=derive_seed(args.seed, trainer.state.global_step, self._calls[mode], *[0] * is_eval),
             stop_token_ids=[token for token in trainer.eos_token_ids if token is not None],
             scale_logprobs=True,
-            **self._settings | ({"max_staleness": None} if is_eval else {}),
+            **settings,
         )
 
     def _figures(self, rollouts: list[Rollout], seconds: float) -> dict[str, float]:
