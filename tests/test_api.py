@@ -183,7 +183,7 @@ def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch
     node.publisher.publish(trainer).result(LONG)
     assert_matches_a_cold_load(node)
 
-    def fail(changes, targets):
+    def fail(_sites, _changes, targets):
         targets[0][1].zero_()
         raise RuntimeError("device lost")
 
