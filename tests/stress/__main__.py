@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-PARTS = ("faults", "liars", "soak", "fuzz", "networks")
+PARTS = ("faults", "liars", "soak", "fuzz", "networks", "releases")
 
 parser = argparse.ArgumentParser(
     prog="scripts/stress.sh", description="Long runs that try to break the swarm."

@@ -1,0 +1,54 @@
+"""Records what a release offers and stores. Usage: python -m tests.released.record COMMIT"""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+import pulse_p2p
+from tests.support.releases import RECORDED, unpack
+from tests.support.surface import surface
+
+LOOPBACK = "127.0.0.1:0"
+
+
+def record(out):
+    """Runs under the release."""
+    rows = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items()))
+    (out / "surface.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
+    torch.manual_seed(0)
+    weights, versions = {"matrix": torch.randn(48, 32).bfloat16(), "bias": torch.randn(32)}, []
+    with (
+        pulse_p2p.Publisher(out / "trainer", LOOPBACK, merge=False, name="trainer") as publisher,
+        pulse_p2p.Follower(publisher.invite, out / "volunteer", LOOPBACK, name="volunteer") as follower,
+    ):
+        for step in (10, 20, 30):
+            weights["matrix"].view(-1)[torch.randint(48 * 32, [20])] += 0.25
+            versions.append({name: tensor.clone() for name, tensor in weights.items()})
+            follower.wait(publisher.publish(weights, step).result(), 60)
+        (out / "invite").write_text(publisher.invite + "\n")
+    for version in (2, 3):
+        save_file(versions[version - 1], out / f"version-{version}.safetensors")
+    (out / "2-to-3.patch").write_bytes(pulse_p2p.diff(*versions[1:]))
+
+
+if __name__ == "__main__":
+    folder = RECORDED / sys.argv[1]
+    if "--inside" in sys.argv:
+        record(folder)
+    else:
+        folder.mkdir()
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                prefix = unpack(sys.argv[1], Path(scratch) / "code")
+                subprocess.run(
+                    [*prefix, sys.executable, "-m", __spec__.name, sys.argv[1], "--inside"], check=True
+                )
+        except BaseException:
+            shutil.rmtree(folder)
+            raise

@@ -1,0 +1,56 @@
+"""Programs written for a release keep working, and what it stored still opens."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+import pulse_p2p
+from pulse_p2p.records.invite import Invite
+from tests.support.nodes import LONG
+from tests.support.releases import RECORDED, RELEASES
+from tests.support.surface import surface
+from tests.support.weights import assert_same
+
+pytestmark = pytest.mark.parametrize("release", RELEASES)
+
+
+def test_every_name_flag_and_argument_is_still_there(release):
+    then, now = json.loads((RECORDED / release / "surface.json").read_text()), surface()
+    assert sorted(then.keys() - now.keys()) == []
+    for name, old in then.items():
+        if old is not None:
+            by_place = [each for each in old if each[1] == "POSITIONAL_OR_KEYWORD"]
+            assert now[name][: len(by_place)] == by_place, name
+            assert [each for each in old if each not in now[name]] == [], name
+            needed = [each for each in now[name] if each[2] is None and not each[1].startswith("VAR_")]
+            assert [each for each in needed if each not in old] == [], name
+
+
+def test_its_patch_file_applies_and_its_invite_reads_the_same(release):
+    folder = RECORDED / release
+    weights = load_file(folder / "version-2.safetensors")
+    pulse_p2p.apply(weights, (folder / "2-to-3.patch").read_bytes())
+    assert_same(weights, load_file(folder / "version-3.safetensors"))
+    invite = (folder / "invite").read_text()
+    assert Invite.parse(invite).encode() == invite.strip()
+
+
+def test_its_home_folders_open_whole_and_carry_on(release, nodes):
+    folder = RECORDED / release
+    for home in ("trainer", "volunteer"):
+        shutil.copytree(folder / home, nodes.folder / home)
+    invite, weights = (folder / "invite").read_text(), load_file(folder / "version-3.safetensors")
+    with nodes.follower(invite, "volunteer") as alone:
+        assert (alone.version, alone.head.step) == (3, 30)
+        assert_same(nodes.weights(alone), weights)
+
+    publisher = nodes.publisher()
+    assert publisher.version == 3
+    assert Invite.parse(publisher.invite).contacts[0].id == Invite.parse(invite).contacts[0].id
+    follower = nodes.follower(invite, "volunteer", peers=publisher.addresses)
+    weights["matrix"][0, 0] += 1
+    assert follower.wait(publisher.publish(weights, 40).result(LONG), LONG) == 4
+    assert nodes.vias("volunteer") == [(3, "patch"), (4, "patch")]
+    assert_same(nodes.weights(follower), weights)
