@@ -24,10 +24,10 @@ from pulse_p2p.errors import (
 )
 
 if TYPE_CHECKING:
-    from pulse_p2p.protocol.tuning import Tuning
-    from pulse_p2p.roles.follower import Follower
-    from pulse_p2p.roles.publisher import Publisher
-    from pulse_p2p.roles.rollouts import Rollout, VolunteerInfo
+    from pulse_p2p.nodes.follower import Follower
+    from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
+    from pulse_p2p.swarm.tuning import Tuning
     from pulse_p2p.weights.inplace import apply, diff
 
 __version__ = "0.1.0"
@@ -56,11 +56,11 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Follower": "roles.follower",
-    "Publisher": "roles.publisher",
-    "Rollout": "roles.rollouts",
-    "VolunteerInfo": "roles.rollouts",
-    "Tuning": "protocol.tuning",
+    "Follower": "nodes.follower",
+    "Publisher": "nodes.publisher",
+    "Rollout": "rollouts.interface",
+    "VolunteerInfo": "rollouts.interface",
+    "Tuning": "swarm.tuning",
     "apply": "weights.inplace",
     "diff": "weights.inplace",
 }

@@ -28,7 +28,7 @@ unset PYTHONDONTWRITEBYTECODE CUDA_VISIBLE_DEVICES # without bytecode, each star
 check() {
   local release=${releases[$1]:-$(.venv/bin/python -c "from pulse_p2p.engines.catalog import SERVERS; print(SERVERS['$1'].release)")}
   "tests/support/cpu_$1/install.sh" "build/engines/$1" "$release" &&
-    .venv/bin/pytest -q --timeout 1800 tests/test_engines.py tests/check_servers.py -k "$3" \
+    .venv/bin/pytest -q --timeout 1800 tests/engines/test_conformance.py tests/engines/check_servers.py -k "$3" \
       --engine "$1" --engine-python "build/engines/$1" --engine-device cpu --engine-args="$2"
 }
 

@@ -18,5 +18,5 @@ print(*(name for name in sys.argv[1:] if not importlib.util.find_spec(name.repla
 # shellcheck disable=SC2086
 [ -z "$missing" ] || "$python" -m pip install --quiet --target build/gpu $missing
 
-"$python" -m pytest -q tests/test_cuda_ops.py tests/test_gpu.py -k 'not compile_for_each and not benchmark'
+"$python" -m pytest -q tests/cuda_ops/test_kernels.py tests/weights/test_gpu.py -k 'not compile_for_each and not benchmark'
 exec "$python" -m benchmark.gpu

@@ -13,7 +13,7 @@ for name in [name for name in os.environ if name.startswith("PULSE_")]:
 
 
 def pytest_addoption(parser):
-    parser.addoption("--engine", default="transformers", help="the engine for tests/test_engines.py")
+    parser.addoption("--engine", default="transformers", help="the engine for the conformance suite")
     parser.addoption("--engine-python", type=Path, help="an environment with the real one")
     parser.addoption("--engine-args", help="further arguments for it")
     parser.addoption("--engine-device", help="as `pulse serve --device`; cpu for an engine's CPU build")

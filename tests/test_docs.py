@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import openai
 import pytest
@@ -13,18 +12,18 @@ import cuda_ops
 import pulse_p2p
 from pulse_p2p.cli.main import app
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.protocol.telemetry import Telemetry
+from pulse_p2p.monitoring import metrics
+from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.records.address import Endpoint
-from pulse_p2p.roles.gateway import Front
-from pulse_p2p.web import metrics
-from tests.support.census import Scene
+from pulse_p2p.rollouts.gateway import Front
+from tests import ROOT
 from tests.support.engines import standin_environment
 from tests.support.memory import Swarm
 from tests.support.models import grpo_trainer, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, client_of, pulse
+from tests.support.scene import Scene
 from tests.support.weights import Run, assert_same, clone
 
-ROOT = Path(__file__).parent.parent
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
 SIGNS = {"publish": "published", "serve": "serving", "monitor": "state", "seed": "ready"}
@@ -86,7 +85,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "*")
-    monkeypatch.setattr("pulse_p2p.roles.node.parse_listen", lambda _: Endpoint("127.0.0.1", 0))
+    monkeypatch.setattr("pulse_p2p.nodes.node.parse_listen", lambda _: Endpoint("127.0.0.1", 0))
     model, copy = tiny_model(), tiny_model(seed=1).bfloat16()
     invite = run(publishing, model=model, steps=2, train_one_step=lambda m: train(m, 0))["publisher"].invite
 

@@ -3,11 +3,11 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+from tests import ROOT
+
 CHECK = """
 import cuda_ops.scatter, pulse_p2p, sys, torch
 from pulse_p2p import Follower, Publisher

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pulse_p2p.cli.options import Config, EngineArgs, EnginePython, Json, option
 from pulse_p2p.cli.output import start_logging
-from pulse_p2p.roles.events import Event, event
+from pulse_p2p.nodes.events import Event, event
 from pulse_p2p.text import plain, size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

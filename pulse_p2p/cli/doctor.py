@@ -35,7 +35,7 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import Events
 from pulse_p2p.errors import HomeError, MachineError
-from pulse_p2p.roles.events import event
+from pulse_p2p.nodes.events import event
 from pulse_p2p.text import counted, plain
 
 _INDENT = 20
@@ -76,8 +76,8 @@ def doctor(
 
     from pulse_p2p.doctor import connection, resources
     from pulse_p2p.doctor.finding import FAIL
+    from pulse_p2p.nodes.node import Options
     from pulse_p2p.records.address import parse_peers
-    from pulse_p2p.roles.node import Options
     from pulse_p2p.store.home import Home, default_home
 
     options = Options.parse(listen, name, max_upload, max_download, announce or (), max_disk)

@@ -46,10 +46,10 @@ def status(
     from rich.console import Console
 
     from pulse_p2p.cli.overview import overview
+    from pulse_p2p.monitoring.observer import observe
     from pulse_p2p.net import clock
     from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.roles.observer import observe
 
     parsed, console = Invite.parse(invite), Console()
     state = observe(parsed, entry_points(parsed, home, peer), parse_listen(listen)).state(clock.now())

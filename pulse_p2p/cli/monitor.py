@@ -20,10 +20,10 @@ from pulse_p2p.cli.options import (
     option,
 )
 from pulse_p2p.cli.output import Events, start_logging
-from pulse_p2p.roles.events import event
+from pulse_p2p.nodes.events import event
 
 if TYPE_CHECKING:
-    from pulse_p2p.protocol.census import State
+    from pulse_p2p.monitoring.swarm_view import State
 
 log = logging.getLogger(__name__)
 
@@ -43,12 +43,12 @@ def monitor(
     json: Json = False,
 ) -> None:
     """Watch a swarm's peers and versions, live."""
+    from pulse_p2p.monitoring.monitor import watch
+    from pulse_p2p.monitoring.routes import monitor_app
+    from pulse_p2p.monitoring.swarm_view import Census
     from pulse_p2p.net.http import HttpServer
-    from pulse_p2p.protocol.census import Census
     from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.roles.monitor import watch
-    from pulse_p2p.web.app import monitor_app
 
     start_logging()
     parsed, own, events = Invite.parse(invite), parse_listen(listen), Events(json)

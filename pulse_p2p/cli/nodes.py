@@ -31,7 +31,7 @@ from pulse_p2p.cli.options import (
 )
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import Ports, watch
-from pulse_p2p.roles.events import event
+from pulse_p2p.nodes.events import event
 
 
 def join(
@@ -58,15 +58,15 @@ def join(
     json: Json = False,
 ) -> None:
     """Follow a swarm's weights, and pass them on."""
+    from pulse_p2p.checkpoints.export import check_destination
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.weights.export import check_destination
 
     start_logging()
     Invite.parse(invite)  # before the slow imports
     if export:
         check_destination(export.expanduser())
 
-    from pulse_p2p.roles.follower import Follower
+    from pulse_p2p.nodes.follower import Follower
 
     events = Events(json)
     with ExitStack() as stack:
@@ -128,10 +128,10 @@ def serve(
     endpoint = api_endpoint(api, api_key)
 
     from pulse_p2p.engines.catalog import engine_models, make_engine
-    from pulse_p2p.engines.openai_api import make_app
+    from pulse_p2p.nodes.follower import Follower
+    from pulse_p2p.nodes.volunteer import Volunteer
     from pulse_p2p.records.peers import VOLUNTEER
-    from pulse_p2p.roles.follower import Follower
-    from pulse_p2p.roles.volunteer import Volunteer
+    from pulse_p2p.rollouts.api.routes import make_app
 
     events = Events(json)
     chosen = make_engine(engine, device, batch_size, engine_python, engine_args, verify=verify)
@@ -184,7 +184,7 @@ def seed(
     start_logging()
     Invite.parse(invite)  # before the slow imports
 
-    from pulse_p2p.roles.seed import Seed
+    from pulse_p2p.nodes.seed import Seed
 
     events = Events(json, unspoken=())
     with ExitStack() as stack:

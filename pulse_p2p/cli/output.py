@@ -5,7 +5,7 @@ import logging
 import sys
 import threading
 
-from pulse_p2p.roles.events import Event
+from pulse_p2p.nodes.events import Event
 from pulse_p2p.text import plain, size, without_secrets
 
 _LABELS = {logging.WARNING: "Warning: ", logging.ERROR: "Error: ", logging.CRITICAL: "Error: "}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
-from pulse_p2p.protocol.census import FETCHING, State
+from pulse_p2p.monitoring.swarm_view import FETCHING, State
 from pulse_p2p.records.peers import GONE
 from pulse_p2p.text import counted, size
 

@@ -27,8 +27,8 @@ def diff(
     json: Json = False,
 ) -> None:
     """Show how much two checkpoints differ, and the size of the patch between them."""
-    from pulse_p2p.weights import atomic
-    from pulse_p2p.weights.checkpoint import Checkpoint
+    from pulse_p2p.checkpoints import atomic
+    from pulse_p2p.checkpoints.checkpoint import Checkpoint
     from pulse_p2p.weights.patching import write_patch
 
     start_logging()
@@ -73,7 +73,7 @@ def apply(
     json: Json = False,
 ) -> None:
     """Rebuild the new checkpoint from the old one and a patch."""
-    from pulse_p2p.weights.checkpoint import Checkpoint
+    from pulse_p2p.checkpoints.checkpoint import Checkpoint
     from pulse_p2p.weights.patching import rebuild
 
     start_logging()

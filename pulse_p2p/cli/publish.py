@@ -27,7 +27,7 @@ from pulse_p2p.cli.options import (
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import Ports, watch
 from pulse_p2p.errors import IncompleteCheckpoint, InputError, MissingCheckpoint
-from pulse_p2p.roles.events import event
+from pulse_p2p.nodes.events import event
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -98,8 +98,8 @@ def publish(
     json: Json = False,
 ) -> None:
     """Create or resume a swarm, print its invite, and publish checkpoints."""
-    from pulse_p2p.weights.checkpoint import locate
-    from pulse_p2p.weights.watcher import is_checkpoint
+    from pulse_p2p.checkpoints.checkpoint import locate
+    from pulse_p2p.checkpoints.watcher import is_checkpoint
 
     start_logging()
     if dtype is not None and dtype not in ("keep", *_DTYPES, *_DTYPES.values()):
@@ -116,12 +116,12 @@ def publish(
 
     import torch
 
-    from pulse_p2p.roles.folder_publisher import FolderPublisher
-    from pulse_p2p.roles.gateway import Front
-    from pulse_p2p.roles.publisher import Publisher
-    from pulse_p2p.roles.vetting import Vetter
-    from pulse_p2p.weights.model_files import files_from
-    from pulse_p2p.weights.trained import open_trained
+    from pulse_p2p.checkpoints.model_files import files_from
+    from pulse_p2p.checkpoints.trained import open_trained
+    from pulse_p2p.checkpoints.vetting import Vetter
+    from pulse_p2p.nodes.folder_publisher import FolderPublisher
+    from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.rollouts.gateway import Front
 
     if is_checkpoint(watched):
         # So that a bad one is an error before a swarm is made. What it lacks may still come.
@@ -154,7 +154,7 @@ def publish(
         stack.callback(publisher.close, _LINGER_SECONDS)
         app = None
         if endpoint:
-            from pulse_p2p.engines.openai_api import make_app
+            from pulse_p2p.rollouts.api.routes import make_app
 
             app = make_app(Front(publisher.sender.gateway, api_timeout, max_staleness), api_key)
         opened = ports.open(publisher.sender.node, app)

@@ -12,8 +12,8 @@ from pulse_p2p.records.address import Endpoint
 from pulse_p2p.text import counted, size
 
 if TYPE_CHECKING:
-    from pulse_p2p.protocol.telemetry import Activity
-    from pulse_p2p.roles.node import Node
+    from pulse_p2p.monitoring.telemetry import Activity
+    from pulse_p2p.nodes.node import Node
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ class Ports:
         if api:
             self._servers["api"].serve(api)
         if endpoint := self._endpoints.get("metrics"):
-            from pulse_p2p.web.app import node_app
+            from pulse_p2p.monitoring.routes import node_app
 
             self._servers["metrics"].serve(node_app(endpoint, node.activity))
         return {name: server.url for name, server in self._servers.items()}

@@ -10,7 +10,7 @@ import torch
 from pulse_p2p.engines.catalog import SERVERS, check_choice
 from pulse_p2p.engines.servers.installation import NoGpu, find
 from pulse_p2p.errors import PulseError
-from pulse_p2p.roles.events import Event, event
+from pulse_p2p.nodes.events import Event, event
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 import transformers
 
+from pulse_p2p.checkpoints.checkpoint import locate
 from pulse_p2p.engines.hf_decoder import Decoder
 from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.text import plain
-from pulse_p2p.weights.checkpoint import locate
 
 _ANSWER_TOKENS = 6
 _PADDING = -100  # what cross_entropy ignores

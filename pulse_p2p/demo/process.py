@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from pulse_p2p.errors import PulseError, WaitTimeout
-from pulse_p2p.roles.events import Event
+from pulse_p2p.nodes.events import Event
 
 
 class NodeProcess:

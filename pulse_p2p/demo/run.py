@@ -14,9 +14,9 @@ from pulse_p2p.demo.engine import Choice, Watch
 from pulse_p2p.demo.grpo import Grpo
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.errors import InputError, PulseError
-from pulse_p2p.roles.events import Event, event
-from pulse_p2p.roles.publisher import Publisher
-from pulse_p2p.roles.rollouts import Rollout
+from pulse_p2p.nodes.events import Event, event
+from pulse_p2p.nodes.publisher import Publisher
+from pulse_p2p.rollouts.interface import Rollout
 
 LEARNING_RATE = 3e-6
 QUESTION = "What is the capital of France?"

@@ -11,14 +11,14 @@ from dataclasses import dataclass, field, replace
 
 from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
+from pulse_p2p.monitoring.observer import Observer, first_look, observing
+from pulse_p2p.monitoring.swarm_view import Census
 from pulse_p2p.net import clock, dialback, hivemind_api, loop
 from pulse_p2p.net.daemon import claim, run_daemon
-from pulse_p2p.protocol.census import Census
+from pulse_p2p.nodes.node import Options
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
-from pulse_p2p.roles.node import Options
-from pulse_p2p.roles.observer import Observer, first_look, observing
 from pulse_p2p.store.home import Network
 from pulse_p2p.text import counted, duration, size
 

@@ -11,10 +11,10 @@ from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.catalog import engine_models, make_engine
 from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
-from pulse_p2p.protocol.library import memory_needed
 from pulse_p2p.records.manifest import Manifest
-from pulse_p2p.store.depot import JOIN_MODELS
+from pulse_p2p.store.follower_store import JOIN_MODELS
 from pulse_p2p.store.home import Home
+from pulse_p2p.swarm.cache import memory_needed
 from pulse_p2p.text import size
 
 _GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess

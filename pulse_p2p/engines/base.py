@@ -7,11 +7,11 @@ from typing import Protocol
 
 import torch
 
+from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import Weights
 
 
 class Supply(Protocol):

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from pulse_p2p.checkpoints.skeleton import family, model_class
 from pulse_p2p.errors import Unservable
-from pulse_p2p.weights.skeleton import family, model_class
 
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}

@@ -11,18 +11,18 @@ import torch
 import transformers
 
 from cuda_ops.changes import as_bits
+from pulse_p2p.checkpoints import lora
+from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.checkpoints.names import adapted_module
+from pulse_p2p.checkpoints.skeleton import model_class
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, elements, named_tensors
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain, size
-from pulse_p2p.weights import lora
-from pulse_p2p.weights.cast import main_dtype
-from pulse_p2p.weights.names import adapted_module
-from pulse_p2p.weights.skeleton import model_class
 from pulse_p2p.weights.targets import Matcher, Targets
-from pulse_p2p.weights.tensors import TORCH_DTYPES, elements, named_tensors
 
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
 

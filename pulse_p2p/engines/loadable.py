@@ -1,11 +1,11 @@
 """Whether any engine could serve a version, judged by its config and its layout. No weights are read."""
 
-from pulse_p2p.engines.language import NO_CONFIG, Language
+from pulse_p2p.checkpoints.config import CONFIG
+from pulse_p2p.checkpoints.conversion import shapes_of
+from pulse_p2p.checkpoints.skeleton import Fit, model_class
 from pulse_p2p.errors import BadCheckpoint, EngineError, Unloadable, Unservable
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.weights.config import CONFIG
-from pulse_p2p.weights.conversion import shapes_of
-from pulse_p2p.weights.skeleton import Fit, model_class
+from pulse_p2p.rollouts.language import NO_CONFIG, Language
 
 _SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
 

@@ -15,12 +15,12 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks
+from pulse_p2p.nodes.publisher import Publisher
 from pulse_p2p.records.work import derive_seed
-from pulse_p2p.roles.publisher import Publisher
-from pulse_p2p.roles.rollouts import Rollout
-from pulse_p2p.weights.model_files import files_from
+from pulse_p2p.rollouts.interface import Rollout
 
 # Settings of `GRPOConfig` that volunteers do not follow, with the value that switches each off.
 _UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}

@@ -9,6 +9,7 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
+from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.net import clock, dialback
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
@@ -17,8 +18,13 @@ from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.protocol.book import AddressBook
-from pulse_p2p.protocol.commands import (
+from pulse_p2p.records import peers
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Announcement, Manifest
+from pulse_p2p.records.peers import PeerRecord
+from pulse_p2p.swarm.book import AddressBook
+from pulse_p2p.swarm.commands import (
     Command,
     Drop,
     Fail,
@@ -31,15 +37,9 @@ from pulse_p2p.protocol.commands import (
     Send,
     Warn,
 )
-from pulse_p2p.protocol.core import Core
-from pulse_p2p.protocol.messages import Message
-from pulse_p2p.protocol.progress import progress
-from pulse_p2p.protocol.telemetry import Telemetry
-from pulse_p2p.records import peers
-from pulse_p2p.records.address import Contact, Endpoint
-from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.manifest import Announcement, Manifest
-from pulse_p2p.records.peers import PeerRecord
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.messages import Message
+from pulse_p2p.swarm.progress import progress
 
 log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.loop import tick
 from pulse_p2p.net.stream import LENGTH_BYTES, PROTOCOL, Stream, framed
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.protocol import messages
-from pulse_p2p.protocol.book import AddressBook, Entry
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import TRAINER, PeerRecord
+from pulse_p2p.swarm import messages
+from pulse_p2p.swarm.book import AddressBook, Entry
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)

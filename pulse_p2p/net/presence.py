@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
+from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
 from pulse_p2p.net.loop import tick
-from pulse_p2p.protocol.telemetry import Telemetry
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import GONE, PeerRecord

@@ -17,10 +17,10 @@ from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.stream import FORMAT, Stream, framed
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.protocol.book import AddressBook
-from pulse_p2p.protocol.neighbour import Neighbour
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
+from pulse_p2p.swarm.book import AddressBook
+from pulse_p2p.swarm.neighbour import Neighbour
 
 PROTOCOL = f"/pulse-p2p/rollouts/{FORMAT}"
 SILENCE_SECONDS = 20.0  # both ends send something every few seconds

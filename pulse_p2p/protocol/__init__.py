@@ -1,1 +1,1 @@
-"""The swarm as state machines: events and time in, commands out. No I/O, torch or hivemind."""
+"""Where the first release kept `Tuning`. The protocol itself is in `pulse_p2p.swarm`."""

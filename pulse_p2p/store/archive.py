@@ -13,6 +13,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pulse_p2p.checkpoints import atomic
+from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
+from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.codec import pool
 from pulse_p2p.errors import HomeError, Malformed, NewerFormat, NoRoom, PeerError
 from pulse_p2p.limits import KIB, MAX_MANIFEST_BYTES
@@ -22,10 +25,7 @@ from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import size
-from pulse_p2p.weights import atomic
-from pulse_p2p.weights.export import SafetensorsWriter, safetensors_places
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.source import Source
 
 log = logging.getLogger(__name__)
 

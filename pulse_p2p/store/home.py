@@ -10,6 +10,7 @@ from typing import Annotated, BinaryIO, TypeVar
 
 import platformdirs
 
+from pulse_p2p.checkpoints import atomic
 from pulse_p2p.errors import HomeError, Malformed
 from pulse_p2p.limits import MAX_KNOWN_PEERS
 from pulse_p2p.records import blobs, wire
@@ -17,7 +18,6 @@ from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import SECRET_BYTES, Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.weights import atomic
 
 FORMAT = 1
 _PRIVATE = 0o600

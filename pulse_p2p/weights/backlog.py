@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 
 import cuda_ops
+from pulse_p2p.checkpoints.devices import spare_memory
 from pulse_p2p.codec.change import Change
 from pulse_p2p.limits import BACKLOG_MODELS, MAX_BACKLOG_VERSIONS, MIB
 from pulse_p2p.records.layout import Block, Layout
-from pulse_p2p.weights.devices import spare_memory
 from pulse_p2p.weights.packing import Packed, Packer, packed_bytes
 
 log = logging.getLogger(__name__)

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from cuda_ops.checksum import MODULUS
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.codec import checksum, pool
 from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.text import plain
 from pulse_p2p.weights.replica import Replica, allocate
-from pulse_p2p.weights.source import Source
-from pulse_p2p.weights.tensors import TensorSource
 
 log = logging.getLogger(__name__)
 

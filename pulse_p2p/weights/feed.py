@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from cuda_ops.changes import as_bits
+from pulse_p2p.checkpoints.tensors import Weights, identity, named_tensors, rules_of, to_torch
 from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
@@ -19,7 +20,6 @@ from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.sites import Sites, replica_sums
 from pulse_p2p.weights.targets import Matcher, overlapping
-from pulse_p2p.weights.tensors import Weights, identity, named_tensors, rules_of, to_torch
 
 log = logging.getLogger(__name__)
 

@@ -6,12 +6,12 @@ from contextlib import contextmanager
 
 import torch
 
+from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.codec.change import Change
 from pulse_p2p.limits import AUDITED_VERSIONS
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.feed import replica_tensor
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import to_torch
 
 
 class History:

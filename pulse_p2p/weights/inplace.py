@@ -8,16 +8,8 @@ import numpy as np
 import torch
 
 import cuda_ops
-from pulse_p2p.codec import pool, segment
-from pulse_p2p.codec.change import Change
-from pulse_p2p.codec.patchfile import PatchReader
-from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
-from pulse_p2p.records.layout import Block
-from pulse_p2p.text import plain
-from pulse_p2p.weights.devices import wait_for
-from pulse_p2p.weights.patching import blame, write_patch
-from pulse_p2p.weights.targets import match, overlapping, pack_changes
-from pulse_p2p.weights.tensors import (
+from pulse_p2p.checkpoints.devices import wait_for
+from pulse_p2p.checkpoints.tensors import (
     TensorSource,
     Weights,
     elements,
@@ -26,6 +18,14 @@ from pulse_p2p.weights.tensors import (
     named_tensors,
     to_numpy,
 )
+from pulse_p2p.codec import pool, segment
+from pulse_p2p.codec.change import Change
+from pulse_p2p.codec.patchfile import PatchReader
+from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
+from pulse_p2p.records.layout import Block
+from pulse_p2p.text import plain
+from pulse_p2p.weights.patching import blame, write_patch
+from pulse_p2p.weights.targets import match, overlapping, pack_changes
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:

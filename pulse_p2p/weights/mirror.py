@@ -15,12 +15,12 @@ import numpy as np
 import torch
 
 import cuda_ops
+from pulse_p2p.checkpoints.devices import spare_memory, wait_for
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, TensorSource, to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.text import size
 from pulse_p2p.weights.capture import Capture, Witness
-from pulse_p2p.weights.devices import spare_memory, wait_for
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import TORCH_DTYPES, TensorSource, to_numpy
 
 log = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ import torch
 
 import cuda_ops
 from cuda_ops.changes import Run
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, to_torch
 from pulse_p2p.codec.change import Change
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import DTYPES, Block, Layout
-from pulse_p2p.weights.tensors import TORCH_DTYPES, to_torch
 
 _INDEX_BYTES = 4
 _NAN_DTYPES = ("BF16", "F16", "F32")  # those in which a server engine's loader gives NaN a meaning

@@ -7,6 +7,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from pulse_p2p.checkpoints.checkpoint import Checkpoint
+from pulse_p2p.checkpoints.export import model_folder
+from pulse_p2p.checkpoints.source import Source, base_of
 from pulse_p2p.codec import pool, segment
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.codec.patchfile import Header, PatchReader, PatchWriter
@@ -15,9 +18,6 @@ from pulse_p2p.limits import MIB
 from pulse_p2p.records.files import File
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.text import plain
-from pulse_p2p.weights.checkpoint import Checkpoint
-from pulse_p2p.weights.export import model_folder
-from pulse_p2p.weights.source import Source, base_of
 
 _BATCH_BYTES = 64 * MIB  # for each thread; they wait for each other at the end of a batch
 

@@ -8,12 +8,12 @@ import numpy as np
 
 import cuda_ops
 from cuda_ops.checksum import MODULUS
+from pulse_p2p.checkpoints.tensors import dtype_code, is_on_host, to_numpy
 from pulse_p2p.codec import checksum, pool, tables
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.records.layout import DTYPES, Layout
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.targets import Targets
-from pulse_p2p.weights.tensors import dtype_code, is_on_host, to_numpy
 
 _PARTS = 32  # of a table, so that threads end at about the same time
 

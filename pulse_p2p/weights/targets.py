@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 import cuda_ops
+from pulse_p2p.checkpoints.conversion import Piece, for_loading, is_spare, shapes_of
+from pulse_p2p.checkpoints.tensors import dtype_code, identity, to_torch
 from pulse_p2p.codec.change import Change
 from pulse_p2p.errors import LayoutChanged
 from pulse_p2p.records.layout import DTYPES, Block, Layout
 from pulse_p2p.text import plain
-from pulse_p2p.weights.conversion import Piece, for_loading, is_spare, shapes_of
-from pulse_p2p.weights.tensors import dtype_code, identity, to_torch
 
 _NOTHING = torch.empty(0)
 Targets = list[tuple[str, torch.Tensor]]

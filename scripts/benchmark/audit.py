@@ -17,14 +17,14 @@ import transformers
 
 from benchmark import table
 from benchmark.runs import SMOL, Run
+from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.engines.hf import TransformersEngine
 from pulse_p2p.engines.hf_loading import Loaded
-from pulse_p2p.engines.language import Language
-from pulse_p2p.engines.requests import Chat, Request
-from pulse_p2p.protocol.suspicion import DEFAULT_TOLERANCE, Suspicion
 from pulse_p2p.records.work import Part, Row
-from pulse_p2p.roles.auditor import gaps
-from pulse_p2p.weights.model_files import files_from
+from pulse_p2p.rollouts.auditor import gaps
+from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.requests import Chat, Request
+from pulse_p2p.rollouts.suspicion import DEFAULT_TOLERANCE, Suspicion
 
 _RUN = Run(SMOL, 3e-6, 30)
 _BEHIND = (1, 30)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from pulse_p2p.sim.network import Link
-from pulse_p2p.sim.swarm import MBIT, bound
+from pulse_p2p.swarm.sim.network import Link
+from pulse_p2p.swarm.sim.swarm import MBIT, bound
 
 
 def link(up: float, down: float = math.inf, *, latency: float = 0.0, dialable: bool = True) -> Link:

@@ -14,13 +14,13 @@ import cuda_ops
 from benchmark import table
 from benchmark.seven_billion import CHANGED, ROUNDS, Shape, Volunteer, timed
 from cuda_ops.changes import as_bits
+from pulse_p2p.checkpoints.cast import Cast
+from pulse_p2p.checkpoints.tensors import TensorSource, named_tensors, to_numpy
 from pulse_p2p.machine import free_memory
 from pulse_p2p.text import size
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.cast import Cast
 from pulse_p2p.weights.mirror import Mirror
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import TensorSource, named_tensors, to_numpy
 
 _PAUSE_MS, _PINNED_BYTES = 50, 256 * 10**6
 _TRAINER_ROUNDS = 3

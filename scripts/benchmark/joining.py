@@ -11,8 +11,8 @@ from benchmark import table
 from benchmark.cases import link
 from benchmark.lab import lab
 from benchmark.swarms import Trainer, checkpoints
-from pulse_p2p.sim.swarm import MBIT, Swarm
-from pulse_p2p.sim.weights import PACKED
+from pulse_p2p.swarm.sim.swarm import MBIT, Swarm
+from pulse_p2p.swarm.sim.weights import PACKED
 from pulse_p2p.text import size
 
 _DOWNLINK = 10  # Mbit/s, and every uplink too

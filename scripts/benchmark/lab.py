@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.sim.network import Link
+from pulse_p2p.swarm.sim.network import Link
 
 _NO_INBOUND = """
 table ip lab {

@@ -14,7 +14,7 @@ import pulse_p2p
 from benchmark import table
 from benchmark.runs import Tensors, last_step, repeated
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.roles.events import Event
+from pulse_p2p.nodes.events import Event
 from pulse_p2p.text import size
 
 _VERSIONS = 8

@@ -7,7 +7,7 @@ import numpy as np
 import zstandard
 
 from benchmark.runs import Tensors
-from pulse_p2p.weights.tensors import to_numpy
+from pulse_p2p.checkpoints.tensors import to_numpy
 
 
 def paper_diff(old: Tensors, new: Tensors) -> bytes:

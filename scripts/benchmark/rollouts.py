@@ -15,16 +15,16 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from benchmark.runs import SMOL
+from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.hf import TransformersEngine
 from pulse_p2p.engines.hf_loading import Loaded
-from pulse_p2p.engines.language import Language
-from pulse_p2p.engines.openai_api import make_app
-from pulse_p2p.engines.requests import Request
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
-from pulse_p2p.roles.gateway import Front
-from pulse_p2p.weights.model_files import files_from
+from pulse_p2p.rollouts.api.routes import make_app
+from pulse_p2p.rollouts.gateway import Front
+from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.requests import Request
 
 _LOOPBACK = "127.0.0.1:0"
 _PROMPTS = [f"Chapter {n}. It was late in the evening when" + " at last" * (n % 3) for n in range(16)]

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from benchmark import speed, table
 from benchmark.runs import Tensors, cast, copy_name, last_step, repeated
+from pulse_p2p.checkpoints.checkpoint import SINGLE
+from pulse_p2p.checkpoints.export import model_folder
+from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.text import size
-from pulse_p2p.weights.checkpoint import SINGLE
-from pulse_p2p.weights.export import model_folder
-from pulse_p2p.weights.tensors import TensorSource
 
 _PAPER_TIMES = 52  # 14 GB
 # A child's peak starts from its parent's size, so the command reports its own from after the exec.

@@ -24,8 +24,8 @@ import pulse_p2p
 from benchmark import table
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.roles.events import Event, ignore
-from pulse_p2p.roles.volunteer import Volunteer
+from pulse_p2p.nodes.events import Event, ignore
+from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.text import size
 
 _LOOPBACK = "127.0.0.1:0"

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pulse_p2p.checkpoints.tensors import named_tensors, specs_of
 from pulse_p2p.codec import checksum, pool
 from pulse_p2p.codec.change import Change
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import named_tensors, specs_of
 from pulse_p2p.weights.transitions import Patched, kept_batches
 
 CHANGED = 0.01

@@ -9,7 +9,7 @@ import pulse_p2p
 from benchmark import table
 from benchmark.runs import SMOL, Run
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.roles.events import Event
+from pulse_p2p.nodes.events import Event
 from pulse_p2p.text import size
 
 _RUN = Run(SMOL, 3e-6, 100)

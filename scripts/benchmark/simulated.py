@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 
 from benchmark import plots, table
 from benchmark.cases import link
-from pulse_p2p.sim.network import Link
-from pulse_p2p.sim.swarm import Swarm, bound
+from pulse_p2p.swarm.sim.network import Link
+from pulse_p2p.swarm.sim.swarm import Swarm, bound
 
 _MODEL, _PATCH = 14 * 10**9, 60 * 10**6  # 0.86% of 7 billion weights, at 8 bits a change
 _SIZES = (10, 30, 100, 300, 1000)

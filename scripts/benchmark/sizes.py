@@ -9,9 +9,9 @@ import torch
 import pulse_p2p
 from benchmark import rivals, table
 from benchmark.runs import MAIN, SMOL, Run, Tensors, cast, last_step
+from pulse_p2p.checkpoints.tensors import TensorSource, to_numpy
 from pulse_p2p.codec import planes
 from pulse_p2p.text import size
-from pulse_p2p.weights.tensors import TensorSource, to_numpy
 
 RUNS = [
     MAIN,

@@ -11,7 +11,7 @@ from benchmark import rival_swarms, table
 from benchmark.cases import CASES, Case
 from benchmark.lab import Host, lab
 from benchmark.swarms import Trainer, checkpoints
-from pulse_p2p.sim.swarm import Swarm
+from pulse_p2p.swarm.sim.swarm import Swarm
 from pulse_p2p.text import size
 
 _VERSIONS = 5

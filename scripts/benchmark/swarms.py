@@ -12,7 +12,7 @@ from benchmark.lab import Host
 from benchmark.runs import cast, last_step
 from pulse_p2p.codec import warmup
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.roles.events import Event
+from pulse_p2p.nodes.events import Event
 
 _DENSE_ELEMENTS = 13_900_000  # which makes a patch of 20 MB
 _MEETING_SECONDS = 25  # two looks at the DHT, and a dial that gets no answer

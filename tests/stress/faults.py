@@ -13,7 +13,7 @@ from random import Random
 import torch
 
 from pulse_p2p.errors import WaitTimeout
-from pulse_p2p.protocol.core import Core
+from pulse_p2p.swarm.core import Core
 from tests.support.liars import LIARS
 from tests.support.memory import Swarm
 from tests.support.weights import Run

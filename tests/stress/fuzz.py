@@ -13,7 +13,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
-GOLDEN = Path(__file__).parents[1] / "golden"
+from tests import ROOT
+
+GOLDEN = ROOT / "tests" / "golden"
 
 
 def segments():
@@ -110,9 +112,9 @@ def frames():
     """A run of them goes into a real core, which is then polled."""
     from random import Random
 
-    from pulse_p2p.protocol import messages
-    from pulse_p2p.protocol.commands import Holdings
-    from pulse_p2p.protocol.core import Core
+    from pulse_p2p.swarm import messages
+    from pulse_p2p.swarm.commands import Holdings
+    from pulse_p2p.swarm.core import Core
     from tests.support.memory import CREDENTIALS, started
     from tests.support.weights import Run
 
@@ -176,9 +178,9 @@ def fuzz(name, seconds, corpus):
 
     kernels = [f"pulse_p2p.codec.{path.stem}" for path in Path("pulse_p2p/codec").glob("*.py")]
     with atheris.instrument_imports(include=["pulse_p2p"], exclude=kernels):
-        import pulse_p2p.protocol.core
         import pulse_p2p.records.invite
         import pulse_p2p.records.work
+        import pulse_p2p.swarm.core
         from pulse_p2p.errors import PulseError
 
         seeds, parse = TARGETS[name]()

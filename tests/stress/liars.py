@@ -4,8 +4,8 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from random import Random
 
-from pulse_p2p.sim.network import Link
-from pulse_p2p.sim.swarm import MBIT, Swarm
+from pulse_p2p.swarm.sim.network import Link
+from pulse_p2p.swarm.sim.swarm import MBIT, Swarm
 from tests.support.liars import LIARS
 
 LINK = Link(20 * MBIT, 100 * MBIT, 0.015)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.sim.network import Link
+from pulse_p2p.swarm.sim.network import Link
 from tests.support.models import tiny_model, tiny_tokenizer, train
 
 _LINK = Link(2.5e6, 12.5e6, latency=0)

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from itertools import count
 
-from pulse_p2p.protocol import bitset
-from pulse_p2p.protocol.commands import Send
-from pulse_p2p.protocol.messages import Ack, Have, Item, Kind, Offer, Piece, Refuse, Request, Status
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.commands import Send
+from pulse_p2p.swarm.messages import Ack, Have, Item, Kind, Offer, Piece, Refuse, Request, Status
 
 _OWN_IDS = 1 << 40
 

@@ -3,19 +3,19 @@
 from dataclasses import replace
 from random import Random
 
-from pulse_p2p.protocol import messages
-from pulse_p2p.protocol.commands import Holdings
-from pulse_p2p.protocol.core import Core
-from pulse_p2p.protocol.tuning import Tuning
+from pulse_p2p.checkpoints.tensors import TensorSource
+from pulse_p2p.nodes.seed import work_without_weights
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials, Grant
-from pulse_p2p.roles.author import Author
-from pulse_p2p.roles.keeper import Keeper
-from pulse_p2p.roles.seed import work_without_weights
-from pulse_p2p.roles.supplier import OriginWeights, read_block
-from pulse_p2p.sim.network import Host, Network
+from pulse_p2p.swarm import messages
+from pulse_p2p.swarm.commands import Holdings
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.sim.network import Host, Network
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.versions.author import Author
+from pulse_p2p.versions.replica_writer import Keeper
+from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights.feed import replica_tensor
-from pulse_p2p.weights.tensors import TensorSource
 from tests.support.weights import assert_same, clone
 
 OWNER, TRAINER = SigningKey(b"o" * 32), SigningKey(b"t" * 32)

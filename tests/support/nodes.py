@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from pulse_p2p import Follower, Publisher, Tuning
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.openai_api import make_app
 from pulse_p2p.net.http import HttpServer
+from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.roles.volunteer import Volunteer
+from pulse_p2p.rollouts.api.routes import make_app
 
 LOOPBACK = "127.0.0.1:0"
 LONG = 120  # seconds; only a failing test waits this long

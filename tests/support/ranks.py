@@ -1,4 +1,4 @@
-"""One rank of a two-rank job, for tests/test_trainers.py. Arguments: the rank and a folder."""
+"""One rank of a two-rank job, for tests/integrations/test_trainers.py. Arguments: the rank and a folder."""
 
 import sys
 from concurrent.futures import Future
@@ -16,10 +16,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import pulse_p2p
+from pulse_p2p.checkpoints import sharded
+from pulse_p2p.checkpoints.tensors import named_tensors
 from pulse_p2p.integrations import ranks
 from pulse_p2p.integrations.trl import PulseCallback
-from pulse_p2p.weights import sharded
-from pulse_p2p.weights.tensors import named_tensors
 from tests.support.models import grpo_trainer, tiny_model, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
 

@@ -1,9 +1,9 @@
 """The code of a released commit, beside today's."""
 
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests import ROOT
+
 RECORDED = ROOT / "tests" / "released"
 RELEASES = sorted(path.name for path in RECORDED.iterdir() if (path / "surface.json").exists())
 

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Container, Iterator, Sequence
 
+from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.base import Supply
-from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.servers import edits, probe, streams
 from pulse_p2p.engines.servers.installation import Installation
@@ -21,8 +21,8 @@ from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
-from pulse_p2p.weights.cast import main_dtype
 
 log = logging.getLogger(__name__)
 

@@ -13,17 +13,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
-from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed, Packer
-from pulse_p2p.weights.tensors import to_numpy
 
 _SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8

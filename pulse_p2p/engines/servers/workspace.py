@@ -10,20 +10,20 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pulse_p2p.checkpoints.checkpoint import SINGLE
+from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
+from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.codec import pool
 from pulse_p2p.codec.change import bits_dtype
-from pulse_p2p.engines.language import Language
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.errors import EngineError
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
-from pulse_p2p.weights.checkpoint import SINGLE
-from pulse_p2p.weights.export import SafetensorsWriter, safetensors_places
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.tensors import to_torch
 
 PLUGIN = "pulse_worker"
 

@@ -1,0 +1,180 @@
+"""Reads safetensors checkpoints: one file, a model folder, sharded or not, or a hub id."""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+import numpy as np
+import safetensors
+
+from pulse_p2p.checkpoints.source import find_layout
+from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed, MissingCheckpoint
+from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES
+from pulse_p2p.records.files import ADAPTER_CONFIG, KNOWN_FILES
+from pulse_p2p.records.layout import Block, TensorSpec
+from pulse_p2p.text import plain
+
+INDEX = "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+ADAPTER = "adapter_model.safetensors"
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
+_SHARD = re.compile(r"(.*-\d+-of-\d+|tmp.*rank.*)\.safetensors")
+_NUMBERED = re.compile(r"model-\d+\.safetensors")  # slime's shards, before it knows how many there are
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
+
+class Checkpoint:
+    """Holds its files open, so that deleting them does no harm, and reads without mapping them."""
+
+    def __init__(self, where: str | os.PathLike[str]) -> None:
+        self.path = locate(where)
+        self._open: list[BinaryIO] = []
+        self._places: dict[str, tuple[BinaryIO, int]] = {}
+        try:
+            shards, listed = _shards(self.path)
+            specs = [spec for shard in shards for spec in self._add(shard)]
+            if absent := listed - self._places.keys():
+                raise IncompleteCheckpoint(
+                    f"The index of {self.path} names {plain(min(absent))}, which no shard has."
+                )
+            self.layout = find_layout(specs, {}, self.read)
+            self.files = read_files(self.path) if self.path.is_dir() else {}
+        except BaseException as error:
+            self.close()
+            if isinstance(error, FileNotFoundError):
+                raise IncompleteCheckpoint(f"{self.path} vanished while it was read.") from None
+            raise
+
+    def read(self, block: Block) -> np.ndarray:
+        file, offset = self._places[block.tensor.name]
+        bits = np.empty(block.count, bits_dtype(block.tensor.width))
+        if os.preadv(file.fileno(), [bits.data], offset + block.start * bits.itemsize) != bits.nbytes:
+            raise IncompleteCheckpoint(f"{file.name} was cut short while it was read.")
+        return bits
+
+    def close(self) -> None:
+        for file in self._open:
+            file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _add(self, shard: Path) -> list[TensorSpec]:
+        self._open.append(file := shard.open("rb"))
+        header, data_start = _header(file, shard)
+        specs = []
+        for name, entry in header.items():
+            if name in self._places:
+                raise BadCheckpoint(f"Two shards of {self.path} hold {plain(name)}.")
+            try:
+                specs.append(TensorSpec(name, entry["dtype"], tuple(entry["shape"])))
+            except Malformed as error:
+                raise BadCheckpoint(f"{shard} cannot be used: {error}.") from None
+            self._places[name] = file, data_start + entry["data_offsets"][0]
+        return specs
+
+
+def locate(where: str | os.PathLike[str], patterns: Sequence[str] = ("model*.safetensors", INDEX)) -> Path:
+    """A local path. A hub id is downloaded first: its config and tokenizer, and the files in `patterns`."""
+    path = Path(where).expanduser()
+    if path.exists():
+        return path
+    if (
+        not isinstance(where, str)
+        or not _HUB_ID.fullmatch(where)
+        or path.parent.exists()
+        or path.suffix in (".safetensors", *PICKLE_SUFFIXES)
+    ):
+        raise MissingCheckpoint(f"{plain(path)} does not exist.")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    try:
+        with nullcontext() if patterns else disable_progress_bars():
+            return Path(snapshot_download(where, allow_patterns=[*patterns, *KNOWN_FILES]))
+    except Exception as error:  # noqa: BLE001 - the hub's client raises those of whichever HTTP library it uses
+        raise MissingCheckpoint(
+            f"{where} does not exist here, and could not be downloaded as a hub id ({type(error).__name__})."
+        ) from None
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    """The config and tokenizer files in a folder."""
+    paths = [folder / name for name in sorted(KNOWN_FILES - {ADAPTER_CONFIG}) if (folder / name).is_file()]
+    if sum(path.stat().st_size + 64 for path in paths) > MAX_FILES_BYTES:
+        raise BadCheckpoint(f"The config and tokenizer in {folder} are over {MAX_FILES_BYTES >> 20} MiB.")
+    return {path.name: path.read_bytes() for path in paths}
+
+
+def _shards(path: Path) -> tuple[list[Path], set[str]]:
+    """The files that hold the weights, and the names that an index promises."""
+    if not path.is_dir():
+        return [path], set()
+    if (path / SINGLE).exists():  # transformers, too, prefers it to an index
+        return [path / SINGLE], set()
+    if (path / INDEX).exists():
+        return _indexed_shards(path)
+    names = sorted(entry.name for entry in path.iterdir())
+    found = [name for name in names if name.endswith(".safetensors")]
+    if any(_SHARD.fullmatch(name) for name in found) or (found[1:] and all(map(_NUMBERED.fullmatch, found))):
+        raise IncompleteCheckpoint(f"{path} has shards but no {INDEX}.")
+    if len(found) > 1:
+        raise BadCheckpoint(f"{path} has several .safetensors files and no index. Name one of them.")
+    if found:
+        return [path / found[0]], set()
+    if pickles := [name for name in names if PICKLE_WEIGHTS.fullmatch(name)]:
+        raise _pickle(path / pickles[0])
+    remedy = ""
+    if path.name == "huggingface":
+        remedy = " verl saves one if hf_model is in its checkpoint.save_contents."
+    elif "pytorch_model_fsdp_0" in names:
+        remedy = " FSDP saves one with the state dict type FULL_STATE_DICT."
+    raise IncompleteCheckpoint(f"{path} has no .safetensors file.{remedy}")
+
+
+def _indexed_shards(folder: Path) -> tuple[list[Path], set[str]]:
+    try:
+        weight_map = json.loads((folder / INDEX).read_bytes())["weight_map"]
+        names = sorted(set(weight_map.values()))
+        outside = [name for name in names if Path(name).name != name]
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        raise IncompleteCheckpoint(f"{folder / INDEX} is cut short, or is not an index.") from None
+    if outside:
+        raise BadCheckpoint(f"{folder / INDEX} names a shard outside its folder: {plain(outside[0])}.")
+    if absent := [name for name in names if not (folder / name).is_file()]:
+        raise IncompleteCheckpoint(f"{folder} lacks the shard {plain(absent[0])}, which its index names.")
+    return [folder / name for name in names], set(weight_map)
+
+
+def _header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int]:
+    """safetensors checks the file. It does not tell where tensors are, so the header is also read here."""
+    start = file.read(9)
+    if start[8:] != b"{" and (start.startswith((b"PK\x03\x04", b"\x80")) or path.suffix in PICKLE_SUFFIXES):
+        raise _pickle(path)
+    length = int.from_bytes(start[:8], "little")
+    if length > MAX_LAYOUT_BYTES:
+        raise BadCheckpoint(f"{path} is not a safetensors file.")
+    try:
+        with safetensors.safe_open(path, framework="numpy"):
+            header = json.loads(start[8:] + file.read(length - 1))
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise IncompleteCheckpoint(f"{path} is cut short or damaged ({plain(error, 120)}).") from None
+    header.pop("__metadata__", None)
+    return header, 8 + length
+
+
+def _pickle(path: Path) -> BadCheckpoint:
+    return BadCheckpoint(
+        f"{path} is a pickle, which can run code when it is loaded, so it is not read."
+        " Save the weights as safetensors."
+    )

@@ -1,0 +1,67 @@
+"""Finds the config and tokenizer that belong to a model in memory."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pulse_p2p.checkpoints import lora
+from pulse_p2p.checkpoints.checkpoint import locate, read_files
+from pulse_p2p.checkpoints.tensors import Weights, unwrap
+from pulse_p2p.errors import BadCheckpoint, InputError
+from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG
+
+
+def files_from(given: Any) -> dict[str, bytes]:
+    """From a folder, a hub id, or anything with `save_pretrained`, such as a tokenizer."""
+    if isinstance(given, str | os.PathLike):
+        folder = locate(given, patterns=())
+        if not folder.is_dir() or not (files := read_files(folder)):
+            raise BadCheckpoint(f"{folder} is not a folder with a config or a tokenizer in it.")
+        return files
+    if not hasattr(given, "save_pretrained"):
+        raise InputError(f"files must be a folder, a hub id or a tokenizer, not {type(given).__name__}.")
+    with tempfile.TemporaryDirectory() as scratch:
+        given.save_pretrained(scratch)
+        files = read_files(Path(scratch))
+    if TOKENIZER_CONFIG in files:
+        settings = json.loads(files[TOKENIZER_CONFIG]) | {KEEPS_ITS_CLASS: True}
+        files[TOKENIZER_CONFIG] = json.dumps(settings, indent=2).encode()
+    return files
+
+
+def files_of(weights: Weights, names: Iterable[str]) -> dict[str, bytes]:
+    """A transformers model's own config, and the tokenizer where it was loaded from. Downloads nothing."""
+    model: Any = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
+    files = {}
+    if adapter := lora.active_adapter(model):
+        files = lora.config_file(model.peft_config[adapter].to_dict(), names)
+        model = model.get_base_model() if hasattr(model, "get_base_model") else model
+    config = getattr(model, "config", None)
+    if not hasattr(config, "to_json_string") or config is None:
+        return files
+    files |= _files_near(getattr(config, "name_or_path", ""))
+    settings = json.loads(config.to_json_string())
+    settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
+    files["config.json"] = json.dumps(settings, indent=2).encode()
+    if generation := getattr(model, "generation_config", None):
+        files["generation_config.json"] = generation.to_json_string().encode()
+    return files
+
+
+def _files_near(origin: str) -> dict[str, bytes]:
+    if not origin:
+        return {}
+    if Path(origin).is_dir():
+        return read_files(Path(origin))
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        cached = try_to_load_from_cache(origin, "config.json")
+    except ValueError:  # not a hub id
+        return {}
+    return read_files(Path(cached).parent) if isinstance(cached, str) else {}

@@ -1,0 +1,106 @@
+"""What a trainer settles before it signs weights: their files, their dtypes, and that they can be loaded."""
+
+import logging
+import re
+from collections.abc import Mapping
+
+from pulse_p2p.checkpoints.cast import Cast, main_dtype
+from pulse_p2p.checkpoints.config import CONFIG, settings_of, with_settings
+from pulse_p2p.checkpoints.skeleton import Fit
+from pulse_p2p.errors import BadCheckpoint, Unservable
+from pulse_p2p.records.files import ADAPTER_CONFIG, TOKENIZER_FILES, VOCABULARIES
+from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+_GENERATES = re.compile("CausalLM|ConditionalGeneration|LMHead")
+_FOR_JOIN = "Volunteers can join, but not serve."
+
+
+class Vetter:
+    """Each answer is worked out once for each layout and config."""
+
+    def __init__(
+        self, dtype: str | None = None, given: Mapping[str, bytes] | None = None, *, warns: bool = True
+    ) -> None:
+        self.dtype, self._level = dtype, logging.WARNING if warns else logging.DEBUG
+        self.given = dict(given or {})  # they take the place of the files that come with the weights
+        self.last_files: dict[str, bytes] = {}
+        self.last_names: frozenset[str] = frozenset()
+        self._fit: tuple[object, Fit | None] | None = None
+        self._cast: tuple[object, Cast] | None = None
+        self._approved: tuple[object, dict[str, bytes]] | None = None
+
+    def files(self, specs: Mapping[str, TensorSpec], own: Mapping[str, bytes]) -> dict[str, bytes]:
+        """Trainers save a config and a tokenizer late, or only once. Until then, the last ones still hold."""
+        files, last = {**own, **self.given}, self.last_files
+        if self.last_names.isdisjoint(specs):
+            return files
+        if CONFIG not in files:
+            files = {
+                n: content for n, content in last.items() if n not in {*TOKENIZER_FILES, ADAPTER_CONFIG}
+            } | files
+        is_same_family = settings_of(files).get("model_type") == settings_of(last).get("model_type")
+        if is_same_family and VOCABULARIES.isdisjoint(files) and not VOCABULARIES.isdisjoint(last):
+            files |= {name: content for name, content in last.items() if name in TOKENIZER_FILES} | self.given
+        return files
+
+    def cast(self, specs: Mapping[str, TensorSpec], own: Mapping[str, bytes]) -> Cast:
+        if self.dtype is None:
+            return Cast()
+        fit = self._fit_of(specs, self.files(specs, own))
+        if self._cast is None or self._cast[0] != (fit, self.dtype):
+            self._cast = (
+                (fit, self.dtype),
+                Cast(self.dtype, fit.kept_in_fp32(self.dtype) if fit else frozenset()),
+            )
+        return self._cast[1]
+
+    def approve(self, layout: Layout, own: Mapping[str, bytes]) -> dict[str, bytes]:
+        """The files to sign with these weights. Raises `BadCheckpoint` if volunteers could not load them."""
+        files = self.files(layout.specs, own)
+        if self._approved is None or self._approved[0] != (layout, files):
+            self._approved = (layout, files), self._checked(layout, files)
+        return self._approved[1]
+
+    def _checked(self, layout: Layout, files: dict[str, bytes]) -> dict[str, bytes]:
+        if empty := [
+            spec.name for spec in layout.tensors if spec.name.endswith(".weight") and spec.shape == (0,)
+        ]:
+            raise BadCheckpoint(
+                f"{plain(empty[0])} is an empty placeholder, as ZeRO-3 leaves. Publish the module itself"
+                " on every rank, or save with stage3_gather_16bit_weights_on_model_save, or run"
+                " zero_to_fp32.py first."
+            )
+        settings = settings_of(files)
+        if fit := self._fit_of(layout.specs, files):
+            try:
+                fit.check(layout.specs)
+            except BadCheckpoint as error:
+                kinds = str(settings.get("architectures") or "CausalLM")
+                if "auto_map" not in settings and _GENERATES.search(kinds):
+                    raise
+                log.log(
+                    self._level,
+                    "This is not a model that transformers generates text with. %s %s",
+                    error,
+                    _FOR_JOIN,
+                )
+            if fit.unties(layout):  # vLLM would pass over the head
+                files = with_settings(files, tie_word_embeddings=False)
+        if self.dtype and (dtype := main_dtype(layout)):  # or a cold load would cast back to the trainer's
+            keys = [key for key in ("dtype", "torch_dtype") if key in settings] or ["dtype"]
+            files = with_settings(files, **dict.fromkeys(keys, DTYPES[dtype][1]))
+        return files
+
+    def _fit_of(self, specs: Mapping[str, TensorSpec], files: Mapping[str, bytes]) -> Fit | None:
+        shapes = {name: spec.shape for name, spec in specs.items()}
+        key = shapes, files.get(CONFIG), files.get(ADAPTER_CONFIG)
+        if self._fit is None or self._fit[0] != key:
+            try:
+                self._fit = key, Fit(shapes, files) if CONFIG in files else None
+            except Unservable as error:
+                self._fit = key, None
+                log.log(self._level, "%s %s", error, _FOR_JOIN)
+        return self._fit[1]

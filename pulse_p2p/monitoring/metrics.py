@@ -1,0 +1,107 @@
+"""A swarm or one node in Prometheus's text format. docs/monitoring.md lists the names."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client import PROCESS_COLLECTOR, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from pulse_p2p.monitoring.swarm_view import State
+from pulse_p2p.monitoring.telemetry import Activity
+from pulse_p2p.records.peers import GONE
+from pulse_p2p.swarm.progress import STATES
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+# A key of the state, the metric's name, and its help.
+_SWARM = (
+    ("version", "swarm_version", "The newest version."),
+    ("full_bytes", "swarm_model_bytes", "The size of the weights."),
+    ("stale", "swarm_stale", "1 while the trainer is silent."),
+    ("halted", "swarm_halted", "1 while a peer says that it has seen two manifests for one version."),
+)
+_PATCH = (
+    ("patch_bytes", "patch_bytes", "The size of the newest patch."),
+    ("changed", "patch_changed_ratio", "The share of the weights that the newest patch changes."),
+    (
+        "trainer_upload_bytes",
+        "patch_trainer_upload_bytes",
+        "How much of the newest patch the trainer has sent.",
+    ),
+    ("half_seconds", "spread_half_seconds", "For the last version that has reached half of the peers."),
+    ("all_seconds", "spread_all_seconds", "For the last version that has reached all peers."),
+)
+_PEER = (
+    ("version", "peer_version", "The last version that it held whole, as it says."),
+    ("lag", "peer_lag_versions", "How far it is behind, as it says."),
+    ("progress", "peer_progress_ratio", "How much of the newest version it has, as it says."),
+    ("up", "peer_upload_bytes_per_second", "As it says."),
+    ("down", "peer_download_bytes_per_second", "As it says."),
+    ("tokens_per_second", "peer_tokens_per_second", "As it says."),
+    ("reachable", "peer_reachable", "1 if the monitor could dial it."),
+)
+_PEER_LABELS = ("id", "name", "role", "state", "engine", "device")
+
+
+@dataclass(frozen=True)
+class _Collected:
+    families: Iterable[Metric]
+
+    def collect(self) -> Iterable[Metric]:
+        return self.families
+
+
+def of_swarm(state: State) -> bytes:
+    return generate_latest(_Collected(_swarm(state)))
+
+
+def of_node(activity: Activity) -> bytes:
+    return generate_latest(_Collected([*_node(activity), *PROCESS_COLLECTOR.collect()]))
+
+
+def _swarm(state: State) -> Iterator[Metric]:
+    for key, name, text in _SWARM:
+        yield _gauge(name, text, (), [((), state[key])])
+    yield _gauge("swarm_warnings", "How many warnings the monitor shows.", (), [((), len(state["warnings"]))])
+    counts = Counter((peer["role"], peer["state"]) for peer in state["peers"])
+    yield _gauge("swarm_peers", "Peers by role and state.", ("role", "state"), counts.items())
+    for key, name, text in _PATCH:
+        known = [version[key] for version in state["versions"] if version[key] is not None]
+        yield _gauge(name, text, (), [((), value) for value in known[-1:]])
+    present = [peer for peer in state["peers"] if peer["state"] != GONE]
+    labelled = [([peer[label] or "" for label in _PEER_LABELS], 1) for peer in present]
+    yield _gauge("peer_info", "What a peer says that it is.", _PEER_LABELS, labelled)
+    for key, name, text in _PEER:
+        yield _gauge(name, text, ("id",), [([peer["id"]], peer[key]) for peer in present])
+
+
+def _node(activity: Activity) -> Iterator[Metric]:
+    now, traffic, work = activity.progress, activity.traffic, activity.work
+    yield _gauge("node_state", "1 for its state.", ("state",), [([s], s == now.state) for s in STATES])
+    for name, text, value in (
+        ("node_version", "The last version that it held whole.", activity.version),
+        ("node_head_version", "The newest version that it knows of.", activity.head),
+        ("node_serving_version", "The version in its engine.", work.serving),
+        ("node_neighbours", "Peers that it has a stream to.", activity.neighbours),
+        ("node_remaining_bytes", "What is left of the transfer under way.", now.total - now.done),
+    ):
+        yield _gauge(name, text, (), [((), value)])
+    for name, text, value in (
+        ("node_sent_bytes", "On its streams.", traffic.stream_out),
+        ("node_received_bytes", "On its streams.", traffic.stream_in),
+        ("node_rollouts", "That its engine has finished.", work.rollouts),
+        ("node_tokens", "That its engine has drawn.", work.tokens),
+    ):
+        yield CounterMetricFamily(f"pulse_{name}", text, value)
+
+
+def _gauge(
+    name: str, text: str, labels: tuple[str, ...], samples: Iterable[tuple[Iterable[str], float | None]]
+) -> Metric:
+    """What is unknown has no sample."""
+    family = GaugeMetricFamily(f"pulse_{name}", text, labels=labels)
+    for values, value in samples:
+        if value is not None:
+            family.add_metric(list(values), float(value))
+    return family

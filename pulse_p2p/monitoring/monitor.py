@@ -1,0 +1,51 @@
+"""Keeps looking at a swarm."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from pulse_p2p.monitoring.observer import Observer, observing
+from pulse_p2p.monitoring.swarm_view import Census, State
+from pulse_p2p.net import clock, hivemind_api, loop
+from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.invite import Invite
+
+log = logging.getLogger(__name__)
+
+_ENTER_SECONDS = 10.0  # an entry point that has restarted is a stranger until it is dialled again
+
+
+def watch(invite: Invite, more: list[Contact], listen: Endpoint, show: Callable[[State], None]) -> None:
+    """Until it is interrupted. A daemon that dies is replaced."""
+
+    async def run() -> None:
+        census = Census()
+        while True:
+            async with observing(invite, more, listen, census) as observer:
+                routines = observer.daemon.ended(), _enter(observer), _look(observer), _show(census, show)
+                await loop.first(*routines)
+            log.warning("The libp2p daemon died or hung; starting another.")
+
+    hivemind_api.load()
+    loop.run(run())
+
+
+async def _enter(observer: Observer) -> None:
+    while True:
+        await asyncio.sleep(_ENTER_SECONDS if await observer.enter() else 2)
+
+
+async def _look(observer: Observer) -> None:
+    while True:
+        await observer.look()
+        observer.try_peers()
+        # Each look fetches every peer's record.
+        count = len(observer.census.present(clock.now()))
+        await asyncio.sleep(min(2 + count / 250, 4) if count else 0.5)
+
+
+async def _show(census: Census, show: Callable[[State], None]) -> None:
+    """Apart from the looks, which may be slow just when peers have gone."""
+    while True:
+        await asyncio.sleep(1)
+        show(census.state(clock.now()))

@@ -1,0 +1,120 @@
+"""Looks at a swarm through its DHT, without joining it, opening a port or fetching any weights."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+
+from pulse_p2p.errors import NetworkError
+from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.net import clock, hivemind_api, loop
+from pulse_p2p.net.daemon import Daemon, run_daemon
+from pulse_p2p.net.dht import Dht
+from pulse_p2p.records.address import Contact, Endpoint, merge
+from pulse_p2p.records.invite import Invite
+
+NOBODY = "None of the swarm's entry points answers. Check that one is running, or add one with --peer."
+
+_MOST_DIALS = 24  # at once
+_STRAGGLER_SECONDS = 1.0
+_REDIAL_SECONDS = 300.0  # for a peer that did not answer
+
+
+class Observer:
+    def __init__(self, daemon: Daemon, dht: Dht, census: Census, entry_points: list[Contact]) -> None:
+        self.daemon, self.census, self.met = daemon, census, set[str]()
+        self._dht, self._entry_points = dht, entry_points
+        self._dials: dict[str, asyncio.Task[None]] = {}
+        self._dialled_at: dict[str, float] = {}
+
+    async def enter(self) -> bool:
+        """Whether an entry point answers. Once one has, the others get only a moment more."""
+        self.met = set()
+        pending = self._dial(self._entry_points)
+        while pending and not self.met:
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        if pending:
+            await asyncio.wait(pending, timeout=_STRAGGLER_SECONDS)
+        return bool(self.met)
+
+    async def look(self) -> None:
+        head, account, records = await asyncio.gather(
+            self._dht.head(), self._dht.journal(), self._dht.reports()
+        )
+        if head:
+            self.census.announced(head[0])
+        if account:
+            self.census.read(account)
+        for record, stamp in records:
+            self.census.heard(record, stamp, clock.now())
+        self.census.reachable |= dict.fromkeys(self.met, True)
+        self.met &= {record.contact.id for record in self.census.present(clock.now())}
+
+    def try_peers(self) -> set[asyncio.Task[None]]:
+        """Finds out who can be dialled. On loopback, it is also the only way to the records' keepers."""
+        now, known = asyncio.get_running_loop().time(), self.census.reachable
+        self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if now - at < _REDIAL_SECONDS}
+        contacts = [record.contact for record in self.census.present(clock.now())]
+        contacts.sort(key=lambda contact: contact.id in known)  # first tries come first
+        return self._dial(
+            c for c in contacts if c.id not in known or not (known[c.id] or c.id in self._dialled_at)
+        )
+
+    async def close(self) -> None:
+        for task in self._dials.values():
+            task.cancel()
+        await asyncio.gather(*self._dials.values(), return_exceptions=True)
+
+    def _dial(self, contacts: Iterable[Contact]) -> set[asyncio.Task[None]]:
+        self._dials = {peer: task for peer, task in self._dials.items() if not task.done()}
+        for contact in contacts:
+            if contact.id not in self._dials and len(self._dials) < _MOST_DIALS:
+                self._dialled_at[contact.id] = asyncio.get_running_loop().time()
+                self._dials[contact.id] = asyncio.create_task(self._meet(contact))
+        return set(self._dials.values())
+
+    async def _meet(self, contact: Contact) -> None:
+        with suppress(NetworkError):
+            await self.daemon.connect(contact)
+            await self._dht.meet(contact.id)
+            self.met.add(contact.id)
+        self.census.reachable[contact.id] = contact.id in self.met
+
+
+@asynccontextmanager
+async def observing(
+    invite: Invite, more: list[Contact], listen: Endpoint, census: Census
+) -> AsyncIterator[Observer]:
+    """If `listen` is a loopback address, only loopback is dialled."""
+    async with run_daemon(secrets.token_bytes(32), listen, None, accept=False) as daemon:
+        dht = await Dht.start(daemon, invite.membership, client=True)
+        observer = Observer(daemon, dht, census, list(merge(*invite.contacts, *more)))
+        try:
+            yield observer
+        finally:
+            await observer.close()
+
+
+def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Census:
+    """One look."""
+
+    async def once() -> Census:
+        async with observing(invite, more, listen, Census()) as observer:
+            await first_look(observer)
+            return observer.census
+
+    hivemind_api.load()
+    return loop.run(once())
+
+
+async def first_look(observer: Observer) -> None:
+    if not await observer.enter():
+        raise NetworkError(NOBODY)
+    await observer.look()
+    if dials := observer.try_peers():
+        await asyncio.wait(dials, timeout=3 * _STRAGGLER_SECONDS)
+        await observer.look()  # the entry points may hold only copies, which can be seconds old
+    if not observer.census.present(clock.now()):
+        raise NetworkError(
+            "The entry point answers, but has no record of this swarm. Check the invite and the clock."
+        )

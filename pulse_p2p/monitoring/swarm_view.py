@@ -1,0 +1,195 @@
+"""A swarm as a monitor sees it, put together from DHT records. docs/monitoring.md describes the result."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.records import journal, peers
+from pulse_p2p.records.journal import Journal
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.peers import GONE, TRAINER, Arrived, PeerRecord, Report
+from pulse_p2p.swarm import bitset
+from pulse_p2p.text import plain
+
+State = dict[str, Any]
+
+# Peers report every 10 s, and a monitor looks every 2 to 4 s. With the page's delay, gone shows within 30 s.
+_STALE_SECONDS, _GONE_SECONDS, _FORGOTTEN_SECONDS = 16, 23, 600
+_CLOCK_SECONDS = 6  # that two peers' clocks may differ by
+_VERSIONS, _LAG_SAMPLES = 2 * journal.ENTRIES, 360
+_SAMPLE_SECONDS = 5
+_DENSE_SHARE = 0.2  # of the full size; an RL step takes under 0.02
+_BEHIND = 3  # versions
+
+FETCHING = ("joining", "resyncing", "patching")
+SELF_REPORTED = (
+    *("name", "role", "version", "serving", "lag", "state", "progress", "pieces"),
+    *("engine", "device", "up", "down", "tokens_per_second", "addresses"),
+)
+
+
+@dataclass
+class _Peer:
+    record: PeerRecord
+    stamp: float  # when it wrote the record, by its own clock
+    heard_at: float
+    arrivals: dict[int, Arrived] = field(default_factory=dict)
+
+    @property
+    def report(self) -> Report:
+        return self.record.report or Report()
+
+
+class Census:
+    def __init__(self) -> None:
+        self.head: Announcement | None = None
+        self.reachable: dict[str, bool] = {}  # as the monitor has found by dialling
+        self._peers: dict[str, _Peer] = {}
+        self._entries: dict[int, journal.Entry] = {}
+        self._lags: deque[tuple[int, float, int]] = deque(maxlen=_LAG_SAMPLES)
+
+    def announced(self, head: Announcement) -> None:
+        if self.head is None or head.order > self.head.order:
+            if self.head and head.manifest.epoch != self.head.manifest.epoch:
+                self._entries = {v: e for v, e in self._entries.items() if v <= head.grant.last_version}
+            self.head = head
+
+    def read(self, account: Journal) -> None:
+        if self.head and account.epoch == self.head.manifest.epoch:
+            entries = self._entries | {entry.version: entry for entry in account.entries}
+            self._entries = dict(sorted(entries.items())[-_VERSIONS:])
+
+    def heard(self, record: PeerRecord, stamp: float, now: float) -> None:
+        """Silence is timed by this clock alone, once a peer has been seen to write."""
+        peer = self._peers.get(record.contact.id)
+        if peer is None:
+            heard_at = min(stamp + _CLOCK_SECONDS - 1, now)
+            self._peers[record.contact.id] = peer = _Peer(record, stamp, heard_at)
+        elif stamp > peer.stamp:
+            if self._silence(peer, now) == GONE:
+                self.reachable.pop(record.contact.id, None)
+            peer.record, peer.stamp, peer.heard_at = record, stamp, now
+        arrivals = peer.arrivals | {arrival.version: arrival for arrival in peer.report.arrivals}
+        peer.arrivals = dict(list(arrivals.items())[-_VERSIONS:])
+
+    def present(self, now: float) -> list[PeerRecord]:
+        return [peer.record for peer in self._peers.values() if self._silence(peer, now) != GONE]
+
+    def state(self, now: float) -> State:
+        self._forget(now)
+        manifest = self.head and self.head.manifest
+        listed = [self._describe(peer, now) for peer in self._peers.values()]
+        listed.sort(key=lambda p: (p["state"] == GONE, p["role"] != TRAINER, p["name"], p["id"]))
+        present = [peer for peer in listed if peer["state"] != GONE]
+        lags = [p["lag"] for p in present if p["lag"] is not None and p["role"] != TRAINER]
+        if lags and (not self._lags or now - self._lags[-1][0] >= _SAMPLE_SECONDS):
+            self._lags.append((int(now), statistics.median(lags), max(lags)))
+        others = [
+            (p, self._silence(p, now) == GONE) for p in self._peers.values() if p.record.role != TRAINER
+        ]
+        state = {
+            "version": manifest.version if manifest else 0,
+            "step": manifest.step if manifest else None,
+            "digest": manifest.digest.hex() if manifest else None,
+            "epoch": manifest.epoch if manifest else None,
+            "name": plain(self.head.swarm_name) if self.head else None,
+            "full_bytes": manifest.model_bytes if manifest else None,
+            "stale": all(peer["role"] != TRAINER for peer in present),
+            "halted": any(peer["state"] == "halted" for peer in present),
+            "time": now,
+            "self_reported": SELF_REPORTED,
+            "peers": listed,
+            "versions": [_spread(entry, others) for entry in self._entries.values()],
+            "lag": [{"time": at, "median": median, "most": most} for at, median, most in self._lags],
+        }
+        return state | {"warnings": list(_warnings(state, len(present), lags))}
+
+    def _silence(self, peer: _Peer, now: float) -> str | None:
+        if peer.record.state == GONE or now - peer.heard_at > _GONE_SECONDS:
+            return GONE
+        return "stale" if now - peer.heard_at > _STALE_SECONDS else None
+
+    def _forget(self, now: float) -> None:
+        recent = sorted(self._peers.items(), key=lambda item: item[1].heard_at)[-2 * MAX_KNOWN_PEERS :]
+        self._peers = {key: peer for key, peer in recent if now - peer.heard_at < _FORGOTTEN_SECONDS}
+        self.reachable = {key: answer for key, answer in self.reachable.items() if key in self._peers}
+
+    def _describe(self, peer: _Peer, now: float) -> State:
+        record, report, head = peer.record, peer.report, self.head.version if self.head else 0
+        silence, version = self._silence(peer, now), report.serving or record.version
+        state = "serving" if record.state == "synced" and report.serving else plain(record.state)
+        is_whole = record.version >= head > 0
+        is_fetching = report.total > 0 and (report.target >= head or record.state in ("joining", "resyncing"))
+        pieces = bitset.full(peers.PIECES) if is_whole else bitset.from_bytes(report.pieces) * is_fetching
+        if record.state == "synced" and is_fetching and not is_whole:
+            state = "patching"
+        is_quiet = silence == GONE
+        return {
+            "id": record.contact.id,
+            "name": plain(record.name),
+            "role": plain(record.role),
+            "version": record.version,
+            "serving": report.serving or None,
+            "lag": max(head - version, 0) if version else None,
+            "state": silence or state,
+            "progress": 1.0 if is_whole else min(report.done / report.total, 1.0) if is_fetching else 0.0,
+            "pieces": f"{pieces:0{peers.PIECES}b}"[::-1],
+            "reachable": None if is_quiet else self.reachable.get(record.contact.id),
+            "engine": plain(report.engine) or None,
+            "device": plain(report.device) or None,
+            "up": 0 if is_quiet else report.up,
+            "down": 0 if is_quiet else report.down,
+            "tokens_per_second": 0.0 if is_quiet or not 0 <= report.tokens < 1e9 else report.tokens,
+            "silent_seconds": round(max(now - peer.heard_at, 0), 1),
+            "addresses": record.contact.addresses,
+        }
+
+
+def _spread(entry: journal.Entry, others: list[tuple[_Peer, bool]]) -> State:
+    """Among the peers that held an earlier version, and have not left without this one."""
+    times, waiting = [], 0
+    for peer, is_gone in others:
+        if arrival := peer.arrivals.get(entry.version):
+            # One that was cut off heard of the version late, which only the clocks can show.
+            times.append(max(arrival.milliseconds / 1000, arrival.at - entry.published - _CLOCK_SECONDS))
+        elif 0 < peer.record.version < entry.version and not is_gone:
+            waiting += 1
+    times.sort()
+    half = math.ceil((len(times) + waiting) / 2)
+    return {
+        "version": entry.version,
+        "step": entry.step,
+        "published": entry.published,
+        "changed": min(entry.changed / max(entry.elements, 1), 1.0) if entry.patch_bytes else None,
+        "patch_bytes": entry.patch_bytes,
+        "full_bytes": entry.full_bytes,
+        "reached": len(times),
+        "waiting": waiting,
+        "half_seconds": times[half - 1] if 0 < half <= len(times) else None,
+        "all_seconds": times[-1] if times and not waiting else None,
+        "trainer_upload_bytes": entry.uploaded if entry.patch_bytes else None,
+    }
+
+
+def _warnings(state: State, present: int, lags: list[int]) -> Iterator[str]:
+    if not present:
+        yield "No peer answers. The swarm's entry points may be down, or this machine offline."
+    elif state["stale"]:
+        yield "Stale: the trainer is silent. Peers go on seeding."
+    if state["halted"]:
+        yield "Halted: peers have seen two manifests for one version. Their logs have the proof."
+    last = state["versions"][-1] if state["versions"] else None
+    if last and (share := last["patch_bytes"] / max(last["full_bytes"], 1)) >= _DENSE_SHARE:
+        yield (
+            f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
+            " A lower learning rate helps, and for fp32 weights --dtype bf16."
+        )
+    if lags and (lag := statistics.median_low(lags)) >= _BEHIND:
+        yield (
+            f"The swarm is falling behind: most peers lack {lag} versions."
+            " Raise the trainer's --min-interval."
+        )

@@ -1,0 +1,127 @@
+"""What a node measures about itself, for its own user and for monitors."""
+
+from collections import deque
+from dataclasses import dataclass, replace
+
+from pulse_p2p.limits import HISTORY
+from pulse_p2p.records import journal, peers
+from pulse_p2p.records.peers import Arrived, Report
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.core import Core, Traffic
+from pulse_p2p.swarm.progress import Progress, progress
+
+_RATE_SECONDS = 10
+
+
+@dataclass
+class Work:
+    """A volunteer's engine writes this, from its own thread."""
+
+    engine: str = ""
+    device: str = ""
+    serving: int = 0
+    rollouts: int = 0
+    tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Activity:
+    progress: Progress
+    version: int  # the last that was whole
+    head: int
+    neighbours: int
+    traffic: Traffic
+    work: Work
+    up: float  # bytes a second
+    down: float
+    tokens: float  # a second
+
+
+class Telemetry:
+    def __init__(self, core: Core) -> None:
+        self.work = Work()
+        self._core = core
+        self._samples: deque[tuple[float, int, int, int]] = deque(maxlen=_RATE_SECONDS + 1)
+        self._heard: dict[int, float] = {}  # when, of the versions that are not here yet
+        self._head = 0
+        self._synced = core.planner.synced
+        self._since = 0  # versions up to this one were out before the node started
+        self._arrivals: deque[Arrived] = deque(maxlen=peers.ARRIVALS)
+        self._entries: deque[journal.Entry] = deque(maxlen=journal.ENTRIES)
+
+    def observe(self, now: float, unix: float) -> None:
+        """Call it whenever the core may have moved, and every second at least."""
+        core, head, synced = self._core, self._core.library.ledger.head, self._core.planner.synced
+        if not self._samples or now - self._samples[-1][0] >= 1:
+            self._samples.append((now, core.traffic.stream_out, core.traffic.stream_in, self.work.tokens))
+        if head < self._head or synced < self._synced:  # a new epoch has taken versions back
+            self._heard, self._head, self._synced = {}, 0, 0
+            self._arrivals.clear()
+        if not self._since:
+            self._since = max((neighbour.version for neighbour in core.neighbours.values()), default=0)
+        if head > self._head:
+            coming = range(max(self._synced, head - HISTORY) + 1, head + 1)
+            self._heard, self._head = {version: self._heard.get(version, now) for version in coming}, head
+        if synced > self._synced:
+            if core.is_trainer:
+                self._enter(synced, unix)
+            for version in range(
+                max(self._synced or synced, self._since, synced - peers.ARRIVALS) + 1, synced + 1
+            ):
+                self._arrivals.append(
+                    Arrived(version, round(1000 * (now - self._heard.get(version, now))), int(unix))
+                )
+            self._synced = synced
+
+    def activity(self) -> Activity:
+        core = self._core
+        (began, *before), (now, *after) = (
+            (self._samples[0], self._samples[-1]) if self._samples else [(0, 0, 0, 0)] * 2
+        )
+        rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
+        traffic, work = replace(core.traffic), replace(self.work)
+        head, neighbours = core.library.ledger.head, len(core.neighbours)
+        return Activity(progress(core), core.planner.synced, head, neighbours, traffic, work, *rates)
+
+    def report(self) -> Report:
+        now, work = (activity := self.activity()).progress, activity.work
+        return Report(
+            work.serving,
+            work.engine,
+            work.device[: peers.DEVICE_CHARS],
+            now.version,
+            now.done,
+            now.total,
+            bitset.to_bytes(_condensed(now.held, now.count)),
+            round(activity.up),
+            round(activity.down),
+            round(activity.tokens, 1),
+            tuple(self._arrivals),
+        )
+
+    def entries(self) -> tuple[journal.Entry, ...]:
+        for place, entry in enumerate(list(self._entries)):
+            if (patch := self._core.library.patches.get(entry.version)) and patch.uploaded > entry.uploaded:
+                self._entries[place] = replace(entry, uploaded=patch.uploaded)
+        return tuple(self._entries)
+
+    def _enter(self, version: int, unix: float) -> None:
+        info = self._core.planner.info
+        assert info is not None
+        manifest = info.manifest
+        sizes = manifest.patch.size if manifest.patch else 0, manifest.model_bytes
+        self.entries()  # before the patches are pruned
+        self._entries.append(
+            journal.Entry(version, manifest.step, int(unix), manifest.changed, info.layout.count, *sizes, 0)
+        )
+
+
+def _condensed(held: int, count: int) -> int:
+    """A bit for each share of the items, set if all of them are held."""
+
+    def is_held(share: int) -> bool:
+        start = share * count // peers.PIECES
+        mask = bitset.full(max((share + 1) * count // peers.PIECES - start, 1))
+        return held >> start & mask == mask
+
+    return bitset.of(filter(is_held, range(peers.PIECES if count else 0)))

@@ -1,0 +1,81 @@
+"""Publishes the checkpoints that a watcher finds."""
+
+import logging
+import time
+from pathlib import Path
+
+from pulse_p2p.checkpoints.checkpoint import read_files
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import CastSource
+from pulse_p2p.checkpoints.trained import open_trained
+from pulse_p2p.checkpoints.trainers import awaited_marker
+from pulse_p2p.checkpoints.watcher import Candidate, Watcher
+from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, InputError
+from pulse_p2p.nodes.trainer_node import TrainerNode
+from pulse_p2p.records.files import VOCABULARIES
+
+log = logging.getLogger(__name__)
+
+_TOKENIZER_SECONDS = 20  # after the weights; trainers write it next
+
+
+class FolderPublisher:
+    def __init__(
+        self, publisher: TrainerNode, path: Path, base: str | None = None, *, takes_text: bool = False
+    ) -> None:
+        """With `takes_text`, a swarm's first checkpoint is given some time to get its tokenizer."""
+        self._takes_text, self._awaited = takes_text, False
+        self._publisher, self._path, self._base = publisher, path, base
+        self._watcher = Watcher(path, resumed=publisher.version > 0)
+        self._step: int | None = None
+        self._is_first = True
+
+    def poll(self, now: float) -> int | None:
+        """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
+        self._publisher.check()
+        # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
+        ready = self._watcher.ready(now)
+        for candidate in ready if self._publisher.is_due else ():
+            try:
+                if (version := self._publish(candidate)) is None:
+                    return None
+            except InputError as error:
+                self._watcher.failed(candidate, error)
+            else:
+                self._watcher.published(candidate)
+                return version
+        return None
+
+    def _publish(self, candidate: Candidate) -> int | None:
+        publisher = self._publisher
+        if marker := awaited_marker(candidate.path):
+            raise IncompleteCheckpoint(f"{marker} has not been written.")
+        with open_trained(candidate.path, self._base) as (checkpoint, own_files):
+            files = (read_files(self._path) if self._path.is_dir() else {}) | own_files
+            if self._awaits_tokenizer(candidate, checkpoint, files):
+                return None
+            try:
+                cast = publisher.cast(checkpoint.layout.specs, files)
+                source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
+                pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
+            except BadCheckpoint as error:
+                where = "" if str(candidate.path) in str(error) else f"{candidate.path}: "
+                raise type(error)(f"{where}{error}") from None
+        version = pending.result()
+        if self._step is not None and candidate.step is not None and candidate.step < self._step:
+            log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
+        if self._is_first and not publisher.has_files:
+            log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
+        self._step, self._is_first = candidate.step, False
+        return version
+
+    def _awaits_tokenizer(self, candidate: Candidate, checkpoint: Source, own: dict[str, bytes]) -> bool:
+        """Later checkpoints can use the tokenizer of the one before meanwhile."""
+        if not self._takes_text or not 0 <= time.time() - candidate.written / 1e9 < _TOKENIZER_SECONDS:
+            return False
+        if not VOCABULARIES.isdisjoint(self._publisher.vetter.files(checkpoint.layout.specs, own)):
+            return False
+        if self._is_first and not self._awaited:
+            log.info("Waiting up to %d s for a tokenizer in %s.", _TOKENIZER_SECONDS, candidate.path)
+        self._awaited = True
+        return self._is_first

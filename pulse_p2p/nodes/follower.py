@@ -1,0 +1,231 @@
+"""`pulse_p2p.Follower`: holds the swarm's weights, passes them on, and writes them into models."""
+
+import logging
+import numbers
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from random import Random
+from typing import Self
+
+import torch
+
+from pulse_p2p.checkpoints import skeleton
+from pulse_p2p.checkpoints.checkpoint import Checkpoint
+from pulse_p2p.checkpoints.export import check_destination, model_folder
+from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tensors, rules_of
+from pulse_p2p.codec import pool
+from pulse_p2p.errors import BadCheckpoint, InputError
+from pulse_p2p.machine import free_memory
+from pulse_p2p.nodes.events import OnEvent, event, ignore
+from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.records import peers as roles
+from pulse_p2p.records.address import parse_peers
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store.follower_store import JOIN_MODELS, Depot
+from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.swarm.cache import memory_needed
+from pulse_p2p.swarm.core import Core, Traffic
+from pulse_p2p.swarm.progress import Progress, progress
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.text import size
+from pulse_p2p.versions.replica_writer import Commit, Keeper
+from pulse_p2p.weights import transitions
+
+log = logging.getLogger(__name__)
+
+
+class Follower:
+    """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
+
+    `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
+    With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
+    words like "20Mbit". `on_event` gets events on background threads, and must not call back into the
+    follower. `engine_models` is the host memory that an engine will add, in multiples of the model's size.
+    `admit` sees the first version before any of its weights are fetched, and may raise to stop the node.
+    """
+
+    def __init__(
+        self,
+        invite: str,
+        home: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        *,
+        peers: Iterable[str] = (),
+        name: str | None = None,
+        start_from: str | os.PathLike[str] | None = None,
+        verify: bool = False,
+        max_upload: float | str | None = None,
+        max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
+        max_disk: int | str | None = None,
+        tuning: Tuning | None = None,
+        on_event: OnEvent = ignore,
+        role: str = roles.FOLLOWER,
+        engine_models: float = 0.0,
+        admit: Callable[[VersionInfo], None] | None = None,
+    ) -> None:
+        self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
+        options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
+        self._on_event, self._verify, self._reported = on_event, verify, Traffic()
+        self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
+        self._core.library.memory, self._core.library.models = free_memory(), 1 + engine_models
+        with ExitStack() as stack:
+            start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
+            self._home = Home(default_home(self._invite) if home is None else home)
+            self._home.lock()
+            stack.callback(self._home.unlock)
+            self._home.join(self._invite)
+            self._resume(start, options.max_disk, stack)
+            self.keeper.admit = admit
+            self._node = Node(
+                self._core,
+                self._home,
+                self._invite,
+                options,
+                role=role,
+                work=self.keeper.run,
+                on_event=on_event,
+                on_stop=self.keeper.stop,
+                on_head=lambda manifest: self._forecast(manifest, options.max_disk),
+            )
+            stack.callback(self._node.close)
+            self._cleanup = stack.pop_all()
+
+    @property
+    def version(self) -> int:
+        """The last whole version that this node held; 0 before the first."""
+        return info.version if (info := self.keeper.synced) else 0
+
+    @property
+    def digest(self) -> str | None:
+        return info.manifest.digest.hex() if (info := self.keeper.synced) else None
+
+    @property
+    def head(self) -> Manifest | None:
+        """The newest manifest that this node knows of."""
+        return head.manifest if (head := self._core.head) else None
+
+    @property
+    def addresses(self) -> list[str]:
+        """What others can give as `--peer` to enter the swarm through this node."""
+        return self._node.contact.addresses
+
+    @property
+    def invite(self) -> str:
+        """The swarm's invite, with this node as one more entry point."""
+        return self._invite.with_contacts(self._node.contact).encode()
+
+    @property
+    def node(self) -> Node:
+        return self._node
+
+    def progress(self) -> Progress:
+        """Raises the error that stopped the node, if one has."""
+        return self._node.call(lambda: progress(self._core))
+
+    def wait(self, version: int = 1, timeout: float | None = None) -> int:
+        """Returns the version held, once that is `version` or later. Raises a `TimeoutError`."""
+        if not isinstance(version, numbers.Integral):
+            raise InputError(
+                f"version must be a number, not {type(version).__name__}. Of a future, pass its result()."
+            )
+        return self.keeper.wait(version, timeout).version
+
+    def update(self, model: Weights, timeout: float | None = None) -> int:
+        """Brings a module on any device to the newest whole version, and returns that version.
+
+        A module that this follower has updated before gets only what has changed, so nothing else may
+        write to its weights in between. Any other gets a full copy, cast to its dtypes, and that waits for up
+        to `timeout` seconds while the node is joining or resyncing. Raises `LayoutChanged`, having written
+        nothing, if the names or shapes differ.
+        """
+        if self._node.error:
+            raise self._node.error
+        if not isinstance(model, torch.nn.Module):
+            model = published_tensors(model)
+        if (version := self.keeper.feed.scatter(model)) is not None:
+            return version
+        with self.keeper.frozen(timeout) as info:
+            like = (
+                None
+                if rules_of(model)
+                else skeleton.for_names(named_tensors(model), info.layout, info.files())
+            )
+            self.keeper.feed.copy(model, self.keeper.replica, info.version, like)
+            return info.version
+
+    def export(self, folder: str | os.PathLike[str], timeout: float | None = None) -> int:
+        """Writes the newest whole version as a model folder, hashing it first. Returns the version."""
+        path, replica = Path(folder).expanduser(), self.keeper.replica
+        check_destination(path)
+        with self.keeper.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
+            pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
+            return info.version
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
+        self.depot = depot = Depot(self._home.path, self._invite.swarm, max_disk)
+        self.keeper = Keeper(depot, self._committed, verify=self._verify)
+        self.keeper.on_damage = self._recheck
+        restored = depot.restore(self.keeper.replica)
+        if not restored.versions and not start and (snapshot := depot.archive.snapshot()):
+            with suppress(BadCheckpoint):  # its records are damaged, but its blocks may well be sound
+                start = stack.enter_context(Checkpoint(snapshot[1]))
+        for info, chunks in restored.versions:
+            self._core.library.add(info, chunks)
+        if restored.versions:
+            info = restored.versions[-1][0]
+            self._core.hold(info, (), self.keeper.resume(info, stored=restored.intact), 0.0)
+        if start and not self.version:
+            self.keeper.start_from, self._core.planner.start.unread = start, True
+
+    def _forecast(self, manifest: Manifest, max_disk: int | None) -> None:
+        if self.version:
+            return
+        model, disk = manifest.model_bytes, JOIN_MODELS * manifest.model_bytes
+        patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
+        library = self._core.library
+        log.info(
+            "This swarm's model is %s. The node will fetch up to that much%s. It will take up to %s of"
+            " memory, and keep the model in %s, which will take up to %s of disk.",
+            size(model),
+            patch,
+            size(memory_needed(manifest, library.models, library.memory, library.cache_bytes)),
+            self._home.path,
+            size(disk if max_disk is None else min(disk, max_disk)),
+        )
+
+    def _recheck(self) -> None:
+        log.warning("A block of the weights was damaged in memory, and will be fetched again.")
+        self._core.planner.is_suspect = True
+
+    def _committed(self, commit: Commit) -> None:
+        manifest, before, now = commit.info.manifest, self._reported, replace(self._core.traffic)
+        self._reported = now
+        digest = transitions.measure_digest(self.keeper.replica) if self._verify else manifest.digest
+        self._on_event(
+            event(
+                "synced",
+                version=manifest.version,
+                step=manifest.step,
+                digest=digest.hex(),
+                via=commit.via,
+                bytes_from_trainer=now.from_trainer - before.from_trainer,
+                bytes_from_peers=now.from_peers - before.from_peers,
+                total_sent=now.stream_out,
+                total_received=now.stream_in,
+            )
+        )

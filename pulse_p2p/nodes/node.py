@@ -1,0 +1,222 @@
+"""A swarm node on a thread of its own, for callers that are not asynchronous."""
+
+import asyncio
+import atexit
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
+from pulse_p2p.limits import MAX_NAME
+from pulse_p2p.monitoring.telemetry import Activity
+from pulse_p2p.net import hivemind_api, loop
+from pulse_p2p.net.daemon import claim
+from pulse_p2p.net.driver import Driver, Setup
+from pulse_p2p.net.presence import Signer
+from pulse_p2p.net.switchboard import Service
+from pulse_p2p.nodes.events import OnEvent, event, ignore
+from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.store.home import Home
+from pulse_p2p.swarm.commands import Job, ReadBlock, Result
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.text import parse_rate, parse_size, plain
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REMEMBER_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every node takes from its user."""
+
+    listen: Endpoint
+    name: str
+    max_upload: float | None
+    max_download: float | None
+    announce: list[Endpoint]
+    max_disk: int | None
+
+    @classmethod
+    def parse(
+        cls,
+        listen: str | None,
+        name: str | None,
+        max_upload: object,
+        max_download: object,
+        announce: Iterable[str] | str = (),
+        max_disk: object = None,
+    ) -> "Options":
+        name = plain(name or socket.gethostname(), MAX_NAME)
+        rates = parse_rate(max_upload, "--max-upload"), parse_rate(max_download, "--max-download")
+        return cls(
+            parse_listen(listen), name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk")
+        )
+
+
+def as_pulse_error(error: BaseException) -> PulseError:
+    """Words for whatever stopped a node."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, PulseError):
+        return error
+    if isinstance(error, OSError | MemoryError):
+        wrapped: PulseError = MachineError(f"The node stopped: {str(error) or 'out of memory'}.")
+    else:
+        wrapped = PulseError(f"The node stopped on a bug in pulse-p2p: {error!r}.")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Node:
+    """Has started listening by the time that the constructor returns. `home` is locked by the caller."""
+
+    def __init__(
+        self,
+        core: Core,
+        home: Home,
+        invite: Invite,
+        options: Options,
+        *,
+        role: str,
+        work: Callable[[Job | ReadBlock], Result],
+        on_event: OnEvent = ignore,
+        on_stop: Callable[[PulseError], None] = lambda _: None,
+        on_head: Callable[[Manifest], None] | None = None,
+        trainer: Signer | None = None,
+    ) -> None:
+        hivemind_api.load()
+        self._home, self._network, self._on_stop = home, home.network(), on_stop
+        self.setup = setup = Setup(
+            invite,
+            self._network.peers,
+            home.path,
+            home.key("identity"),
+            listen := self._claim(options.listen),
+            options.name,
+            role,
+            options.max_upload,
+            options.max_download,
+            tuple(replace(each, port=each.port or listen.port) for each in options.announce),
+            trainer,
+        )
+        self._network = replace(self._network, port=setup.listen.port, entry_points=invite.contacts)
+        self.driver = Driver(
+            core,
+            setup,
+            work,
+            lambda version: on_event(event("fetched", version=version)),
+            home.remember_trust,
+            on_head,
+        )
+        for raw in home.trust():
+            with suppress(PeerError):
+                core.announced(core.library.ledger.verify(raw), 0.0)
+        self.error: PulseError | None = None
+        self._ready: Future[Contact] = Future()
+        self._ended: Future[Any] = Future()
+        self._pid = os.getpid()
+        self._thread = threading.Thread(target=self._run, name="pulse-network", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)
+        try:
+            self.contact = self._ready.result()
+        except BaseException:
+            self.close()
+            raise
+
+    def attach(self, service: Service) -> None:
+        self.call(lambda: self.driver.service.set_result(service))
+
+    def activity(self) -> Activity:
+        """Raises the error that stopped the node, if one has."""
+        return self.call(self.driver.telemetry.activity)
+
+    def post(self, function: Callable[[], None]) -> None:
+        """Has `function` run on the network's thread, unless that has ended."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Runs `function` on the network's thread, where the core may be touched."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                result.set_result(function())
+            except Exception as error:  # noqa: BLE001 - raised again in the caller
+                result.set_exception(error)
+            self.driver.wake()
+
+        self.post(run)
+        wait([result, self._ended], return_when=FIRST_COMPLETED)
+        if not result.done():
+            raise self.error or Closed("The node has been closed.")
+        return result.result()
+
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        if os.getpid() == self._pid:  # a forked child has the object, but not the thread
+            wait([self._ready])
+            self.post(self.driver.stop)
+            self._thread.join()
+
+    def _claim(self, listen: Endpoint) -> Endpoint:
+        if not listen.port and self._network.port:
+            try:
+                return claim(replace(listen, port=self._network.port))
+            except NetworkError:
+                fresh = claim(listen)
+                log.warning(
+                    "Port %d is taken; using %d, which older invites do not name.",
+                    self._network.port,
+                    fresh.port,
+                )
+                return fresh
+        return claim(listen)
+
+    def _run(self) -> None:
+        try:
+            loop.run(self._main())
+        except Exception as error:  # noqa: BLE001 - handed to whoever waits on this node
+            self.error = as_pulse_error(error)
+        reason = self.error or Closed("The node has been closed.")
+        if not self._ready.done():
+            self._ready.set_exception(reason)
+        self._ended.set_result(None)
+        self._on_stop(reason)
+
+    async def _main(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        async with asyncio.TaskGroup() as tasks:
+            remembering = tasks.create_task(self._keep_remembering())
+            await self.driver.run(self._on_ready)
+            remembering.cancel()
+        self._remember()
+
+    def _on_ready(self, contact: Contact) -> None:
+        if not self._ready.done():
+            self._network = replace(self._network, own=contact)
+            self._home.remember(self._network)
+            self._ready.set_result(contact)
+
+    async def _keep_remembering(self) -> None:
+        while True:
+            await asyncio.sleep(_REMEMBER_SECONDS)
+            self._remember()
+
+    def _remember(self) -> None:
+        peers = self.driver.book.worth_remembering()
+        if set(peers) != set(self._network.peers):
+            self._network = replace(self._network, peers=peers)
+            self._home.remember(self._network)

@@ -1,0 +1,233 @@
+"""`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from typing import Any, Self
+
+import torch
+
+from pulse_p2p.checkpoints import sharded, skeleton
+from pulse_p2p.checkpoints.conversion import Shapes
+from pulse_p2p.checkpoints.live import Saver, piece_specs
+from pulse_p2p.checkpoints.model_files import files_from, files_of
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
+from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.nodes.events import OnEvent, ignore
+from pulse_p2p.nodes.node import Options
+from pulse_p2p.nodes.trainer_node import KEEP, TrainerNode
+from pulse_p2p.records.address import parse_peers
+from pulse_p2p.rollouts.auditor import Audit
+from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, make_request
+from pulse_p2p.swarm.sync.pace import Pace
+from pulse_p2p.swarm.tuning import Tuning
+
+
+class Publisher:
+    """Creates a swarm in `home`, or resumes the one that is there, and seeds it until it is closed.
+
+    `dtype` is what floating-point weights are cast to, or "keep" for no cast. The home remembers it, and a
+    new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
+    they cannot be found from the model itself.
+    `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
+    `on_event` gets the `published` events, on a background thread.
+
+    While the swarm is behind, steps merge into fewer versions. Versions come at least `min_interval` seconds
+    apart, and a step waits for the swarm at most until `max_interval` after the last version. With
+    `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
+
+    `audit` is the share of rollouts whose log-probabilities are recomputed, by a model on `audit_device`.
+    In a torch.distributed job only `rank` runs a node; with None, this process does, whatever its rank.
+    """
+
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        dtype: torch.dtype | str | None = None,
+        *,
+        files: Any = None,
+        gpu_copy: bool | None = None,
+        merge: bool = True,
+        min_interval: float = 0.0,
+        max_interval: float | None = None,
+        audit: float = 0.0,
+        audit_tolerance: float | None = None,
+        audit_device: str | torch.device | None = None,
+        rank: int | None = 0,
+        peers: Iterable[str] = (),
+        name: str | None = None,
+        max_upload: float | str | None = None,
+        max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
+        max_disk: int | str | None = None,
+        tuning: Tuning | None = None,
+        on_event: OnEvent = ignore,
+    ) -> None:
+        dtype_code = KEEP if dtype == KEEP else cast_code(dtype)
+        options, entry_points = (
+            Options.parse(listen, name, max_upload, max_download, announce, max_disk),
+            parse_peers(peers),
+        )
+        pace = Pace.of(merge, min_interval, max_interval)
+        self.rank = sharded.own_rank() if rank is None else rank
+        self._saving: tuple[Saver, dict[str, bytes]] | None = None
+        self._sender: TrainerNode | None = None
+        if self.rank == sharded.own_rank():
+            given = {} if files is None else files_from(files)
+            self._sender = TrainerNode(
+                home,
+                options,
+                entry_points,
+                pace=pace,
+                tuning=tuning or Tuning(),
+                dtype_code=dtype_code,
+                gpu_copy=gpu_copy,
+                audit=Audit.of(audit, audit_tolerance, audit_device),
+                on_event=on_event,
+            )
+            self._sender.vetter.given = given
+
+    @property
+    def is_sender(self) -> bool:
+        """False on the ranks that run no node. There the invite is empty, and every version is 0."""
+        return self._sender is not None
+
+    @property
+    def sender(self) -> TrainerNode:
+        if self._sender is None:
+            raise InputError(f"Only rank {self.rank} is in the swarm. Ask there, and pass the result on.")
+        return self._sender
+
+    @property
+    def invite(self) -> str:
+        """All that a volunteer needs. Whoever has it can join."""
+        return self._sender.invite if self._sender else ""
+
+    @property
+    def addresses(self) -> list[str]:
+        return self._sender.addresses if self._sender else []
+
+    @property
+    def version(self) -> int:
+        """The last version published from this home; 0 before the first."""
+        return self._sender.version if self._sender else 0
+
+    @property
+    def line(self) -> int:
+        """Goes up when the step goes back. Rollouts of a lower line are from weights that were undone."""
+        return self._sender.line if self._sender else 0
+
+    @property
+    def volunteers(self) -> list[VolunteerInfo]:
+        """Those that have called since this publisher started."""
+        return self._sender.gateway.volunteers() if self._sender else []
+
+    def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
+        """Takes the weights of a module or a mapping as they are now, and returns a future of their version.
+
+        It waits for the previous encode, never for the network. The weights may change as soon as it returns.
+        If later steps merge with this one, the version has the last one's weights. With sharded weights,
+        every rank must call it.
+        """
+        tensors = published_tensors(weights)
+        is_spread = any(map(sharded.is_spread, tensors.values()))
+        if self._sender is None:
+            if is_spread:
+                sharded.assist(tensors, self.rank)
+            nothing: Future[int] = Future()
+            nothing.set_result(0)
+            return nothing
+        with sharded.gathering(tensors) if is_spread else nullcontext() as shards:
+            saver, files = self._saver_for(weights, sharded.whole_shapes(tensors))
+            tensors, pieces = saver.pieces(tensors, rules_of(weights))
+            specs = piece_specs(tensors, pieces)
+            cast = self._sender.cast(specs, files)
+            source: Source = (
+                sharded.ShardedSource(shards, pieces, {name: cast.of(spec) for name, spec in specs.items()})
+                if shards
+                else TensorSource(
+                    {name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()}, cast
+                )
+            )
+            return self._sender.publish_source(source, step, files)
+
+    def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
+        if self._saving is None or self._saving[0].own != own:
+            files, vetter = files_of(weights, own), self.sender.vetter
+            # A swarm that began under the module's own names keeps them, or all would be fetched again.
+            if vetter.last_names == own.keys():
+                model = None
+            else:
+                model = rules_of(weights) or skeleton.for_names(
+                    own, None, vetter.last_files | files | vetter.given
+                )
+            self._saving = Saver(model, own), files
+        return self._saving
+
+    def submit(
+        self,
+        prompts: Any,
+        *,
+        n: int = 1,
+        max_tokens: int | None = 256,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        seed: int | Sequence[int] | None = None,
+        stop: str | Sequence[str] = (),
+        stop_token_ids: Sequence[int] = (),
+        scale_logprobs: bool = False,
+        min_version: int | None = None,
+        max_staleness: int | None = None,
+        batch_size: int | None = None,
+        timeout: float | None = 600.0,
+    ) -> Future[list[Rollout]]:
+        """Has volunteers generate `n` rollouts for each prompt. Cancelling the future withdraws the work.
+
+        A prompt is text, token ids or chat messages; give one or a list. By default, rollouts are from the
+        last step that was published, or a later one. `batch_size` fixes the batches, which makes seeded
+        rollouts repeat exactly. docs/python.md has the rest.
+        """
+        self.sender.check()
+        if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
+            raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+        request = make_request(
+            prompts,
+            seed,
+            n=n,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_p=top_p,
+            top_k=top_k,
+            stop=stop,
+            stop_token_ids=stop_token_ids,
+            scale_logprobs=scale_logprobs,
+            min_version=min_version,
+            max_staleness=max_staleness,
+        )
+        return self.sender.gateway.submit(request, batch_size, timeout)
+
+    def generate(self, prompts: Any, **settings: Any) -> list[Rollout]:
+        """As `submit`, but waits. The rollouts are in order, with those of each prompt together."""
+        future = self.submit(prompts, **settings)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def close(self, linger: float = 60.0) -> None:
+        """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds."""
+        if self._sender:
+            self._sender.close(linger)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.close(0.0) if error else self.close()

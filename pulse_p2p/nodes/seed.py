@@ -1,0 +1,95 @@
+"""An always-on entry point: it forwards patches and passes blocks through, and holds no weights."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from random import Random
+from typing import Self
+
+from pulse_p2p.errors import PeerError
+from pulse_p2p.machine import free_memory
+from pulse_p2p.nodes.events import OnEvent, ignore
+from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.records.address import parse_peers
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.peers import SEED
+from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.swarm.commands import Holdings, Install, Installed, Job, ReadBlock, Result, Void
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.weights import transitions
+
+# Where nobody else can be dialled, every peer of the swarm is the seed's neighbour.
+_TUNING = Tuning(most_neighbours=96)
+
+
+def work_without_weights(command: Job | ReadBlock) -> Result:
+    """With no blocks, moving to a version is done at once, and a block is only checked."""
+    if not isinstance(command, Install):
+        return command if isinstance(command, Void) else Holdings(0, True)
+    try:
+        transitions.unpack_block(command.block, command.packed, command.info)
+    except PeerError:
+        return Installed(command.peer, command.block.key, honest=False, kept=False, whole=False)
+    return Installed(command.peer, command.block.key, honest=True, kept=False, whole=False)
+
+
+class Seed:
+    """Its home folder holds only its key, its port and the peers that it has met."""
+
+    def __init__(
+        self,
+        invite: str,
+        home: str | os.PathLike[str] | None = None,
+        listen: str | None = None,
+        *,
+        peers: Iterable[str] = (),
+        name: str | None = None,
+        max_upload: float | str | None = None,
+        max_download: float | str | None = None,
+        announce: Iterable[str] | str = (),
+        tuning: Tuning | None = None,
+        on_event: OnEvent = ignore,
+    ) -> None:
+        self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
+        options = Options.parse(listen, name, max_upload, max_download, announce)
+        self._core = Core(self._invite.swarm, tuning or _TUNING, Random(), is_trainer=False, is_seed=True)
+        self._core.library.memory = free_memory()
+        with ExitStack() as stack:
+            folder = Home(default_home(self._invite) if home is None else home)
+            folder.lock()
+            stack.callback(folder.unlock)
+            folder.join(self._invite)
+            self._node = Node(
+                self._core,
+                folder,
+                self._invite,
+                options,
+                role=SEED,
+                work=work_without_weights,
+                on_event=on_event,
+            )
+            stack.callback(self._node.close)
+            self._cleanup = stack.pop_all()
+
+    @property
+    def addresses(self) -> list[str]:
+        return self._node.contact.addresses
+
+    @property
+    def invite(self) -> str:
+        """The swarm's invite, with this node as its first entry point."""
+        return self._invite.with_contacts(self._node.contact).encode()
+
+    @property
+    def node(self) -> Node:
+        return self._node
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

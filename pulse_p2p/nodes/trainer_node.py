@@ -1,0 +1,333 @@
+"""The node behind a `Publisher`: it signs versions, seeds them, and has the gateway to the volunteers."""
+
+import atexit
+import logging
+import operator
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from pulse_p2p.checkpoints.cast import Cast, main_dtype
+from pulse_p2p.checkpoints.checkpoint import Checkpoint
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.vetting import Vetter
+from pulse_p2p.errors import BadCheckpoint, Closed, Halted, InputError, PulseError
+from pulse_p2p.nodes.events import OnEvent, event
+from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.records.address import Contact
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
+from pulse_p2p.records.ledger import describe
+from pulse_p2p.records.peers import TRAINER
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.rollouts.auditor import Audit, Auditor
+from pulse_p2p.rollouts.gateway import Gateway
+from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.store.restore import restore
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.commands import Holdings, Job, ReadBlock, Result
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.sync.pace import Pace
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.versions.author import Author
+from pulse_p2p.versions.merger import Merger
+from pulse_p2p.versions.supplier import OriginWeights, read_block
+from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.history import History
+
+log = logging.getLogger(__name__)
+
+KEEP = "keep"  # in place of a dtype to cast to
+
+_HEARING_SECONDS = 4.0
+
+
+@dataclass(frozen=True)
+class _Step:
+    capture: Capture
+    number: int | None
+    files: dict[str, bytes]
+
+
+class TrainerNode:
+    def __init__(
+        self,
+        home: str | os.PathLike[str] | None,
+        options: Options,
+        entry_points: list[Contact],
+        *,
+        pace: Pace,
+        tuning: Tuning,
+        dtype_code: str | None,
+        gpu_copy: bool | None,
+        audit: Audit | None,
+        on_event: OnEvent,
+    ) -> None:
+        self.vetter = Vetter()
+        self._on_event, self._warned = on_event, False
+        self._origin: OriginWeights | None = None
+        self._last_files: dict[str, bytes] = {}
+        self._open_files = ExitStack()
+        self._closed, self._last_step = False, 0
+        self._earlier_dtype: str | None = None
+        with ExitStack() as stack:
+            self._home = Home(default_home(None) if home is None else home)
+            self._home.lock()
+            stack.callback(self._home.unlock)
+            invite, credentials, key = self._home.found(options.name)
+            self._invite: Invite = invite.with_contacts(*entry_points)
+            self._archive = archive = Archive(
+                self._home.path / "weights", invite.swarm, keeps_origin=True, quota=options.max_disk
+            )
+            stack.push(self._open_files)
+            self._author = Author(credentials, key, archive, gpu_copy)
+            self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
+            self._resume(archive)
+            self._recall_dtype(dtype_code)
+            self._node = Node(
+                self._core,
+                self._home,
+                self._invite,
+                options,
+                role=TRAINER,
+                work=self._work,
+                trainer=(credentials, key),
+            )
+            stack.callback(self._node.close)
+            self._hear_the_swarm(
+                self._home.network().peers or (self._invite.contacts if self._author.last else ())
+            )
+            self._history = History(self._author.replica) if audit else None
+            auditor = (
+                Auditor(audit, self._history, lambda: self._author.last) if audit and self._history else None
+            )
+            self.gateway = Gateway(self._node, self._author, credentials, key, auditor)
+            stack.callback(self.gateway.close)
+            stack.callback(self._node.close)  # first, which ends the requests that the gateway waits for
+            self._merger = Merger(pace, self._swarm_is_behind, self._announce)
+            atexit.register(self._merger.close)  # before the node closes, so that the last step is not lost
+            stack.callback(atexit.unregister, self._merger.close)
+            self._cleanup = stack.pop_all()
+
+    @property
+    def invite(self) -> str:
+        return self._invite.with_contacts(self._node.contact).encode()
+
+    @property
+    def addresses(self) -> list[str]:
+        return self._node.contact.addresses
+
+    @property
+    def node(self) -> Node:
+        return self._node
+
+    @property
+    def version(self) -> int:
+        return self.gateway.version
+
+    @property
+    def line(self) -> int:
+        return info.manifest.line if (info := self._author.last) else 0
+
+    @property
+    def patch_bytes(self) -> int:
+        """Of the last version; 0 if it has no patch."""
+        return patch.size if (info := self._author.last) and (patch := info.manifest.patch) else 0
+
+    @property
+    def has_files(self) -> bool:
+        """Whether the last version came with a config or a tokenizer."""
+        return bool((info := self._author.last) and info.manifest.files)
+
+    @property
+    def is_due(self) -> bool:
+        """Whether a step that is published now becomes a version at once, rather than waiting to merge."""
+        return self._merger.is_due()
+
+    def cast(self, specs: Mapping[str, TensorSpec], files: Mapping[str, bytes]) -> Cast:
+        """How these weights are to be cast, before they go to `publish_source`."""
+        if self._earlier_dtype and main_dtype(specs) == "F32":
+            self._recall_dtype(self._earlier_dtype)
+            log.info("Casting to %s, which is what this swarm has.", DTYPES[self.vetter.dtype or ""][1])
+        self._earlier_dtype = None
+        return self.vetter.cast(specs, files)
+
+    def publish_source(
+        self,
+        source: Source,
+        step: int | None,
+        files: Mapping[str, bytes],
+        confirm: Callable[[], None] = lambda: None,
+    ) -> Future[int]:
+        """Returns once the weights have been read, after which `confirm` may still raise."""
+        step = _checked_step(step)
+        if not source.layout.tensors:
+            raise InputError("There are no tensors to publish.")
+        approved = self.vetter.approve(source.layout, files)
+        self._warn_if_fp32(source.layout)
+
+        def take() -> _Step:
+            self.check()
+            capture = self._author.capture(source)
+            confirm()
+            ledger, grant = self._core.library.ledger, self._author.grant
+            seen = ledger.head if ledger.epoch == grant.epoch else 0
+            self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
+            # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
+            if not self.gateway.floor or (step is not None and step < self._last_step):
+                self.gateway.floor = self.gateway.promised
+            self._last_step = self._last_step if step is None else step
+            self.vetter.last_files, self.vetter.last_names = approved, frozenset(source.layout.specs)
+            return _Step(capture, step, approved)
+
+        return self._merger.submit(take)
+
+    def check(self) -> None:
+        """Raises the error that stopped the publisher, if one has."""
+        if self._closed or self._node.error:
+            raise self._node.error or Closed("The publisher has been closed.")
+        ledger, epoch = self._core.library.ledger, self._author.grant.epoch
+        if ledger.epoch > epoch:
+            raise Halted(f"The swarm's owner has granted epoch {ledger.epoch} to another trainer key.")
+        if ledger.epoch == epoch and (conflict := ledger.conflict):
+            raise Halted(describe(conflict))
+
+    def close(self, linger: float) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        with self._cleanup:
+            self._merger.close()
+            with suppress(PulseError):  # a node that has stopped has nothing left to send
+                self._linger(time.monotonic() + linger)
+
+    def _resume(self, archive: Archive) -> None:
+        replica = self._author.replica
+        versions = restore(archive, replica).versions
+        for info, chunks in versions:
+            self._core.library.add(info, chunks)
+        if versions:
+            self._author.last = info = versions[-1][0]
+            missing = bitset.of(
+                n for n, block in enumerate(info.layout.blocks) if block.key not in replica.versions
+            )
+            self._core.hold(info, (), Holdings(missing, not missing), 0.0)
+            self._open_origin(info)
+            self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.layout.specs)
+
+    def _recall_dtype(self, given: str | None) -> None:
+        """An older home has not stored it, but its weights show what fp32 was cast to."""
+        if given is not None:
+            self._home.remember_dtype(given)
+        chosen, last = given or self._home.dtype(), self._author.last
+        self.vetter.dtype = None if chosen == KEEP else chosen
+        held = main_dtype(last.layout) if last and chosen is None else None
+        self._earlier_dtype = held if held in ("BF16", "F16") else None
+        if given is None and self.vetter.dtype:
+            log.info(
+                "Casting to %s, as at the last start. --dtype keep ends that.", DTYPES[self.vetter.dtype][1]
+            )
+
+    def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
+        """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
+
+        def has_heard() -> bool:
+            heads = [n.head for n in core.neighbours.values() if n.epoch]
+            return bool(heads) and max(heads) <= core.library.ledger.head
+
+        core, deadline = self._core, time.monotonic() + _HEARING_SECONDS
+        while known and time.monotonic() < deadline and not self._node.call(has_heard):
+            time.sleep(0.05)
+
+    def _open_origin(self, info: VersionInfo) -> None:
+        if not self._archive.origin.exists():  # there was no room for it, or this trainer took over later
+            return
+        try:
+            source = self._open_files.enter_context(Checkpoint(self._archive.origin))
+        except BadCheckpoint as error:
+            log.warning("Joiners cannot take shortcuts from this trainer: %s", error)
+        else:
+            self._origin, self._core.planner.start.is_origin = OriginWeights(source, info.origin()), True
+
+    def _swarm_is_behind(self) -> bool:
+        with suppress(PulseError):  # a node that has stopped has nobody to wait for
+            return self._node.call(lambda: self._core.swarm_is_behind(self._node.driver.now()))
+        return False
+
+    def _work(self, command: Job | ReadBlock) -> Result:
+        assert isinstance(command, ReadBlock), "a trainer's core has no planner at work"
+        return read_block(self._author.replica, self._author.last, command, self._origin)
+
+    def _announce(self, taken: _Step) -> int:
+        node, core, capture, step, files = self._node, self._core, taken.capture, taken.number, taken.files
+        try:
+            capture.mend()
+            seen = node.call(lambda: core.head)
+            with self._remembering(capture, files):
+                written = self._author.write(capture, step, files, seen)
+        except Exception as error:
+            self.gateway.promised = 0
+            log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
+            raise
+        manifest = written.info.manifest
+        if manifest.version == 1:
+            self._open_origin(written.info)
+        published = event(
+            "published",
+            version=manifest.version,
+            step=step,
+            digest=manifest.digest.hex(),
+            patch_bytes=manifest.patch.size if manifest.patch else 0,
+            full_bytes=manifest.model_bytes,
+            changed=manifest.changed / max(capture.layout.count, 1),
+            total_sent=core.traffic.stream_out,
+            total_received=core.traffic.stream_in,
+        )
+        node.call(lambda: core.hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
+        self._on_event(published)
+        return manifest.version
+
+    def _remembering(self, capture: Capture, files: dict[str, bytes]) -> AbstractContextManager[None]:
+        if self._history is None:
+            return nullcontext()
+        last = self._author.last
+        is_same = bool(last and last.layout == capture.layout and files == self._last_files)
+        self._last_files = files
+        return self._history.committing(capture, self.version, is_same_model=is_same)
+
+    def _linger(self, deadline: float) -> None:
+        core, sent, moved_at = self._core, -1, 0.0
+        while (now := time.monotonic()) < deadline:
+            if self._node.call(
+                lambda: all(n.whole and n.version >= self.version for n in core.neighbours.values())
+            ):
+                return
+            if core.traffic.sent != sent:
+                sent, moved_at = core.traffic.sent, now
+            elif now - moved_at > 2 * core.tuning.patience:
+                return
+            time.sleep(0.05)
+
+    def _warn_if_fp32(self, layout: Layout) -> None:
+        fp32 = sum(spec.nbytes for spec in layout.tensors if spec.dtype == "F32")
+        if self.vetter.dtype is None and 2 * fp32 > layout.nbytes and not self._warned:
+            self._warned = True
+            log.warning(
+                "These weights are fp32, where a step changes nearly every value, so patches will be large."
+                " Publish with --dtype bf16 (dtype=torch.bfloat16) if volunteers run bf16."
+            )
+
+
+def _checked_step(step: Any) -> int | None:
+    try:
+        if step is None or 0 <= operator.index(step) < 1 << 63:
+            return None if step is None else operator.index(step)
+    except TypeError:
+        pass
+    raise InputError(f"step must be a whole number from 0 up, not {step!r}.")

@@ -1,0 +1,232 @@
+"""An inference node: keeps an engine on the newest version, and runs batches between updates."""
+
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from pulse_p2p.checkpoints.tensors import Weights
+from pulse_p2p.engines.base import Engine
+from pulse_p2p.errors import Closed, EngineError, PulseError, Unloadable, WaitTimeout
+from pulse_p2p.limits import MAX_WAITING_GENERATIONS
+from pulse_p2p.net.loop import Mailbox
+from pulse_p2p.nodes.events import OnEvent, event
+from pulse_p2p.nodes.follower import Follower
+from pulse_p2p.nodes.node import as_pulse_error
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.orders import Begun, Order, Report
+from pulse_p2p.rollouts.requests import Request, Started, Token
+from pulse_p2p.rollouts.trainer_client import Caller
+from pulse_p2p.rollouts.transcript import Narrator
+from pulse_p2p.text import plain
+from pulse_p2p.weights.packing import Packed
+from pulse_p2p.weights.replica import Replica
+
+log = logging.getLogger(__name__)
+
+_IDLE_SECONDS = 0.02
+
+
+class _Supply:
+    def __init__(self, follower: Follower, withdraw: Callable[[], None]) -> None:
+        self._follower, self._withdraw = follower, withdraw
+
+    @property
+    def newest(self) -> VersionInfo | None:
+        return self._follower.keeper.synced
+
+    @contextmanager
+    def frozen(self) -> Iterator[tuple[VersionInfo, Replica]]:
+        with self._follower.keeper.frozen(timeout=0) as info:
+            yield info, self._follower.keeper.replica
+
+    def update(self, model: Weights) -> int:
+        return self._follower.update(model, timeout=0)
+
+    def scatter(self, model: torch.nn.Module) -> int | None:
+        return self._follower.keeper.feed.scatter(model)
+
+    def upload_ahead(self, device: torch.device) -> None:
+        self._follower.keeper.feed.upload_to = device
+
+    def is_sound(self, model: torch.nn.Module) -> bool:
+        return self._follower.keeper.feed.is_bound(model)
+
+    def follow(self, holder: object, version: int | None) -> None:
+        self._follower.keeper.feed.follow(holder, version)
+
+    def changes(self, holder: object) -> tuple[VersionInfo, list[Packed]] | None:
+        info = self.newest
+        changes = self._follower.keeper.feed.changes(holder, info.version) if info else None
+        return None if info is None or changes is None else (info, changes)
+
+    def folder(self, nbytes: int) -> Path:
+        return self._follower.depot.lend(nbytes)
+
+    def withdraw(self) -> None:
+        self._withdraw()
+
+
+class Volunteer:
+    """One thread owns the engine, so each order is answered on exactly one version."""
+
+    def __init__(
+        self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
+    ) -> None:
+        self.error: PulseError | None = None
+        self._follower, self._supply = follower, _Supply(follower, lambda: self._offer(0))
+        self._engine, self._on_event = engine, on_event
+        self._version_timeout = version_timeout
+        self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
+        self._changed = threading.Condition()
+        self._stopping = False
+        self._voids = 0
+        self._refused = 0, ""  # the last version that could not be loaded, and why
+        self._work = follower.node.driver.telemetry.work
+        self._work.engine, self._work.device = engine.name, plain(engine.device_name)
+        self._caller = Caller(follower.node, self.take)
+        follower.node.attach(self._caller)
+        self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def version(self) -> int:
+        return self._engine.version
+
+    @property
+    def model_name(self) -> str:
+        return plain(info.announcement.swarm_name) if (info := self._supply.newest) else "pulse"
+
+    def take(self, order: Order) -> None:
+        """Queues it, from any thread. Whatever happens is reported to it."""
+        with self._changed:
+            if self._stopping:
+                order.report(Closed("The node is shutting down."))
+            elif len(self._orders) >= MAX_WAITING_GENERATIONS:
+                order.report(
+                    WaitTimeout(f"{len(self._orders)} requests are already waiting. Try again later.")
+                )
+            else:
+                self._orders[order] = time.monotonic() + self._version_timeout
+                self._changed.notify()
+
+    async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
+        """For this node's own HTTP API."""
+        needed, head = request.min_version or 0, self._follower.head
+        if head and request.max_staleness is not None:
+            needed = max(needed, head.version - request.max_staleness)
+        reports = Mailbox[Report]()
+        self.take(order := Order(lambda language: language.rows(request), needed, reports.put))
+        try:
+            while (report := await reports.get()) is not None:
+                if isinstance(report, PulseError):
+                    raise report
+                if isinstance(report, Begun):
+                    narrators = [Narrator(report.language, row) for row in report.rows]
+                    yield Started(report.version, [list(row.prompt) for row in report.rows])
+                    continue
+                for part in report:
+                    for token in narrators[part.row].tell(part.row, part):
+                        yield token
+        finally:
+            order.abandon()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping = True
+        self._engine.close()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._stopping:
+                self._sync()
+                if order := self._next_order():
+                    order.report(self._carry_out(order))
+        except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
+            self.error = as_pulse_error(error)
+        self._offer(0)
+        with self._changed:
+            self._stopping = True
+            for order in self._orders:
+                order.report(self.error or Closed("The node is shutting down."))
+
+    def _sync(self) -> None:
+        if self._voids != (voids := self._follower.keeper.voids):
+            self._voids, self._engine.version, self._refused = voids, 0, (0, "")
+            self._offer(0)
+        newest = self._supply.newest
+        if newest and newest.version > max(self.version, self._refused[0]):
+            try:
+                more = self._engine.sync(self._supply) or {}
+            except WaitTimeout:
+                pass  # a full copy is needed, and the replica is between versions again
+            except Unloadable as error:
+                self._pass_over(newest.version, str(error))
+            else:
+                self._refused = 0, ""
+                self._on_event(event("serving", version=self.version, **more))
+            self._offer(self.version)
+
+    def _pass_over(self, version: int, reason: str) -> None:
+        if reason != self._refused[1]:
+            meanwhile = f"serves version {self.version}" if self.version else "only passes weights on"
+            log.warning(
+                "Version %d cannot be served. %s Until one can, this node %s.", version, reason, meanwhile
+            )
+        self._refused = version, reason
+
+    def _offer(self, version: int) -> None:
+        self._work.serving = version
+        self._caller.offer(version, self._engine.batch_size if version else 0)
+
+    def _next_order(self) -> Order | None:
+        with self._changed:
+            for order, deadline in self._orders.items():
+                needed = max(order.min_version, 1)
+                if needed <= self.version:
+                    del self._orders[order]
+                    return order
+                if order.is_abandoned or time.monotonic() > deadline:
+                    del self._orders[order]
+                    held = f"version {self.version}" if self.version else "no version yet"
+                    reason = f"The request needs version {needed}, and this node serves {held}."
+                    order.report(WaitTimeout(f"{reason} {self._refused[1]}".strip()))
+                    return None
+            self._changed.wait(_IDLE_SECONDS)
+            return None
+
+    def _carry_out(self, order: Order) -> PulseError | None:
+        try:
+            assert self._engine.built_from is not None, "an engine with a version has been built"
+            language = Language.of(self._engine.built_from)
+            rows = order.rows(language)
+            order.report(Begun(self.version, language, rows))
+            # Text is needed here only to find stop strings.
+            narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
+            for parts in self._engine.generate(rows, order.dropped):
+                if self._stopping:
+                    raise Closed("The node is shutting down.")
+                for place, part in enumerate(parts):
+                    if narrator := narrators.get(part.row):
+                        narrator.add(*part.tokens)
+                        if narrator.reason:
+                            parts[place] = replace(part, last=True)
+                            order.dropped.add(part.row)
+                self._work.tokens += sum(len(part.tokens) for part in parts)
+                self._work.rollouts += sum(part.last for part in parts)
+                order.report(parts)
+        except PulseError as error:
+            return error
+        except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
+            return EngineError(f"The engine failed on this request: {plain(repr(error), 300)}")
+        return None

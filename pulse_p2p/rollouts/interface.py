@@ -1,0 +1,93 @@
+"""What `Publisher.generate` takes and returns."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.rollouts.api.bodies import Body, refusal
+from pulse_p2p.rollouts.requests import Chat, Prompt, Request
+from pulse_p2p.text import plain
+
+
+@dataclass(frozen=True)
+class Rollout:
+    text: str  # decoded by the trainer, without the end token or the stop string
+    prompt_ids: list[int]
+    token_ids: list[int]  # with the end token, if one was drawn
+    logprobs: list[float]  # one for each of `token_ids`
+    finish_reason: str  # "stop" or "length"
+    version: int  # of the weights that drew every token
+    step: int | None  # the trainer's step at that version
+    line: int  # goes up each time that training goes back to an earlier step
+    superseded: bool  # training has gone back since that version
+    volunteer: str  # its peer id
+    audited: bool  # the trainer has recomputed `logprobs`
+
+    @property
+    def policy_version(self) -> int:
+        """`version`, by its name in the HTTP API."""
+        return self.version
+
+
+@dataclass(frozen=True)
+class VolunteerInfo:
+    id: str
+    name: str
+    connected: bool
+    version: int
+    tokens_per_second: float | None  # as the trainer measures it; None before its first batch
+    rollouts: int
+    set_aside: str | None  # why it gets no more work
+
+
+def make_request(prompts: Any, seed: Any, **settings: Any) -> Request:
+    """Holds Python's arguments to the rules of the HTTP API."""
+    seed = _plain(seed)
+    try:
+        body = Body(**settings, seed=None if _is_list(seed) else seed)
+    except ValidationError as error:
+        raise refusal(error) from None
+    request = body.about(_prompts(_plain(prompts)), body.max_tokens, 0)
+    if not _is_list(seed):
+        return request
+    if len(seed) != (count := len(request.prompts) * request.n) or not all(map(_is_number, seed)):
+        raise InputError(f"seed must be a whole number, or one for each of the {count} rollouts.")
+    return replace(request, seed=tuple(map(operator.index, seed)))
+
+
+def _prompts(given: Any) -> list[Prompt]:
+    if isinstance(given, str) or not _is_list(given):
+        return [_prompt(given)]
+    is_one = bool(given) and (_is_number(given[0]) or isinstance(given[0], Mapping))
+    return [_prompt(given)] if is_one else [_prompt(_plain(each)) for each in given]
+
+
+def _prompt(given: Any) -> Prompt:
+    if isinstance(given, str):
+        try:
+            given.encode()
+        except UnicodeError:
+            raise InputError("A prompt holds a lone surrogate, which is not text.") from None
+        return given
+    if _is_list(given) and all(map(_is_number, given)):
+        return list(map(operator.index, given))
+    if _is_list(given) and all(isinstance(each, Mapping) and "role" in each for each in given):
+        return Chat([dict(message) for message in given])
+    raise InputError(f"A prompt must be text, token ids or chat messages, not {plain(repr(given), 80)}.")
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays as lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__index__") and not getattr(value, "ndim", 0)

@@ -1,0 +1,36 @@
+"""A batch on its way to a volunteer's engine, from its own API or from the trainer, and what comes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pulse_p2p.errors import PulseError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.language import Language
+
+
+@dataclass(frozen=True)
+class Begun:
+    version: int
+    language: Language
+    rows: list[Row]
+
+
+Report = Begun | list[Part] | PulseError | None  # an error or None is the last
+
+
+@dataclass(eq=False)
+class Order:
+    """Both functions are called on the engine's thread."""
+
+    rows: Callable[[Language], list[Row]]
+    min_version: int
+    report: Callable[[Report], None]
+    dropped: set[int] = field(default_factory=set)  # any thread may add to it
+
+    @property
+    def is_abandoned(self) -> bool:
+        return len(self.dropped) >= MAX_ROWS
+
+    def abandon(self) -> None:
+        self.dropped.update(range(MAX_ROWS))

@@ -1,0 +1,116 @@
+"""From tokens to text.
+
+A text is what the tokenizer makes of all its tokens, but it is wanted while they still come, and later tokens
+can change it. A character may be spread over several. And a tokenizer that falls back on bytes decodes each
+run of them at once, so that one stray byte turns the whole run into U+FFFD. (tokenizers' DecodeStream raises
+then, and a model that is being trained does draw such bytes.) So text is held back until it is settled.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+
+from pulse_p2p.errors import Malformed
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.requests import Token
+
+_CONTEXT_TOKENS = 4
+_CHARACTER_BYTES = 4
+_WINDOW_TOKENS = 32  # beyond this, settled text is forgotten, so that a token's cost does not grow
+_LONGEST_RUN = 256  # tokens; beyond this, bytes count as settled for the same reason
+_BROKEN = "\ufffd"
+
+
+class Transcript:
+    """One rollout's text as it grows. Text is released once no later token can change it."""
+
+    def __init__(
+        self,
+        decode: Callable[[list[int]], str],
+        context: Sequence[int],
+        stop: tuple[str, ...],
+        stray_byte: int | None = None,
+    ) -> None:
+        """`context` is the prompt, or its end: some tokenizers drop the space that a text begins with."""
+        self.stopped = False
+        self._decode, self._stop, self._stray_byte = decode, stop, stray_byte
+        self._start_after(context)
+
+    def add(self, *tokens: int, last: bool) -> str:
+        self._tokens += tokens
+        text, released = self._text()
+        stops = [place for stop in self._stop if (place := text.find(stop, released)) >= 0]
+        self.stopped = bool(stops)
+        end = max(min(stops) if stops else len(text) if last else self._settled(text), released)
+        self._released = text[:end]
+        if len(self._tokens) > _WINDOW_TOKENS and end == len(text) and self._decode(self._tail(self._tokens)):
+            self._start_after(self._tokens)
+        return text[released:end]
+
+    def _start_after(self, tokens: Sequence[int]) -> None:
+        self._tokens = self._tail(tokens)
+        self._context, self._released = len(self._tokens), self._decode(self._tokens)
+
+    def _tail(self, tokens: Sequence[int]) -> list[int]:
+        """The last few, beginning with a whole character if they can."""
+        tails = [list(tokens[-_CONTEXT_TOKENS - more :]) for more in range(_CHARACTER_BYTES)]
+        return next((tail for tail in tails if not self._decode(tail).startswith(_BROKEN)), tails[0])
+
+    def _text(self) -> tuple[str, int]:
+        """With how much of it has been released."""
+        text = self._decode(self._tokens)
+        if text.startswith(whole := self._released.rstrip(_BROKEN)):
+            return text, len(self._released if text.startswith(self._released) else whole)
+        # The context ends in a run of bytes, which the new ones do not complete yet, or never will.
+        return self._released + self._decode(self._tokens[self._context :]), len(self._released)
+
+    def _settled(self, text: str) -> int:
+        excess = len(self._tokens) - _LONGEST_RUN
+        if excess <= 0 and self._stray_byte is not None:
+            text = os.path.commonprefix([text, self._decode([*self._tokens, self._stray_byte])])  # noqa: RUF071
+        if excess <= _CHARACTER_BYTES:
+            text = text.rstrip(_BROKEN)  # the first bytes of a character
+        begun = [n for stop in self._stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
+        return len(text) - max(begun, default=0)
+
+
+class Narrator:
+    """Follows one row, and is the judge of where and why it ends."""
+
+    def __init__(self, language: Language, row: Row) -> None:
+        self.reason: str | None = None
+        self._language, self._sampling, self._count = language, row.sampling, 0
+        context = row.prompt if row.sampling.continues else ()
+        self._transcript = Transcript(language.decode, context, row.sampling.stop, language.stray_byte)
+
+    def add(self, *tokens: int) -> str:
+        """What the text grows by."""
+        self._count += len(tokens)
+        ended, is_full = tokens[-1] in self._sampling.end_tokens, self._count >= self._sampling.max_tokens
+        text = self._transcript.add(*(tokens[:-1] if ended else tokens), last=ended or is_full)
+        self.reason = "stop" if ended or self._transcript.stopped else "length" if is_full else None
+        return text
+
+    def read(self, tokens: list[int]) -> str:
+        """The text of a whole rollout. Raises unless it ends exactly where it should."""
+        # A stop string can be in the text at one token and not at the next, so look as the volunteer did.
+        steps = [[token] for token in tokens] if self._sampling.stop else [tokens]
+        texts = [self.add(*step) for step in steps if self.reason is None]
+        if len(texts) < len(steps) or self.reason is None:
+            raise Malformed("a result does not end at its first stop string")
+        return "".join(texts)
+
+    def tell(self, choice: int, part: Part) -> Iterator[Token]:
+        """Each token for the HTTP API, up to where the row ends."""
+        for place, token in enumerate(part.tokens):
+            if self.reason:
+                return
+            text = self.add(token)
+            others = part.alternatives[place] if part.alternatives else []
+            alternatives = [(self._piece(other), logprob) for other, logprob in others]
+            yield Token(
+                choice, token, self._piece(token), part.logprobs[place], alternatives, text, self.reason
+            )
+
+    def _piece(self, token: int) -> str:
+        return self._language.decode([token], special=True)

@@ -1,0 +1,1 @@
+"""Moves the chunks of a patch between neighbours: who offers what, who takes it, and how fast."""

@@ -1,0 +1,81 @@
+"""What a node tells its neighbours about itself, and how often.
+
+A message of its own for each chunk and neighbour would cost more CPU time than the chunks do, and a tenth of
+a slow uplink. So news of chunks rides along with other messages, and otherwise waits. Little is lost: an
+offer names many chunks, and the Ack that declines one brings the news.
+"""
+
+from collections.abc import Iterator
+
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.messages import Announce, Have, Message, Status
+from pulse_p2p.swarm.neighbour import Neighbour
+from pulse_p2p.swarm.tuning import Tuning
+
+_CHUNK_NEWS_SECONDS = 2.0
+_BITMAP_SECONDS = 0.5  # how often a joiner tells its neighbours which blocks it has gained
+_PUSH_SECONDS = 0.5  # most neighbours get a manifest from someone else by then, and say so
+
+
+class News:
+    def __init__(self, library: Library, tuning: Tuning, *, is_trainer: bool) -> None:
+        self._library, self._tuning = library, tuning
+        self._push_delay = 0.0 if is_trainer else _PUSH_SECONDS
+        self._head, self._head_since = 0, 0.0
+        self._status = Status(0, False)
+
+    def prepare(self, status: Status, now: float) -> None:
+        self._status = status
+        if self._head != self._library.ledger.head:
+            self._head, self._head_since = self._library.ledger.head, now
+
+    def manifest(self, neighbour: Neighbour, offering: bool, now: float) -> Iterator[Message]:
+        """An offer is of no use without the manifest, so that goes first."""
+        if (conflict := self._library.ledger.conflict) and not neighbour.told_of_conflict:
+            neighbour.told_of_conflict = True
+            yield from (Announce(each.raw) for each in conflict)
+        if (
+            self._tuning.push
+            and self._head > neighbour.head
+            and (head := self._library.ledger.get(self._head))
+        ):
+            waited = now - self._head_since >= self._push_delay
+            if offering or waited or not neighbour.version or head.manifest.patch is None:
+                neighbour.head = self._head
+                yield Announce(head.raw)
+
+    def status(self, neighbour: Neighbour, now: float) -> Status | None:
+        status, told = self._status, neighbour.told
+        if told and not _differs(status, told, neighbour):
+            # An unchanged status shows that this node is alive.
+            interval = self._tuning.stall / 4 if status.missing == told.missing else _BITMAP_SECONDS
+            if now - neighbour.told_at < interval:
+                return None
+        neighbour.told, neighbour.told_at = status, now
+        return status
+
+    def chunks(
+        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, now: float
+    ) -> Iterator[Have]:
+        """For the versions that either side may still want. The first news of one does not wait."""
+        library, own = self._library, self._status.version
+        if not own or not neighbour.version or min(own, neighbour.version) >= self._head:
+            return
+        is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
+        for version in sorted({*library.ahead_of(own), *library.ahead_of(neighbour.version)}):
+            if patch := library.patches.get(version):
+                share, state = neighbour.share(version), (patch.have, coming.get(version, 0), patch.skipped)
+                # Nothing is offered of what was skipped, so no other message would carry a change to that.
+                if share.told != state and (is_due or share.told is None or share.told[2] & ~patch.skipped):
+                    tag = b"" if share.told else library.ledger.tag(version)
+                    share.told, neighbour.chunks_told_at = state, now
+                    have, asked, skipped = map(bitset.to_bytes, state)
+                    yield Have(version, have, asked, skipped, tag)
+
+
+def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:
+    return (
+        (status.version, status.whole, status.hops, status.shortcuts, status.epoch)
+        != (told.version, told.whole, told.hops, told.shortcuts, told.epoch)
+    ) or (neighbour.is_trainer and status.settled != told.settled)

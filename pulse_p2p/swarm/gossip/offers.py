@@ -1,0 +1,125 @@
+"""Whom a node's uplink serves next.
+
+A request that waits in a busy neighbour's queue is a chunk that an idle one could have sent. So chunks are
+not asked for: a node offers them just before its uplink has room, and the neighbour takes one that nobody
+else is sending it. Every uplink then works at its own pace, and a slow one holds only the chunk or two that
+it sends.
+
+A follower serves whoever lacks its rarest chunks and, of those, whoever lacks most. The trainer names a
+single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves it
+twice. It deals them out in proportion to its neighbours' uplinks, since each must pass its chunks on.
+"""
+
+import statistics
+from collections.abc import Iterator
+from random import Random
+
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.commands import Send
+from pulse_p2p.swarm.gossip.uplink import Uplink
+from pulse_p2p.swarm.neighbour import Neighbour
+
+_HOARD = 4  # chunks
+_MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
+
+
+class Offers:
+    def __init__(self, library: Library, uplink: Uplink, random: Random, *, is_trainer: bool) -> None:
+        self._library, self._uplink, self._random = library, uplink, random
+        self._is_trainer = is_trainer
+
+    def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
+        """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
+        head = self._library.ledger.head
+        if self._is_trainer:
+            _find_hoarders(neighbours, head)
+        room, free = self._uplink.window.size, []
+        for neighbour in neighbours:
+            if 0 < neighbour.version < head and not neighbour.is_trainer:
+                uploads = neighbour.uploads
+                if promised := uploads.promised if uploads.queue or uploads.offers else 0:
+                    room -= min(promised, uploads.window.size) * self._uplink.weight(neighbour, now)
+                if promised < uploads.window.size:
+                    free.append(neighbour)
+        while room > 0 and (choice := self._choose(free, neighbours, now)):
+            neighbour, version, chunks = choice
+            size, uploads = self._library.patches[version].info.chunk_size, neighbour.uploads
+            room -= min(size, uploads.window.size) * self._uplink.weight(neighbour, now)
+            yield Send(neighbour.id, uploads.offer(version, chunks, size, self._uplink.position, now))
+            if uploads.promised >= uploads.window.size:
+                free.remove(neighbour)
+
+    def _choose(
+        self, free: list[Neighbour], neighbours: list[Neighbour], now: float
+    ) -> tuple[Neighbour, int, int] | None:
+        useful = [(neighbour, *found) for neighbour in free if (found := self._useful(neighbour, now))]
+        if not useful:
+            return None
+        tiers = {
+            version: self._tiers(version, neighbours) for version in {version for _, version, _ in useful}
+        }
+        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1]) if self._is_trainer else 1
+
+        def rank(entry: tuple[Neighbour, int, int]) -> tuple[float, ...]:
+            neighbour, version, chunks = entry
+            rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
+            # A joiner's downlink is full of blocks, so what goes through it spreads late.
+            if not self._is_trainer:
+                return rarity, not neighbour.whole, -chunks.bit_count(), self._random.random()
+            given = neighbour.share(version).given.bit_count() + len(neighbour.uploads.offers)
+            rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
+            return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
+
+        neighbour, version, chunks = min(useful, key=rank)
+        if self._is_trainer:
+            chunks = 1 << bitset.lowest(next(tier & chunks for tier in tiers[version] if tier & chunks))
+        return neighbour, version, chunks
+
+    def _tiers(self, version: int, neighbours: list[Neighbour]) -> tuple[int, ...]:
+        """Rarest first. For the trainer, what it has never sent comes before that, whoever claims it."""
+        tiers = bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
+        if not self._is_trainer:
+            return tiers
+        sent = 0
+        for neighbour in neighbours:
+            sent |= neighbour.share(version).given | self._on_offer(neighbour, version)
+        return (tiers[0] & ~sent, ~sent, *tiers)
+
+    def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
+        """The oldest version of which this node has chunks that the neighbour may want, and those chunks."""
+        uploads = neighbour.uploads
+        if not uploads.may_offer:
+            return None
+        for version in self._library.ahead_of(neighbour.version):
+            if (patch := self._library.patches.get(version)) and patch.have:
+                chunks = patch.have & ~self._spoken_for(neighbour, version)
+                chunks &= chunks and ~neighbour.share(version).unwanted(now)
+                still_open = 0 if self._is_trainer else sum(o.version == version for o in uploads.offers)
+                if chunks.bit_count() > still_open:
+                    return version, chunks
+        return None
+
+    def _spoken_for(self, neighbour: Neighbour, version: int) -> int:
+        return neighbour.claimed(version) | (self._on_offer(neighbour, version) if self._is_trainer else 0)
+
+    def _on_offer(self, neighbour: Neighbour, version: int) -> int:
+        chunks = 0
+        for offer in neighbour.uploads.offers:
+            chunks |= offer.chunks if offer.version == version else 0
+        return chunks
+
+
+def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
+    """Judges each by the chunks that the trainer gave to it alone, once some chunks are seen to spread."""
+    shares = [(n, share) for n in neighbours if (share := n.shares.get(version))]
+    once = twice = spread = 0
+    for _, share in shares:
+        once, twice = once | share.given, twice | once & share.given
+    for _, share in shares:
+        spread |= 0 if share.have & ~once else share.have & ~share.given  # it cannot have what was never sent
+    for neighbour, share in shares if spread else ():
+        if (own := share.given & ~twice) & spread:
+            neighbour.hoards = False
+        elif own.bit_count() >= _HOARD:
+            neighbour.hoards = True

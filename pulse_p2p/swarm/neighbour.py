@@ -1,0 +1,85 @@
+"""All that the core knows of one neighbour. What it says it holds is only a claim."""
+
+from dataclasses import dataclass, field
+
+from pulse_p2p.limits import HISTORY
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.gossip.downloads import Downloads
+from pulse_p2p.swarm.gossip.uploads import Uploads
+from pulse_p2p.swarm.messages import Have, Status
+
+_OFFER_AGAIN_SECONDS = 0.5
+
+
+@dataclass
+class Share:
+    """A neighbour's part in one version's patch."""
+
+    have: int = 0
+    coming: int = 0  # chunks that it has asked someone for
+    skipped: int = 0
+    has_offered: bool = False  # any chunk, to this node
+    given: int = 0  # those that it has asked this node for
+    declined: int = 0
+    declined_until: float = 0.0
+    told: tuple[int, int, int] | None = None  # the same three of this node's own, as last sent
+
+    def unwanted(self, now: float) -> int:
+        return self.skipped | self.declined if now < self.declined_until else self.skipped
+
+
+@dataclass(eq=False)
+class Neighbour:
+    id: str
+    is_trainer: bool
+    heard_at: float
+    version: int = 0
+    whole: bool = False
+    missing: int = 0  # blocks of its version
+    hops: int = 0
+    shortcuts: bool = False
+    settled: int = 0
+    rate: int = 0
+    epoch: int = 0
+    hoards: bool = False  # what the trainer gives it turns up nowhere else
+    told_of_conflict: bool = False
+    head: int = 0  # the newest manifest that it is known to have
+    shares: dict[int, Share] = field(default_factory=dict)  # by version
+    told: Status | None = None
+    told_at: float = 0.0
+    chunks_told_at: float = 0.0
+    uploads: Uploads = field(default_factory=Uploads)
+    downloads: Downloads = field(default_factory=Downloads)
+
+    def share(self, version: int) -> Share:
+        if version not in self.shares:
+            if len(self.shares) >= 2 * HISTORY:
+                del self.shares[min(self.shares)]
+            self.shares[version] = Share()
+        return self.shares[version]
+
+    def holds(self, version: int) -> int:
+        return share.have if (share := self.shares.get(version)) else 0
+
+    def claimed(self, version: int) -> int:
+        return share.have | share.coming if (share := self.shares.get(version)) else 0
+
+    def reported(self, status: Status) -> None:
+        self.version, self.whole, self.missing = (
+            status.version,
+            status.whole,
+            bitset.from_bytes(status.missing),
+        )
+        self.hops, self.shortcuts = status.hops, status.shortcuts
+        self.settled, self.rate = status.settled, status.rate
+        self.head = max(self.head, status.version)
+
+    def claims(self, have: Have) -> None:
+        share = self.share(have.version)
+        share.have, share.coming = bitset.from_bytes(have.chunks), bitset.from_bytes(have.coming)
+        share.skipped, share.declined_until = bitset.from_bytes(have.skipped), 0.0
+        self.head = max(self.head, have.version)
+
+    def declined(self, version: int, chunks: int, now: float) -> None:
+        share = self.share(version)
+        share.declined, share.declined_until = share.unwanted(now) | chunks, now + _OFFER_AGAIN_SECONDS

@@ -1,0 +1,70 @@
+"""Carries the ledger's verdicts into the rest of a core: a halt, a new epoch, and versions that are void."""
+
+from collections.abc import Iterator
+
+from pulse_p2p.errors import MachineError
+from pulse_p2p.records.ledger import describe
+from pulse_p2p.records.manifest import Announcement, Manifest
+from pulse_p2p.swarm.cache import Library, memory_needed
+from pulse_p2p.swarm.commands import Command, Drop, Fail, Note, Remember, Send, Warn
+from pulse_p2p.swarm.messages import Announce
+from pulse_p2p.swarm.neighbour import Neighbour
+from pulse_p2p.swarm.sync.planner import Planner
+from pulse_p2p.text import size
+
+
+class Trust:
+    def __init__(self, library: Library, planner: Planner, *, is_trainer: bool, is_seed: bool) -> None:
+        self._library, self._ledger, self._planner = library, library.ledger, planner
+        self._is_trainer, self._is_seed = is_trainer, is_seed
+
+    def add(self, announcement: Announcement, neighbours: list[Neighbour]) -> Iterator[Command]:
+        ledger = self._ledger
+        epoch, voided, conflict = ledger.epoch, ledger.voided, ledger.conflict
+        if ledger.add(announcement) and (error := self._does_not_fit(announcement.manifest)):
+            yield Fail(error)
+        if ledger.conflict and not conflict:
+            yield Warn(describe(ledger.conflict))
+            yield Remember(tuple(each.raw for each in ledger.conflict))
+        if (ledger.epoch, ledger.voided) == (epoch, voided):
+            return
+        if ledger.epoch > max(epoch, 1):
+            yield Remember((announcement.raw,))
+            yield from [Note(f"The swarm's owner has granted epoch {ledger.epoch}.")] if epoch else []
+        # What they have claimed, offered and asked for may be of void versions. They will connect again.
+        for neighbour in neighbours:
+            if epoch or self.is_elsewhere(neighbour):
+                yield Drop(neighbour.id, "the epoch has changed", dishonest=False)
+        if ledger.voided > voided:
+            self._library.forget_void()
+            if not self._is_trainer:
+                yield from self._planner.void()
+
+    def is_elsewhere(self, neighbour: Neighbour) -> bool:
+        """Whether it is in another epoch, where version numbers may mean other weights."""
+        return 0 != neighbour.epoch != self._ledger.epoch != 0
+
+    def compare(self, neighbour: Neighbour, version: int, tag: bytes) -> Iterator[Send]:
+        """A neighbour that means another manifest by this number is shown ours, and so gets the proof."""
+        if (
+            tag
+            and (own := self._ledger.get(version))
+            and not own.id.startswith(tag)
+            and not self._ledger.conflict
+        ):
+            yield Send(neighbour.id, Announce(own.raw))
+
+    def _does_not_fit(self, manifest: Manifest) -> MachineError | None:
+        """Before anything is fetched."""
+        library = self._library
+        models = 0 if self._is_seed else library.models
+        needed = memory_needed(manifest, models, library.memory, library.cache_bytes)
+        if self._is_trainer or needed <= library.memory:
+            return None
+        held = "weights, the engine's share" if models > 1 else "weights"
+        return MachineError(
+            f"Version {manifest.version} needs {size(needed)} of memory"
+            f" ({size(manifest.model_bytes if models else 0)} of {held}, and patches),"
+            f" and this machine has {size(library.memory)} free."
+            f" Close other programs, or {'help with `pulse join`' if models > 1 else 'use a larger machine'}."
+        )

@@ -1,0 +1,135 @@
+"""Turns captured weights into the next version: encoded, hashed, signed and stored."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from pulse_p2p.checkpoints.sharded import ShardedSource
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import TensorSource
+from pulse_p2p.codec import chunks, pool, segment
+from pulse_p2p.limits import MAX_CHUNK_BYTES, MAX_CHUNKS
+from pulse_p2p.records import manifest as records
+from pulse_p2p.records import wire
+from pulse_p2p.records.blobs import Ref, hash_of
+from pulse_p2p.records.files import pack_files
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Table
+from pulse_p2p.records.origin import pack_origin
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store.archive import Archive
+from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.mirror import Mirror
+from pulse_p2p.weights.replica import Replica, block_hash
+
+
+@dataclass(frozen=True)
+class Written:
+    info: VersionInfo
+    chunks: list[bytes]
+
+
+class Author:
+    """The one writer of a trainer's replica. `capture` and `write` take turns."""
+
+    def __init__(
+        self, credentials: Credentials, key: SigningKey, archive: Archive | None, gpu_copy: bool | None = None
+    ) -> None:
+        self.replica = Replica()
+        self.last: VersionInfo | None = None
+        self._mirror = Mirror(gpu_copy)
+        self._credentials, self._key, self._archive = credentials, key, archive
+        self.grant = credentials.verify(credentials.swarm)[1]
+        # A number whose file is damaged may still have been announced.
+        self._used = archive.newest if archive else 0
+        self._files: tuple[Mapping[str, bytes], bytes] | None = None
+
+    def capture(self, source: Source) -> Capture:
+        version = self.last.version if self.last else -1
+        if isinstance(source, TensorSource):
+            return self._mirror.capture(source, self.replica, version)
+        return Capture.take(source, self.replica, version, 1 if isinstance(source, ShardedSource) else None)
+
+    def write(
+        self,
+        capture: Capture,
+        step: int | None,
+        files: Mapping[str, bytes] | None,
+        seen: Announcement | None = None,
+    ) -> Written:
+        """Without `files`, those of the last version carry over. `seen` is the newest manifest in the swarm.
+
+        The version is on disk before this returns, so a restart never signs its number again.
+        """
+        last, layout = self.last, capture.layout
+        grant, known = self.grant, [each for each in (last and last.announcement, seen) if each]
+        parent = max(
+            (each for each in known if each.manifest.epoch == grant.epoch),
+            key=lambda each: each.version,
+            default=None,
+        )
+        parent_id = parent.id if parent else grant.last_id
+        parent = parent or next((each for each in known if each.id == parent_id), None)
+        version = max(self._used + 1, parent.version + 1 if parent else 0, grant.first_version)
+        base = last if last and (last.version, last.announcement.id) == (version - 1, parent_id) else None
+
+        def encode(block: Block) -> tuple[bytes, bytes, int]:
+            new = capture.read(block)
+            if base is None:
+                return block_hash(new), b"", len(new)
+            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype)
+
+        coded = pool.run(encode, layout.blocks, None)
+        hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]
+        table = wire.pack(Table(records.FORMAT, hashes, tuple(map(len, segments))))
+        patch = None
+        patch_chunks: list[bytes] = []
+        if base and len(table) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
+            patch, patch_chunks = chunks.cut(base.manifest.digest, [table, *segments])
+
+        origin = (
+            pack_origin(layout, hashes) if version == 1 else self._carried(lambda manifest: manifest.origin)
+        )
+        files_blob = self._files_blob(files)
+        manifest = Manifest(
+            format=records.FORMAT,
+            swarm=self._credentials.swarm,
+            epoch=self.grant.epoch,
+            version=version,
+            step=step,
+            line=_line(parent, step),
+            parent=parent_id,
+            digest=layout.digest(hashes),
+            model_bytes=layout.nbytes,
+            changed=sum(entry[2] for entry in coded),
+            layout=Ref.of(layout.blob),
+            table=Ref.of(table),
+            files=Ref.of(files_blob) if files_blob else None,
+            patch=patch,
+            origin=Ref.of(origin) if origin else None,
+        )
+        blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
+        info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
+        if self._archive:
+            self._archive.save(info, patch_chunks, capture, by_patch=patch is not None and not capture.fresh)
+        capture.commit(version)
+        self.last, self._used = info, version
+        return Written(info, patch_chunks)
+
+    def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
+        """A blob of the last version."""
+        return self.last.blobs[ref.hash] if self.last and (ref := field(self.last.manifest)) else None
+
+    def _files_blob(self, files: Mapping[str, bytes] | None) -> bytes | None:
+        if not files:
+            return self._carried(lambda manifest: manifest.files) if files is None else None
+        if self._files is None or self._files[0] != files:
+            self._files = dict(files), pack_files(files)
+        return self._files[1]
+
+
+def _line(parent: Announcement | None, step: int | None) -> int:
+    if parent is None:
+        return 1
+    before = parent.manifest.step
+    return parent.manifest.line + (step is not None and before is not None and step < before)

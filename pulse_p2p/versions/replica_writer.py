@@ -1,0 +1,265 @@
+"""The one writer of a follower's replica. It carries out the planner's jobs and commits whole versions."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from pulse_p2p.checkpoints.source import Source, base_of
+from pulse_p2p.checkpoints.tensors import cast_like
+from pulse_p2p.codec import pool, segment
+from pulse_p2p.errors import Malformed, PeerError, PulseError, WaitTimeout, WrongBase
+from pulse_p2p.records.layout import Block
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store.archive import Chunks
+from pulse_p2p.store.follower_store import Depot
+from pulse_p2p.swarm import bitset
+from pulse_p2p.swarm.commands import (
+    Advance,
+    Holdings,
+    Install,
+    Installed,
+    Job,
+    ReadBlock,
+    Rebase,
+    Result,
+    StartReport,
+    Void,
+)
+from pulse_p2p.versions.supplier import OriginWeights, read_block
+from pulse_p2p.weights import transitions
+from pulse_p2p.weights.backlog import Intake
+from pulse_p2p.weights.feed import Feed
+from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
+
+
+@dataclass(frozen=True)
+class Commit:
+    info: VersionInfo
+    via: str  # patch, repair or full
+
+
+class Keeper:
+    def __init__(
+        self,
+        depot: Depot | None,
+        on_commit: Callable[[Commit], None],
+        *,
+        verify: bool = False,
+    ) -> None:
+        self.replica = Replica()
+        self.feed = Feed()
+        self.start_from: Source | None = None  # weights that may save fetching some blocks
+        self.origin: OriginWeights | None = None  # those weights, if they are version 1
+        self.synced: VersionInfo | None = None
+        self.on_damage: Callable[[], None] = lambda: None  # must have the planner rebase
+        self.admit: Callable[[VersionInfo], None] | None = None  # before a first join fetches anything
+        self.voids = 0  # times that the version which it held has been taken back
+        self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
+        self._depot, self._on_commit, self._verify = depot, on_commit, verify
+        self._info: VersionInfo | None = None
+        self._astray: set[bytes] = set()  # blocks that are not at the current version
+        self._ahead: dict[bytes, VersionInfo] = {}  # those of them that came at a later one
+        self._chunks: Chunks = ()
+        self._fetched = 0  # bytes of blocks since the last commit
+        self._rebased = False
+        self._writing = threading.RLock()
+        self._changed = threading.Condition()
+        self._error: PulseError | None = None
+
+    def resume(self, info: VersionInfo, *, stored: bool) -> Holdings:
+        """Takes over a restored replica."""
+        with self._writing:
+            holdings = self._survey(info)
+            if self._depot and self._depot.is_joining:
+                self._rebased = True
+                self._fetched = sum(b.nbytes for b in info.layout.blocks if b.key not in self._astray)
+            if holdings.whole:
+                self._commit(info, None, save=not stored)
+            return holdings
+
+    def run(self, job: Job | ReadBlock) -> Result:
+        if isinstance(job, ReadBlock):
+            return read_block(self.replica, self._ahead.get(job.item.key, self._info), job, self.origin)
+        with self._writing:
+            if isinstance(job, Void):
+                self._void()
+                return job
+            if isinstance(job, Install):
+                return self._install(job)
+            return self._advance(job) if isinstance(job, Advance) else self._rebase(job)
+
+    def stop(self, error: PulseError) -> None:
+        """Wakes all who wait, with this error."""
+        with self._changed:
+            self._error = self._error or error
+            self._changed.notify_all()
+
+    def wait(self, version: int, timeout: float | None) -> VersionInfo:
+        """The last whole version, once that is `version` or later."""
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._error or (self.synced and self.synced.version >= version), timeout
+            )
+            if self.synced and self.synced.version >= version:
+                return self.synced
+            raise self._error or WaitTimeout(f"Version {version} did not arrive within {timeout:g} s.")
+
+    @contextmanager
+    def frozen(self, timeout: float | None = None) -> Iterator[VersionInfo]:
+        """Waits until the replica is whole, hashes it in case a bit has flipped, and keeps it so."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            with self._writing:
+                if self._info and not self._astray and self._is_sound(self._info):
+                    yield self._info
+                    return
+            with self._changed:
+                left = None if deadline is None else deadline - time.monotonic()
+                if not self._changed.wait_for(lambda: self._error or (self._info and not self._astray), left):
+                    raise WaitTimeout(f"No whole version arrived within {timeout:g} s.")
+                if self._error:
+                    raise self._error
+
+    def _is_sound(self, info: VersionInfo) -> bool:
+        transitions.rebase(self.replica, info, keep_ahead=False)
+        if not (is_whole := self._survey(info).whole):
+            self.on_damage()
+        return is_whole
+
+    def _void(self) -> None:
+        self.replica.versions = dict.fromkeys(self.replica.versions, UNKNOWN)
+        self._info, self._astray, self._based, self._chunks = None, set(), set(), ()
+        self.feed.clear()
+        with self._changed:
+            self.synced, self.voids = None, self.voids + 1
+        if self._depot:
+            self._depot.clear()
+
+    def _advance(self, job: Advance) -> Holdings:
+        direct = self._info is not None and not self._astray
+        intake = self.feed.intake(job.info.layout) if direct else None
+        transitions.advance(self.replica, job.info, job.segments, intake.add if intake else None)
+        if self._verify:
+            transitions.rebase(self.replica, job.info, keep_ahead=True)
+        holdings = self._survey(job.info)
+        self._chunks = job.segments.chunks
+        if holdings.whole:
+            self._commit(job.info, intake, by_patch=direct)
+        elif self._depot:
+            self._depot.moved(job.info, self._chunks, self.replica)
+        return holdings
+
+    def _rebase(self, job: Rebase) -> Holdings:
+        if self.admit and self._info is None:
+            self.admit(job.info)
+        forward = self._info is None or job.info.version > self._info.version
+        is_recheck = job.info is self._info
+        report, self.start_from = self._start(self.start_from, job.info) if self.start_from else None, None
+        transitions.rebase(self.replica, job.info, keep_ahead=forward)
+        holdings = self._survey(job.info)
+        self._chunks, self._rebased = (), self._rebased or not is_recheck
+        if holdings.whole:
+            self._commit(job.info, None)
+        elif self._depot:
+            self._depot.moved(job.info, (), self.replica)
+        return replace(holdings, start=report)
+
+    def _start(self, given: Source, info: VersionInfo) -> StartReport:
+        """Fills the empty blocks from the checkpoint to start from."""
+        source, origin, blocks = cast_like(given, info.layout), info.origin(), info.layout.blocks
+        self.replica.reshape(info.layout)
+
+        def load(block: Block) -> bytes:
+            if (bits := base_of(source, block)) is None:
+                return b""
+            found = block_hash(bits)
+            if block.key not in self.replica.versions:
+                with self.replica.writing(block, UNKNOWN) as target:
+                    target[:] = bits
+                if found == origin.get(block.key):
+                    self._based.add(block.key)
+            return found
+
+        hashes = pool.run(load, blocks, None)
+        as_origin = [
+            found == origin[b.key] for b, found in zip(blocks, hashes, strict=True) if b.key in origin
+        ]
+        if as_origin and all(as_origin):
+            self.origin = OriginWeights(source, origin)
+        return StartReport(
+            info.layout.digest(b"".join(hashes)) if all(hashes) else None,
+            sum(found == info.table.hash(place) for place, found in enumerate(hashes)),
+            self.origin is not None,
+        )
+
+    def _install(self, job: Install) -> Installed:
+        block, info = job.block, self._info
+        assert info is not None, "the planner installs only into a replica that has a version"
+        result = Installed(job.peer, block.key, honest=True, kept=False, whole=False, shortcut=job.shortcut)
+        if job.shortcut and not self._is_based(block):  # it has been filled since the request
+            return result
+        try:
+            base = self.replica.read(block) if job.shortcut else None
+            bits = transitions.unpack_block(block, job.packed, job.info, base)
+        except PeerError:
+            return replace(result, honest=False)
+        try:
+            for coded in job.segments:
+                segment.apply(bits, coded, block.tensor.dtype)
+            sound = not job.segments or transitions.is_block_of(info, block, bits)
+        except (WrongBase, Malformed):
+            sound = False
+        if sound and block.key in self._astray:
+            with self.replica.writing(block, max(job.info.version, info.version)) as target:
+                target[:] = bits
+            self._fetched += 0 if job.shortcut else block.nbytes
+            if self._depot:
+                self._depot.add(block, self.replica.versions[block.key], bits)
+            if job.info.version <= info.version:
+                self._astray.remove(block.key)
+                if not self._astray:
+                    self._commit(info, None)
+            else:
+                self._ahead[block.key] = job.info
+        return replace(result, kept=sound, whole=not self._astray)
+
+    def _is_based(self, block: Block) -> bool:
+        return block.key in self._based and self.replica.versions.get(block.key) == UNKNOWN
+
+    def _survey(self, info: VersionInfo) -> Holdings:
+        held = [self.replica.versions.get(block.key, UNKNOWN) for block in info.layout.blocks]
+        self._astray = {
+            b.key for b, version in zip(info.layout.blocks, held, strict=True) if version != info.version
+        }
+        self._ahead = {
+            key: later
+            for key, later in self._ahead.items()
+            if self.replica.versions.get(key) == later.version > info.version
+        }
+        self._info = info
+        missing = [place for place, version in enumerate(held) if version < info.version]
+        based = (place for place in missing if self._is_based(info.layout.blocks[place]))
+        return Holdings(bitset.of(missing), not self._astray, bitset.of(based))
+
+    def _commit(
+        self,
+        info: VersionInfo,
+        intake: Intake | None,
+        *,
+        by_patch: bool = False,
+        save: bool = True,
+    ) -> None:
+        fetched, rebased, self._fetched, self._rebased = self._fetched, self._rebased, 0, False
+        is_new = self.synced is None or self.synced.version != info.version
+        if is_new:
+            if self._depot and save:
+                self._depot.save(info, self._chunks, self.replica, by_patch=by_patch)
+            self.feed.add(info.version, info.layout, intake)
+            is_full = rebased and 2 * fetched > info.layout.nbytes
+            via = "full" if is_full else "repair" if fetched else "patch"
+            self._on_commit(Commit(info, via))
+        with self._changed:
+            self.synced = info
+            self._changed.notify_all()

@@ -1,0 +1,107 @@
+"""`pulse doctor`: each check, right and wrong."""
+
+import json
+import os
+import socket
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from pulse_p2p.doctor import connection, resources
+from pulse_p2p.net import hivemind_api
+from pulse_p2p.nodes.node import Options
+from pulse_p2p.records.invite import Invite
+from pulse_p2p.store.home import Network
+from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.nodes import LONG, LOOPBACK, pulse
+
+GB = 10**9
+MANIFEST = SimpleNamespace(model_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10))
+
+
+@pytest.fixture
+def invite(nodes):
+    publisher = nodes.publisher(files=tiny_tokenizer())
+    publisher.publish(tiny_model()).result(LONG)
+    return publisher.invite
+
+
+def examined(invite=None, listen=LOOPBACK, announce=()):
+    options = Options.parse(listen, None, None, None, announce)
+    link = connection.examine(invite and Invite.parse(invite), [], options, Network())
+    assert all(finding.remedy for finding in link.findings if finding.verdict in ("warn", "fail"))
+    return {finding.check: finding for finding in link.findings}
+
+
+def test_beside_a_running_node_with_a_clock_that_is_off(nodes, invite, tmp_path):
+    follower = nodes.follower(invite, "a")
+    follower.wait(1, LONG)
+    (tmp_path / "sitecustomize.py").write_text(
+        "import time; real = time.time; time.time = lambda: real() - 600"
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PULSE_HOME": str(tmp_path / "a")}
+    done = pulse("doctor", invite, "--listen", LOOPBACK, "--device", "cpu", "--json", env=environment)
+    ready, *checks = map(json.loads, done.stdout.splitlines())
+    found = {check["check"]: check for check in checks}
+    assert (done.returncode, ready["event"]) == (0, "ready")
+    assert {name: check["verdict"] for name, check in found.items()} == dict.fromkeys(
+        ["daemon", "swarm", "reachability", "memory", "disk", "gpu"], "ok"
+    ) | {"clock": "warn"}
+    assert "10 min behind" in found["clock"]["text"]
+    assert f":{follower.addresses[0].split('/')[4]}." in found["reachability"]["text"]
+
+
+def test_without_an_invite_a_failure_exits_1_with_its_remedy(tmp_path):
+    (tmp_path / "file").touch()
+    done = pulse("doctor", "--home", tmp_path / "file" / "home", "--listen", LOOPBACK, "--engine", "vllm")
+    assert (done.returncode, done.stderr) == (1, "Error: 2 checks failed: disk, gpu.\n")
+    assert "Remedy: Choose another --home." in done.stdout and "Remedy: Run `pip install vllm" in done.stdout
+
+
+def test_a_port_that_leads_nowhere_is_found_out(invite):
+    assert examined(invite)["reachability"].verdict == "ok"
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = closed.getsockname()[1]
+        found = examined(invite, announce=[f"127.0.0.1:{port}"])["reachability"]
+    assert found.verdict == "warn" and f"forward TCP port {port}" in found.remedy
+
+
+def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatch, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        found = examined((publisher := nodes.publisher()).invite, f"127.0.0.1:{busy.getsockname()[1]}")
+    assert found["reachability"].verdict == "fail" and "no version yet" in found["swarm"].text
+    publisher.close(0)
+    assert examined(publisher.invite)["swarm"].verdict == "fail"
+    monkeypatch.setattr(hivemind_api.load(), "daemon", str(tmp_path / "absent"))
+    assert examined()["daemon"].verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("free", "device", "verdict"),
+    [(9, "cpu", "fail"), (12, "cpu", "fail"), (20, "cpu", "ok"), (10, "Card", "fail"), (12, "Card", "ok")],
+)
+def test_memory(monkeypatch, free, device, verdict):
+    monkeypatch.setattr(resources, "free_memory", lambda: free * GB)
+    assert resources.memory(MANIFEST, False, device).verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("free", "quota", "remedy"),
+    [(30, None, ""), (30, 10 * GB, "Raise --max-disk"), (10, 30 * GB, "Free some")],
+)
+def test_disk(monkeypatch, tmp_path, free, quota, remedy):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free * GB))
+    found = resources.disk(MANIFEST, tmp_path / "new" / "home", quota)
+    assert (found.remedy or "").startswith(remedy) and found.verdict == ("warn" if remedy else "ok")
+
+
+@pytest.mark.parametrize(("free", "verdict"), [(7, "fail"), (9, "warn"), (24, "ok")])
+def test_a_made_up_gpu(monkeypatch, free, verdict):
+    monkeypatch.setattr(
+        resources, "make_engine", lambda *_: SimpleNamespace(name="transformers", device_name="Card")
+    )
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GB, 24 * GB))
+    assert resources.engine(MANIFEST, False, "transformers", None, None, None)[1].verdict == verdict

@@ -1,0 +1,82 @@
+"""The host memory that a volunteer's engine takes, and what the node says of it."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from pulse_p2p import Follower, MachineError
+from pulse_p2p.doctor import resources
+from pulse_p2p.engines import hf_loading
+from pulse_p2p.engines.catalog import engine_models
+from pulse_p2p.weights.feed import replica_tensor
+from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
+
+
+@pytest.fixture(scope="module")
+def swarm(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("memory")) as nodes:
+        nodes.trainer = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16)
+        nodes.trainer.publish(tiny_model(width=512, layers=4)).result(LONG)
+        nodes.node = nodes.volunteer(nodes.trainer.invite, "a")
+        serving(nodes.trainer, nodes.node)
+        yield nodes
+
+
+def test_a_model_goes_to_its_device_without_a_copy_on_the_host(swarm, monkeypatch):
+    class NeverCopied(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, arguments=(), options=None):
+            result = super().__torch_function__(function, types, arguments, options)
+            if not isinstance(result, torch.Tensor):
+                return result
+            result = result.as_subclass(torch.Tensor)
+            assert result.is_meta, function
+            return result
+
+    monkeypatch.setattr(hf_loading, "free_memory", lambda: 0)
+    monkeypatch.setattr(hf_loading, "_is_faithful", lambda *_: True)  # the meta device has no values
+    with swarm.node.follower.keeper.frozen(LONG) as info:
+        read = partial(replica_tensor, swarm.node.follower.keeper.replica)
+        model = hf_loading.load(
+            info, lambda name: read(name).as_subclass(NeverCopied), torch.device("meta")
+        ).model
+    assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+
+def test_on_the_cpu_the_engine_shares_no_memory_with_the_replica(swarm):
+    replica = swarm.node.follower.keeper.replica
+    held = {replica_tensor(replica, name).data_ptr() for name in replica.layout.specs}
+    assert held.isdisjoint(tensor.data_ptr() for tensor in swarm.node.engine.loaded.model.parameters())
+    model = swarm.node.engine.loaded.model
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_decoding_does_not_use_cudnn_attention(swarm):
+    seen, model = [], swarm.node.engine.loaded.model
+    with model.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
+        swarm.trainer.generate("a", max_tokens=1, timeout=LONG)
+    assert seen == [False]
+
+
+@pytest.mark.parametrize(("device", "models"), [("Card", 1.15), ("cpu", 2.15)])
+def test_the_node_and_the_doctor_draw_the_line_at_the_same_place(
+    swarm, monkeypatch, tmp_path, device, models
+):
+    head = swarm.node.follower.head
+    needed = int(models * head.model_bytes) + swarm.node.follower._core.library.cache_bytes
+    for free, fits in ((needed + 1, True), (needed - 2, False)):
+        for module in ("pulse_p2p.nodes.follower", "pulse_p2p.doctor.resources"):
+            monkeypatch.setattr(f"{module}.free_memory", lambda free=free: free)
+        finding = resources.memory(head, False, device)
+        assert finding.verdict == ("ok" if fits else "fail")
+        home = tmp_path / str(fits)
+        with Follower(swarm.trainer.invite, home, LOOPBACK, engine_models=engine_models(device)) as node:
+            if fits:
+                assert node.wait(1, LONG) == 1
+                continue
+            with pytest.raises(MachineError, match=re.search(r"needs \S+ \w+", finding.text)[0]):
+                node.wait(1, LONG)
+            assert not node.keeper.replica.versions

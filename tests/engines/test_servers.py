@@ -1,0 +1,151 @@
+"""A server going wrong on demand, which takes a stand-in; and how an installed one is found."""
+
+import os
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from pulse_p2p import EngineError, InputError
+from pulse_p2p.checkpoints.tensors import to_numpy
+from pulse_p2p.codec.change import Change
+from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.engines.servers.worker import job
+from pulse_p2p.engines.servers.workspace import Workspace
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.weights.packing import Packer
+from tests.support.engines import Rig, model, standin_environment, step
+from tests.support.nodes import LONG, Nodes, eventually, pulse
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory):
+    with Nodes(tmp_path_factory.mktemp("server")) as nodes:
+        yield Rig(nodes, "vllm", "--quirk pairs")
+
+
+@pytest.fixture
+def rig(running):
+    running.publish(model()).notes()
+    return running
+
+
+def test_a_tensor_that_is_fused_only_with_its_partner_changes_alone(rig):
+    rig.trainer.model.layers[0].mlp.up_proj.weight.data[::2] *= -2
+    rig.publish(rig.trainer).assert_right()
+    assert rig.notes() == ["sparse"]
+
+
+@pytest.mark.parametrize("fault", ["halfway", "skips a rank", "inside"])
+def test_after_a_failed_update_it_claims_no_version_until_it_has_reloaded(rig, fault, monkeypatch, caplog):
+    claims, offer = [], rig.node.volunteer._caller.offer
+    monkeypatch.setattr(rig.node.volunteer._caller, "offer", lambda v, n: claims.append(v) or offer(v, n))
+    rig.fault(fault)
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    assert rig.notes()[-1] == "dense" and "failed" in caplog.text
+    assert (claims[0], claims[-1]) == (0, rig.publisher.version)
+    rig.publish(step(rig.trainer, 1)).assert_right()
+    assert rig.notes() == ["sparse"]
+
+
+def test_a_prefix_cache_that_outlives_an_update_is_not_used(rig):
+    rig.generate()
+    rig.fault("keeps cache")
+    rig.publish(step(rig.trainer, 0)).assert_right()
+    assert not (rig.folder / "fault").exists()
+
+
+@pytest.mark.parametrize("fault", ["dies", "refuses"])
+def test_a_batch_that_fails_midway_is_done_again(rig, fault, caplog):
+    rig.fault(fault)
+    rig.assert_right()
+    assert "A batch from the trainer failed" in caplog.text
+
+
+def test_an_engine_that_is_killed_is_said_to_be(rig, caplog):
+    os.kill(rig.engine.process.pid, signal.SIGKILL)
+    eventually(lambda: "signal 9" in caplog.text)
+    rig.assert_right()
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [({"dp_size": 2}, "data-parallel"), ({"speculative_algorithm": "EAGLE"}, "speculative")],
+)
+def test_settings_that_sglang_would_get_wrong_are_refused(tmp_path, setting, words):
+    server = SERVERS["sglang"](Workspace(tmp_path / "engine"), 1)
+    server.call = lambda _: {"dp_size": 1, "speculative_algorithm": None} | setting
+    with pytest.raises(EngineError, match=words):
+        server.meet()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--quantization fp8", "repacks or derives"),
+        ("--quirk derived", "repacks or derives"),
+        ("--quirk assigns", "repacks or derives"),
+        ("--quirk crashes", "a sparse update broke it"),
+    ],
+)
+def test_a_model_that_sparse_updates_would_get_wrong_is_found_out(nodes, arguments, words, caplog):
+    rig = Rig(nodes, "vllm", arguments).publish(model())
+    assert words in caplog.text and rig.notes()
+    for seed in range(2):
+        rig.publish(step(rig.trainer, seed)).assert_right()
+    assert rig.notes() == ["dense", "dense"]
+    assert not rig.node.follower.keeper.feed.wanted
+
+
+def test_a_hostile_config_reaches_the_engine_defused_and_the_quota_holds(nodes):
+    rig, trainer = Rig(nodes, "vllm", max_disk="7MB"), model()
+    trainer.config.auto_map = {"AutoModel": "evil.Model"}
+    rig.publish(trainer)
+    assert "evil" not in (rig.folder / "model" / "config.json").read_text()
+    assert not list(rig.folder.parent.glob("weights/*.safetensors"))  # two copies would not have fitted
+    rig.publisher.publish(model(layers=5)).result(LONG)
+    assert "--max-disk" in rig.error()
+
+
+def test_the_last_value_of_an_element_counts(tmp_path, monkeypatch):
+    spec, far = TensorSpec("w", "BF16", (1 << 33,)), 1 << 32
+    layout, workspace, loaded = Layout.of([spec], {}), Workspace(tmp_path / "engine"), []
+
+    def changes(offset, indices, value):
+        values = to_numpy(torch.full([len(indices)], value, dtype=torch.bfloat16))
+        packer = Packer(layout, 1000)
+        packer.add(Block(spec, offset, offset + 10), Change(np.array(indices, np.int32), values))
+        return packer.finish()[0]
+
+    monkeypatch.setattr(job, "FOLDER", workspace.path)
+    steps = [changes(far, [5, 0], 1.0), changes(0, [3], 2.0), changes(far, [5], 3.0)]
+    with workspace.job(layout, steps), workspace.reported_by(1):
+        job.run(loaded.extend, torch.device("cpu"))
+    assert (loaded[0].indices.tolist(), loaded[0].values.tolist()) == ([3, far, far + 5], [2, 1, 3])
+
+
+@pytest.mark.parametrize("name", SERVERS)
+def test_what_is_missing_is_named_before_anything_starts(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    environment = standin_environment(tmp_path)
+    (tmp_path / "packages" / name).mkdir(parents=True)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "packages"))
+    for python, arguments, error, words in [
+        (environment, None, EngineError, "finds no GPU"),
+        (tmp_path / "absent", None, EngineError, "No such file.*--engine-python"),
+        (environment, "--host=0.0.0.0", InputError, "--host itself"),
+        (environment, "--x 'open", InputError, "no closing quotation"),
+    ]:
+        with pytest.raises(error, match=words):
+            make_engine(name, None, None, python, arguments)
+    monkeypatch.delenv("PYTHONPATH")
+    with pytest.raises(EngineError, match=f"pip install {name}=="):
+        make_engine(name)
+
+
+def test_pulse_serve_makes_no_home_for_an_engine_that_is_not_installed(nodes):
+    where = ["--home", nodes.folder / "a", "--listen", "127.0.0.1:0", "--engine-python", sys.executable]
+    assert "is not installed" in pulse("serve", nodes.publisher().invite, "--engine", "sglang", *where).stderr
+    assert not (nodes.folder / "a").exists()

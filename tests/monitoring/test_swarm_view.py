@@ -1,0 +1,142 @@
+"""What a monitor makes of the peers' reports, and how it prints that."""
+
+import json
+import math
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from rich.cells import cell_len
+from rich.console import Console
+
+from pulse_p2p.cli.overview import overview
+from pulse_p2p.errors import Untrusted
+from pulse_p2p.monitoring import metrics
+from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.records.journal import Journal
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.peers import Arrived
+from pulse_p2p.text import plain
+from tests.support.memory import CREDENTIALS, TRAINER
+from tests.support.scene import HOSTILE, Scene
+
+
+@pytest.fixture
+def scene():
+    return Scene()
+
+
+def test_a_silent_peer_turns_stale_then_gone_and_is_forgotten(scene):
+    scene.hear("a", 5, up=100)
+    start, states = scene.now, {}
+    for seconds in (12, 18, 25):
+        scene.now = start + seconds
+        scene.hear("a", 5, stamp=start, up=100)  # the DHT still has its last record
+        states[scene.peer("a")["state"]] = scene.peer("a")["up"]
+    assert states == {"synced": 100, "stale": 100, "gone": 0}
+    scene.now += 1000
+    scene.hear("b", 5)
+    assert [peer["name"] for peer in scene.state["peers"]] == ["b"]
+
+
+def test_a_peer_cannot_stay_listed_by_dating_its_record_ahead(scene):
+    scene.hear("a", 5, stamp=scene.now + 500)
+    scene.now += 25
+    assert scene.peer("a")["state"] == "gone"
+
+
+def test_lag_is_the_engines_and_a_joiner_has_a_share_instead(scene):
+    scene.hear("engine", 5, serving=3, engine="vllm")
+    scene.hear("joiner", 0, "joining", target=5, done=1, total=4, pieces=b"\x0d")
+    seen = [[scene.peer(name)[key] for key in ("state", "lag", "progress")] for name in ("engine", "joiner")]
+    assert seen == [["serving", 2, 1], ["joining", None, 0.25]]
+    scene.hear("slow", 4, target=5, done=4, total=5)
+    assert "patching 80%" in overview(scene.state, 80).plain
+    assert scene.peer("joiner")["pieces"] == "1011".ljust(64, "0")
+
+
+def test_a_version_reaches_half_and_then_all_of_those_who_had_an_earlier_one(scene):
+    def spread():
+        return [scene.state["versions"][-1][key] for key in ("half_seconds", "all_seconds", "waiting")]
+
+    def arrive(name, milliseconds):
+        scene.now += 1
+        scene.hear(name, 5, arrivals=(Arrived(5, milliseconds, int(scene.now)),))
+
+    for name in "abcd":
+        scene.hear(name, 4)
+    scene.hear("joiner", 0, "joining")
+    arrive("a", 500)
+    assert spread() == [None, None, 3]
+    arrive("b", 1500), arrive("c", 2500)
+    assert spread() == [1.5, None, 1]
+    scene.now += 56
+    arrive("d", 100)  # it was cut off, and heard of the version a minute late
+    assert spread() == [1.5, 54, 0]
+
+
+def test_warnings(scene):
+    def warnings():
+        return [warning.partition(":")[0] for warning in scene.state["warnings"]]
+
+    scene.hear("a", 3)
+    assert warnings() == []
+    scene.journal(*[1] * 4, 3 * 10**8)
+    scene.hear("b", 2), scene.hear("c", 1)
+    assert warnings() == ["Patches are dense", "The swarm is falling behind"]
+    scene.journal(*[1] * 5)
+    scene.now += 30
+    scene.hear("a", 5, "halted")
+    assert warnings() == ["Stale", "Halted"]
+
+
+def test_only_the_trainer_writes_the_journal_and_it_cannot_be_put_back():
+    journal = Journal(1, 1, 100.0, ())
+    assert Journal.verify(journal.sign(CREDENTIALS, TRAINER), CREDENTIALS.swarm, 100.0) == journal
+    for key, expiry in ((SigningKey(b"x" * 32), 100.0), (TRAINER, 200.0)):
+        with pytest.raises(Untrusted):
+            Journal.verify(journal.sign(CREDENTIALS, key), CREDENTIALS.swarm, expiry)
+
+
+@pytest.fixture
+def hostile(scene):
+    huge = (1 << 63) - 1
+    for name in HOSTILE:
+        scene.hear(name, 4, serving=4, engine=name[:8], device=name, tokens=12.0)
+    scene.hear(
+        "liar", huge, "x" * 16, "y" * 16, up=huge, down=huge, tokens=math.nan, done=huge, total=1, target=9
+    )
+    return scene
+
+
+def test_hostile_words_stay_text_in_80_columns(hostile):
+    console = Console(width=80, force_terminal=True, color_system=None)
+    with console.capture() as capture:
+        console.print(overview(hostile.state, 80))
+    lines = capture.get().splitlines()
+    assert all(line.isprintable() and cell_len(line) <= 80 for line in lines)
+    assert all(any(f" on {plain(name)}, 12 tokens/s" in line for line in lines) for name in HOSTILE)
+    assert any(line.startswith("NAME") and line.endswith("DOWN/S*") for line in lines)
+
+
+def test_hostile_words_stay_labels_in_metrics_and_the_state_is_json(hostile):
+    json.dumps(hostile.state, allow_nan=False)
+    found = {
+        f.name: f.samples for f in text_string_to_metric_families(metrics.of_swarm(hostile.state).decode())
+    }
+    assert {s.labels["name"] for s in found["pulse_peer_info"]} == {*map(plain, HOSTILE), "liar", "trainer"}
+    assert sum(sample.value for sample in found["pulse_peer_lag_versions"]) == len(HOSTILE)
+    assert found["pulse_patch_changed_ratio"][0].value == 0.01
+
+
+def test_a_small_screen_counts_the_peers_that_do_not_fit_and_twins_are_told_apart(scene):
+    for number in range(100):
+        scene.hear("twin", 5, key=str(number))
+    lines = overview(scene.state, 80, 22).plain.splitlines()
+    twins = {line.split()[1] for line in lines if line.startswith("twin")}
+    assert len(lines) == 22 and f"and {100 - len(twins)} more" in lines[-2]
+
+
+def test_before_anything_is_heard():
+    state = Census().state(0.0)
+    assert overview(state, 80).plain.startswith("Looking for the swarm.")
+    assert b"pulse_swarm_version 0.0" in metrics.of_swarm(state)

@@ -1,0 +1,318 @@
+"""Rollouts from real engines, over real daemons."""
+
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+import torch
+
+import pulse_p2p
+from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.errors import Untrusted
+from pulse_p2p.net.switchboard import Switchboard
+from pulse_p2p.nodes.seed import Seed
+from pulse_p2p.records.keys import Membership, SigningKey
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.rollouts import pending
+from pulse_p2p.rollouts.gateway import Front
+from pulse_p2p.rollouts.sealing import Handshake
+from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
+from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
+
+PROMPT = [40, 41, 42, 43]
+
+
+class Meddled(TransformersEngine):
+    """Passes each step's parts through `meddle`."""
+
+    def __init__(self, meddle):
+        super().__init__(torch.device("cpu"))
+        self.meddle = meddle
+
+    def generate(self, rows, dropped):
+        for step, parts in enumerate(super().generate(rows, dropped)):
+            yield self.meddle(step, parts)
+
+
+class Paused(Meddled):
+    """Stops before its fourth token, until it is let go or the test ends."""
+
+    def __init__(self):
+        super().__init__(self._pause)
+        self.stopped, self.go = threading.Event(), threading.Event()
+
+    def _pause(self, step, parts):
+        if step == 3:
+            self.stopped.set()
+            self.go.wait(LONG)
+        return parts
+
+
+def trainer(nodes, **options):
+    publisher, model = nodes.publisher(dtype=torch.bfloat16, files=tiny_tokenizer(), **options), tiny_model()
+    publisher.publish(model, 0).result(LONG)
+    return publisher, model
+
+
+def paused(nodes, publisher):
+    volunteer = nodes.volunteer(publisher.invite, "paused", Paused())
+    nodes.callback(volunteer.engine.go.set)
+    serving(publisher, volunteer)
+    return volunteer
+
+
+@pytest.fixture(scope="module")
+def swarm(tmp_path_factory):
+    with ExitStack() as stack:
+        nodes = stack.enter_context(Nodes(tmp_path_factory.mktemp("rollouts")))
+        publisher, _ = trainer(nodes)
+        volunteers = [nodes.volunteer(publisher.invite, name) for name in "ab"]
+        serving(publisher, *volunteers)
+        yield publisher, volunteers, cold_load(nodes.export(volunteers[0].follower)).float()
+
+
+def test_rollouts_come_in_order_with_their_text_logprobs_and_version(swarm):
+    (publisher, volunteers, model), tokenizer = swarm, tiny_tokenizer()
+    chat = [{"role": "user", "content": "Hi"}]
+    rollouts = publisher.generate(["one", torch.tensor(PROMPT), chat], n=30, max_tokens=8)
+    prompts = [tokenizer("one").input_ids, PROMPT, tokenizer("user: Hi\nassistant:").input_ids]
+    assert [rollout.prompt_ids for rollout in rollouts] == [ids for ids in prompts for _ in range(30)]
+    for rollout in rollouts:
+        assert rollout.text == tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
+        assert rollout.logprobs == pytest.approx(
+            logprobs_of(model, rollout.prompt_ids, rollout.token_ids), abs=0.4
+        )
+        assert rollout.finish_reason == ("stop" if rollout.token_ids[-1] == 256 else "length")
+        assert (rollout.version, rollout.step, rollout.superseded) == (1, 0, False)
+    assert len({tuple(rollout.token_ids) for rollout in rollouts}) > 80
+    assert {v.id for v in publisher.volunteers if v.tokens_per_second} <= {each.id for each in volunteers}
+
+
+def test_a_seed_belongs_to_its_rollout(swarm):
+    def drawn(seed):
+        rollouts = swarm[0].generate(PROMPT, n=3, max_tokens=12, seed=seed, batch_size=1)
+        return [rollout.token_ids for rollout in rollouts]
+
+    first, second, third = drawn([5, 6, 5])
+    assert first == third != second
+    assert drawn(1) == drawn(1) != drawn(2)
+
+
+def test_a_rollout_ends_at_its_stop_string(swarm):
+    (whole,) = swarm[0].generate("one", max_tokens=60, seed=3)
+    stop = next(character for character in whole.text[3:] if character.isalnum() and character.isascii())
+    (cut,) = swarm[0].generate("one", max_tokens=60, seed=3, stop=stop)
+    assert (cut.text, cut.finish_reason) == (whole.text[: whole.text.index(stop)], "stop")
+    assert cut.token_ids == whole.token_ids[: len(cut.token_ids)] != whole.token_ids
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "words"),
+    [
+        ([257], {}, "below 257"),
+        ([None], {}, "text, token ids or chat messages"),
+        ("a", {"max_tokens": 128}, "context of 128"),
+        ("a", {"n": 0}, "n: "),
+        ("a", {"temperature": float("nan")}, "temperature"),
+        ("a", {"n": 2, "seed": [1]}, "each of the 2 rollouts"),
+        ("a", {"batch_size": 129}, "batch_size"),
+        ("a", {"max_staleness": -1}, "max_staleness"),
+        ("a", {"timeout": 0}, "timeout"),
+    ],
+)
+def test_a_bad_request_says_why(swarm, prompts, settings, words):
+    with pytest.raises(pulse_p2p.InputError, match=words):
+        swarm[0].generate(prompts, **{"max_tokens": 2} | settings)
+
+
+def test_without_volunteers_a_request_waits_says_why_and_times_out(nodes, caplog, monkeypatch):
+    monkeypatch.setattr(pending, "_QUIET_SECONDS", 0)
+    publisher, _ = trainer(nodes)
+    with pytest.raises(TimeoutError, match=r"within 0\.2 s: no volunteer is connected"):
+        publisher.generate(PROMPT, max_tokens=2, timeout=0.2)
+    waiting, hopeless = (publisher.submit(PROMPT, max_tokens=2, min_version=v) for v in (1, 9))
+    eventually(lambda: "Rollouts are waiting: no volunteer is connected" in caplog.text)
+    nodes.volunteer(publisher.invite, "late")
+    assert waiting.result(LONG)[0].version == 1
+    publisher.close(0)
+    assert isinstance(hopeless.exception(0), pulse_p2p.Closed)
+
+
+@pytest.mark.parametrize("fault", ["leaves", "hangs"])
+def test_a_volunteer_that_fails_midway_costs_a_retry(nodes, fault):
+    publisher, _ = trainer(nodes)
+    good = nodes.volunteer(publisher.invite, "good")
+    publisher.generate(PROMPT, max_tokens=8)  # so that its speed is known
+    bad = paused(nodes, publisher)
+    pending = publisher.submit(PROMPT, n=64, max_tokens=8, seed=1)
+    assert bad.engine.stopped.wait(LONG)
+    if fault == "leaves":
+        bad.follower.close()
+    rollouts = pending.result(LONG)
+    assert len(rollouts) == 64
+    assert {rollout.volunteer for rollout in rollouts if len(rollout.token_ids) > 3} == {good.id}
+
+
+def test_a_stream_flows_as_it_is_drawn_and_outlives_its_volunteer(nodes):
+    publisher, model = trainer(nodes)
+    first, client = paused(nodes, publisher), nodes.client(Front(publisher.sender.gateway, LONG, None))
+    chunks = client.completions.create(
+        model="any",
+        prompt=PROMPT,
+        max_tokens=9,
+        seed=1,
+        logprobs=0,
+        stream=True,
+        extra_body={"return_token_ids": True},
+    )
+    choices = [next(chunks).choices[0] for _ in range(3)]
+    first.follower.close()
+    second = nodes.volunteer(publisher.invite, "second")
+    choices += [chunk.choices[0] for chunk in chunks if chunk.volunteer == second.id]
+    tokens = [choice.token_ids[0] for choice in choices]
+    assert [choice.finish_reason for choice in choices] == [None] * 8 + ["length"]
+    assert "".join(choice.text for choice in choices) == tiny_tokenizer().decode(tokens)
+    logprobs = [choice.logprobs.token_logprobs[0] for choice in choices]
+    assert logprobs == pytest.approx(logprobs_of(model, PROMPT, tokens), abs=0.4)
+
+
+def test_a_patch_arrives_during_a_generation_which_stays_on_its_version(nodes):
+    publisher, model = trainer(nodes)
+    volunteer = paused(nodes, publisher)
+    old = cold_load(nodes.export(volunteer.follower)).float()
+    options = {"max_tokens": 8, "seed": 1}
+    kept, strict = publisher.submit(PROMPT, **options), publisher.submit(PROMPT, max_staleness=0, **options)
+    assert volunteer.engine.stopped.wait(LONG)
+    train(model, 1, 0.05)
+    publisher.publish(model, 1)
+    after = publisher.submit(PROMPT, **options)
+    assert (volunteer.follower.wait(2, LONG), volunteer.engine.version) == (2, 1)
+    volunteer.engine.go.set()
+    for pending, version, weights in [(kept, 1, old), (strict, 2, model), (after, 2, model)]:
+        (rollout,) = pending.result(LONG)
+        assert rollout.version == version
+        assert rollout.logprobs == pytest.approx(logprobs_of(weights, PROMPT, rollout.token_ids), abs=0.5)
+
+
+def test_rollouts_from_before_a_rollback_are_marked(nodes):
+    publisher, model = trainer(nodes)
+    publisher.publish(model, 10).result(LONG)
+    volunteer = paused(nodes, publisher)
+    pending = publisher.submit(PROMPT, max_tokens=8, seed=1)
+    assert volunteer.engine.stopped.wait(LONG)
+    publisher.publish(tiny_model(seed=1), 6).result(LONG)
+    volunteer.engine.go.set()
+    marks = [
+        (r.step, r.line, r.superseded)
+        for r in pending.result(LONG) + publisher.generate(PROMPT, max_tokens=1)
+    ]
+    assert (marks, publisher.line) == ([(10, 1, True), (6, 2, False)], 2)
+
+
+def test_where_neither_can_be_dialled_a_seed_passes_on_what_it_cannot_read(nodes, monkeypatch):
+    hidden, seen, send = {"discover": False}, [], Switchboard.send
+
+    async def record(board, stream, data):
+        seen.append((board._daemon.contact.id, data))
+        await send(board, stream, data)
+
+    monkeypatch.setattr(Switchboard, "send", record)
+    first = nodes.publisher()
+    first.close(0)
+    seed = nodes.enter_context(
+        Seed(first.invite, nodes.folder / "seed", LOOPBACK, tuning=pulse_p2p.Tuning(**hidden))
+    )
+    publisher, _ = trainer(nodes, peers=seed.addresses, tuning=hidden)
+    volunteer = nodes.volunteer(only_through(seed), "a", tuning=hidden)
+    # More than one record, and more than the 128 KiB at which libp2p's own relays cut a connection.
+    prompts = [[*PROMPT * 30, last] for last in range(256)] + [[*PROMPT * 29, last] for last in range(64)]
+    rollouts = publisher.generate(prompts, max_tokens=1, batch_size=128)
+    assert [(rollout.prompt_ids, rollout.volunteer) for rollout in rollouts] == [
+        (p, volunteer.id) for p in prompts
+    ]
+    passed = b"".join(data for sender, data in seen if seed.addresses[0].endswith(sender))
+    assert len(passed) > 140_000
+    assert b"".join(token.to_bytes(4, "little") for token in PROMPT) not in passed
+
+
+def test_only_the_trainer_can_hand_out_work():
+    owner, key, rogue = (SigningKey(bytes([n]) * 32) for n in range(3))
+    credentials = Credentials.found(owner, key, "swarm", b"")
+    membership = Membership(credentials.swarm, b"the invite's secret")
+
+    def shake(credentials, key, change=lambda answer: answer):
+        caller, called = Handshake(membership), Handshake(membership)
+        answer = change(called.answer(caller.call(), credentials, key))
+        return caller, called, called.introduced(caller.introduce(answer, rogue, "a"))
+
+    caller, called, introduction = shake(credentials, key)
+    assert introduction.identity == rogue.public
+    record = called.sending.close(b"task")
+    assert caller.receiving.open(record) == b"task"
+    replayed = Handshake(membership).answer(Handshake(membership).call(), credentials, key)
+    for attack in (
+        lambda: caller.receiving.open(record),
+        lambda: shake(credentials, rogue),
+        lambda: shake(Credentials.found(rogue, rogue, "swarm", b""), rogue),
+        lambda: shake(credentials, key, lambda _: replayed),
+    ):
+        with pytest.raises(Untrusted):
+            attack()
+
+
+LIES = {
+    "numbers": (
+        lambda _, parts: [replace(part, logprobs=[-0.5]) for part in parts],
+        "are not those of version 1",
+    ),
+    "early end": (
+        lambda step, parts: [replace(part, last=True) for part in parts if not step],
+        "first stop string",
+    ),
+    "signature": (lambda _, parts: parts, "not signed by the volunteer's key"),
+}
+
+
+@pytest.mark.parametrize("lie", LIES)
+def test_a_liar_is_set_aside_and_none_of_its_rollouts_is_used(nodes, lie, caplog):
+    publisher, _ = trainer(nodes, audit=0.01)
+    liar = nodes.volunteer(publisher.invite, "liar", Meddled(LIES[lie][0]))
+    serving(publisher, liar)
+    if lie == "signature":
+        liar.volunteer._caller._key = SigningKey(bytes(32))
+    pending = publisher.submit(PROMPT, n=8, max_tokens=2, stop="never", seed=1)
+    assert LIES[lie][1] in eventually(lambda: publisher.volunteers[0].set_aside)
+    eventually(lambda: "has set this node aside" in caplog.text)
+    honest = nodes.volunteer(publisher.invite, "honest")
+    assert [(r.volunteer, r.audited) for r in pending.result(LONG)] == [(honest.id, True)] * 8
+
+
+def test_an_audit_uses_the_version_that_a_rollout_was_drawn_on(nodes):
+    publisher, model = trainer(nodes, audit=1)
+    volunteer = paused(nodes, publisher)
+    pending = publisher.submit(PROMPT, n=4, max_tokens=20, seed=1)
+    assert volunteer.engine.stopped.wait(LONG)
+    for step in (1, 2):
+        with torch.no_grad():
+            model.model.norm.weight.neg_() if step == 1 else model.model.norm.weight.mul_(0.5)
+        publisher.publish(model, step).result(LONG)
+    volunteer.engine.go.set()
+    rollouts = pending.result(LONG) + publisher.generate(PROMPT, n=4, max_tokens=20, seed=1)
+    assert [(rollout.version, rollout.audited) for rollout in rollouts] == [(1, True)] * 4 + [(3, True)] * 4
+
+    volunteer.engine.sync = lambda supply: setattr(volunteer.engine, "version", supply.newest.version)
+    publisher.publish(tiny_model(), 3).result(LONG)
+    publisher.submit(PROMPT, n=4, max_tokens=20, seed=1)
+    assert "not those of version 4" in eventually(lambda: publisher.volunteers[0].set_aside)
+    with pytest.raises(TimeoutError, match="have been set aside"):
+        publisher.generate(PROMPT, max_tokens=1, timeout=0.1)
+
+
+def test_a_model_that_has_diverged_is_an_error_that_says_so(nodes):
+    publisher, model = trainer(nodes)
+    nodes.volunteer(publisher.invite, "a")
+    model.model.norm.weight.data[0] = torch.nan
+    publisher.publish(model, 1)
+    with pytest.raises(pulse_p2p.EngineError, match="a said: The model's logits are not finite"):
+        publisher.generate(PROMPT, max_tokens=2)
