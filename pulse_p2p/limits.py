@@ -70,9 +70,10 @@ MAX_WAITING_GENERATIONS = 256  # on a volunteer they run one at a time, so more 
 MAX_WAITING_REQUESTS = 4096  # on the trainer's API; as single rows, they fill 32 volunteers' batches
 MAX_STOPS, MAX_STOP_CHARS, MAX_END_TOKENS, MAX_TOP_LOGPROBS = 16, 256, 64, 20  # OpenAI allows 4 stops and 20
 
-MAX_VOLUNTEERS = 500  # lines that a node answers or passes on; the daemon trims its connections from 512
+MAX_VOLUNTEERS = 500  # channels that a node answers or passes on; the daemon trims its connections from 512
 MAX_RELAYED_FOR_ONE = 4  # a volunteer needs one, and another while the last is found to be dead
-MAX_LINE_RECORD_BYTES = 32 * KIB  # crosses the slowest allowed link in 3 s, so a long message is not silence
+# One record on a rollout channel. It crosses the slowest allowed link in 3 s, which is not yet silence.
+MAX_LINE_RECORD_BYTES = 32 * KIB
 MAX_TASK_TOKENS = 1 << 20  # of the distinct prompts in one batch
 MAX_TASK_BYTES = 8 * MIB  # those tokens, and each row's stop strings
 MAX_OPEN_TASKS = 4  # on a volunteer; the trainer sends one ahead of the one that runs

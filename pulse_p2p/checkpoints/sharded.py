@@ -1,4 +1,4 @@
-"""Publishes a model whose tensors are spread over the ranks of a torch.distributed job, by FSDP2 or ZeRO-3.
+"""Publishes a model whose tensors are spread over the ranks of a torch.distributed run, by FSDP2 or ZeRO-3.
 
 The sending rank names the tensor that it wants next, and all ranks gather it. So only two tensors are ever
 whole, and whatever goes wrong on the sender, its last word releases the others.
@@ -58,7 +58,7 @@ class Shards:
         if is_partitioned(spread) and not ("deepspeed" in sys.modules and hasattr(spread, "all_gather")):
             raise InputError(
                 f"{plain(name)} is an empty ZeRO-3 placeholder that cannot be gathered here. Call publish on"
-                " every rank of the DeepSpeed job, or pass it a gathered state dict."
+                " every rank of the DeepSpeed run, or pass it a gathered state dict."
             )
         self._device = spread.device_mesh.device_type if is_sharded(spread) else spread.device
 

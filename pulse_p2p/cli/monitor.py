@@ -45,7 +45,7 @@ def monitor(
     """Watch a swarm's peers and versions, live."""
     from pulse_p2p.monitoring.monitor import watch
     from pulse_p2p.monitoring.routes import monitor_app
-    from pulse_p2p.monitoring.swarm_view import Census
+    from pulse_p2p.monitoring.swarm_view import SwarmView
     from pulse_p2p.net.http import HttpServer
     from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
@@ -53,7 +53,7 @@ def monitor(
     start_logging()
     parsed, own, events = Invite.parse(invite), parse_listen(listen), Events(json)
     contacts, opened, notes = entry_points(parsed, home, peer), {}, []
-    latest = Census().state(0.0)
+    latest = SwarmView().state(0.0)
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if endpoint := http_endpoint(web):
             server = stack.enter_context(HttpServer(endpoint))

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
 from pulse_p2p.monitoring.observer import Observer, first_look, observing
-from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.monitoring.swarm_view import SwarmView
 from pulse_p2p.net import clock, dialback, hivemind_api, loop
 from pulse_p2p.net.daemon import claim, run_daemon
 from pulse_p2p.nodes.node import Options
@@ -55,10 +55,10 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
                 problem, _, remedy = str(error).rpartition(". ")
                 reach = Finding("reachability", FAIL, f"{problem}.", f"{remedy.rstrip('.')} with --listen.")
         if invite and link.findings[0].verdict == OK:
-            observer = await stack.enter_async_context(observing(invite, contacts, listen, Census()))
+            observer = await stack.enter_async_context(observing(invite, contacts, listen, SwarmView()))
             link.findings.append(swarm := await _swarm(observer))
             if swarm.verdict != FAIL:
-                link.manifest = observer.census.head.manifest if observer.census.head else None
+                link.manifest = observer.view.head.manifest if observer.view.head else None
                 time_kept = _swarm_clock()
             if FAIL not in (swarm.verdict, reach.verdict):
                 port = next((each.port for each in options.announce if each.port), listen.port)
@@ -91,9 +91,9 @@ async def _swarm(observer: Observer) -> Finding:
     except NetworkError as error:
         remedy = "Check this machine's connection, and ask the trainer whether the swarm still runs."
         return Finding("swarm", FAIL, str(error), remedy)
-    census = observer.census
-    state, head = census.state(clock.now()), census.head
-    text = f"The swarm answers, with {counted(len(census.present(clock.now())), 'peer')}"
+    view = observer.view
+    state, head = view.state(clock.now()), view.head
+    text = f"The swarm answers, with {counted(len(view.present(clock.now())), 'peer')}"
     if head is None:
         return Finding("swarm", WARN, f"{text} and no version yet.", "Start the node all the same; it waits.")
     text += f", at version {head.version} of a {size(head.manifest.model_bytes)} model."

@@ -1,4 +1,4 @@
-"""Lets every rank of a torch.distributed job ask for rollouts, although only one is in the swarm."""
+"""Lets every rank of a torch.distributed run ask for rollouts, although only one is in the swarm."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -23,7 +23,7 @@ def gather(own: list[Any]) -> tuple[list[Any], slice]:
     return [item for items in asked for item in items], slice(first, first + len(own))
 
 
-def share(value: Any, sender: int) -> Any:
+def broadcast(value: Any, sender: int) -> Any:
     """The sender's value, on every rank."""
     box = [value]
     if _is_distributed():
@@ -31,10 +31,10 @@ def share(value: Any, sender: int) -> Any:
     return box[0]
 
 
-def share_outcome(start: Callable[[], Future[Any]], sender: int) -> Any:
+def broadcast_outcome(start: Callable[[], Future[Any]], sender: int) -> Any:
     """Calls `start` on the sender. Every rank gets the future's result or error, however late."""
     if _is_distributed() and dist.get_rank() != sender:
-        while (outcome := share(None, sender)) is None:
+        while (outcome := broadcast(None, sender)) is None:
             pass
         if isinstance(outcome, PulseError):
             raise outcome
@@ -43,16 +43,18 @@ def share_outcome(start: Callable[[], Future[Any]], sender: int) -> Any:
     try:
         future = start()
         while not wait([future], _HEARTBEAT_SECONDS).done:
-            share(None, sender)
+            broadcast(None, sender)
         result = future.result()
     except Exception as error:
         is_known = isinstance(error, PulseError)
-        share(error if is_known else PulseError(f"Rank {sender} failed: {plain(repr(error), 300)}"), sender)
+        broadcast(
+            error if is_known else PulseError(f"Rank {sender} failed: {plain(repr(error), 300)}"), sender
+        )
         raise
     finally:
         if future:
             future.cancel()  # after Ctrl-C
-    return share(result, sender)
+    return broadcast(result, sender)
 
 
 def _is_distributed() -> bool:

@@ -90,9 +90,9 @@ class PulseCallback(TrainerCallback):
         self._calls[mode] += 1
         asked, own = ranks.gather(_encode(prompts, trainer))
         began = time.monotonic()
-        rollouts = ranks.share_outcome(partial(self._submit, asked, trainer), self.publisher.rank)
+        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer), self.publisher.rank)
         figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
-        for name, value in ranks.share(figures, self.publisher.rank).items():
+        for name, value in ranks.broadcast(figures, self.publisher.rank).items():
             trainer._metrics[mode][f"swarm/{name}"].append(value)
         return {
             "prompt_ids": [rollout.prompt_ids for rollout in rollouts[own]],

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 
 from pulse_p2p.monitoring.observer import Observer, observing
-from pulse_p2p.monitoring.swarm_view import Census, State
+from pulse_p2p.monitoring.swarm_view import State, SwarmView
 from pulse_p2p.net import clock, hivemind_api, loop
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
@@ -19,10 +19,10 @@ def watch(invite: Invite, more: list[Contact], listen: Endpoint, show: Callable[
     """Until it is interrupted. A daemon that dies is replaced."""
 
     async def run() -> None:
-        census = Census()
+        view = SwarmView()
         while True:
-            async with observing(invite, more, listen, census) as observer:
-                routines = observer.daemon.ended(), _enter(observer), _look(observer), _show(census, show)
+            async with observing(invite, more, listen, view) as observer:
+                routines = observer.daemon.ended(), _enter(observer), _look(observer), _show(view, show)
                 await loop.first(*routines)
             log.warning("The libp2p daemon died or hung; starting another.")
 
@@ -40,12 +40,12 @@ async def _look(observer: Observer) -> None:
         await observer.look()
         observer.try_peers()
         # Each look fetches every peer's record.
-        count = len(observer.census.present(clock.now()))
+        count = len(observer.view.present(clock.now()))
         await asyncio.sleep(min(2 + count / 250, 4) if count else 0.5)
 
 
-async def _show(census: Census, show: Callable[[State], None]) -> None:
+async def _show(view: SwarmView, show: Callable[[State], None]) -> None:
     """Apart from the looks, which may be slow just when peers have gone."""
     while True:
         await asyncio.sleep(1)
-        show(census.state(clock.now()))
+        show(view.state(clock.now()))

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from pulse_p2p.errors import NetworkError
-from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.monitoring.swarm_view import SwarmView
 from pulse_p2p.net import clock, hivemind_api, loop
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
@@ -21,8 +21,8 @@ _REDIAL_SECONDS = 300.0  # for a peer that did not answer
 
 
 class Observer:
-    def __init__(self, daemon: Daemon, dht: Dht, census: Census, entry_points: list[Contact]) -> None:
-        self.daemon, self.census, self.met = daemon, census, set[str]()
+    def __init__(self, daemon: Daemon, dht: Dht, view: SwarmView, entry_points: list[Contact]) -> None:
+        self.daemon, self.view, self.met = daemon, view, set[str]()
         self._dht, self._entry_points = dht, entry_points
         self._dials: dict[str, asyncio.Task[None]] = {}
         self._dialled_at: dict[str, float] = {}
@@ -42,19 +42,19 @@ class Observer:
             self._dht.head(), self._dht.journal(), self._dht.reports()
         )
         if head:
-            self.census.announced(head[0])
+            self.view.announced(head[0])
         if account:
-            self.census.read(account)
+            self.view.read(account)
         for record, stamp in records:
-            self.census.heard(record, stamp, clock.now())
-        self.census.reachable |= dict.fromkeys(self.met, True)
-        self.met &= {record.contact.id for record in self.census.present(clock.now())}
+            self.view.heard(record, stamp, clock.now())
+        self.view.reachable |= dict.fromkeys(self.met, True)
+        self.met &= {record.contact.id for record in self.view.present(clock.now())}
 
     def try_peers(self) -> set[asyncio.Task[None]]:
         """Finds out who can be dialled. On loopback, it is also the only way to the records' keepers."""
-        now, known = asyncio.get_running_loop().time(), self.census.reachable
+        now, known = asyncio.get_running_loop().time(), self.view.reachable
         self._dialled_at = {peer: at for peer, at in self._dialled_at.items() if now - at < _REDIAL_SECONDS}
-        contacts = [record.contact for record in self.census.present(clock.now())]
+        contacts = [record.contact for record in self.view.present(clock.now())]
         contacts.sort(key=lambda contact: contact.id in known)  # first tries come first
         return self._dial(
             c for c in contacts if c.id not in known or not (known[c.id] or c.id in self._dialled_at)
@@ -78,30 +78,30 @@ class Observer:
             await self.daemon.connect(contact)
             await self._dht.meet(contact.id)
             self.met.add(contact.id)
-        self.census.reachable[contact.id] = contact.id in self.met
+        self.view.reachable[contact.id] = contact.id in self.met
 
 
 @asynccontextmanager
 async def observing(
-    invite: Invite, more: list[Contact], listen: Endpoint, census: Census
+    invite: Invite, more: list[Contact], listen: Endpoint, view: SwarmView
 ) -> AsyncIterator[Observer]:
     """If `listen` is a loopback address, only loopback is dialled."""
     async with run_daemon(secrets.token_bytes(32), listen, None, accept=False) as daemon:
         dht = await Dht.start(daemon, invite.membership, client=True)
-        observer = Observer(daemon, dht, census, list(merge(*invite.contacts, *more)))
+        observer = Observer(daemon, dht, view, list(merge(*invite.contacts, *more)))
         try:
             yield observer
         finally:
             await observer.close()
 
 
-def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> Census:
+def observe(invite: Invite, more: list[Contact], listen: Endpoint) -> SwarmView:
     """One look."""
 
-    async def once() -> Census:
-        async with observing(invite, more, listen, Census()) as observer:
+    async def once() -> SwarmView:
+        async with observing(invite, more, listen, SwarmView()) as observer:
             await first_look(observer)
-            return observer.census
+            return observer.view
 
     hivemind_api.load()
     return loop.run(once())
@@ -114,7 +114,7 @@ async def first_look(observer: Observer) -> None:
     if dials := observer.try_peers():
         await asyncio.wait(dials, timeout=3 * _STRAGGLER_SECONDS)
         await observer.look()  # the entry points may hold only copies, which can be seconds old
-    if not observer.census.present(clock.now()):
+    if not observer.view.present(clock.now()):
         raise NetworkError(
             "The entry point answers, but has no record of this swarm. Check the invite and the clock."
         )

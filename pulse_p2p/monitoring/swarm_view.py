@@ -44,7 +44,7 @@ class _Peer:
         return self.record.report or Report()
 
 
-class Census:
+class SwarmView:
     def __init__(self) -> None:
         self.head: Announcement | None = None
         self.reachable: dict[str, bool] = {}  # as the monitor has found by dialling

@@ -51,7 +51,7 @@ class Telemetry:
 
     def observe(self, now: float, unix: float) -> None:
         """Call it whenever the core may have moved, and every second at least."""
-        core, head, synced = self._core, self._core.library.ledger.head, self._core.planner.synced
+        core, head, synced = self._core, self._core.cache.ledger.head, self._core.planner.synced
         if not self._samples or now - self._samples[-1][0] >= 1:
             self._samples.append((now, core.traffic.stream_out, core.traffic.stream_in, self.work.tokens))
         if head < self._head or synced < self._synced:  # a new epoch has taken versions back
@@ -80,7 +80,7 @@ class Telemetry:
         )
         rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
         traffic, work = replace(core.traffic), replace(self.work)
-        head, neighbours = core.library.ledger.head, len(core.neighbours)
+        head, neighbours = core.cache.ledger.head, len(core.neighbours)
         return Activity(progress(core), core.planner.synced, head, neighbours, traffic, work, *rates)
 
     def report(self) -> Report:
@@ -101,7 +101,7 @@ class Telemetry:
 
     def entries(self) -> tuple[journal.Entry, ...]:
         for place, entry in enumerate(list(self._entries)):
-            if (patch := self._core.library.patches.get(entry.version)) and patch.uploaded > entry.uploaded:
+            if (patch := self._core.cache.patches.get(entry.version)) and patch.uploaded > entry.uploaded:
                 self._entries[place] = replace(entry, uploaded=patch.uploaded)
         return tuple(self._entries)
 
@@ -117,11 +117,11 @@ class Telemetry:
 
 
 def _condensed(held: int, count: int) -> int:
-    """A bit for each share of the items, set if all of them are held."""
+    """A bit for each part of the items, set if all of them are held."""
 
-    def is_held(share: int) -> bool:
-        start = share * count // peers.PIECES
-        mask = bitset.full(max((share + 1) * count // peers.PIECES - start, 1))
+    def is_held(part: int) -> bool:
+        start = part * count // peers.PIECES
+        mask = bitset.full(max((part + 1) * count // peers.PIECES - start, 1))
         return held >> start & mask == mask
 
     return bitset.of(filter(is_held, range(peers.PIECES if count else 0)))

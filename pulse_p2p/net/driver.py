@@ -29,10 +29,10 @@ from pulse_p2p.swarm.commands import (
     Drop,
     Fail,
     Fetched,
-    Job,
     Note,
     ReadBlock,
     Remember,
+    ReplicaWrite,
     Result,
     Send,
     Warn,
@@ -66,7 +66,7 @@ class Driver:
         self,
         core: Core,
         setup: Setup,
-        work: Callable[[Job | ReadBlock], Result],
+        work: Callable[[ReplicaWrite | ReadBlock], Result],
         on_fetched: Callable[[int], None],
         remember: Callable[[tuple[bytes, ...]], None],
         on_head: Callable[[Manifest], None] | None,
@@ -127,7 +127,7 @@ class Driver:
 
     def is_informed(self) -> bool:
         """Whether manifests are being pushed here: there are neighbours, and none knows a newer one."""
-        core, head = self.core, self.core.library.ledger.head
+        core, head = self.core, self.core.cache.ledger.head
         heads = [neighbour.head for neighbour in core.neighbours.values()]
         return core.tuning.push and bool(head and heads) and max(heads) <= head
 
@@ -233,7 +233,7 @@ class Driver:
                 executor = self._readers if isinstance(command, ReadBlock) else self._writer
                 executor.submit(self._perform, command, loop)
 
-    def _perform(self, command: Job | ReadBlock, loop: asyncio.AbstractEventLoop) -> None:
+    def _perform(self, command: ReplicaWrite | ReadBlock, loop: asyncio.AbstractEventLoop) -> None:
         """On a worker's thread. Results are queued from here, so that they keep the writer's order."""
         result: Future[Result] = Future()
         try:

@@ -1,7 +1,7 @@
-"""Opens lines between volunteers and the trainer: directly, or through a neighbour of the trainer.
+"""Opens channels between volunteers and the trainer: directly, or through a neighbour of the trainer.
 
-The volunteer always calls, so it needs no open port. Whoever is called and is not the trainer passes the line
-on. libp2p's own relays will not do, since they cut a connection after 128 KiB.
+The volunteer always calls, so it needs no open port. Whoever is called and is not the trainer passes the
+channel on. libp2p's own relays will not do, since they cut a connection after 128 KiB.
 """
 
 import asyncio
@@ -30,7 +30,7 @@ _STRANGERS = 8  # peers other than neighbours and entry points that are tried in
 
 
 class Service(Protocol):
-    """One end of such lines."""
+    """One end of such channels."""
 
     async def run(self, board: "Switchboard") -> None:
         """Until it is cancelled. It runs again with each new daemon."""

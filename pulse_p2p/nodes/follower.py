@@ -26,14 +26,14 @@ from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.store.follower_store import JOIN_MODELS, Depot
+from pulse_p2p.store.follower_store import JOIN_MODELS, FollowerStore
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.swarm.cache import memory_needed
 from pulse_p2p.swarm.core import Core, Traffic
 from pulse_p2p.swarm.progress import Progress, progress
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import size
-from pulse_p2p.versions.replica_writer import Commit, Keeper
+from pulse_p2p.versions.replica_writer import Commit, ReplicaWriter
 from pulse_p2p.weights import transitions
 
 log = logging.getLogger(__name__)
@@ -73,7 +73,7 @@ class Follower:
         options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
-        self._core.library.memory, self._core.library.models = free_memory(), 1 + engine_models
+        self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models
         with ExitStack() as stack:
             start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
             self._home = Home(default_home(self._invite) if home is None else home)
@@ -81,16 +81,16 @@ class Follower:
             stack.callback(self._home.unlock)
             self._home.join(self._invite)
             self._resume(start, options.max_disk, stack)
-            self.keeper.admit = admit
+            self.writer.admit = admit
             self._node = Node(
                 self._core,
                 self._home,
                 self._invite,
                 options,
                 role=role,
-                work=self.keeper.run,
+                work=self.writer.run,
                 on_event=on_event,
-                on_stop=self.keeper.stop,
+                on_stop=self.writer.stop,
                 on_head=lambda manifest: self._forecast(manifest, options.max_disk),
             )
             stack.callback(self._node.close)
@@ -99,11 +99,11 @@ class Follower:
     @property
     def version(self) -> int:
         """The last whole version that this node held; 0 before the first."""
-        return info.version if (info := self.keeper.synced) else 0
+        return info.version if (info := self.writer.synced) else 0
 
     @property
     def digest(self) -> str | None:
-        return info.manifest.digest.hex() if (info := self.keeper.synced) else None
+        return info.manifest.digest.hex() if (info := self.writer.synced) else None
 
     @property
     def head(self) -> Manifest | None:
@@ -134,7 +134,7 @@ class Follower:
             raise InputError(
                 f"version must be a number, not {type(version).__name__}. Of a future, pass its result()."
             )
-        return self.keeper.wait(version, timeout).version
+        return self.writer.wait(version, timeout).version
 
     def update(self, model: Weights, timeout: float | None = None) -> int:
         """Brings a module on any device to the newest whole version, and returns that version.
@@ -148,22 +148,22 @@ class Follower:
             raise self._node.error
         if not isinstance(model, torch.nn.Module):
             model = published_tensors(model)
-        if (version := self.keeper.feed.scatter(model)) is not None:
+        if (version := self.writer.feed.scatter(model)) is not None:
             return version
-        with self.keeper.frozen(timeout) as info:
+        with self.writer.frozen(timeout) as info:
             like = (
                 None
                 if rules_of(model)
                 else skeleton.for_names(named_tensors(model), info.layout, info.files())
             )
-            self.keeper.feed.copy(model, self.keeper.replica, info.version, like)
+            self.writer.feed.copy(model, self.writer.replica, info.version, like)
             return info.version
 
     def export(self, folder: str | os.PathLike[str], timeout: float | None = None) -> int:
         """Writes the newest whole version as a model folder, hashing it first. Returns the version."""
-        path, replica = Path(folder).expanduser(), self.keeper.replica
+        path, replica = Path(folder).expanduser(), self.writer.replica
         check_destination(path)
-        with self.keeper.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
+        with self.writer.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
             pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
             return info.version
 
@@ -177,33 +177,33 @@ class Follower:
         self.close()
 
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
-        self.depot = depot = Depot(self._home.path, self._invite.swarm, max_disk)
-        self.keeper = Keeper(depot, self._committed, verify=self._verify)
-        self.keeper.on_damage = self._recheck
-        restored = depot.restore(self.keeper.replica)
-        if not restored.versions and not start and (snapshot := depot.archive.snapshot()):
+        self.store = store = FollowerStore(self._home.path, self._invite.swarm, max_disk)
+        self.writer = ReplicaWriter(store, self._committed, verify=self._verify)
+        self.writer.on_damage = self._recheck
+        restored = store.restore(self.writer.replica)
+        if not restored.versions and not start and (snapshot := store.archive.snapshot()):
             with suppress(BadCheckpoint):  # its records are damaged, but its blocks may well be sound
                 start = stack.enter_context(Checkpoint(snapshot[1]))
         for info, chunks in restored.versions:
-            self._core.library.add(info, chunks)
+            self._core.cache.add(info, chunks)
         if restored.versions:
             info = restored.versions[-1][0]
-            self._core.hold(info, (), self.keeper.resume(info, stored=restored.intact), 0.0)
+            self._core.hold(info, (), self.writer.resume(info, stored=restored.intact), 0.0)
         if start and not self.version:
-            self.keeper.start_from, self._core.planner.start.unread = start, True
+            self.writer.start_from, self._core.planner.start.unread = start, True
 
     def _forecast(self, manifest: Manifest, max_disk: int | None) -> None:
         if self.version:
             return
         model, disk = manifest.model_bytes, JOIN_MODELS * manifest.model_bytes
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
-        library = self._core.library
+        cache = self._core.cache
         log.info(
             "This swarm's model is %s. The node will fetch up to that much%s. It will take up to %s of"
             " memory, and keep the model in %s, which will take up to %s of disk.",
             size(model),
             patch,
-            size(memory_needed(manifest, library.models, library.memory, library.cache_bytes)),
+            size(memory_needed(manifest, cache.models, cache.memory, cache.cache_bytes)),
             self._home.path,
             size(disk if max_disk is None else min(disk, max_disk)),
         )
@@ -215,7 +215,7 @@ class Follower:
     def _committed(self, commit: Commit) -> None:
         manifest, before, now = commit.info.manifest, self._reported, replace(self._core.traffic)
         self._reported = now
-        digest = transitions.measure_digest(self.keeper.replica) if self._verify else manifest.digest
+        digest = transitions.measure_digest(self.writer.replica) if self._verify else manifest.digest
         self._on_event(
             event(
                 "synced",

@@ -25,7 +25,7 @@ from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_l
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.home import Home
-from pulse_p2p.swarm.commands import Job, ReadBlock, Result
+from pulse_p2p.swarm.commands import ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.text import parse_rate, parse_size, plain
 
@@ -89,7 +89,7 @@ class Node:
         options: Options,
         *,
         role: str,
-        work: Callable[[Job | ReadBlock], Result],
+        work: Callable[[ReplicaWrite | ReadBlock], Result],
         on_event: OnEvent = ignore,
         on_stop: Callable[[PulseError], None] = lambda _: None,
         on_head: Callable[[Manifest], None] | None = None,
@@ -121,7 +121,7 @@ class Node:
         )
         for raw in home.trust():
             with suppress(PeerError):
-                core.announced(core.library.ledger.verify(raw), 0.0)
+                core.announced(core.cache.ledger.verify(raw), 0.0)
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
         self._ended: Future[Any] = Future()

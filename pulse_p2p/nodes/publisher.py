@@ -40,7 +40,7 @@ class Publisher:
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
 
     `audit` is the share of rollouts whose log-probabilities are recomputed, by a model on `audit_device`.
-    In a torch.distributed job only `rank` runs a node; with None, this process does, whatever its rank.
+    In a torch.distributed run only `rank` runs a node; with None, this process does, whatever its rank.
     """
 
     def __init__(

@@ -14,7 +14,7 @@ from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.peers import SEED
 from pulse_p2p.store.home import Home, default_home
-from pulse_p2p.swarm.commands import Holdings, Install, Installed, Job, ReadBlock, Result, Void
+from pulse_p2p.swarm.commands import Holdings, Install, Installed, ReadBlock, ReplicaWrite, Result, Void
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.weights import transitions
@@ -23,7 +23,7 @@ from pulse_p2p.weights import transitions
 _TUNING = Tuning(most_neighbours=96)
 
 
-def work_without_weights(command: Job | ReadBlock) -> Result:
+def work_without_weights(command: ReplicaWrite | ReadBlock) -> Result:
     """With no blocks, moving to a version is done at once, and a block is only checked."""
     if not isinstance(command, Install):
         return command if isinstance(command, Void) else Holdings(0, True)
@@ -54,7 +54,7 @@ class Seed:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
         options = Options.parse(listen, name, max_upload, max_download, announce)
         self._core = Core(self._invite.swarm, tuning or _TUNING, Random(), is_trainer=False, is_seed=True)
-        self._core.library.memory = free_memory()
+        self._core.cache.memory = free_memory()
         with ExitStack() as stack:
             folder = Home(default_home(self._invite) if home is None else home)
             folder.lock()

@@ -31,7 +31,7 @@ from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.restore import restore
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.commands import Holdings, Job, ReadBlock, Result
+from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
@@ -176,7 +176,7 @@ class TrainerNode:
             self.check()
             capture = self._author.capture(source)
             confirm()
-            ledger, grant = self._core.library.ledger, self._author.grant
+            ledger, grant = self._core.cache.ledger, self._author.grant
             seen = ledger.head if ledger.epoch == grant.epoch else 0
             self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
             # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
@@ -192,7 +192,7 @@ class TrainerNode:
         """Raises the error that stopped the publisher, if one has."""
         if self._closed or self._node.error:
             raise self._node.error or Closed("The publisher has been closed.")
-        ledger, epoch = self._core.library.ledger, self._author.grant.epoch
+        ledger, epoch = self._core.cache.ledger, self._author.grant.epoch
         if ledger.epoch > epoch:
             raise Halted(f"The swarm's owner has granted epoch {ledger.epoch} to another trainer key.")
         if ledger.epoch == epoch and (conflict := ledger.conflict):
@@ -211,7 +211,7 @@ class TrainerNode:
         replica = self._author.replica
         versions = restore(archive, replica).versions
         for info, chunks in versions:
-            self._core.library.add(info, chunks)
+            self._core.cache.add(info, chunks)
         if versions:
             self._author.last = info = versions[-1][0]
             missing = bitset.of(
@@ -239,7 +239,7 @@ class TrainerNode:
 
         def has_heard() -> bool:
             heads = [n.head for n in core.neighbours.values() if n.epoch]
-            return bool(heads) and max(heads) <= core.library.ledger.head
+            return bool(heads) and max(heads) <= core.cache.ledger.head
 
         core, deadline = self._core, time.monotonic() + _HEARING_SECONDS
         while known and time.monotonic() < deadline and not self._node.call(has_heard):
@@ -260,7 +260,7 @@ class TrainerNode:
             return self._node.call(lambda: self._core.swarm_is_behind(self._node.driver.now()))
         return False
 
-    def _work(self, command: Job | ReadBlock) -> Result:
+    def _work(self, command: ReplicaWrite | ReadBlock) -> Result:
         assert isinstance(command, ReadBlock), "a trainer's core has no planner at work"
         return read_block(self._author.replica, self._author.last, command, self._origin)
 

@@ -23,7 +23,7 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.orders import Begun, Order, Report
 from pulse_p2p.rollouts.requests import Request, Started, Token
-from pulse_p2p.rollouts.trainer_client import Caller
+from pulse_p2p.rollouts.trainer_client import TrainerClient
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed
@@ -40,35 +40,35 @@ class _Supply:
 
     @property
     def newest(self) -> VersionInfo | None:
-        return self._follower.keeper.synced
+        return self._follower.writer.synced
 
     @contextmanager
     def frozen(self) -> Iterator[tuple[VersionInfo, Replica]]:
-        with self._follower.keeper.frozen(timeout=0) as info:
-            yield info, self._follower.keeper.replica
+        with self._follower.writer.frozen(timeout=0) as info:
+            yield info, self._follower.writer.replica
 
     def update(self, model: Weights) -> int:
         return self._follower.update(model, timeout=0)
 
     def scatter(self, model: torch.nn.Module) -> int | None:
-        return self._follower.keeper.feed.scatter(model)
+        return self._follower.writer.feed.scatter(model)
 
     def upload_ahead(self, device: torch.device) -> None:
-        self._follower.keeper.feed.upload_to = device
+        self._follower.writer.feed.upload_to = device
 
     def is_sound(self, model: torch.nn.Module) -> bool:
-        return self._follower.keeper.feed.is_bound(model)
+        return self._follower.writer.feed.is_bound(model)
 
     def follow(self, holder: object, version: int | None) -> None:
-        self._follower.keeper.feed.follow(holder, version)
+        self._follower.writer.feed.follow(holder, version)
 
     def changes(self, holder: object) -> tuple[VersionInfo, list[Packed]] | None:
         info = self.newest
-        changes = self._follower.keeper.feed.changes(holder, info.version) if info else None
+        changes = self._follower.writer.feed.changes(holder, info.version) if info else None
         return None if info is None or changes is None else (info, changes)
 
     def folder(self, nbytes: int) -> Path:
-        return self._follower.depot.lend(nbytes)
+        return self._follower.store.lend(nbytes)
 
     def withdraw(self) -> None:
         self._withdraw()
@@ -91,8 +91,8 @@ class Volunteer:
         self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.driver.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
-        self._caller = Caller(follower.node, self.take)
-        follower.node.attach(self._caller)
+        self._client = TrainerClient(follower.node, self.take)
+        follower.node.attach(self._client)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
 
@@ -161,7 +161,7 @@ class Volunteer:
                 order.report(self.error or Closed("The node is shutting down."))
 
     def _sync(self) -> None:
-        if self._voids != (voids := self._follower.keeper.voids):
+        if self._voids != (voids := self._follower.writer.voids):
             self._voids, self._engine.version, self._refused = voids, 0, (0, "")
             self._offer(0)
         newest = self._supply.newest
@@ -187,7 +187,7 @@ class Volunteer:
 
     def _offer(self, version: int) -> None:
         self._work.serving = version
-        self._caller.offer(version, self._engine.batch_size if version else 0)
+        self._client.offer(version, self._engine.batch_size if version else 0)
 
     def _next_order(self) -> Order | None:
         with self._changed:

@@ -60,8 +60,8 @@ class Membership:
     def dht_signer(self) -> SigningKey:
         return SigningKey(self._derive("dht key"))
 
-    def line_key(self, sender: str, agreed: bytes) -> bytes:
-        return self._derive("line", sender, agreed)
+    def channel_key(self, sender: str, agreed: bytes) -> bytes:
+        return self._derive("line", sender, agreed)  # released nodes use this label
 
     def seal(self, data: bytes, context: bytes) -> bytes:
         nonce = os.urandom(self._NONCE_BYTES)

@@ -71,8 +71,8 @@ class Ledger:
     def _open(self, grant: Grant) -> None:
         """A node that has missed a grant cannot tell what that one kept."""
         last = self.get(grant.last_version)
-        is_on_its_line = grant.epoch == self.epoch + 1 and (last is None or last.id == grant.last_id)
-        self._keep({v for v in self._announcements if is_on_its_line and v <= grant.last_version})
+        is_successor = grant.epoch == self.epoch + 1 and (last is None or last.id == grant.last_id)
+        self._keep({v for v in self._announcements if is_successor and v <= grant.last_version})
         self._grant, self.conflict = grant, None
 
     def _keep(self, versions: set[int]) -> None:

@@ -1,4 +1,4 @@
-"""A sealed line between the trainer and a volunteer, which carries messages of any size in small records."""
+"""The encrypted link between the trainer and a volunteer. It carries messages of any size in small records."""
 
 import asyncio
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _MORE, _LAST = b"\0", b"\1"
 _PAYLOAD_BYTES = MAX_LINE_RECORD_BYTES - 17  # less that byte and the seal's tag
 
 
-class Line:
+class Channel:
     def __init__(self, stream: Stream, board: Switchboard, handshake: Handshake, limit: int) -> None:
         """`limit` is the largest message that it takes."""
         self._stream, self._board, self._handshake, self._limit = stream, board, handshake, limit
@@ -34,7 +34,7 @@ class Line:
         self._stream.close()
 
     async def run(self, receive: Callable[[Message], None]) -> None:
-        """Until the line is cut, or falls silent. Raises `PeerError` for what should not have been sent."""
+        """Until it is cut, or falls silent. Raises `PeerError` for what should not have been sent."""
         writing = asyncio.create_task(self._write())
         try:
             with suppress(NetworkError, TimeoutError):

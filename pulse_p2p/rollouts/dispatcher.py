@@ -1,4 +1,4 @@
-"""The trainer's end of the lines: joins the scheduler to the volunteers that call."""
+"""The trainer's end of the channels: joins the scheduler to the volunteers that call."""
 
 import asyncio
 import logging
@@ -13,8 +13,8 @@ from pulse_p2p.records import wire, work
 from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.rollouts.channel import Line
-from pulse_p2p.rollouts.scheduling.bundles import Job
+from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.text import plain
@@ -30,19 +30,19 @@ class Dispatcher:
     def __init__(self, scheduler: Scheduler, credentials: Credentials, key: SigningKey) -> None:
         self.scheduler = scheduler
         self._credentials, self._key = credentials, key
-        self._lines: dict[str, Line] = {}
-        self._owners: dict[Job, Deliver] = {}
+        self._channels: dict[str, Channel] = {}
+        self._owners: dict[Bundle, Deliver] = {}
         self._wake = asyncio.Event()
 
-    def add(self, jobs: list[Job], deliver: Deliver) -> None:
-        self._owners |= dict.fromkeys(jobs, deliver)
-        self.scheduler.add(jobs, _now())
+    def add(self, bundles: list[Bundle], deliver: Deliver) -> None:
+        self._owners |= dict.fromkeys(bundles, deliver)
+        self.scheduler.add(bundles, _now())
         self._wake.set()
 
-    def remove(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            self._owners.pop(job, None)
-        self.scheduler.remove(jobs)
+    def remove(self, bundles: list[Bundle]) -> None:
+        for bundle in bundles:
+            self._owners.pop(bundle, None)
+        self.scheduler.remove(bundles)
         self._wake.set()
 
     def set_aside(self, peer: str, reason: str) -> None:
@@ -55,11 +55,11 @@ class Dispatcher:
             for output in self.scheduler.poll(_now()):
                 match output:
                     case Tell(peer, message):
-                        self._lines[peer].send(message)
+                        self._channels[peer].send(message)
                     case SetAside(peer, name, reason):
                         log.warning("Set aside volunteer %s (%s): %s.", plain(name), peer, plain(reason))
                         self._dismiss(peer)
-                    case _ if deliver := self._owners.get(output.job):
+                    case _ if deliver := self._owners.get(output.bundle):
                         deliver(output)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.scheduler.tick):
@@ -70,29 +70,29 @@ class Dispatcher:
         await board.send(stream, handshake.answer(await board.receive(stream), self._credentials, self._key))
         caller = handshake.introduced(await board.receive(stream))
         peer, name = peer_id_of(caller.identity), plain(caller.name)
-        if earlier := self._lines.get(peer):
+        if earlier := self._channels.get(peer):
             earlier.close()
-        self._lines[peer] = line = Line(stream, board, handshake, MAX_RESULT_BYTES)
+        self._channels[peer] = channel = Channel(stream, board, handshake, MAX_RESULT_BYTES)
         self.scheduler.connected(peer, name, _now())
         self._dismiss(peer)
         log.info("Volunteer %s connected%s.", name, "" if peer == stream.peer else f" through {stream.peer}")
 
         def receive(message: work.Message) -> None:
-            if self._lines.get(peer) is line:
+            if self._channels.get(peer) is channel:
                 self._receive(peer, caller.identity, message)
 
         try:
-            await line.run(receive)
+            await channel.run(receive)
         finally:
-            if self._lines.get(peer) is line:
-                del self._lines[peer]
+            if self._channels.get(peer) is channel:
+                del self._channels[peer]
                 self.scheduler.disconnected(peer, _now())
                 self._wake.set()
                 log.info("Volunteer %s left.", name)
 
     def _dismiss(self, peer: str) -> None:
-        if (line := self._lines.get(peer)) and (reason := self.scheduler.workers[peer].set_aside):
-            line.send(work.Dismissed(plain(reason, MAX_REASON)))
+        if (channel := self._channels.get(peer)) and (reason := self.scheduler.workers[peer].set_aside):
+            channel.send(work.Dismissed(plain(reason, MAX_REASON)))
 
     def _receive(self, peer: str, identity: bytes, message: work.Message) -> None:
         """A record that fails its seal never gets here, since a peer in between may have spoilt it."""

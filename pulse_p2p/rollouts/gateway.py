@@ -1,4 +1,4 @@
-"""Turns the trainer's requests into jobs for volunteers, and what they send back into rollouts.
+"""Turns the trainer's requests into bundles for volunteers, and what they send back into rollouts.
 
 Text is made here from token ids, so no volunteer can send text that its log-probabilities do not stand for.
 """
@@ -20,9 +20,9 @@ from pulse_p2p.rollouts.auditor import Auditor
 from pulse_p2p.rollouts.dispatcher import Dispatcher
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.pending import Errand
+from pulse_p2p.rollouts.pending import PendingRequest
 from pulse_p2p.rollouts.requests import Request, Started, Token
-from pulse_p2p.rollouts.scheduling.bundles import Job, Versions
+from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, Scheduler
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
@@ -39,7 +39,7 @@ class Gateway:
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.floor = 0  # the first version since training last started or went back; none before it is stale
         self._node, self._author, self._auditor = node, author, auditor
-        self._ledger = node.driver.core.library.ledger
+        self._ledger = node.driver.core.cache.ledger
         self._dispatcher = Dispatcher(Scheduler(self._versions), credentials, key)
         self._auditing = ThreadPoolExecutor(1, "pulse-auditor")
         self._background = Background("pulse-gateway")
@@ -65,27 +65,29 @@ class Gateway:
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
     ) -> list[Rollout]:
-        with Errand(self._node, self._dispatcher, timeout, self._said) as errand:
-            language, rows = await self._rows(request, errand)
+        with PendingRequest(self._node, self._dispatcher, timeout, self._said) as pending:
+            language, rows = await self._rows(request, pending)
             size = batch_size or 1
-            jobs = [
-                _job(rows[start : start + size], language, request, alone=batch_size is not None)
+            bundles = [
+                _bundle(rows[start : start + size], language, request, alone=batch_size is not None)
                 for start in range(0, len(rows), size)
             ]
             return [
-                rollout for _, rollouts in await self._finish(jobs, language, errand) for rollout in rollouts
+                rollout
+                for _, rollouts in await self._finish(bundles, language, pending)
+                for rollout in rollouts
             ]
 
     async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
-        """A reply names one version, so all of its choices make one job."""
-        with Errand(self._node, self._dispatcher, timeout, self._said) as errand:
-            language, rows = await self._rows(request, errand)
-            job = _job(rows, language, request, streamed=request.stream)
+        """A reply names one version, so all of its choices make one bundle."""
+        with PendingRequest(self._node, self._dispatcher, timeout, self._said) as pending:
+            language, rows = await self._rows(request, pending)
+            bundle = _bundle(rows, language, request, streamed=request.stream)
             if request.stream:
-                async for item in self._stream(job, language, errand):
+                async for item in self._stream(bundle, language, pending):
                     yield item
                 return
-            ((answer, _),) = await self._finish([job], language, errand)
+            ((answer, _),) = await self._finish([bundle], language, pending)
         yield self._started(answer, rows)
         for part in answer.parts:
             for token in Narrator(language, rows[part.row]).tell(part.row, part):
@@ -108,10 +110,10 @@ class Gateway:
             head, max(head, self.promised), lambda version: self._ledger.get(version) is not None, self.floor
         )
 
-    async def _rows(self, request: Request, errand: Errand) -> tuple[Language, list[Row]]:
+    async def _rows(self, request: Request, pending: PendingRequest) -> tuple[Language, list[Row]]:
         # The step that is waited for may bring another tokenizer.
         needed = max(min(request.min_version or 0, self.promised), 1)
-        await errand.until(lambda: self.version >= needed, f"version {needed} has not been published")
+        await pending.until(lambda: self.version >= needed, f"version {needed} has not been published")
         info = self._author.last
         assert info is not None
 
@@ -121,25 +123,25 @@ class Gateway:
         return await asyncio.to_thread(make)
 
     async def _finish(
-        self, jobs: list[Job], language: Language, errand: Errand
+        self, bundles: list[Bundle], language: Language, pending: PendingRequest
     ) -> list[tuple[Answer, list[Rollout]]]:
         """When a volunteer is set aside, whatever it has added to this request is made again."""
-        places = {job: place for place, job in enumerate(jobs)}
+        places = {bundle: place for place, bundle in enumerate(bundles)}
         done: dict[int, tuple[Answer, list[Rollout]]] = {}
 
         def again(answer: Answer) -> None:
-            places[job := replace(answer.job, copies=[], failed_on=[])] = places[answer.job]
-            errand.add([job])
+            places[bundle := replace(answer.bundle, copies=[], failed_on=[])] = places[answer.bundle]
+            pending.add([bundle])
 
-        errand.add(jobs)
-        while len(done) < len(jobs):
-            answer = await errand.next()
+        pending.add(bundles)
+        while len(done) < len(bundles):
+            answer = await pending.next()
             try:
-                done[places[answer.job]] = answer, await self._read(answer, language)
+                done[places[answer.bundle]] = answer, await self._read(answer, language)
             except PeerError as error:
                 self._set_aside(answer.peer, error)
                 again(answer)
-            if len(done) == len(jobs):
+            if len(done) == len(bundles):
                 for place in [
                     place for place, (earlier, _) in done.items() if self._is_set_aside(earlier.peer)
                 ]:
@@ -152,7 +154,7 @@ class Gateway:
 
     async def _read(self, answer: Answer, language: Language) -> list[Rollout]:
         manifest, rollouts = self._manifest(answer.version), []
-        for row, part in zip(answer.job.rows, answer.parts, strict=True):
+        for row, part in zip(answer.bundle.rows, answer.parts, strict=True):
             text = (narrator := Narrator(language, row)).read(part.tokens)
             rollout = Rollout(
                 text,
@@ -170,12 +172,14 @@ class Gateway:
             rollouts.append(rollout)
         return rollouts
 
-    async def _stream(self, job: Job, language: Language, errand: Errand) -> AsyncIterator[Started | Token]:
+    async def _stream(
+        self, bundle: Bundle, language: Language, pending: PendingRequest
+    ) -> AsyncIterator[Started | Token]:
         """If its volunteer is lost, another on the same version carries on from the last token."""
-        rows, choices = job.rows, list(range(len(job.rows)))
+        rows, choices = bundle.rows, list(range(len(bundle.rows)))
         narrators, sent = [Narrator(language, row) for row in rows], [Part(n) for n in choices]
-        errand.add([job])
-        answer = await errand.next()
+        pending.add([bundle])
+        answer = await pending.next()
         yield self._started(answer, list(rows))
         while True:
             try:
@@ -187,7 +191,7 @@ class Gateway:
                     if part.last and not narrators[choice].reason:
                         raise Malformed("a result ends in the wrong place")
                 for part in (part for part in answer.parts if part.last):
-                    row, whole = job.rows[part.row], sent[choices[part.row]]
+                    row, whole = bundle.rows[part.row], sent[choices[part.row]]
                     first = len(row.prompt) - len(rows[whole.row].prompt)
                     await self._audit(answer, row, Part(0, whole.tokens[first:], whole.logprobs[first:]))
             except PeerError as error:
@@ -198,8 +202,10 @@ class Gateway:
             if answer.over:
                 choices = [choice for choice in choices if not narrators[choice].reason]
                 rest = tuple(_rest(rows[choice], sent[choice].tokens) for choice in choices)
-                errand.add([job := Job(rest, job.vocabulary, answer.version, streamed=True, pinned=True)])
-            peer, answer = answer.peer, await errand.next()
+                pending.add(
+                    [bundle := Bundle(rest, bundle.vocabulary, answer.version, streamed=True, pinned=True)]
+                )
+            peer, answer = answer.peer, await pending.next()
             if answer.peer != peer:
                 yield self._started(answer, list(rows))
 
@@ -261,15 +267,15 @@ class Front:
             self._open -= 1
 
 
-def _job(
+def _bundle(
     rows: list[Row], language: Language, request: Request, *, alone: bool = False, streamed: bool = False
-) -> Job:
-    job = Job(
+) -> Bundle:
+    bundle = Bundle(
         tuple(rows), language.vocabulary, request.min_version or 0, request.max_staleness, alone, streamed
     )
-    if job.prompt_tokens > MAX_TASK_TOKENS:
+    if bundle.prompt_tokens > MAX_TASK_TOKENS:
         raise InputError(f"The prompts of one batch may have {MAX_TASK_TOKENS} tokens at most.")
-    return job
+    return bundle
 
 
 def _rest(row: Row, tokens: list[int]) -> Row:

@@ -1,4 +1,4 @@
-"""One request's wait for its jobs: it says why while nothing can be done, and gives up in time."""
+"""One request's wait for its bundles: it says why while nothing can be done, and gives up in time."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from pulse_p2p.errors import EngineError, InputError, WaitTimeout
 from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.rollouts.dispatcher import Dispatcher
-from pulse_p2p.rollouts.scheduling.bundles import Job
+from pulse_p2p.rollouts.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp
 
 log = logging.getLogger(__name__)
@@ -21,8 +21,8 @@ _QUIET_SECONDS, _AGAIN_SECONDS = 3.0, 30.0
 _LOOK_SECONDS = 0.5
 
 
-class Errand:
-    """Leaving it withdraws the jobs that are still open."""
+class PendingRequest:
+    """Leaving it withdraws the bundles that are still open."""
 
     def __init__(
         self, node: Node, dispatcher: Dispatcher, timeout: float | None, said: dict[str, float]
@@ -32,11 +32,11 @@ class Errand:
         self._moved_at = time.monotonic()
         self._deadline = math.inf if timeout is None else self._moved_at + timeout
         self._mailbox = Mailbox[Answer | GaveUp]()
-        self._open: dict[Job, None] = {}
+        self._open: dict[Bundle, None] = {}
 
-    def add(self, jobs: list[Job]) -> None:
-        self._open |= dict.fromkeys(jobs)
-        self._node.post(lambda: self._dispatcher.add(jobs, self._mailbox.put))
+    def add(self, bundles: list[Bundle]) -> None:
+        self._open |= dict.fromkeys(bundles)
+        self._node.post(lambda: self._dispatcher.add(bundles, self._mailbox.put))
 
     async def next(self) -> Answer:
         while True:
@@ -48,7 +48,7 @@ class Errand:
         if isinstance(output, GaveUp):
             raise (InputError if output.refused else EngineError)(output.reason)
         if output.over:
-            del self._open[output.job]
+            del self._open[output.bundle]
         self._moved_at = time.monotonic()
         return output
 
@@ -67,7 +67,7 @@ class Errand:
     def _look(self, obstacle: str | None) -> None:
         now = time.monotonic()
         if now >= self._deadline:
-            left = sum(len(job.rows) for job in self._open)
+            left = sum(len(bundle.rows) for bundle in self._open)
             reason = obstacle or f"volunteers still had {left} to make. Allow more time, or add volunteers"
             raise WaitTimeout(f"The rollouts did not arrive within {self._timeout:g} s: {reason}.")
         is_news = obstacle and now - self._said.get(obstacle, -math.inf) > _AGAIN_SECONDS

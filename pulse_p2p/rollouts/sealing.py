@@ -1,4 +1,4 @@
-"""Encrypts the line between the trainer and a volunteer, so that a peer in between only passes bytes on.
+"""Encrypts the channel between the trainer and a volunteer, so that a peer in between only passes bytes on.
 
 The volunteer sends a `Call` and gets an `Answer`. Each holds a fresh X25519 key, and the trainer signs both,
 which is how a volunteer knows who hands it work. The volunteer then signs them too, in its `Introduction`,
@@ -65,7 +65,7 @@ class Seal:
 
 
 class Handshake:
-    """For one side of one line. `sending`, `receiving` and a caller's `epoch` exist once it has both keys."""
+    """For one end of a channel. `sending`, `receiving` and a caller's `epoch` need both keys."""
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
@@ -105,5 +105,7 @@ class Handshake:
             shared = self._secret.exchange(X25519PublicKey.from_public_bytes(theirs))
         except ValueError:
             raise Untrusted("its key is not usable") from None
-        up, down = (self._membership.line_key(sender, shared + keys) for sender in ("volunteer", "trainer"))
+        up, down = (
+            self._membership.channel_key(sender, shared + keys) for sender in ("volunteer", "trainer")
+        )
         return Seal(up), Seal(down)

@@ -1,4 +1,4 @@
-"""A volunteer's end of the line: it calls the trainer, takes batches, and signs what the engine draws."""
+"""A volunteer's end of the channel: it calls the trainer, takes batches, and signs what the engine draws."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from pulse_p2p.nodes.node import Node
 from pulse_p2p.records import wire, work
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Ended, Message, PackedPart, Part, Ready, Result, Row, Task, Withdraw
-from pulse_p2p.rollouts.channel import Line
+from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.orders import Begun, Order, Report
 from pulse_p2p.rollouts.sealing import Handshake
@@ -28,11 +28,11 @@ _ANSWER_SECONDS = 8.0
 _PROGRESS_SECONDS = 1.0  # tokens wait no longer, so that the trainer can tell slow from stuck
 
 
-class Caller:
+class TrainerClient:
     def __init__(self, node: Node, take: Callable[[Order], None]) -> None:
         self._node, self._take, self._key = node, take, SigningKey(node.setup.identity)
         self._ready = Ready(0, 0)
-        self._line: Line | None = None
+        self._channel: Channel | None = None
         self._epoch = 0  # of the trainer at its other end
 
     def offer(self, version: int, batch_size: int) -> None:
@@ -42,13 +42,13 @@ class Caller:
             self._node.post(self._tell)
 
     def _tell(self) -> None:
-        if self._line and self._is_deposed():
-            self._line.close()
-        elif self._line:
-            self._line.send(self._ready)
+        if self._channel and self._is_deposed():
+            self._channel.close()
+        elif self._channel:
+            self._channel.send(self._ready)
 
     def _is_deposed(self) -> bool:
-        return self._epoch < self._node.driver.core.library.ledger.epoch
+        return self._epoch < self._node.driver.core.cache.ledger.epoch
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         await board.pass_on(stream)
@@ -68,7 +68,7 @@ class Caller:
                 await tick()
 
     async def _call(self, peer: str, board: Switchboard) -> bool:
-        """Whether the trainer answered. If so, this returns when the line is gone."""
+        """Whether the trainer answered. If so, this returns when the channel is gone."""
         with suppress(NetworkError, PeerError, TimeoutError), closing(await board.call(peer)) as stream:
             handshake = Handshake(board.membership)
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -78,21 +78,21 @@ class Caller:
             self._epoch = handshake.epoch
             if self._is_deposed():
                 return False
-            await self._work(Line(stream, board, handshake, limits.MAX_TASK_BYTES))
+            await self._work(Channel(stream, board, handshake, limits.MAX_TASK_BYTES))
             return True
         return False
 
-    async def _work(self, line: Line) -> None:
+    async def _work(self, channel: Channel) -> None:
         orders: dict[int, Order] = {}
 
         def send(message: Message) -> None:
             if isinstance(message, Ended):
                 del orders[message.task]
-            line.send(message)
+            channel.send(message)
 
         def receive(message: Message) -> None:
             if self._is_deposed():
-                line.close()
+                channel.close()
             elif isinstance(message, Task):
                 if len(orders) >= limits.MAX_OPEN_TASKS or message.id in orders:
                     raise Malformed("it sent more batches than it may")
@@ -108,14 +108,14 @@ class Caller:
                 for order in orders.values():
                     order.abandon()
 
-        self._line = line
-        line.send(self._ready)
+        self._channel = channel
+        channel.send(self._ready)
         try:
-            await line.run(receive)
+            await channel.run(receive)
         except PeerError as error:
             log.warning("Hung up on the trainer: %s.", plain(error))
         finally:
-            self._line = None
+            self._channel = None
             for order in orders.values():
                 order.abandon()
 

@@ -24,7 +24,7 @@ _ENGINE_BYTES = 3 * MIB  # its logs and plug-in
 _MOST_SKIPPED = 64  # versions between tries, while the disk takes none
 
 
-class Depot:
+class FollowerStore:
     def __init__(self, home: Path, swarm: bytes, quota: int | None) -> None:
         self.archive = Archive(home / "weights", swarm, quota=quota)
         self._partial: Partial | None = Partial(home / "joining", swarm)  # until the first whole version

@@ -36,7 +36,7 @@ class Patch:
         self.have |= 1 << index
 
 
-class Library:
+class VersionCache:
     def __init__(self, swarm: bytes, cache_bytes: int | None) -> None:
         self.ledger = Ledger(swarm)
         self.blobs: dict[bytes, bytes] = {}

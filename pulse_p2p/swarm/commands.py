@@ -133,6 +133,6 @@ class Installed:
     shortcut: bool = False
 
 
-Job = Advance | Rebase | Install | Void
-Command = Send | Drop | Warn | Note | Fail | Remember | Fetched | ReadBlock | Job
+ReplicaWrite = Advance | Rebase | Install | Void
+Command = Send | Drop | Warn | Note | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
 Result = BlockRead | Holdings | Installed | Void

@@ -12,7 +12,7 @@ from pulse_p2p.errors import PeerError, Untrusted
 from pulse_p2p.records.blobs import Ref, hash_of
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import (
     BlockRead,
     Command,
@@ -71,16 +71,16 @@ class Core:
     ) -> None:
         self.tuning = tuning
         self.is_trainer = is_trainer
-        self.library = Library(swarm, tuning.patch_cache)
+        self.cache = VersionCache(swarm, tuning.patch_cache)
         self.uplink = Uplink()
-        self.planner = Planner(self.library, tuning)
+        self.planner = Planner(self.cache, tuning)
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
-        self._offers = Offers(self.library, self.uplink, random, is_trainer=is_trainer)
-        self._picker = Picker(self.library, tuning.patience, random)
-        self._news = News(self.library, tuning, is_trainer=is_trainer)
-        self._relay = Relay(self.library, tuning.stall) if is_seed else None
-        self._trust = Trust(self.library, self.planner, is_trainer=is_trainer, is_seed=is_seed)
+        self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)
+        self._picker = Picker(self.cache, tuning.patience, random)
+        self._news = News(self.cache, tuning, is_trainer=is_trainer)
+        self._relay = Relay(self.cache, tuning.stall) if is_seed else None
+        self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer, is_seed=is_seed)
         self.overload = Overload()
         self._out: list[Command] = []
         self._wants = Wants()
@@ -90,7 +90,7 @@ class Core:
 
     @property
     def head(self) -> Announcement | None:
-        return self.library.ledger.get(self.library.ledger.head)
+        return self.cache.ledger.get(self.cache.ledger.head)
 
     @property
     def tick(self) -> float:
@@ -109,18 +109,18 @@ class Core:
     def hold(self, info: VersionInfo, chunks: Sequence[bytes | None], holdings: Holdings, now: float) -> None:
         """The replica is at this version, which was just published or read from the home folder."""
         self.announced(info.announcement, now)
-        self.library.add(info, chunks)
+        self.cache.add(info, chunks)
         self.planner.resume(info, holdings, now)
         self._replan()
 
     def announced(self, announcement: Announcement, now: float) -> None:
         self._replan()
-        head = self.library.ledger.head
+        head = self.cache.ledger.head
         for command in self._trust.add(announcement, list(self.neighbours.values())):
             if isinstance(command, Drop):
                 self.disconnected(command.peer, now)
             self._out.append(command)
-        if self.library.ledger.head > head and (patch := announcement.manifest.patch):
+        if self.cache.ledger.head > head and (patch := announcement.manifest.patch):
             self.overload.announced(patch.size, now)
 
     def connected(self, peer: str, is_trainer: bool, now: float) -> None:
@@ -194,9 +194,9 @@ class Core:
                 self._drop(neighbour.id, "it stopped answering", now, dishonest=False)
         neighbours = list(self.neighbours.values())
         self._wants = self._plan(neighbours, now)
-        if self._pruned != (state := (self.planner.current, self.library.ledger.head)):
+        if self._pruned != (state := (self.planner.current, self.cache.ledger.head)):
             self._pruned = state
-            self.library.prune(self.planner.current)
+            self.cache.prune(self.planner.current)
         self._news.prepare(self._status(neighbours, now), now)
         self._sweep_at = now + _BUSY_TICK
 
@@ -204,14 +204,14 @@ class Core:
         self._sweep_at = 0.0
 
     def _plan(self, neighbours: list[Neighbour], now: float) -> Wants:
-        ledger, fetched = self.library.ledger, self.traffic.from_trainer + self.traffic.from_peers
+        ledger, fetched = self.cache.ledger, self.traffic.from_trainer + self.traffic.from_peers
         if self.is_trainer or ledger.conflict:
             return Wants()
         self._out += self.overload.poll(ledger.head, self.planner.synced, fetched, now)
         if self.overload.is_resting:
             self._out += call_off(neighbours, lambda _: True)
             return Wants()
-        self._out += self.planner.jobs(neighbours, self.uplink.rate, now)
+        self._out += self.planner.writes(neighbours, self.uplink.rate, now)
         wants = self.planner.wants(now)
         if self._relay:
             self._out += self._relay.checks(now)
@@ -250,7 +250,7 @@ class Core:
             around.append(own.version)
         settled = min(own.version, pace.held_by_half(around, own.version))
         shortcuts = own.shortcuts or self.planner.start.is_origin
-        ledger = self.library.ledger
+        ledger = self.cache.ledger
         return replace(
             own,
             shortcuts=shortcuts,
@@ -298,21 +298,21 @@ class Core:
                 neighbour.reported(message)
                 self._replan()
             case Announce(raw):
-                announcement = self.library.ledger.verify(raw)
-                if announcement.manifest.epoch >= self.library.ledger.epoch:
+                announcement = self.cache.ledger.verify(raw)
+                if announcement.manifest.epoch >= self.cache.ledger.epoch:
                     neighbour.head = max(neighbour.head, announcement.version)
                 self.announced(announcement, now)
             case Refuse(request):
                 download = neighbour.downloads.refuse(request, now)
                 self._replan()
                 if download.item.kind == Kind.CHUNK and not download.cancelled:
-                    neighbour.share(download.item.version).have &= ~(1 << download.item.index)
+                    neighbour.exchange(download.item.version).have &= ~(1 << download.item.index)
             case Cancel(request):
                 if neighbour.uploads.cancel(request):
                     self._out.append(Send(neighbour.id, Refuse(request)))
 
     def _request(self, neighbour: Neighbour, request: int, item: Item, now: float) -> None:
-        data = self.library.read(item)
+        data = self.cache.read(item)
         if data is None and not item.is_block:
             self._out.append(Send(neighbour.id, Refuse(request)))
             return
@@ -320,9 +320,12 @@ class Core:
         if item.is_block:
             self._replan()
         elif item.kind == Kind.CHUNK:
-            self.library.patches[item.version].uploaded += len(data or b"")
-            share = neighbour.share(item.version)
-            share.coming, share.given = share.coming | 1 << item.index, share.given | 1 << item.index
+            self.cache.patches[item.version].uploaded += len(data or b"")
+            exchange = neighbour.exchange(item.version)
+            exchange.coming, exchange.given = (
+                exchange.coming | 1 << item.index,
+                exchange.given | 1 << item.index,
+            )
 
     def _piece(self, neighbour: Neighbour, piece: Piece, now: float) -> None:
         download = neighbour.downloads.add(piece, now)
@@ -340,7 +343,7 @@ class Core:
         """Nothing is kept, and so nothing is offered to others, before it has been verified."""
         item, data = download.item, b"".join(download.parts)
         if item.kind == Kind.CHUNK:
-            if (patch := self.library.patches.get(item.version)) and patch.lacking >> item.index & 1:
+            if (patch := self.cache.patches.get(item.version)) and patch.lacking >> item.index & 1:
                 if Ref.of(data) != patch.info.chunk(item.index):
                     raise Untrusted(f"chunk {item.index} of version {item.version} fails its hash")
                 patch.add(item.index, data)
@@ -350,13 +353,13 @@ class Core:
         elif item.kind == Kind.BLOB:
             if hash_of(data) != item.key:
                 raise Untrusted("a layout, table or file fails its hash")
-            self.library.blobs[item.key] = data
+            self.cache.blobs[item.key] = data
         elif item.kind == Kind.MANIFEST:
-            announcement = self.library.ledger.verify(data)
+            announcement = self.cache.ledger.verify(data)
             if announcement.version != item.version:
                 raise Untrusted("it sent the manifest of another version")
             self.announced(announcement, now)
-            if self.library.ledger.get(item.version):
+            if self.cache.ledger.get(item.version):
                 self.planner.progressed(item, now)
             else:  # it is void, or the manifests that lead to it have yet to come
                 neighbour.downloads.rest(item, now)
@@ -369,4 +372,4 @@ class Core:
     def _drop(self, peer: str, reason: str, now: float, *, dishonest: bool) -> None:
         self.disconnected(peer, now)
         # While there are two manifests for a version, its hashes prove nothing about anyone.
-        self._out.append(Drop(peer, reason, dishonest and not self.library.ledger.conflict))
+        self._out.append(Drop(peer, reason, dishonest and not self.cache.ledger.conflict))

@@ -12,8 +12,8 @@ _OFFER_AGAIN_SECONDS = 0.5
 
 
 @dataclass
-class Share:
-    """A neighbour's part in one version's patch."""
+class Exchange:
+    """Which chunks of one patch a neighbour has, and what has passed between it and this node."""
 
     have: int = 0
     coming: int = 0  # chunks that it has asked someone for
@@ -44,25 +44,25 @@ class Neighbour:
     hoards: bool = False  # what the trainer gives it turns up nowhere else
     told_of_conflict: bool = False
     head: int = 0  # the newest manifest that it is known to have
-    shares: dict[int, Share] = field(default_factory=dict)  # by version
+    exchanges: dict[int, Exchange] = field(default_factory=dict)  # by version
     told: Status | None = None
     told_at: float = 0.0
     chunks_told_at: float = 0.0
     uploads: Uploads = field(default_factory=Uploads)
     downloads: Downloads = field(default_factory=Downloads)
 
-    def share(self, version: int) -> Share:
-        if version not in self.shares:
-            if len(self.shares) >= 2 * HISTORY:
-                del self.shares[min(self.shares)]
-            self.shares[version] = Share()
-        return self.shares[version]
+    def exchange(self, version: int) -> Exchange:
+        if version not in self.exchanges:
+            if len(self.exchanges) >= 2 * HISTORY:
+                del self.exchanges[min(self.exchanges)]
+            self.exchanges[version] = Exchange()
+        return self.exchanges[version]
 
     def holds(self, version: int) -> int:
-        return share.have if (share := self.shares.get(version)) else 0
+        return exchange.have if (exchange := self.exchanges.get(version)) else 0
 
     def claimed(self, version: int) -> int:
-        return share.have | share.coming if (share := self.shares.get(version)) else 0
+        return exchange.have | exchange.coming if (exchange := self.exchanges.get(version)) else 0
 
     def reported(self, status: Status) -> None:
         self.version, self.whole, self.missing = (
@@ -75,11 +75,14 @@ class Neighbour:
         self.head = max(self.head, status.version)
 
     def claims(self, have: Have) -> None:
-        share = self.share(have.version)
-        share.have, share.coming = bitset.from_bytes(have.chunks), bitset.from_bytes(have.coming)
-        share.skipped, share.declined_until = bitset.from_bytes(have.skipped), 0.0
+        exchange = self.exchange(have.version)
+        exchange.have, exchange.coming = bitset.from_bytes(have.chunks), bitset.from_bytes(have.coming)
+        exchange.skipped, exchange.declined_until = bitset.from_bytes(have.skipped), 0.0
         self.head = max(self.head, have.version)
 
     def declined(self, version: int, chunks: int, now: float) -> None:
-        share = self.share(version)
-        share.declined, share.declined_until = share.unwanted(now) | chunks, now + _OFFER_AGAIN_SECONDS
+        exchange = self.exchange(version)
+        exchange.declined, exchange.declined_until = (
+            exchange.unwanted(now) | chunks,
+            now + _OFFER_AGAIN_SECONDS,
+        )

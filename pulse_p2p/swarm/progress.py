@@ -20,9 +20,9 @@ class Progress:
 
 
 def progress(core: Core) -> Progress:
-    planner, head = core.planner, core.library.ledger.head
-    if core.library.ledger.conflict or core.overload.is_resting:
-        return Progress("halted" if core.library.ledger.conflict else "resting", head)
+    planner, head = core.planner, core.cache.ledger.head
+    if core.cache.ledger.conflict or core.overload.is_resting:
+        return Progress("halted" if core.cache.ledger.conflict else "resting", head)
     if planner.info is None:
         return Progress("joining" if head else "waiting", head)
     if planner.missing and planner.status.version == planner.current:
@@ -33,7 +33,7 @@ def progress(core: Core) -> Progress:
         done, count = layout.nbytes - max(lacking - sum(begun.values()), 1), len(layout.blocks)
         state, held = "resyncing" if planner.synced else "joining", bitset.full(count) & ~planner.missing
         return Progress(state, head, done, layout.nbytes, held, count)
-    if patch := core.library.patches.get(planner.current + 1):
+    if patch := core.cache.patches.get(planner.current + 1):
         done = min(patch.have.bit_count() * patch.info.chunk_size, patch.info.size)
         return Progress("patching", planner.current + 1, done, patch.info.size, patch.have, patch.info.count)
     theirs = max((neighbour.version for neighbour in core.neighbours.values()), default=0)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.ledger import describe
 from pulse_p2p.records.manifest import Announcement, Manifest
-from pulse_p2p.swarm.cache import Library, memory_needed
+from pulse_p2p.swarm.cache import VersionCache, memory_needed
 from pulse_p2p.swarm.commands import Command, Drop, Fail, Note, Remember, Send, Warn
 from pulse_p2p.swarm.messages import Announce
 from pulse_p2p.swarm.neighbour import Neighbour
@@ -14,8 +14,8 @@ from pulse_p2p.text import size
 
 
 class Trust:
-    def __init__(self, library: Library, planner: Planner, *, is_trainer: bool, is_seed: bool) -> None:
-        self._library, self._ledger, self._planner = library, library.ledger, planner
+    def __init__(self, cache: VersionCache, planner: Planner, *, is_trainer: bool, is_seed: bool) -> None:
+        self._cache, self._ledger, self._planner = cache, cache.ledger, planner
         self._is_trainer, self._is_seed = is_trainer, is_seed
 
     def add(self, announcement: Announcement, neighbours: list[Neighbour]) -> Iterator[Command]:
@@ -36,7 +36,7 @@ class Trust:
             if epoch or self.is_elsewhere(neighbour):
                 yield Drop(neighbour.id, "the epoch has changed", dishonest=False)
         if ledger.voided > voided:
-            self._library.forget_void()
+            self._cache.forget_void()
             if not self._is_trainer:
                 yield from self._planner.void()
 
@@ -56,15 +56,15 @@ class Trust:
 
     def _does_not_fit(self, manifest: Manifest) -> MachineError | None:
         """Before anything is fetched."""
-        library = self._library
-        models = 0 if self._is_seed else library.models
-        needed = memory_needed(manifest, models, library.memory, library.cache_bytes)
-        if self._is_trainer or needed <= library.memory:
+        cache = self._cache
+        models = 0 if self._is_seed else cache.models
+        needed = memory_needed(manifest, models, cache.memory, cache.cache_bytes)
+        if self._is_trainer or needed <= cache.memory:
             return None
         held = "weights, the engine's share" if models > 1 else "weights"
         return MachineError(
             f"Version {manifest.version} needs {size(needed)} of memory"
             f" ({size(manifest.model_bytes if models else 0)} of {held}, and patches),"
-            f" and this machine has {size(library.memory)} free."
+            f" and this machine has {size(cache.memory)} free."
             f" Close other programs, or {'help with `pulse join`' if models > 1 else 'use a larger machine'}."
         )

@@ -1,4 +1,4 @@
-"""The one writer of a follower's replica. It carries out the planner's jobs and commits whole versions."""
+"""The one writer of a follower's replica. It carries out the planner's writes and commits whole versions."""
 
 import threading
 import time
@@ -13,16 +13,16 @@ from pulse_p2p.errors import Malformed, PeerError, PulseError, WaitTimeout, Wron
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Chunks
-from pulse_p2p.store.follower_store import Depot
+from pulse_p2p.store.follower_store import FollowerStore
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.commands import (
     Advance,
     Holdings,
     Install,
     Installed,
-    Job,
     ReadBlock,
     Rebase,
+    ReplicaWrite,
     Result,
     StartReport,
     Void,
@@ -40,10 +40,10 @@ class Commit:
     via: str  # patch, repair or full
 
 
-class Keeper:
+class ReplicaWriter:
     def __init__(
         self,
-        depot: Depot | None,
+        store: FollowerStore | None,
         on_commit: Callable[[Commit], None],
         *,
         verify: bool = False,
@@ -57,7 +57,7 @@ class Keeper:
         self.admit: Callable[[VersionInfo], None] | None = None  # before a first join fetches anything
         self.voids = 0  # times that the version which it held has been taken back
         self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
-        self._depot, self._on_commit, self._verify = depot, on_commit, verify
+        self._store, self._on_commit, self._verify = store, on_commit, verify
         self._info: VersionInfo | None = None
         self._astray: set[bytes] = set()  # blocks that are not at the current version
         self._ahead: dict[bytes, VersionInfo] = {}  # those of them that came at a later one
@@ -72,23 +72,23 @@ class Keeper:
         """Takes over a restored replica."""
         with self._writing:
             holdings = self._survey(info)
-            if self._depot and self._depot.is_joining:
+            if self._store and self._store.is_joining:
                 self._rebased = True
                 self._fetched = sum(b.nbytes for b in info.layout.blocks if b.key not in self._astray)
             if holdings.whole:
                 self._commit(info, None, save=not stored)
             return holdings
 
-    def run(self, job: Job | ReadBlock) -> Result:
-        if isinstance(job, ReadBlock):
-            return read_block(self.replica, self._ahead.get(job.item.key, self._info), job, self.origin)
+    def run(self, write: ReplicaWrite | ReadBlock) -> Result:
+        if isinstance(write, ReadBlock):
+            return read_block(self.replica, self._ahead.get(write.item.key, self._info), write, self.origin)
         with self._writing:
-            if isinstance(job, Void):
+            if isinstance(write, Void):
                 self._void()
-                return job
-            if isinstance(job, Install):
-                return self._install(job)
-            return self._advance(job) if isinstance(job, Advance) else self._rebase(job)
+                return write
+            if isinstance(write, Install):
+                return self._install(write)
+            return self._advance(write) if isinstance(write, Advance) else self._rebase(write)
 
     def stop(self, error: PulseError) -> None:
         """Wakes all who wait, with this error."""
@@ -134,36 +134,36 @@ class Keeper:
         self.feed.clear()
         with self._changed:
             self.synced, self.voids = None, self.voids + 1
-        if self._depot:
-            self._depot.clear()
+        if self._store:
+            self._store.clear()
 
-    def _advance(self, job: Advance) -> Holdings:
+    def _advance(self, write: Advance) -> Holdings:
         direct = self._info is not None and not self._astray
-        intake = self.feed.intake(job.info.layout) if direct else None
-        transitions.advance(self.replica, job.info, job.segments, intake.add if intake else None)
+        intake = self.feed.intake(write.info.layout) if direct else None
+        transitions.advance(self.replica, write.info, write.segments, intake.add if intake else None)
         if self._verify:
-            transitions.rebase(self.replica, job.info, keep_ahead=True)
-        holdings = self._survey(job.info)
-        self._chunks = job.segments.chunks
+            transitions.rebase(self.replica, write.info, keep_ahead=True)
+        holdings = self._survey(write.info)
+        self._chunks = write.segments.chunks
         if holdings.whole:
-            self._commit(job.info, intake, by_patch=direct)
-        elif self._depot:
-            self._depot.moved(job.info, self._chunks, self.replica)
+            self._commit(write.info, intake, by_patch=direct)
+        elif self._store:
+            self._store.moved(write.info, self._chunks, self.replica)
         return holdings
 
-    def _rebase(self, job: Rebase) -> Holdings:
+    def _rebase(self, write: Rebase) -> Holdings:
         if self.admit and self._info is None:
-            self.admit(job.info)
-        forward = self._info is None or job.info.version > self._info.version
-        is_recheck = job.info is self._info
-        report, self.start_from = self._start(self.start_from, job.info) if self.start_from else None, None
-        transitions.rebase(self.replica, job.info, keep_ahead=forward)
-        holdings = self._survey(job.info)
+            self.admit(write.info)
+        forward = self._info is None or write.info.version > self._info.version
+        is_recheck = write.info is self._info
+        report, self.start_from = self._start(self.start_from, write.info) if self.start_from else None, None
+        transitions.rebase(self.replica, write.info, keep_ahead=forward)
+        holdings = self._survey(write.info)
         self._chunks, self._rebased = (), self._rebased or not is_recheck
         if holdings.whole:
-            self._commit(job.info, None)
-        elif self._depot:
-            self._depot.moved(job.info, (), self.replica)
+            self._commit(write.info, None)
+        elif self._store:
+            self._store.moved(write.info, (), self.replica)
         return replace(holdings, start=report)
 
     def _start(self, given: Source, info: VersionInfo) -> StartReport:
@@ -194,35 +194,37 @@ class Keeper:
             self.origin is not None,
         )
 
-    def _install(self, job: Install) -> Installed:
-        block, info = job.block, self._info
+    def _install(self, write: Install) -> Installed:
+        block, info = write.block, self._info
         assert info is not None, "the planner installs only into a replica that has a version"
-        result = Installed(job.peer, block.key, honest=True, kept=False, whole=False, shortcut=job.shortcut)
-        if job.shortcut and not self._is_based(block):  # it has been filled since the request
+        result = Installed(
+            write.peer, block.key, honest=True, kept=False, whole=False, shortcut=write.shortcut
+        )
+        if write.shortcut and not self._is_based(block):  # it has been filled since the request
             return result
         try:
-            base = self.replica.read(block) if job.shortcut else None
-            bits = transitions.unpack_block(block, job.packed, job.info, base)
+            base = self.replica.read(block) if write.shortcut else None
+            bits = transitions.unpack_block(block, write.packed, write.info, base)
         except PeerError:
             return replace(result, honest=False)
         try:
-            for coded in job.segments:
+            for coded in write.segments:
                 segment.apply(bits, coded, block.tensor.dtype)
-            sound = not job.segments or transitions.is_block_of(info, block, bits)
+            sound = not write.segments or transitions.is_block_of(info, block, bits)
         except (WrongBase, Malformed):
             sound = False
         if sound and block.key in self._astray:
-            with self.replica.writing(block, max(job.info.version, info.version)) as target:
+            with self.replica.writing(block, max(write.info.version, info.version)) as target:
                 target[:] = bits
-            self._fetched += 0 if job.shortcut else block.nbytes
-            if self._depot:
-                self._depot.add(block, self.replica.versions[block.key], bits)
-            if job.info.version <= info.version:
+            self._fetched += 0 if write.shortcut else block.nbytes
+            if self._store:
+                self._store.add(block, self.replica.versions[block.key], bits)
+            if write.info.version <= info.version:
                 self._astray.remove(block.key)
                 if not self._astray:
                     self._commit(info, None)
             else:
-                self._ahead[block.key] = job.info
+                self._ahead[block.key] = write.info
         return replace(result, kept=sound, whole=not self._astray)
 
     def _is_based(self, block: Block) -> bool:
@@ -254,8 +256,8 @@ class Keeper:
         fetched, rebased, self._fetched, self._rebased = self._fetched, self._rebased, 0, False
         is_new = self.synced is None or self.synced.version != info.version
         if is_new:
-            if self._depot and save:
-                self._depot.save(info, self._chunks, self.replica, by_patch=by_patch)
+            if self._store and save:
+                self._store.save(info, self._chunks, self.replica, by_patch=by_patch)
             self.feed.add(info.version, info.layout, intake)
             is_full = rebased and 2 * fetched > info.layout.nbytes
             via = "full" if is_full else "repair" if fetched else "patch"

@@ -51,25 +51,25 @@ def apply(tensors: Weights, patch: bytes, *, threads: int | None = None) -> None
         segments[block.tensor.name].append((block, coded))
 
     shared = overlapping([tensor for _, tensor in targets])
-    jobs = []
+    parts = []
     for place, (name, tensor) in enumerate(targets):
-        jobs += [_Job(tensor, block, coded, place in shared) for block, coded in segments[name]]
-    staged = [job for job in jobs if not job.direct]
+        parts += [_BlockPatch(tensor, block, coded, place in shared) for block, coded in segments[name]]
+    staged = [part for part in parts if not part.direct]
     try:
-        pool.run(_Job.patch, jobs, threads)
-        _scatter((job, job.change) for job in staged)
-        for job in staged:
-            job.check_shared()
+        pool.run(_BlockPatch.patch, parts, threads)
+        _scatter((part, part.change) for part in staged)
+        for part in staged:
+            part.check_shared()
     except BaseException:
-        for job in jobs:
-            if job.direct and job.undo:
-                job.undo.write(job.read())
-        if all(job.undo for job in jobs):
-            _scatter((job, job.undo) for job in staged)
+        for part in parts:
+            if part.direct and part.undo:
+                part.undo.write(part.read())
+        if all(part.undo for part in parts):
+            _scatter((part, part.undo) for part in staged)
         raise
 
 
-class _Job:
+class _BlockPatch:
     """One block of one tensor. A direct one is patched where it lies, while it is in cache.
 
     The others (on a device, strided, or sharing memory) are patched in a copy, and their changes are written
@@ -106,8 +106,8 @@ class _Job:
             )
 
 
-def _scatter(changes: Iterable[tuple[_Job, Change | None]]) -> None:
-    named = [(str(id(job.tensor)), job, change) for job, change in changes if change is not None]
-    targets = {name: job.tensor for name, job, _ in named}
-    for packed in pack_changes((name, job.block, change) for name, job, change in named):
+def _scatter(changes: Iterable[tuple[_BlockPatch, Change | None]]) -> None:
+    named = [(str(id(part.tensor)), part, change) for part, change in changes if change is not None]
+    targets = {name: part.tensor for name, part, _ in named}
+    for packed in pack_changes((name, part.block, change) for name, part, change in named):
         cuda_ops.scatter(packed, targets.items())

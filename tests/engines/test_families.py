@@ -89,7 +89,7 @@ def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
     nudge(model)
     model.save_pretrained(tmp_path / "saved")
     assert swarm.publish_folder(tmp_path / "saved") == "sparse"
-    assert follower.keeper.feed.scatter(own) == swarm.publisher.version
+    assert follower.writer.feed.scatter(own) == swarm.publisher.version
     assert_same(own.state_dict(), model.state_dict())
 
     rollouts = swarm.publisher.generate(PROMPTS, max_tokens=9, seed=1, batch_size=4, stop_token_ids=range(30))
@@ -173,7 +173,7 @@ def test_a_family_that_cannot_be_served_is_refused_by_name_before_the_download(n
     refusing = nodes.follower(publisher.invite, "a", admit=engine.admit)
     with pytest.raises(pulse_p2p.EngineError, match=rf"\({family}\)"):
         refusing.wait(1, LONG)
-    assert not refusing.keeper.replica.versions
+    assert not refusing.writer.replica.versions
     assert nodes.follower(publisher.invite, "b").wait(1, LONG) == 1
 
 

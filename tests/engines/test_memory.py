@@ -38,8 +38,8 @@ def test_a_model_goes_to_its_device_without_a_copy_on_the_host(swarm, monkeypatc
 
     monkeypatch.setattr(hf_loading, "free_memory", lambda: 0)
     monkeypatch.setattr(hf_loading, "_is_faithful", lambda *_: True)  # the meta device has no values
-    with swarm.node.follower.keeper.frozen(LONG) as info:
-        read = partial(replica_tensor, swarm.node.follower.keeper.replica)
+    with swarm.node.follower.writer.frozen(LONG) as info:
+        read = partial(replica_tensor, swarm.node.follower.writer.replica)
         model = hf_loading.load(
             info, lambda name: read(name).as_subclass(NeverCopied), torch.device("meta")
         ).model
@@ -47,7 +47,7 @@ def test_a_model_goes_to_its_device_without_a_copy_on_the_host(swarm, monkeypatc
 
 
 def test_on_the_cpu_the_engine_shares_no_memory_with_the_replica(swarm):
-    replica = swarm.node.follower.keeper.replica
+    replica = swarm.node.follower.writer.replica
     held = {replica_tensor(replica, name).data_ptr() for name in replica.layout.specs}
     assert held.isdisjoint(tensor.data_ptr() for tensor in swarm.node.engine.loaded.model.parameters())
     model = swarm.node.engine.loaded.model
@@ -66,7 +66,7 @@ def test_the_node_and_the_doctor_draw_the_line_at_the_same_place(
     swarm, monkeypatch, tmp_path, device, models
 ):
     head = swarm.node.follower.head
-    needed = int(models * head.model_bytes) + swarm.node.follower._core.library.cache_bytes
+    needed = int(models * head.model_bytes) + swarm.node.follower._core.cache.cache_bytes
     for free, fits in ((needed + 1, True), (needed - 2, False)):
         for module in ("pulse_p2p.nodes.follower", "pulse_p2p.doctor.resources"):
             monkeypatch.setattr(f"{module}.free_memory", lambda free=free: free)
@@ -79,4 +79,4 @@ def test_the_node_and_the_doctor_draw_the_line_at_the_same_place(
                 continue
             with pytest.raises(MachineError, match=re.search(r"needs \S+ \w+", finding.text)[0]):
                 node.wait(1, LONG)
-            assert not node.keeper.replica.versions
+            assert not node.writer.replica.versions

@@ -96,7 +96,7 @@ def test_a_model_that_sparse_updates_would_get_wrong_is_found_out(nodes, argumen
     for seed in range(2):
         rig.publish(step(rig.trainer, seed)).assert_right()
     assert rig.notes() == ["dense", "dense"]
-    assert not rig.node.follower.keeper.feed.wanted
+    assert not rig.node.follower.writer.feed.wanted
 
 
 def test_a_hostile_config_reaches_the_engine_defused_and_the_quota_holds(nodes):

@@ -11,7 +11,7 @@ from rich.console import Console
 from pulse_p2p.cli.overview import overview
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.monitoring import metrics
-from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.monitoring.swarm_view import SwarmView
 from pulse_p2p.records.journal import Journal
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.peers import Arrived
@@ -137,6 +137,6 @@ def test_a_small_screen_counts_the_peers_that_do_not_fit_and_twins_are_told_apar
 
 
 def test_before_anything_is_heard():
-    state = Census().state(0.0)
+    state = SwarmView().state(0.0)
     assert overview(state, 80).plain.startswith("Looking for the swarm.")
     assert b"pulse_swarm_version 0.0" in metrics.of_swarm(state)

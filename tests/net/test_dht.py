@@ -35,17 +35,17 @@ def heads():
     return [swarm.publish(run.step()) and swarm.trainer.core.head.raw for _ in range(2)]
 
 
-def accepted(keeper, key, subkey, value, expiry):
+def accepted(writer, key, subkey, value, expiry):
     fields = {"subkey": msgpack.packb(subkey), "value": msgpack.packb(value), "expiration_time": expiry}
-    return keeper.validate(SimpleNamespace(key=key, **fields))
+    return writer.validate(SimpleNamespace(key=key, **fields))
 
 
 @pytest.mark.parametrize("kept_by", [MEMBERS, STRANGERS], ids=["a member", "another swarm's node"])
 def test_only_members_write_and_only_under_the_key_and_expiry_that_they_signed(heads, kept_by):
-    keeper, member, outsider = (Records(each, bytes) for each in (kept_by, MEMBERS, Membership(b"", b"")))
+    writer, member, outsider = (Records(each, bytes) for each in (kept_by, MEMBERS, Membership(b"", b"")))
     expiry, head, peers, peer = time.time() + 30, member.key(HEAD), member.key(PEERS), RECORD.contact.id
-    assert accepted(keeper, head, None, member.seal(HEAD, None, heads[0], expiry), expiry)
-    assert accepted(keeper, peers, peer, member.seal_peer(RECORD, IDENTITY, expiry), expiry)
+    assert accepted(writer, head, None, member.seal(HEAD, None, heads[0], expiry), expiry)
+    assert accepted(writer, peers, peer, member.seal_peer(RECORD, IDENTITY, expiry), expiry)
     for key, subkey, value, until in [
         (head, None, heads[0], expiry),
         (head, None, outsider.seal(HEAD, None, heads[0], expiry), expiry),
@@ -59,7 +59,7 @@ def test_only_members_write_and_only_under_the_key_and_expiry_that_they_signed(h
             for far in (expiry + limits.MAX_DHT_TTL, float("inf"), float("nan"))
         ),
     ]:
-        assert not accepted(keeper, key, subkey, value, until)
+        assert not accepted(writer, key, subkey, value, until)
 
 
 def test_a_member_can_neither_overwrite_anothers_record_nor_put_an_old_head_back(heads):
@@ -81,11 +81,11 @@ def test_a_member_can_neither_overwrite_anothers_record_nor_put_an_old_head_back
 
 
 def test_what_is_kept_for_other_swarms_has_a_cap():
-    keeper, other, expiry = Records(STRANGERS, bytes), Records(MEMBERS, bytes), time.time() + 600
+    writer, other, expiry = Records(STRANGERS, bytes), Records(MEMBERS, bytes), time.time() + 600
     big = bytes(limits.MAX_MANIFEST_BYTES)
     swarms = (Records(Membership(b"", bytes([n])), bytes) for n in range(20))
     kept = [
-        accepted(keeper, each.key(HEAD), None, each.seal(HEAD, None, big, expiry), expiry) for each in swarms
+        accepted(writer, each.key(HEAD), None, each.seal(HEAD, None, big, expiry), expiry) for each in swarms
     ]
     assert sum(kept) == limits.MAX_FOREIGN_DHT_BYTES // len(other.seal(HEAD, None, big, expiry))
 
@@ -123,8 +123,8 @@ def test_two_swarms_share_a_dht_and_nothing_else(nodes):
     follower = nodes.follower(through_the_host.encode(), "a")
     assert follower.wait(1, LONG) == 1
     assert not neighbours(host)
-    census = observe(Invite.parse(host.invite), [], Endpoint("127.0.0.1", 0))
-    assert ([peer.name for peer in census.present(time.time())], census.head) == (["host"], None)
+    view = observe(Invite.parse(host.invite), [], Endpoint("127.0.0.1", 0))
+    assert ([peer.name for peer in view.present(time.time())], view.head) == (["host"], None)
 
 
 def test_a_minority_cannot_move_the_clock(monkeypatch):

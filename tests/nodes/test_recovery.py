@@ -57,9 +57,7 @@ def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):
     for seed in (8, 9):
         publisher.publish(Run(seed=seed).weights).result(LONG)
     follower = nodes.follower(invite, "a", peers=publisher.addresses)
-    eventually(
-        lambda: publisher.sender._core.library.ledger.conflict and follower.progress().state == "halted"
-    )
+    eventually(lambda: publisher.sender._core.cache.ledger.conflict and follower.progress().state == "halted")
     with pytest.raises(pulse_p2p.Halted, match="two manifests for version"):
         publisher.publish(run.weights)
     publisher.close(0), follower.close()
@@ -96,7 +94,7 @@ def test_a_swarm_that_is_handed_over_goes_on_with_a_patch_and_the_old_key_is_ref
     spread(nodes.publisher("heir"), run.step(), follower)
     assert nodes.vias("a") == [(1, "full"), (2, "patch")]
     thief = nodes.publisher("thief")
-    eventually(lambda: thief.sender._core.library.ledger.epoch == 2)
+    eventually(lambda: thief.sender._core.cache.ledger.epoch == 2)
     with pytest.raises(pulse_p2p.Halted, match="epoch 2"):
         thief.publish(run.weights)
     thief.close(0)

@@ -37,8 +37,8 @@ def spread(publisher, weights, *followers):
 
 def tamper(node, change):
     """Passes each chunk that the node is about to send through `change(item, data)`."""
-    library, read = inner(node)._core.library, inner(node)._core.library.read
-    library.read = lambda item: change(item, read(item)) if item.kind == Kind.CHUNK else read(item)
+    cache, read = inner(node)._core.cache, inner(node)._core.cache.read
+    cache.read = lambda item: change(item, read(item)) if item.kind == Kind.CHUNK else read(item)
 
 
 def test_exported_weights_equal_the_trainers_in_every_bit(nodes, run):
@@ -275,7 +275,7 @@ def test_fp32_weights_get_a_warning_and_a_step_back_a_new_line(nodes, caplog):
         for step in (10, 11, 6):
             publisher.publish({"w": torch.full((10,), float(step))}, step=step).result(LONG)
     assert caplog.text.count("--dtype bf16") == 1
-    assert [publisher.sender._core.library.manifest(version).line for version in (1, 2, 3)] == [1, 1, 2]
+    assert [publisher.sender._core.cache.manifest(version).line for version in (1, 2, 3)] == [1, 1, 2]
     with pytest.raises(InputError, match="step"):
         publisher.publish({"w": torch.ones(10)}, step=-1)
 

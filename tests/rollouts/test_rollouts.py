@@ -14,7 +14,6 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.rollouts import pending
 from pulse_p2p.rollouts.gateway import Front
 from pulse_p2p.rollouts.sealing import Handshake
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
@@ -127,7 +126,7 @@ def test_a_bad_request_says_why(swarm, prompts, settings, words):
 
 
 def test_without_volunteers_a_request_waits_says_why_and_times_out(nodes, caplog, monkeypatch):
-    monkeypatch.setattr(pending, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr("pulse_p2p.rollouts.pending._QUIET_SECONDS", 0)
     publisher, _ = trainer(nodes)
     with pytest.raises(TimeoutError, match=r"within 0\.2 s: no volunteer is connected"):
         publisher.generate(PROMPT, max_tokens=2, timeout=0.2)

@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from pulse_p2p.records.work import Ended, PackedPart, Part, Ready, Result, Row, Sampling, Task
-from pulse_p2p.rollouts.scheduling.bundles import Job, Versions
+from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
 from pulse_p2p.rollouts.suspicion import Suspicion
 
@@ -65,11 +65,12 @@ class World:
         self.scheduler.received(name, Ready(self.head, 8), self.now)
 
     def ask(self, count, rows=1, sampling=SAMPLING, **options):
-        jobs = [
-            Job((Row((1, 2), n, sampling),) * rows, 10, **{"min_version": 1} | options) for n in range(count)
+        bundles = [
+            Bundle((Row((1, 2), n, sampling),) * rows, 10, **{"min_version": 1} | options)
+            for n in range(count)
         ]
-        self.scheduler.add(jobs, self.now)
-        return jobs
+        self.scheduler.add(bundles, self.now)
+        return bundles
 
     def run(self, seconds):
         for _ in range(math.ceil(seconds / TICK)):
@@ -83,18 +84,18 @@ class World:
                 else:
                     self.outputs.append(output)
 
-    def answers(self, jobs):
-        jobs = set(jobs)
-        return [each for each in self.outputs if isinstance(each, Answer) and each.job in jobs]
+    def answers(self, bundles):
+        bundles = set(bundles)
+        return [each for each in self.outputs if isinstance(each, Answer) and each.bundle in bundles]
 
-    def finish(self, jobs, within):
+    def finish(self, bundles, within):
         """Who answered how many."""
         deadline = self.now + within
-        while len(self.answers(jobs)) < len(jobs):
+        while len(self.answers(bundles)) < len(bundles):
             assert self.now < deadline
             self.run(0.1)
-        assert Counter(answer.job for answer in self.answers(jobs)) == Counter(jobs)
-        return Counter(answer.peer for answer in self.answers(jobs))
+        assert Counter(answer.bundle for answer in self.answers(bundles)) == Counter(bundles)
+        return Counter(answer.peer for answer in self.answers(bundles))
 
 
 @pytest.fixture
@@ -114,9 +115,9 @@ def test_work_follows_measured_speed_in_one_batch_each(world):
 def test_a_share_is_kept_for_a_volunteer_that_gets_the_version_a_moment_later(world):
     world.join("a"), world.join("b")
     world.head = 2
-    jobs = world.ask(8, min_version=2)
+    bundles = world.ask(8, min_version=2)
     world.upgrade("a"), world.run(0.3), world.upgrade("b")
-    assert world.finish(jobs, 1.5) == {"a": 4, "b": 4}
+    assert world.finish(bundles, 1.5) == {"a": 4, "b": 4}
 
 
 def test_a_volunteer_that_stays_behind_costs_one_more_batch(world):
@@ -134,22 +135,22 @@ def test_the_next_batch_waits_at_the_volunteer_while_there_is_plenty(world):
 
 
 def test_requests_that_come_close_together_share_a_batch_unless_they_are_alone(world):
-    volunteer, jobs = world.join("a"), []
+    volunteer, bundles = world.join("a"), []
     for _ in range(5):
         world.now += 0.005
-        jobs += world.ask(1)
+        bundles += world.ask(1)
         assert not world.scheduler.poll(world.now)
-    world.finish(jobs + world.ask(2, rows=3, alone=True), 5)
+    world.finish(bundles + world.ask(2, rows=3, alone=True), 5)
     assert volunteer.sizes == [5, 3, 3]
 
 
 @pytest.mark.parametrize("step", [math.inf, 25, 3], ids=["hangs", "trickles", "slow"])
 def test_late_work_goes_to_another_and_is_answered_once(world, step):
     world.join("good"), world.join("bad", step)
-    jobs = world.ask(16)
-    assert world.finish(jobs, 5) == {"good": 16}
+    bundles = world.ask(16)
+    assert world.finish(bundles, 5) == {"good": 16}
     world.run(60)
-    assert len(world.answers(jobs)) == 16
+    assert len(world.answers(bundles)) == 16
 
 
 def test_late_work_is_rescued_even_while_the_queue_never_empties(world):
@@ -171,7 +172,7 @@ def test_rollouts_that_turn_stale_are_made_again_and_others_are_kept(world):
     assert world.answers(strict)[0].version == 2
 
 
-def test_a_job_fails_only_once_every_volunteer_has_failed_it(world):
+def test_a_bundle_fails_only_once_every_volunteer_has_failed_it(world):
     world.join("broken", 0.02, error="out of memory"), world.join("good")
     assert world.finish(world.ask(8), 5) == {"good": 8}
     world.leave("good"), world.ask(1), world.run(30)
@@ -181,9 +182,9 @@ def test_a_job_fails_only_once_every_volunteer_has_failed_it(world):
 
 def test_a_stream_that_has_begun_is_handed_back_rather_than_started_again(world):
     world.join("a")
-    (job,) = world.ask(1, streamed=True)
+    (bundle,) = world.ask(1, streamed=True)
     world.run(0.5), world.leave("a"), world.join("b"), world.run(2)
-    *going, last = world.answers([job])
+    *going, last = world.answers([bundle])
     assert 0 < len(going) < 10
     assert (last.over, last.parts, world.volunteers["b"].sizes) == (True, [], [])
     world.head = 2
@@ -218,27 +219,27 @@ GOOD = Part(0, [1, END], [-1.0, -0.0], last=True)
 )
 def test_a_result_of_the_wrong_shape_sets_its_sender_aside_for_good(world, part, changes, words):
     world.head = 2
-    liar, jobs = world.join("liar", math.inf), world.ask(1)
+    liar, bundles = world.join("liar", math.inf), world.ask(1)
     world.run(0.1)
     task = liar.tasks[0]["task"]
     result = replace(Result(task.id, task.digest, 2, (PackedPart.of(part),)), **changes)
     world.scheduler.received("liar", result, world.now)
     world.leave("liar"), world.join("liar"), world.join("honest")
-    assert world.finish(jobs, 2) == {"honest" if words else "liar": 1}
+    assert world.finish(bundles, 2) == {"honest" if words else "liar": 1}
     assert [words in each.reason for each in world.outputs if isinstance(each, SetAside)] == [True] * bool(
         words
     )
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_under_any_churn_each_job_is_answered_once_and_whole(world, seed):
-    random, jobs = Random(seed), []
+def test_under_any_churn_each_bundle_is_answered_once_and_whole(world, seed):
+    random, bundles = Random(seed), []
     for _ in range(60):
         name = random.choice("abcd")
         if random.random() < 0.3:
             sampling = replace(SAMPLING, max_tokens=random.randint(1, 12))
             options = {"max_staleness": random.choice([None, 0, 1]), "alone": random.random() < 0.2}
-            jobs += world.ask(random.randint(1, 6), random.randint(1, 3), sampling, **options)
+            bundles += world.ask(random.randint(1, 6), random.randint(1, 3), sampling, **options)
         elif name not in world.volunteers:
             step, error = random.choice([0.02, 0.1, 2, math.inf]), random.choice(["", "", "", "failed"])
             world.join(name, step, random.randint(1, 8), error=error)
@@ -248,11 +249,13 @@ def test_under_any_churn_each_job_is_answered_once_and_whole(world, seed):
             world.head += 1
             world.join("steady") if "steady" not in world.volunteers else world.upgrade("steady")
         world.run(random.random() / 2)
-    world.finish(jobs, 300)
+    world.finish(bundles, 300)
     world.run(5)
-    assert len(world.answers(jobs)) == len(jobs)
-    for answer in world.answers(jobs):
-        assert [len(part.tokens) for part in answer.parts] == [r.sampling.max_tokens for r in answer.job.rows]
+    assert len(world.answers(bundles)) == len(bundles)
+    for answer in world.answers(bundles):
+        assert [len(part.tokens) for part in answer.parts] == [
+            r.sampling.max_tokens for r in answer.bundle.rows
+        ]
 
 
 def test_honest_work_buys_no_credit_and_one_token_proves_nothing():

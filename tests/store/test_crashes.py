@@ -13,11 +13,11 @@ import torch
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.errors import NoRoom
 from pulse_p2p.store.archive import Archive
-from pulse_p2p.store.follower_store import Depot
+from pulse_p2p.store.follower_store import FollowerStore
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.restore import restore
 from pulse_p2p.versions.author import Author
-from pulse_p2p.versions.replica_writer import Keeper
+from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.weights.feed import replica_tensor
 from tests.support.memory import CREDENTIALS, Swarm
 from tests.support.weights import Run, assert_same
@@ -140,15 +140,15 @@ def follower(swarm, name, home, quota=None):
     """As `Follower` starts, but in memory."""
     peer = swarm.add(name)
     home.mkdir(exist_ok=True)
-    depot = Depot(home, CREDENTIALS.swarm, quota)
-    peer.keeper = Keeper(depot, peer._committed)
-    peer.replica = peer.keeper.replica
-    restored = depot.restore(peer.replica)
+    store = FollowerStore(home, CREDENTIALS.swarm, quota)
+    peer.writer = ReplicaWriter(store, peer._committed)
+    peer.replica = peer.writer.replica
+    restored = store.restore(peer.replica)
     for info, chunks in restored.versions:
-        peer.core.library.add(info, chunks)
+        peer.core.cache.add(info, chunks)
     if restored.versions:
         info = restored.versions[-1][0]
-        peer.core.hold(info, (), peer.keeper.resume(info, stored=restored.intact), swarm.now)
+        peer.core.hold(info, (), peer.writer.resume(info, stored=restored.intact), swarm.now)
     swarm.connect(name, "trainer")
     return peer
 
@@ -175,7 +175,7 @@ def test_a_follower_that_is_killed_at_any_write_fetches_only_what_it_missed(tmp_
         swarm.settle(peer := follower(swarm, str(place), state))
         swarm.remove(peer.name)
         fetched[state] = peer.received
-    patches = sum(patch.info.size for patch in swarm.trainer.core.library.patches.values())
+    patches = sum(patch.info.size for patch in swarm.trainer.core.cache.patches.values())
     assert len(stored) > 20
     assert max(fetched[state] for state in stored) < patches + 3000
 

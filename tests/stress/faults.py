@@ -1,4 +1,4 @@
-"""Seeded schedules of faults, for real cores, keepers and weights on the simulated network.
+"""Seeded schedules of faults, for real cores, writers and weights on the simulated network.
 
 Every commit is compared with what the trainer published, bit for bit. When the faults end the liars stay, and
 every honest peer has to reach the trainer's last version.
@@ -39,7 +39,7 @@ class Schedule:
             self.done[action] += 1
             swarm.run(self.random.choice([0.01, 0.05, 0.3, 0.3, 1, 6]))
             for peer in self._honest():
-                with suppress(WaitTimeout), peer.keeper.frozen(0) as info:
+                with suppress(WaitTimeout), peer.writer.frozen(0) as info:
                     peer.check(info)
         self.heal()
         if self.needs_epoch:
@@ -76,11 +76,11 @@ class Schedule:
     def restart(self):
         """It keeps its weights, as from its home folder, and forgets all else."""
         peer = self._any()
-        if (info := peer.keeper.synced) and peer.core.planner.status.whole and not peer.core.planner._busy:
+        if (info := peer.writer.synced) and peer.core.planner.status.whole and not peer.core.planner._busy:
             self.swarm.isolate(peer.name)
-            ledger = peer.core.library.ledger
+            ledger = peer.core.cache.ledger
             peer.core = Core(ledger.swarm, self.swarm.tuning, Random(self.random.random()), is_trainer=False)
-            peer.core.hold(info, (), peer.keeper.resume(info, stored=True), self.swarm.now)
+            peer.core.hold(info, (), peer.writer.resume(info, stored=True), self.swarm.now)
             for remembered in ledger.conflict or [ledger.get(ledger.head)] * (ledger.epoch > 1):
                 peer.core.announced(remembered, self.swarm.now)
 

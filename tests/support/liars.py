@@ -28,7 +28,7 @@ def withholding(network, host):
     """Claims every chunk, offers those that it has, and sends none."""
 
     def tamper(peer, message):
-        if isinstance(message, Have) and (patch := host.core.library.patches.get(message.version)):
+        if isinstance(message, Have) and (patch := host.core.cache.patches.get(message.version)):
             return replace(message, chunks=bitset.to_bytes(bitset.full(patch.info.count)))
         return None if isinstance(message, Piece) else message
 
@@ -90,7 +90,7 @@ def flooding(network, host):
     def poll_and_ask(now):
         commands = poll(now)
         for neighbour in core.neighbours.values():
-            patch = core.library.patches.get(neighbour.version)
+            patch = core.cache.patches.get(neighbour.version)
             while patch and asking.setdefault(neighbour.downloads, 0) < 16:
                 asking[neighbour.downloads] += 1
                 item = Item(Kind.CHUNK, neighbour.version, (number := next(ids)) % patch.info.count)

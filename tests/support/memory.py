@@ -1,4 +1,4 @@
-"""The production cores and keepers with real weights, on the simulator's network."""
+"""The production cores and writers with real weights, on the simulator's network."""
 
 from dataclasses import replace
 from random import Random
@@ -13,7 +13,7 @@ from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.sim.network import Host, Network
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.versions.author import Author
-from pulse_p2p.versions.replica_writer import Keeper
+from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights.feed import replica_tensor
 from tests.support.weights import assert_same, clone
@@ -27,14 +27,14 @@ class Peer(Host):
         random = Random(f"{swarm.seed}{name}")
         core = Core(CREDENTIALS.swarm, swarm.tuning, random, is_trainer=is_trainer, is_seed=is_seed)
         super().__init__(name, core, work_without_weights if is_seed else self._work)
-        self.swarm, self.keeper = swarm, Keeper(None, self._committed)
-        self.replica = self.keeper.replica
+        self.swarm, self.writer = swarm, ReplicaWriter(None, self._committed)
+        self.replica = self.writer.replica
         self.commits, self.author, self.flipped = [], None, False
-        self.keeper.on_damage = lambda: setattr(self.core.planner, "is_suspect", True)
+        self.writer.on_damage = lambda: setattr(self.core.planner, "is_suspect", True)
 
     @property
     def version(self):
-        return self.keeper.synced.version if self.keeper.synced else 0
+        return self.writer.synced.version if self.writer.synced else 0
 
     @property
     def received(self):
@@ -45,18 +45,18 @@ class Peer(Host):
 
     def lose(self, version, indices=None):
         """From now on it cannot supply these chunks of a version, or any of them."""
-        read = self.core.library.read
+        read = self.core.cache.read
 
         def without(item):
             lost = item.kind == messages.Kind.CHUNK and item.version == version
             return None if lost and (indices is None or item.index in indices) else read(item)
 
-        self.core.library.read = without
+        self.core.cache.read = without
 
     def _work(self, command):
         if self.author:
-            return read_block(self.replica, self.author.last, command, self.keeper.origin)
-        return self.keeper.run(command)
+            return read_block(self.replica, self.author.last, command, self.writer.origin)
+        return self.writer.run(command)
 
     def _committed(self, commit):
         """Whatever a test does to the swarm, every commit must be exactly what the trainer published."""
@@ -99,9 +99,7 @@ class Swarm(Network):
     def hand_over(self, name, *neighbours, first=None):
         """To a new key, keeping what the trainer signed."""
         last, key = self.trainer.author.last, SigningKey(name.encode().ljust(32))
-        first = first or 1 + max(
-            last.version, *(peer.core.library.ledger.head for peer in self.peers.values())
-        )
+        first = first or 1 + max(last.version, *(peer.core.cache.ledger.head for peer in self.peers.values()))
         epoch = self.trainer.author.grant.epoch + 1
         grant = Grant(1, CREDENTIALS.swarm, epoch, key.public, first, last.version, last.announcement.id)
         self.trainer = self.copy_trainer(
@@ -111,7 +109,7 @@ class Swarm(Network):
     def add(self, name, *neighbours, start_from=None, is_seed=False):
         self.hosts[name] = peer = Peer(self, name, is_seed=is_seed)
         if start_from:
-            peer.keeper.start_from, peer.core.planner.start.unread = TensorSource(start_from), True
+            peer.writer.start_from, peer.core.planner.start.unread = TensorSource(start_from), True
         for other in neighbours:
             self.connect(name, other)
         return peer
@@ -124,7 +122,7 @@ class Swarm(Network):
             self.published[written.info.version] = self.weights[written.info.announcement.id]
         (by or self.trainer).core.hold(written.info, written.chunks, Holdings(0, True), self.now)
         if written.info.version == 1:
-            self.trainer.keeper.origin = OriginWeights(TensorSource(self.published[1]), written.info.origin())
+            self.trainer.writer.origin = OriginWeights(TensorSource(self.published[1]), written.info.origin())
             self.trainer.core.planner.start.is_origin = True
         return written.info.manifest
 
@@ -136,7 +134,7 @@ class Swarm(Network):
         def behind():
             head = self.trainer.author.last.announcement.id
             return {
-                p.name: p.version for p in peers if not p.version or p.keeper.synced.announcement.id != head
+                p.name: p.version for p in peers if not p.version or p.writer.synced.announcement.id != head
             }
 
         self.run(within, lambda: not behind())

@@ -1,4 +1,4 @@
-"""One rank of a two-rank job, for tests/integrations/test_trainers.py. Arguments: the rank and a folder."""
+"""One rank of a two-rank run, for tests/integrations/test_trainers.py. Arguments: the rank and a folder."""
 
 import sys
 from concurrent.futures import Future
@@ -53,16 +53,16 @@ def most_whole_at_once():
 
 def wait_through_heartbeats():
     """The result comes only after three, each of which restarts the other rank's time-out."""
-    future, share, said = Future(), ranks.share, []
+    future, broadcast, said = Future(), ranks.broadcast, []
 
     def counted(value, sender):
-        said.append(share(value, sender))
+        said.append(broadcast(value, sender))
         if said == [None] * 3:
             future.set_result("rollouts")
         return said[-1]
 
-    with mock.patch.multiple(ranks, share=counted, _HEARTBEAT_SECONDS=0.01):
-        assert ranks.share_outcome(lambda: future, 0) == "rollouts"
+    with mock.patch.multiple(ranks, broadcast=counted, _HEARTBEAT_SECONDS=0.01):
+        assert ranks.broadcast_outcome(lambda: future, 0) == "rollouts"
     assert said == [None, None, None, "rollouts"]
 
 

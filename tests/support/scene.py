@@ -1,6 +1,6 @@
-"""A census that is fed made-up records, on a clock that the test moves."""
+"""A `SwarmView` that is fed made-up records, on a clock that the test moves."""
 
-from pulse_p2p.monitoring.swarm_view import Census
+from pulse_p2p.monitoring.swarm_view import SwarmView
 from pulse_p2p.records import journal
 from pulse_p2p.records.address import Contact, peer_id_of
 from pulse_p2p.records.blobs import hash_of
@@ -22,8 +22,8 @@ class Scene:
         swarm, run = Swarm(), Run(tensors=1, size=100)
         for _ in range(versions):
             swarm.publish(run.step())
-        self.census, self.now = Census(), 1_000_000.0
-        self.census.announced(swarm.trainer.core.head)
+        self.view, self.now = SwarmView(), 1_000_000.0
+        self.view.announced(swarm.trainer.core.head)
         self.journal(*[7_000_000] * versions)
         self.hear("trainer", versions, role="trainer")
 
@@ -32,16 +32,16 @@ class Scene:
             journal.Entry(n, 10 * n, int(self.now), 5_000_000, 500_000_000, patch, 10**9, patch)
             for n, patch in enumerate(patches, 1)
         ]
-        self.census.read(journal.Journal(1, 1, 0.0, tuple(entries)))
+        self.view.read(journal.Journal(1, 1, 0.0, tuple(entries)))
 
     def hear(self, name, version, state="synced", role="follower", key=None, stamp=None, **report):
         contact = Contact(peer_id_of(hash_of((key or name).encode())), ())
         record = PeerRecord(1, contact, name, role, version, state, Report(**report))
-        self.census.heard(record, stamp or self.now, self.now)
+        self.view.heard(record, stamp or self.now, self.now)
 
     @property
     def state(self):
-        return self.census.state(self.now)
+        return self.view.state(self.now)
 
     def peer(self, name):
         return next(peer for peer in self.state["peers"] if peer["name"] == name)

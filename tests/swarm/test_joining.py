@@ -47,7 +47,7 @@ def test_a_joiner_skips_the_chunks_of_blocks_that_it_has_not_asked_for():
     swarm.run(0.5)
     manifest = swarm.publish(run.step())
     swarm.run(2)
-    patch = joiner.core.library.patches[2]
+    patch = joiner.core.cache.patches[2]
     assert joiner.core.planner.current == 2
     assert 0 < patch.have.bit_count() < manifest.patch.count / 2
     swarm.settle()

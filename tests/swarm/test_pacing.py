@@ -36,8 +36,8 @@ def stuck_swarm(nodes, run, **options):
             == [1]
         )
     )
-    work = follower.keeper.run
-    follower.node.driver._work = lambda job: going.wait() and work(job)
+    work = follower.writer.run
+    follower.node.driver._work = lambda command: going.wait() and work(command)
     return publisher, follower, going
 
 

@@ -19,7 +19,7 @@ def test_once_chunks_move_again_only_a_neighbour_that_makes_no_offers_is_asked(m
     swarm.publish(run.step())
     core = swarm.peers["a"].core
     core.announced(swarm.trainer.core.head, 0.0)
-    picker, holder = Picker(core.library, 5, Random(0)), Neighbour("holder", False, 0, version=2)
+    picker, holder = Picker(core.cache, 5, Random(0)), Neighbour("holder", False, 0, version=2)
     moving, overdue = Wants(patches=[2]), Wants(patches=[2], overdue=[2])
     if makes_offers:
         holder.downloads.offered(Offer.of(2, 1), 0)

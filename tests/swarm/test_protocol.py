@@ -125,7 +125,7 @@ def test_a_corrupt_chunk_is_refused_and_not_passed_on(run):
     swarm.publish(run.step())
     swarm.run(2)
     assert victim.dropped == [("liar", True)]
-    assert victim.core.library.patches[2].have == 0
+    assert victim.core.cache.patches[2].have == 0
 
     swarm.connect("trainer", "victim")
     swarm.settle()
@@ -216,10 +216,10 @@ def test_what_a_node_keeps_does_not_grow_with_the_run():
         swarm.publish(run.step())
         swarm.settle()
     for peer in swarm.peers.values():
-        library = peer.core.library
-        assert 0 < sum(patch.info.size for patch in library.patches.values()) <= 5000
-        assert len(library.blobs) < len(library.patches) + 5
-        assert library.ledger.get(5) is None
+        cache = peer.core.cache
+        assert 0 < sum(patch.info.size for patch in cache.patches.values()) <= 5000
+        assert len(cache.blobs) < len(cache.patches) + 5
+        assert cache.ledger.get(5) is None
 
 
 def test_a_changed_layout_costs_only_the_new_tensors(run):
@@ -251,12 +251,12 @@ def test_a_flipped_bit_is_never_handed_out_while_no_patch_comes(run, found_by):
     peer, before = swarm.peers["a"], swarm.peers["a"].received
     peer.replica.tensor(spec := peer.replica.layout.tensors[3])[5] ^= 1
     if found_by == "a full copy":
-        with pytest.raises(TimeoutError), peer.keeper.frozen(0):
+        with pytest.raises(TimeoutError), peer.writer.frozen(0):
             pass
     else:
         swarm.add("joiner", "a")
     swarm.run(5), swarm.settle()
-    with peer.keeper.frozen(0) as info:
+    with peer.writer.frozen(0) as info:
         peer.check(info)
     assert 0 < peer.received - before < spec.nbytes
     assert not any(each.dropped for each in swarm.peers.values())

@@ -115,13 +115,11 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
 
 def test_patches_that_never_pause_do_not_starve_a_joiner():
     swarm = Swarm(link(10), [link(10)] * 4, 100 * MB)
-    joiner, library = swarm.add(link(10)), swarm.followers[0].host.core.library
+    joiner, cache = swarm.add(link(10)), swarm.followers[0].host.core.cache
     for _ in range(45):
         version = swarm.publish(MB // 2)
         # The next version comes while the last chunks of this one are still moving.
-        swarm.network.run(
-            5, lambda v=version: v in library.patches and library.patches[v].have.bit_count() > 28
-        )
+        swarm.network.run(5, lambda v=version: v in cache.patches and cache.patches[v].have.bit_count() > 28)
     planner = joiner.host.core.planner
     assert len(planner.info.layout.blocks) - planner.missing.bit_count() >= 4
 

@@ -38,7 +38,7 @@ def test_two_manifests_for_a_version_halt_both_branches_until_a_new_epoch(run):
     swarm.publish(run.step()), swarm.run(20)
     assert [swarm.peers[name].version for name in "abc"] == [2, 2, 1]
     for peer in swarm.peers.values():
-        proof = peer.core.library.ledger.conflict
+        proof = peer.core.cache.ledger.conflict
         assert {each.version for each in proof} == {2} and proof[0].id != proof[1].id
         assert all(each.id.hex()[:16] in peer.said[-1] for each in proof)
         assert progress(peer.core).state == "halted"
@@ -48,7 +48,7 @@ def test_two_manifests_for_a_version_halt_both_branches_until_a_new_epoch(run):
     swarm.publish(run.step())
     reconnect(swarm, ("heir", "a"), *links)
     swarm.settle()
-    assert not any(swarm.peers[name].core.library.ledger.conflict for name in "abc")
+    assert not any(swarm.peers[name].core.cache.ledger.conflict for name in "abc")
 
 
 def test_a_handover_costs_one_patch_and_the_old_key_counts_no_more(run):
@@ -61,10 +61,10 @@ def test_a_handover_costs_one_patch_and_the_old_key_counts_no_more(run):
     swarm.settle()
     assert [swarm.peers[name].commits[1:] for name in "ab"] == [[(2, "patch"), (3, "patch")]] * 2
     for _ in range(3):
-        written = old.author.write(old.author.capture(old.keeper.origin.source), None, None)
+        written = old.author.write(old.author.capture(old.writer.origin.source), None, None)
         swarm.peers["a"].core.announced(written.info.announcement, swarm.now)
-    ledger = swarm.peers["a"].core.library.ledger
-    assert (ledger.head, ledger.conflict, old.core.library.ledger.epoch) == (3, None, 2)
+    ledger = swarm.peers["a"].core.cache.ledger
+    assert (ledger.head, ledger.conflict, old.core.cache.ledger.epoch) == (3, None, 2)
 
 
 @pytest.mark.parametrize("first", [None, 2], ids=["above the thief's numbers", "with them again"])
@@ -107,7 +107,7 @@ def test_a_trainer_cannot_grant_itself_an_epoch_or_sign_below_its_grant(run):
 def test_a_trainer_cannot_fill_a_volunteers_memory(run):
     swarm = started(run, "a")
     peer = swarm.peers["a"]
-    peer.core.library.memory, before = 20 * 10**6, peer.received
+    peer.core.cache.memory, before = 20 * 10**6, peer.received
     manifest = swarm.publish(Run(tensors=1, size=10**7).weights)
     with pytest.raises(MachineError, match=r"20\.0 MB of weights.*has 20\.0 MB free"):
         swarm.run(5)
@@ -124,7 +124,7 @@ def test_files_that_change_with_every_version_do_not_pile_up(run, monkeypatch):
             run.step(), files={"vocab.txt": swarm.peers["a"].core._picker._random.randbytes(10_000)}
         )
         swarm.settle()
-    assert sum(map(len, swarm.peers["a"].core.library.blobs.values())) <= 50_000
+    assert sum(map(len, swarm.peers["a"].core.cache.blobs.values())) <= 50_000
 
 
 def test_a_link_slower_than_the_patches_says_so_rests_and_recovers():

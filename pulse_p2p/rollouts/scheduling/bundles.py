@@ -1,4 +1,4 @@
-"""What the scheduler deals in: jobs, the batches that they run in, and the volunteers that run those."""
+"""What the scheduler deals in: bundles, the batches that they run in, and the volunteers that run those."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,14 +19,14 @@ class Versions:
 
 
 @dataclass(eq=False)
-class Job:
+class Bundle:
     """Rows that are generated together, by one volunteer on one version."""
 
     rows: tuple[Row, ...]
     vocabulary: int
     min_version: int
     max_staleness: int | None = None
-    alone: bool = False  # no other job shares its batch, since that would change the rounding
+    alone: bool = False  # no other bundle shares its batch, since that would change the rounding
     streamed: bool = False
     pinned: bool = False  # to `min_version`, which the first tokens of a stream came from
     since: float = 0.0
@@ -53,8 +53,8 @@ class Batch:
     worker: "Worker"
     task: Task
     rows: list[Row]
-    owners: list[Job]  # of each row
-    wanted: dict[Job, range]  # the rows of each job that still waits for this batch
+    owners: list[Bundle]  # of each row
+    wanted: dict[Bundle, range]  # the rows of each bundle that still waits for this batch
     sent_at: float
     moved_at: float  # when it was sent, or when tokens last came
     digest: bytes

@@ -1,9 +1,12 @@
-"""Hands jobs to volunteers, and sees that each is answered exactly once.
+"""Hands rollouts to volunteers, and sees that each is answered exactly once.
+
+The unit is a *bundle*: rollouts that one volunteer must generate on one version, such as the choices of one
+HTTP request. Bundles go out in *batches*, and a late one may be in two batches at once. A bundle stays here
+until it has been answered, so losing a batch only makes its bundles wait again. An answer takes the bundle
+out of every other batch, so none is answered twice. `dealer.py` decides who gets what.
 
 The driver reports what happened through the methods below, then calls `poll` and carries out what it returns.
-It also calls `poll` once `tick` has passed. A job stays here until it has been answered, so losing a batch
-only makes its jobs wait again, and an answer takes the job out of every other batch, so none is answered
-twice.
+It also calls `poll` once `tick` has passed.
 """
 
 from collections.abc import Callable, Iterable
@@ -12,13 +15,13 @@ from dataclasses import dataclass, replace
 from pulse_p2p.errors import Malformed, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_ROWS
 from pulse_p2p.records.work import Ended, Part, Ready, Result, Task, Withdraw
-from pulse_p2p.rollouts.scheduling.bundles import Batch, Job, Versions, Worker, blend, cost
-from pulse_p2p.rollouts.scheduling.dealer import STALL_SECONDS, Shares
+from pulse_p2p.rollouts.scheduling.bundles import Batch, Bundle, Versions, Worker, blend, cost
+from pulse_p2p.rollouts.scheduling.dealer import STALL_SECONDS, Dealer
 from pulse_p2p.text import plain
 
 # Requests that come close together are gathered into one batch.
 _QUIET_SECONDS, _GATHER_SECONDS = 0.02, 0.25
-_MOST_FAILURES = 3  # of one job, once every volunteer has failed it
+_MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
 
 
@@ -37,9 +40,9 @@ class SetAside:
 
 @dataclass(frozen=True)
 class Answer:
-    """All of a job's rows or, for a stream, more of them. A stream can be `over` with rows unfinished."""
+    """All of a bundle's rows or, for a stream, more of them. A stream can be `over` with rows unfinished."""
 
-    job: Job
+    bundle: Bundle
     peer: str
     version: int
     parts: list[Part]
@@ -48,7 +51,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class GaveUp:
-    job: Job
+    bundle: Bundle
     reason: str
     refused: bool = False
 
@@ -61,22 +64,22 @@ class Scheduler:
         self.workers: dict[str, Worker] = {}
         self.tick = 1.0
         self._versions = versions
-        self._jobs: dict[Job, None] = {}  # oldest first
+        self._bundles: dict[Bundle, None] = {}  # oldest first
         self._out: list[Output] = []
         self._tasks = 0
         self._fill = 1.0
         self._added_at = 0.0
 
-    def add(self, jobs: Iterable[Job], now: float) -> None:
+    def add(self, bundles: Iterable[Bundle], now: float) -> None:
         self._added_at = now
-        for job in jobs:
-            job.since, self._jobs[job] = now, None
+        for bundle in bundles:
+            bundle.since, self._bundles[bundle] = now, None
 
-    def remove(self, jobs: Iterable[Job]) -> None:
-        for job in jobs:
-            self._jobs.pop(job, None)
-            for batch in list(job.copies):
-                self._withdraw(job, batch)
+    def remove(self, bundles: Iterable[Bundle]) -> None:
+        for bundle in bundles:
+            self._bundles.pop(bundle, None)
+            for batch in list(bundle.copies):
+                self._withdraw(bundle, batch)
 
     def connected(self, peer: str, name: str, now: float) -> None:
         self.disconnected(peer, now)
@@ -116,26 +119,26 @@ class Scheduler:
             self.set_aside(peer, str(error))
 
     def poll(self, now: float) -> list[Output]:
-        self.tick = 0.1 if self._jobs else 1.0
-        if self._jobs:
+        self.tick = 0.1 if self._bundles else 1.0
+        if self._bundles:
             versions, workers = self._versions(), self._trusted()
             self._sweep(workers, versions, now)
-            oldest = next((job.since for job in self._jobs if not job.copies), 0.0)
+            oldest = next((bundle.since for bundle in self._bundles if not bundle.copies), 0.0)
             if now - self._added_at < _QUIET_SECONDS and now - oldest < _GATHER_SECONDS:
                 self.tick = _QUIET_SECONDS
             else:
-                for worker, jobs in Shares(workers, self._jobs, versions, self._fill, now).deal():
-                    self._start(worker, jobs, now)
+                for worker, bundles in Dealer(workers, self._bundles, versions, self._fill, now).deal():
+                    self._start(worker, bundles, now)
         out, self._out = self._out, []
         return out
 
-    def obstacle(self, job: Job) -> str | None:
-        """Why no volunteer can take a job, if none can."""
+    def obstacle(self, bundle: Bundle) -> str | None:
+        """Why no volunteer can take a bundle, if none can."""
         versions, workers = self._versions(), self._trusted()
-        needed = job.needs(versions)
+        needed = bundle.needs(versions)
         if needed > versions.head:
             return f"version {needed} has not been published"
-        if any(job.accepts(worker.version, versions) for worker in workers):
+        if any(bundle.accepts(worker.version, versions) for worker in workers):
             return None
         if workers:
             held = max(worker.version for worker in workers)
@@ -150,26 +153,35 @@ class Scheduler:
 
     def _sweep(self, workers: list[Worker], versions: Versions, now: float) -> None:
         for batch in (batch for worker in workers for batch in worker.batches):
-            for job in list(batch.wanted):
-                is_stale = batch.version and not job.accepts(batch.version, versions)
-                if is_stale or (job.pinned and now - batch.worker.batches[0].moved_at > STALL_SECONDS):
-                    self._lose(job, batch)
+            for bundle in list(batch.wanted):
+                is_stale = batch.version and not bundle.accepts(batch.version, versions)
+                if is_stale or (bundle.pinned and now - batch.worker.batches[0].moved_at > STALL_SECONDS):
+                    self._lose(bundle, batch)
         least = min((worker.version for worker in workers if worker.version), default=0)
-        for job in [job for job in self._jobs if job.pinned and not job.copies and job.min_version < least]:
+        for bundle in [
+            bundle
+            for bundle in self._bundles
+            if bundle.pinned and not bundle.copies and bundle.min_version < least
+        ]:
             self._give_up(
-                job, f"Its volunteer was lost, and no other still serves version {job.min_version}."
+                bundle, f"Its volunteer was lost, and no other still serves version {bundle.min_version}."
             )
 
-    def _start(self, worker: Worker, jobs: list[Job], now: float) -> None:
-        rows, owners = [row for job in jobs for row in job.rows], [job for job in jobs for _ in job.rows]
-        wanted = {job: range(first := owners.index(job), first + len(job.rows)) for job in jobs}
+    def _start(self, worker: Worker, bundles: list[Bundle], now: float) -> None:
+        rows, owners = (
+            [row for bundle in bundles for row in bundle.rows],
+            [bundle for bundle in bundles for _ in bundle.rows],
+        )
+        wanted = {
+            bundle: range(first := owners.index(bundle), first + len(bundle.rows)) for bundle in bundles
+        }
         self._tasks += 1
-        task = Task.of(self._tasks, worker.version, any(job.streamed for job in jobs), rows)
+        task = Task.of(self._tasks, worker.version, any(bundle.streamed for bundle in bundles), rows)
         parts, most = [Part(n) for n in range(len(rows))], cost(rows, [r.sampling.max_tokens for r in rows])
         ahead = sum(batch.most for batch in worker.batches)
         batch = Batch(worker, task, rows, owners, wanted, now, now, task.digest, parts, most, ahead)
-        for job in jobs:
-            job.copies.append(batch)
+        for bundle in bundles:
+            bundle.copies.append(batch)
         worker.batches.append(batch)
         worker.given_at = now
         self._out.append(Tell(worker.id, task))
@@ -180,41 +192,45 @@ class Scheduler:
             raise Malformed("it signed a result for other prompts")
         if not batch.task.min_version <= version <= versions.head or batch.version not in (0, version):
             raise Malformed(f"it cannot have used version {version}")
-        fresh: dict[Job, list[Part]] = {}
+        fresh: dict[Bundle, list[Part]] = {}
         for packed in result.parts:
             if packed.row >= len(batch.rows) or batch.parts[packed.row].last:
                 raise Malformed("it sent a rollout that was not asked for")
-            job, whole = batch.owners[packed.row], batch.parts[packed.row]
+            bundle, whole = batch.owners[packed.row], batch.parts[packed.row]
             whole.extend(
-                part := packed.checked(batch.rows[packed.row].sampling, job.vocabulary, len(whole.tokens))
+                part := packed.checked(batch.rows[packed.row].sampling, bundle.vocabulary, len(whole.tokens))
             )
-            fresh.setdefault(job, []).append(part)
+            fresh.setdefault(bundle, []).append(part)
         batch.version, batch.moved_at = version, now
-        for job, parts in fresh.items():
-            if job in batch.wanted and job.accepts(version, versions):
-                self._answer(job, batch, parts)
+        for bundle, parts in fresh.items():
+            if bundle in batch.wanted and bundle.accepts(version, versions):
+                self._answer(bundle, batch, parts)
 
-    def _answer(self, job: Job, batch: Batch, fresh: list[Part]) -> None:
-        span = batch.wanted[job]
+    def _answer(self, bundle: Bundle, batch: Batch, fresh: list[Part]) -> None:
+        span = batch.wanted[bundle]
         wholes = batch.parts[span.start : span.stop]
         over = all(part.last for part in wholes)
-        if over or job.streamed:
-            parts = [replace(part, row=part.row - span.start) for part in (fresh if job.streamed else wholes)]
-            self._out.append(Answer(job, batch.worker.id, batch.version, parts, over))
+        if over or bundle.streamed:
+            parts = [
+                replace(part, row=part.row - span.start) for part in (fresh if bundle.streamed else wholes)
+            ]
+            self._out.append(Answer(bundle, batch.worker.id, batch.version, parts, over))
         if over:
             batch.worker.rollouts += len(span)
-            self.remove([job])
-        elif job.streamed:
-            job.pinned, job.min_version = True, batch.version
-            for other in [other for other in job.copies if other is not batch]:
-                self._withdraw(job, other)
+            self.remove([bundle])
+        elif bundle.streamed:
+            bundle.pinned, bundle.min_version = True, batch.version
+            for other in [other for other in bundle.copies if other is not batch]:
+                self._withdraw(bundle, other)
 
     def _ended(self, batch: Batch, ended: Ended, now: float) -> None:
         worker, lengths = batch.worker, batch.lengths
         seconds = now - max(batch.sent_at, worker.free_at)
-        unfinished = [job for job, span in batch.wanted.items() if not all(batch.parts[n].last for n in span)]
-        for job in unfinished:
-            job.failed_on.append(worker.id)
+        unfinished = [
+            bundle for bundle, span in batch.wanted.items() if not all(batch.parts[n].last for n in span)
+        ]
+        for bundle in unfinished:
+            bundle.failed_on.append(worker.id)
         if ended.refused:
             worker.rests_until = now + _FIRST_REST
         elif ended.error or unfinished:
@@ -231,13 +247,19 @@ class Scheduler:
         worker.free_at = now
         for waiting in worker.batches:
             waiting.moved_at = now
-        for job in list(batch.wanted):
-            self._lose(job, batch)
-        for job in unfinished:
-            by_all = all(other.id in job.failed_on for other in self._trusted() if other.version)
-            if job in self._jobs and by_all and (ended.refused or len(job.failed_on) >= _MOST_FAILURES):
+        for bundle in list(batch.wanted):
+            self._lose(bundle, batch)
+        for bundle in unfinished:
+            by_all = all(other.id in bundle.failed_on for other in self._trusted() if other.version)
+            if (
+                bundle in self._bundles
+                and by_all
+                and (ended.refused or len(bundle.failed_on) >= _MOST_FAILURES)
+            ):
                 said = f"{plain(worker.name)} said: {plain(ended.error) or 'nothing'}"
-                self._give_up(job, f"Every volunteer failed on this request. {said}", refused=ended.refused)
+                self._give_up(
+                    bundle, f"Every volunteer failed on this request. {said}", refused=ended.refused
+                )
 
     def _rest(self, worker: Worker, now: float) -> None:
         worker.rests_until = now + min(_FIRST_REST * 2 ** min(worker.failures, 10), _LONGEST_REST)
@@ -246,27 +268,27 @@ class Scheduler:
     def _release(self, worker: Worker) -> None:
         batches, worker.batches = worker.batches, []
         for batch in batches:
-            for job in list(batch.wanted):
-                self._lose(job, batch)
+            for bundle in list(batch.wanted):
+                self._lose(bundle, batch)
 
-    def _lose(self, job: Job, batch: Batch) -> None:
-        """The job waits again, unless some of its stream has gone out. Then its owner asks for the rest."""
+    def _lose(self, bundle: Bundle, batch: Batch) -> None:
+        """It waits again, unless some of its stream has gone out. Then its owner asks for the rest."""
         begun = (
-            job.pinned
-            and batch.version == job.min_version
-            and any(batch.parts[n].tokens for n in batch.wanted[job])
+            bundle.pinned
+            and batch.version == bundle.min_version
+            and any(batch.parts[n].tokens for n in batch.wanted[bundle])
         )
-        self._withdraw(job, batch)
+        self._withdraw(bundle, batch)
         if begun:
-            self._out.append(Answer(job, batch.worker.id, batch.version, []))
-            self.remove([job])
+            self._out.append(Answer(bundle, batch.worker.id, batch.version, []))
+            self.remove([bundle])
 
-    def _withdraw(self, job: Job, batch: Batch) -> None:
-        job.copies.remove(batch)
-        rows = tuple(n for n in batch.wanted.pop(job) if not batch.parts[n].last)
+    def _withdraw(self, bundle: Bundle, batch: Batch) -> None:
+        bundle.copies.remove(batch)
+        rows = tuple(n for n in batch.wanted.pop(bundle) if not batch.parts[n].last)
         if rows and batch in batch.worker.batches:
             self._out.append(Tell(batch.worker.id, Withdraw(batch.task.id, rows)))
 
-    def _give_up(self, job: Job, reason: str, *, refused: bool = False) -> None:
-        self._out.append(GaveUp(job, reason, refused))
-        self.remove([job])
+    def _give_up(self, bundle: Bundle, reason: str, *, refused: bool = False) -> None:
+        self._out.append(GaveUp(bundle, reason, refused))
+        self.remove([bundle])

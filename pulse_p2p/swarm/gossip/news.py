@@ -8,7 +8,7 @@ offer names many chunks, and the Ack that declines one brings the news.
 from collections.abc import Iterator
 
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.messages import Announce, Have, Message, Status
 from pulse_p2p.swarm.neighbour import Neighbour
 from pulse_p2p.swarm.tuning import Tuning
@@ -19,27 +19,23 @@ _PUSH_SECONDS = 0.5  # most neighbours get a manifest from someone else by then,
 
 
 class News:
-    def __init__(self, library: Library, tuning: Tuning, *, is_trainer: bool) -> None:
-        self._library, self._tuning = library, tuning
+    def __init__(self, cache: VersionCache, tuning: Tuning, *, is_trainer: bool) -> None:
+        self._cache, self._tuning = cache, tuning
         self._push_delay = 0.0 if is_trainer else _PUSH_SECONDS
         self._head, self._head_since = 0, 0.0
         self._status = Status(0, False)
 
     def prepare(self, status: Status, now: float) -> None:
         self._status = status
-        if self._head != self._library.ledger.head:
-            self._head, self._head_since = self._library.ledger.head, now
+        if self._head != self._cache.ledger.head:
+            self._head, self._head_since = self._cache.ledger.head, now
 
     def manifest(self, neighbour: Neighbour, offering: bool, now: float) -> Iterator[Message]:
         """An offer is of no use without the manifest, so that goes first."""
-        if (conflict := self._library.ledger.conflict) and not neighbour.told_of_conflict:
+        if (conflict := self._cache.ledger.conflict) and not neighbour.told_of_conflict:
             neighbour.told_of_conflict = True
             yield from (Announce(each.raw) for each in conflict)
-        if (
-            self._tuning.push
-            and self._head > neighbour.head
-            and (head := self._library.ledger.get(self._head))
-        ):
+        if self._tuning.push and self._head > neighbour.head and (head := self._cache.ledger.get(self._head)):
             waited = now - self._head_since >= self._push_delay
             if offering or waited or not neighbour.version or head.manifest.patch is None:
                 neighbour.head = self._head
@@ -59,17 +55,22 @@ class News:
         self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, now: float
     ) -> Iterator[Have]:
         """For the versions that either side may still want. The first news of one does not wait."""
-        library, own = self._library, self._status.version
+        cache, own = self._cache, self._status.version
         if not own or not neighbour.version or min(own, neighbour.version) >= self._head:
             return
         is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
-        for version in sorted({*library.ahead_of(own), *library.ahead_of(neighbour.version)}):
-            if patch := library.patches.get(version):
-                share, state = neighbour.share(version), (patch.have, coming.get(version, 0), patch.skipped)
+        for version in sorted({*cache.ahead_of(own), *cache.ahead_of(neighbour.version)}):
+            if patch := cache.patches.get(version):
+                exchange, state = (
+                    neighbour.exchange(version),
+                    (patch.have, coming.get(version, 0), patch.skipped),
+                )
                 # Nothing is offered of what was skipped, so no other message would carry a change to that.
-                if share.told != state and (is_due or share.told is None or share.told[2] & ~patch.skipped):
-                    tag = b"" if share.told else library.ledger.tag(version)
-                    share.told, neighbour.chunks_told_at = state, now
+                if exchange.told != state and (
+                    is_due or exchange.told is None or exchange.told[2] & ~patch.skipped
+                ):
+                    tag = b"" if exchange.told else cache.ledger.tag(version)
+                    exchange.told, neighbour.chunks_told_at = state, now
                     have, asked, skipped = map(bitset.to_bytes, state)
                     yield Have(version, have, asked, skipped, tag)
 

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from random import Random
 
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import Send
 from pulse_p2p.swarm.gossip.uplink import Uplink
 from pulse_p2p.swarm.neighbour import Neighbour
@@ -25,13 +25,13 @@ _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many t
 
 
 class Offers:
-    def __init__(self, library: Library, uplink: Uplink, random: Random, *, is_trainer: bool) -> None:
-        self._library, self._uplink, self._random = library, uplink, random
+    def __init__(self, cache: VersionCache, uplink: Uplink, random: Random, *, is_trainer: bool) -> None:
+        self._cache, self._uplink, self._random = cache, uplink, random
         self._is_trainer = is_trainer
 
     def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
         """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
-        head = self._library.ledger.head
+        head = self._cache.ledger.head
         if self._is_trainer:
             _find_hoarders(neighbours, head)
         room, free = self._uplink.window.size, []
@@ -44,7 +44,7 @@ class Offers:
                     free.append(neighbour)
         while room > 0 and (choice := self._choose(free, neighbours, now)):
             neighbour, version, chunks = choice
-            size, uploads = self._library.patches[version].info.chunk_size, neighbour.uploads
+            size, uploads = self._cache.patches[version].info.chunk_size, neighbour.uploads
             room -= min(size, uploads.window.size) * self._uplink.weight(neighbour, now)
             yield Send(neighbour.id, uploads.offer(version, chunks, size, self._uplink.position, now))
             if uploads.promised >= uploads.window.size:
@@ -67,7 +67,7 @@ class Offers:
             # A joiner's downlink is full of blocks, so what goes through it spreads late.
             if not self._is_trainer:
                 return rarity, not neighbour.whole, -chunks.bit_count(), self._random.random()
-            given = neighbour.share(version).given.bit_count() + len(neighbour.uploads.offers)
+            given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
 
@@ -83,7 +83,7 @@ class Offers:
             return tiers
         sent = 0
         for neighbour in neighbours:
-            sent |= neighbour.share(version).given | self._on_offer(neighbour, version)
+            sent |= neighbour.exchange(version).given | self._on_offer(neighbour, version)
         return (tiers[0] & ~sent, ~sent, *tiers)
 
     def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
@@ -91,10 +91,10 @@ class Offers:
         uploads = neighbour.uploads
         if not uploads.may_offer:
             return None
-        for version in self._library.ahead_of(neighbour.version):
-            if (patch := self._library.patches.get(version)) and patch.have:
+        for version in self._cache.ahead_of(neighbour.version):
+            if (patch := self._cache.patches.get(version)) and patch.have:
                 chunks = patch.have & ~self._spoken_for(neighbour, version)
-                chunks &= chunks and ~neighbour.share(version).unwanted(now)
+                chunks &= chunks and ~neighbour.exchange(version).unwanted(now)
                 still_open = 0 if self._is_trainer else sum(o.version == version for o in uploads.offers)
                 if chunks.bit_count() > still_open:
                     return version, chunks
@@ -112,14 +112,16 @@ class Offers:
 
 def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
     """Judges each by the chunks that the trainer gave to it alone, once some chunks are seen to spread."""
-    shares = [(n, share) for n in neighbours if (share := n.shares.get(version))]
+    exchanges = [(n, exchange) for n in neighbours if (exchange := n.exchanges.get(version))]
     once = twice = spread = 0
-    for _, share in shares:
-        once, twice = once | share.given, twice | once & share.given
-    for _, share in shares:
-        spread |= 0 if share.have & ~once else share.have & ~share.given  # it cannot have what was never sent
-    for neighbour, share in shares if spread else ():
-        if (own := share.given & ~twice) & spread:
+    for _, exchange in exchanges:
+        once, twice = once | exchange.given, twice | once & exchange.given
+    for _, exchange in exchanges:
+        spread |= (
+            0 if exchange.have & ~once else exchange.have & ~exchange.given
+        )  # it cannot have what was never sent
+    for neighbour, exchange in exchanges if spread else ():
+        if (own := exchange.given & ~twice) & spread:
             neighbour.hoards = False
         elif own.bit_count() >= _HOARD:
             neighbour.hoards = True

@@ -8,7 +8,7 @@ from pulse_p2p.limits import BLOCK_BYTES, MAX_SEGMENT_BYTES, block_bytes_coming
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.cache import Library, Patch
+from pulse_p2p.swarm.cache import Patch, VersionCache
 from pulse_p2p.swarm.commands import Send
 from pulse_p2p.swarm.gossip.downloads import Download
 from pulse_p2p.swarm.messages import Cancel, Item, Kind
@@ -39,8 +39,8 @@ def reply_limit(block: Block) -> int:
 
 
 class Picker:
-    def __init__(self, library: Library, patience: float, random: Random) -> None:
-        self._library, self._patience, self._random = library, patience, random
+    def __init__(self, cache: VersionCache, patience: float, random: Random) -> None:
+        self._cache, self._patience, self._random = cache, patience, random
         self.coming: dict[int, int] = {}  # the chunks that are asked for, by version
         self._last_block = -2
         self._usual = 0.5  # seconds from asking for a chunk to having it
@@ -83,7 +83,7 @@ class Picker:
             yield from self._records(wants, {download.item for download in asked}, neighbours, now)
         self._unoffered = self._unoffered.union(wants.overdue).intersection(wants.patches)
         for version in wants.patches:
-            if (patch := self._library.patch(version)) and patch.wanted:
+            if (patch := self._cache.patch(version)) and patch.wanted:
                 if version in self._unoffered:
                     yield from self._ask_all(version, patch, neighbours, version in wants.overdue, now)
                 if not patch.wanted & ~self.coming.get(version, 0):
@@ -108,7 +108,7 @@ class Picker:
 
     def _ask_chunk(self, neighbour: Neighbour, version: int, index: int, now: float) -> Send:
         self.coming[version] = self.coming.get(version, 0) | 1 << index
-        size = self._library.patches[version].info.chunk(index).size
+        size = self._cache.patches[version].info.chunk(index).size
         return Send(neighbour.id, neighbour.downloads.ask(Item(Kind.CHUNK, version, index), size, now))
 
     def _askable(self, neighbour: Neighbour, version: int, patch: Patch, now: float) -> int:
@@ -127,10 +127,10 @@ class Picker:
         offers, neighbour.downloads.offers = neighbour.downloads.offers, []
         for offer in offers:
             version = offer.version
-            patch = self._library.patch(version) if version in wants.patches else None
+            patch = self._cache.patch(version) if version in wants.patches else None
             if patch and neighbour.downloads.has_room(Kind.CHUNK):
-                offered, share = bitset.from_bytes(offer.chunks), neighbour.share(version)
-                share.have, share.has_offered = share.have | offered, True
+                offered, exchange = bitset.from_bytes(offer.chunks), neighbour.exchange(version)
+                exchange.have, exchange.has_offered = exchange.have | offered, True
                 if chunks := offered & self._askable(neighbour, version, patch, now):
                     self._unoffered.discard(version)
                     claims = (n.claimed(version) for n in neighbours if not n.is_trainer)
@@ -147,7 +147,7 @@ class Picker:
         offered nothing, being ahead, and would crowd new chunks out of the trainer's uplink.
         """
         claims = [n.claimed(version) for n in neighbours]
-        for neighbour in self._order(n for n in neighbours if overdue or not n.share(version).has_offered):
+        for neighbour in self._order(n for n in neighbours if overdue or not n.exchange(version).has_offered):
             held = patch.wanted if neighbour.version >= version else neighbour.holds(version)
             while neighbour.downloads.count(Kind.CHUNK) < _UNOFFERED_DEPTH and (
                 chunks := held & self._askable(neighbour, version, patch, now)
@@ -206,7 +206,7 @@ class Picker:
         if neighbour.version < wants.oldest_block or neighbour.downloads.is_shunned(now):
             return 0
         asked = (download.item for download in neighbour.downloads.open.values())
-        offer = blocks_held(neighbour, info, self._library) & ~_places(asked, info)
+        offer = blocks_held(neighbour, info, self._cache) & ~_places(asked, info)
         offer &= ~_places(neighbour.downloads.refused(now), info)
         return offer if neighbour.shortcuts else offer & ~wants.based
 
@@ -219,12 +219,12 @@ def call_off(neighbours: Iterable[Neighbour], which: Callable[[Download], bool])
                 yield Send(neighbour.id, Cancel(download.id))
 
 
-def blocks_held(neighbour: Neighbour, info: VersionInfo, library: Library) -> int:
+def blocks_held(neighbour: Neighbour, info: VersionInfo, cache: VersionCache) -> int:
     """The blocks of `info`'s layout that a neighbour claims, at whatever version."""
     everything = bitset.full(len(info.layout.blocks))
     if neighbour.whole:
         return everything
-    theirs = library.manifest(neighbour.version)
+    theirs = cache.manifest(neighbour.version)
     return everything & ~neighbour.missing if theirs and theirs.layout == info.manifest.layout else 0
 
 

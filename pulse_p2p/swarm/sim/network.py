@@ -18,10 +18,10 @@ from pulse_p2p.swarm.commands import (
     Drop,
     Fail,
     Fetched,
-    Job,
     Note,
     ReadBlock,
     Remember,
+    ReplicaWrite,
     Result,
     Send,
     Warn,
@@ -48,7 +48,7 @@ class Link:
 class Host:
     name: str
     core: Core
-    work: Callable[[Job | ReadBlock], Result]
+    work: Callable[[ReplicaWrite | ReadBlock], Result]
     link: Link = field(default_factory=Link)
     work_seconds: float = 0.02
     tamper: Callable[[str, Message], Message | None] | None = None  # what is sent to a peer instead
@@ -142,7 +142,7 @@ class Network:
                 self._send(host, self.hosts[peer], write)
         self.wake(host, host.core.tick)
 
-    def _finish(self, host: Host, command: Job | ReadBlock) -> None:
+    def _finish(self, host: Host, command: ReplicaWrite | ReadBlock) -> None:
         host.core.finished(host.work(command), self.now)
         self.wake(host)
 

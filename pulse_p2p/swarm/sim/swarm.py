@@ -8,7 +8,7 @@ from random import Random
 
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.swarm.book import AddressBook
-from pulse_p2p.swarm.commands import Holdings, Job, ReadBlock, Result
+from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.sim.network import Host, Link, Network
 from pulse_p2p.swarm.sim.weights import Numbers, Versions
@@ -80,7 +80,7 @@ class Swarm:
         self.trainer.host.core.hold(info, chunks, self.trainer.numbers.hold(info.version), self.network.now)
         self.trainer.synced[info.version] = self.published[info.version] = self.network.now
         self.network.wake(self.trainer.host)
-        self._share(info.version, chunks)
+        self._deduplicate(info.version, chunks)
         return info.version
 
     def spread(self, patch_bytes: int, peers: Sequence[Peer] = (), within: float = 3600.0) -> list[float]:
@@ -96,15 +96,15 @@ class Swarm:
         self.network.run(within, done)
         return [peer.synced.get(version, math.inf) - self.published[version] for peer in peers]
 
-    def _share(self, version: int, chunks: list[bytes]) -> None:
+    def _deduplicate(self, version: int, chunks: list[bytes]) -> None:
         """Swaps verified chunks for the trainer's own: a thousand copies would not fit in memory."""
-        patches = [peer.host.core.library.patches.get(version) for peer in self.peers.values()]
+        patches = [peer.host.core.cache.patches.get(version) for peer in self.peers.values()]
         for patch in filter(None, patches):
             patch.chunks = [held and chunk for held, chunk in zip(patch.chunks, chunks, strict=True)]
         if any(peer.version < version for peer in self.peers.values()):
-            self.network.at(self.network.now + _DIAL_SECONDS, partial(self._share, version, chunks))
+            self.network.at(self.network.now + _DIAL_SECONDS, partial(self._deduplicate, version, chunks))
 
-    def _work(self, name: str, command: Job | ReadBlock) -> Result:
+    def _work(self, name: str, command: ReplicaWrite | ReadBlock) -> Result:
         if (peer := self.peers.get(name)) is None:
             return Holdings(0, False)
         result = peer.numbers.work(command)

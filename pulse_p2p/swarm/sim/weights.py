@@ -17,8 +17,8 @@ from pulse_p2p.swarm.commands import (
     Holdings,
     Install,
     Installed,
-    Job,
     ReadBlock,
+    ReplicaWrite,
     Result,
     Void,
 )
@@ -68,7 +68,7 @@ class Versions:
 
 
 class Numbers:
-    """Does a keeper's jobs on the blocks' versions alone."""
+    """Stands in for a `ReplicaWriter`, with the blocks' versions alone."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
@@ -79,7 +79,7 @@ class Numbers:
         self.current, self._astray = version, {}
         return Holdings(0, True)
 
-    def work(self, command: Job | ReadBlock) -> Result:
+    def work(self, command: ReplicaWrite | ReadBlock) -> Result:
         if isinstance(command, ReadBlock):
             place = self._layout.index[command.item.key]
             version = self._astray.get(place, self.current)

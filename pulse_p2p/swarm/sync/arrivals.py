@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.messages import VERSION_BYTES, Item
 from pulse_p2p.swarm.neighbour import Neighbour
 
@@ -24,9 +24,9 @@ class Arrival:
 
 
 class Arrivals:
-    def __init__(self, library: Library, longest_wait: float) -> None:
+    def __init__(self, cache: VersionCache, longest_wait: float) -> None:
         self.by_key: dict[bytes, Arrival] = {}
-        self._library, self._longest_wait = library, longest_wait
+        self._cache, self._longest_wait = cache, longest_wait
 
     def add(self, arrival: Arrival) -> None:
         self.by_key[arrival.item.key] = arrival
@@ -34,13 +34,13 @@ class Arrivals:
     def lacking(self) -> dict[Item, int]:
         records: dict[Item, int] = {}
         for arrival in self.by_key.values():
-            records |= self._library.lacking(arrival.version)
+            records |= self._cache.lacking(arrival.version)
         return records
 
     def ready(self, now: float) -> Iterator[tuple[Arrival, VersionInfo | None]]:
         """Hands over each whose records are here and, with None, each whose records did not come."""
         for key, arrival in list(self.by_key.items()):
-            info = self._library.info(arrival.version)
+            info = self._cache.info(arrival.version)
             if info or now - arrival.at >= self._longest_wait:
                 del self.by_key[key]
                 yield arrival, info

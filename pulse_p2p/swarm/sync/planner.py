@@ -22,8 +22,18 @@ from collections.abc import Iterator
 from pulse_p2p.limits import HISTORY
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.cache import Library
-from pulse_p2p.swarm.commands import Advance, Holdings, Install, Installed, Job, Note, Rebase, Void, Warn
+from pulse_p2p.swarm.cache import VersionCache
+from pulse_p2p.swarm.commands import (
+    Advance,
+    Holdings,
+    Install,
+    Installed,
+    Note,
+    Rebase,
+    ReplicaWrite,
+    Void,
+    Warn,
+)
 from pulse_p2p.swarm.gossip.picker import Wants
 from pulse_p2p.swarm.messages import Item, Kind, Status
 from pulse_p2p.swarm.neighbour import Neighbour
@@ -37,23 +47,23 @@ _SLOW_RATE = 125_000  # 1 Mbit/s, for a link that has not shown more
 
 
 class Planner:
-    def __init__(self, library: Library, tuning: Tuning) -> None:
-        self._library = library
+    def __init__(self, cache: VersionCache, tuning: Tuning) -> None:
+        self._cache = cache
         self._tuning = tuning
         self.info: VersionInfo | None = None  # the current version
-        self.status = Status(0, False)  # as of the last job that has finished
+        self.status = Status(0, False)  # as of the last write that has finished
         self.synced = 0  # the last version that was whole
         self.missing = 0
         self.is_suspect = False  # a block has failed its hash, so all are to be hashed again
         self._busy = False  # an Advance or a Rebase is under way
-        self._voids = 0  # under way; the jobs before them no longer count
+        self._voids = 0  # under way; the writes before them no longer count
         self._target = 0  # a version to rebase onto, once its records are here
-        self.start = Start(library, tuning.patience)
-        self._arrivals = Arrivals(library, tuning.stall)
+        self.start = Start(cache, tuning.patience)
+        self._arrivals = Arrivals(cache, tuning.stall)
         self._to_compare: dict[Item, int] = {}  # records that tell whether blocks are cheaper than patches
         self._slack = 0.0
         self._installing: set[bytes] = set()
-        self._head, self._supplied = 0, False  # as `jobs` last saw them
+        self._head, self._supplied = 0, False  # as `writes` last saw them
         self._patch_moved = 0.0  # when the next patch last made progress, or had no need to
         self._rest_moved = 0.0  # the same for blocks and records
 
@@ -82,7 +92,7 @@ class Planner:
         self._target, self._to_compare, self._arrivals.by_key = 0, {}, {}
         self.start.abandon()
         is_settled = self.status.whole and not self._busy and not self._installing
-        if self.info and not (is_settled and self._library.ledger.holds(self.info.announcement)):
+        if self.info and not (is_settled and self._cache.ledger.holds(self.info.announcement)):
             self.info, self.status, self.synced, self.missing = None, Status(0, False), 0, 0
             self._busy, self._voids = True, self._voids + 1
             yield Void()
@@ -110,14 +120,14 @@ class Planner:
 
     def starving(self, now: float) -> bool:
         """Whether more neighbours might help."""
-        at_head = self.current >= self._library.ledger.head  # so only blocks can be lacking
+        at_head = self.current >= self._cache.ledger.head  # so only blocks can be lacking
         moved = self._rest_moved if at_head else max(self._patch_moved, self._rest_moved)
         idle = now - moved > self._tuning.patience / 2 + self._slack
-        return (idle and not self._busy and self.synced < self._library.ledger.head) or self.start.starving(
-            now
-        )
+        return (idle and not self._busy and self.synced < self._cache.ledger.head) or self.start.starving(now)
 
-    def jobs(self, neighbours: list[Neighbour], rate: int, now: float) -> Iterator[Job | Note | Warn]:
+    def writes(
+        self, neighbours: list[Neighbour], rate: int, now: float
+    ) -> Iterator[ReplicaWrite | Note | Warn]:
         """`rate` is this node's uplink, which stands in for those of the peers that it waits on."""
         yield from self._installs(now)
         if self._busy:
@@ -136,45 +146,45 @@ class Planner:
         # The ladder starts over when a supplier turns up, since it may well have the patch too.
         if self._head < following or (supplied and not self._supplied):
             self._patch_moved = now
-        self._head, self._supplied = self._library.ledger.head, supplied
+        self._head, self._supplied = self._cache.ledger.head, supplied
         self._skip_chunks(neighbours)
-        patch = self._library.patches.get(following)
+        patch = self._cache.patches.get(following)
         self._slack = _SLACK_CHUNKS * patch.info.chunk_size / max(rate, _SLOW_RATE) if patch else 0.0
-        job: Advance | Rebase | None = None
+        write: Advance | Rebase | None = None
         if (
             patch
             and not self._target
             and self._applies(following)
             and (not patch.wanted or self._repairs(neighbours, now))
         ):
-            info, segments = self._library.info(following), self._library.segments(following)
-            job = Advance(info, segments) if info and segments else None
-        if job is None:
+            info, segments = self._cache.info(following), self._cache.segments(following)
+            write = Advance(info, segments) if info and segments else None
+        if write is None:
             if not self._target or now - self._rest_moved > self._tuning.patience:
                 self._target = self._rebase_target(neighbours, now)
-            if self._target and (info := self._library.info(self._target)):
-                job = Rebase(info)
-        if job:
-            self.info, self._busy, self._target = job.info, True, 0
-            yield job
+            if self._target and (info := self._cache.info(self._target)):
+                write = Rebase(info)
+        if write:
+            self.info, self._busy, self._target = write.info, True, 0
+            yield write
 
     def wants(self, now: float) -> Wants:
-        wants, library = Wants(), self._library
+        wants, cache = Wants(), self._cache
         wants.records = self._arrivals.lacking() | self.start.lacking | self._to_compare
         if self._target:
-            wants.records |= library.lacking(self._target)
+            wants.records |= cache.lacking(self._target)
         if self._target or self.info is None:
             return wants
 
         overdue = now - self._patch_moved > self._tuning.patience / 2 + self._slack and not self._busy
         wants.overdue = [self.current + 1] if overdue else []
-        room = library.cache_bytes
-        if library.ledger.head - self.current < HISTORY:
-            for version in range(self.current + 1, library.ledger.head + 1):
-                manifest = library.manifest(version)
+        room = cache.cache_bytes
+        if cache.ledger.head - self.current < HISTORY:
+            for version in range(self.current + 1, cache.ledger.head + 1):
+                manifest = cache.manifest(version)
                 if manifest is None or version == self.current + 1:
                     # The table opens the patch, so it is asked for by itself only when the patch fails.
-                    wants.records |= library.lacking(version, table=overdue)
+                    wants.records |= cache.lacking(version, table=overdue)
                 if room >= 0 and manifest and manifest.patch:
                     room -= manifest.patch.size
                     if room >= 0 or version == self.current + 1:
@@ -186,7 +196,7 @@ class Planner:
             wants.info, wants.blocks = self.info, self.missing & ~bitset.of(index[key] for key in here)
             wants.waiting_bytes = sum(self.info.layout.blocks[index[key]].nbytes for key in here)
             wants.based, wants.oldest_block = self.start.based, self.current
-            while (patch := library.patches.get(wants.oldest_block)) and not patch.lacking:
+            while (patch := cache.patches.get(wants.oldest_block)) and not patch.lacking:
                 wants.oldest_block -= 1
         return wants
 
@@ -197,11 +207,11 @@ class Planner:
             asked = (download.item.key for n in neighbours for download in n.downloads.open.values())
             index, keys = self.info.layout.index, (*asked, *self._arrivals.by_key, *self._installing)
             absent &= ~bitset.of(index[key] for key in keys if key in index)
-        for version in self._library.ahead_of(self.current):
+        for version in self._cache.ahead_of(self.current):
             if self.info and (
-                patch := self._library.patch(version) if absent else self._library.patches.get(version)
+                patch := self._cache.patch(version) if absent else self._cache.patches.get(version)
             ):
-                patch.skipped = absent and costs.needless_chunks(self._library, self.info, version, absent)
+                patch.skipped = absent and costs.needless_chunks(self._cache, self.info, version, absent)
 
     def _report(self, missing: int, whole: bool) -> None:
         self.missing = missing
@@ -211,14 +221,14 @@ class Planner:
             self.synced = self.current
 
     def _applies(self, version: int) -> bool:
-        manifest = self._library.manifest(version)
+        manifest = self._cache.manifest(version)
         return bool(
             self.info and manifest and manifest.patch and manifest.patch.base == self.info.manifest.digest
         )
 
     def _best(self, neighbours: list[Neighbour]) -> int:
         """The newest known version for which a neighbour claims every block."""
-        return min(max((n.version for n in neighbours if n.whole), default=0), self._library.ledger.head)
+        return min(max((n.version for n in neighbours if n.whole), default=0), self._cache.ledger.head)
 
     def _gave_up(self, neighbours: list[Neighbour], now: float, patiences: int = 1) -> bool:
         """Whether the next patch has stopped, with no offered chunk still on its way."""
@@ -233,19 +243,19 @@ class Planner:
         )
 
     def _repairs(self, neighbours: list[Neighbour], now: float) -> bool:
-        begun = self._library.patches[self.current + 1].have != 0
+        begun = self._cache.patches[self.current + 1].have != 0
         return begun and self._best(neighbours) > self.current and self._gave_up(neighbours, now)
 
     def _rebase_target(self, neighbours: list[Neighbour], now: float) -> int:
-        best, current, library = self._best(neighbours), self.current, self._library
+        best, current, cache = self._best(neighbours), self.current, self._cache
         self._to_compare = {}
         if self.info is None:
-            return best or min(max((n.version for n in neighbours), default=0), library.ledger.head)
+            return best or min(max((n.version for n in neighbours), default=0), cache.ledger.head)
         if best > current:
-            patch = library.patches.get(current + 1)
+            patch = cache.patches.get(current + 1)
             # A patch that has begun is left to repair, unless the records for that cannot be had either.
             stuck = self._gave_up(neighbours, now, 3 if patch and patch.have else 1)
-            cheaper, self._to_compare = costs.blocks_are_cheaper(library, self.info, best)
+            cheaper, self._to_compare = costs.blocks_are_cheaper(cache, self.info, best)
             return best if stuck or cheaper else 0
         # Whoever supplied the current version, or the blocks ahead of it, has gone: settle for what is left.
         stalled = now - self._rest_moved > self._tuning.patience and not (
@@ -262,9 +272,9 @@ class Planner:
 
     def _installs(self, now: float) -> Iterator[Install]:
         for arrival, info in self._arrivals.ready(now):
-            if info and (job := self._install(arrival, info)):
+            if info and (write := self._install(arrival, info)):
                 self._installing.add(arrival.item.key)
-                yield job
+                yield write
             else:
                 arrival.sender.downloads.rest(arrival.item, now)
 
@@ -275,7 +285,7 @@ class Planner:
             return None
         block, segments = self.info.layout.blocks[self.info.layout.index[key]], []
         for version in range(arrival.version + 1, self.current + 1):
-            patch = self._library.segments(version)
+            patch = self._cache.segments(version)
             if patch is None or (segment := patch.get(block)) is None:
                 return None
             segments.append(segment)

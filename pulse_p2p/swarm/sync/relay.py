@@ -11,7 +11,7 @@ from dataclasses import replace
 from pulse_p2p.limits import HISTORY, MAX_HOPS
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm import bitset
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import BlockRead, Install, Installed, ReadBlock, Send
 from pulse_p2p.swarm.gossip.picker import Wants, blocks_held, reply_limit
 from pulse_p2p.swarm.messages import Item, Kind, Status
@@ -20,10 +20,10 @@ from pulse_p2p.swarm.sync.arrivals import Arrival, Arrivals
 
 
 class Relay:
-    def __init__(self, library: Library, stall: float) -> None:
-        self._library = library
+    def __init__(self, cache: VersionCache, stall: float) -> None:
+        self._cache = cache
         self._waiting: dict[Item, list[ReadBlock]] = {}
-        self._arrivals = Arrivals(library, stall)
+        self._arrivals = Arrivals(cache, stall)
         self._checking: dict[bytes, bytes] = {}
 
     def status(self, own: Status, info: VersionInfo | None, neighbours: list[Neighbour]) -> Status:
@@ -36,15 +36,15 @@ class Relay:
 
     def add_wants(self, wants: Wants, current: int, neighbours: list[Neighbour]) -> None:
         """A seed that has just started lacks the patches that a neighbour behind it needs next."""
-        library = self._library
+        cache = self._cache
         wants.records |= self._arrivals.lacking()
         for neighbour in neighbours:
             if neighbour.version and current - neighbour.version < HISTORY - 1:
                 for version in range(neighbour.version + 1, min(neighbour.version + 2, current) + 1):
-                    manifest = library.manifest(version)
+                    manifest = cache.manifest(version)
                     size = manifest.patch.size if manifest and manifest.patch else 0
-                    if (current - version + 1) * size <= library.cache_bytes:
-                        wants.records |= library.lacking(version, table=False)
+                    if (current - version + 1) * size <= cache.cache_bytes:
+                        wants.records |= cache.lacking(version, table=False)
                         wants.patches.append(version)
                         wants.overdue.append(version)
 
@@ -61,7 +61,7 @@ class Relay:
             n
             for n in _upstream(neighbours)
             if n.id != read.peer
-            and blocks_held(n, info, self._library) >> place & 1
+            and blocks_held(n, info, self._cache) >> place & 1
             and (n.shortcuts or item.kind == Kind.BLOCK)
             and n.downloads.has_room(Kind.BLOCK)
             and item not in n.downloads.refused(now)

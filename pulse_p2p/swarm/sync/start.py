@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from pulse_p2p.limits import HISTORY, MAX_RECORD_REQUESTS
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.swarm.cache import Library
+from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import Holdings, Note, Warn
 from pulse_p2p.swarm.messages import Item
 
@@ -18,13 +18,13 @@ _MOST_SPOILED = 16
 
 
 class Start:
-    def __init__(self, library: Library, patience: float) -> None:
+    def __init__(self, cache: VersionCache, patience: float) -> None:
         self.unread = False  # there is a checkpoint, and no Rebase has loaded it yet
         self.is_origin = False  # and so this node can make shortcuts for others
         self.based = 0  # missing blocks that hold the origin's bits
         self.found = 0  # the version to move back to
         self.lacking: dict[Item, int] = {}  # manifests that the search needs; blocks wait for its end
-        self._library, self._patience = library, patience
+        self._cache, self._patience = cache, patience
         self._search: tuple[bytes, VersionInfo, str] | None = None
         self._given_up = False
         self._spoiled = 0
@@ -72,11 +72,11 @@ class Start:
     def _look(self, digest: bytes, info: VersionInfo, kept: str, now: float) -> None:
         """Goes back through the manifests, as far as the patches since could be worth fetching."""
         self.lacking, cost = {}, 0
-        for version in range(info.version, max(self._library.ledger.head - HISTORY, 0), -1):
-            if len(self.lacking) == MAX_RECORD_REQUESTS or cost > self._library.cache_bytes:
+        for version in range(info.version, max(self._cache.ledger.head - HISTORY, 0), -1):
+            if len(self.lacking) == MAX_RECORD_REQUESTS or cost > self._cache.cache_bytes:
                 break
-            if (manifest := self._library.manifest(version)) is None:
-                self.lacking |= self._library.lacking(version)
+            if (manifest := self._cache.manifest(version)) is None:
+                self.lacking |= self._cache.lacking(version)
             elif manifest.digest == digest:
                 self.lacking, self._search, self.found = {}, None, version
                 self._matches(version)
