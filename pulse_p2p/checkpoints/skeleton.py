@@ -1,4 +1,9 @@
-"""The model that a config calls for, built on the meta device, and whether given weights fit it."""
+"""The model that a config calls for, built on the meta device, and whether given weights fit it.
+
+A model on the meta device has every name and shape, and no memory, so even a very large one is built in
+moments. Laying a checkpoint's names over it by transformers' rules (`conversion.py`) shows what a volunteer's
+load would: tensors that are missing, that have another shape, or that would be dropped without a word.
+"""
 
 import copy
 import re

@@ -1,7 +1,7 @@
 """Reads a TOML file as the defaults of a command's options."""
 
-import codecs
 import difflib
+import json
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,7 @@ def _as_typed(path: Path, key: str, value: object, multiple: bool) -> str | list
 def _read(path: Path) -> dict[str, Any]:
     try:
         raw = path.expanduser().read_bytes()
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except UnicodeError:

@@ -121,7 +121,7 @@ def publish(
     from pulse_p2p.checkpoints.vetting import Vetter
     from pulse_p2p.nodes.folder_publisher import FolderPublisher
     from pulse_p2p.nodes.publisher import Publisher
-    from pulse_p2p.rollouts.gateway import Front
+    from pulse_p2p.rollouts.front import Front
 
     if is_checkpoint(watched):
         # So that a bad one is an error before a swarm is made. What it lacks may still come.

@@ -1,1 +1,1 @@
-"""Inference engines, and the OpenAI-compatible API in front of them."""
+"""Inference engines: token ids in, token ids out."""

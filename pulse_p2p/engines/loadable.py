@@ -3,9 +3,9 @@
 from pulse_p2p.checkpoints.config import CONFIG
 from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.skeleton import Fit, model_class
+from pulse_p2p.engines.model_config import NO_CONFIG, ModelConfig
 from pulse_p2p.errors import BadCheckpoint, EngineError, Unloadable, Unservable
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.language import NO_CONFIG, Language
 
 _SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
 
@@ -19,7 +19,7 @@ def check_family(info: VersionInfo) -> None:
 def check_version(info: VersionInfo) -> None:
     """Raises `Unloadable`. The trainer checks this too, but it may run an older release."""
     try:
-        Language.of(info)
+        ModelConfig.of(info)
         fit = Fit(shapes_of(info.layout.specs), info.files())
         fit.check(info.layout.specs)
     except (BadCheckpoint, EngineError) as error:

@@ -1,1 +1,1 @@
-"""The monitor's page, and Prometheus metrics."""
+"""What nodes report, the view of a swarm that is made from it, the metrics and the page."""

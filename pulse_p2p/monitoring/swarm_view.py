@@ -1,4 +1,9 @@
-"""A swarm as a monitor sees it, put together from DHT records. docs/monitoring.md describes the result."""
+"""A swarm as a monitor sees it, put together from DHT records. docs/monitoring.md describes the result.
+
+There are two sources. The trainer signs the newest manifest and a journal of its versions, so those are
+facts. Each peer's record is only its own word, and the view marks it so. A record's age tells how long its
+peer has been silent, which is the only way to learn that a peer has died.
+"""
 
 import math
 import statistics

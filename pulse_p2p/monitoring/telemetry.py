@@ -73,6 +73,9 @@ class Telemetry:
                 )
             self._synced = synced
 
+    def serving(self) -> int:
+        return self.work.serving
+
     def activity(self) -> Activity:
         core = self._core
         (began, *before), (now, *after) = (

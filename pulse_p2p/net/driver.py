@@ -1,4 +1,9 @@
-"""Joins the protocol core to the daemon, the DHT and the threads that work on the replica."""
+"""Joins the protocol core to the daemon, the DHT and the threads that work on the replica.
+
+The core never waits and does no I/O, so the driver is one loop: tell the core what has happened, poll it, and
+carry out its commands. Messages go to the mesh. Writes to the replica go to one thread, which keeps them in
+order, and reads go to two others. Their results come back as further things that have happened.
+"""
 
 import asyncio
 import logging
@@ -9,13 +14,12 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
-from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.net import clock, dialback
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
 from pulse_p2p.net.loop import first
 from pulse_p2p.net.mesh import Mesh
-from pulse_p2p.net.presence import Presence, Signer
+from pulse_p2p.net.presence import Presence, Reporter, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.records import peers
@@ -40,6 +44,7 @@ from pulse_p2p.swarm.commands import (
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.messages import Message
 from pulse_p2p.swarm.progress import progress
+from pulse_p2p.swarm.summary import Summary
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +70,8 @@ class Driver:
     def __init__(
         self,
         core: Core,
+        summary: Summary,
+        telemetry: Reporter,
         setup: Setup,
         work: Callable[[ReplicaWrite | ReadBlock], Result],
         on_fetched: Callable[[int], None],
@@ -72,7 +79,7 @@ class Driver:
         on_head: Callable[[Manifest], None] | None,
     ) -> None:
         """`on_head` gets the first manifest, before anything is fetched for it."""
-        self.core, self.telemetry = core, Telemetry(core)
+        self.core, self._summary, self._telemetry = core, summary, telemetry
         self.book = AddressBook(setup.invite.contacts, Random(), keeps_entry_points=core.is_trainer)
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
@@ -164,7 +171,7 @@ class Driver:
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
         self.dht = await Dht.start(daemon, membership)
-        presence = Presence(self.dht, self, self.telemetry, tuning.dht_poll, self._setup.trainer)
+        presence = Presence(self.dht, self, self._telemetry, tuning.dht_poll, self._setup.trainer)
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
         mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
         board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
@@ -194,12 +201,14 @@ class Driver:
             results, self._results = self._results, []
             for result in results:
                 self.core.finished(result.result(), self.now())
-            self.telemetry.observe(self.now(), clock.now())
+            self._telemetry.observe(self.now(), clock.now())
             if self._on_head and (head := self.core.head):
                 self._on_head(head.manifest)
                 self._on_head = None
             outbox: dict[str, list[Message]] = {}
-            for command in self.core.poll(self.now()):
+            commands = self.core.poll(self.now())
+            self._summary.refresh()
+            for command in commands:
                 self._carry_out(command, mesh, outbox)
             for peer, messages in outbox.items():
                 self.core.traffic.stream_out += mesh.send(peer, messages)

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
@@ -34,6 +34,19 @@ async def first(*routines: Coroutine[Any, Any, object]) -> None:
         await asyncio.wait(tasks)
     for task in done:
         task.result()
+
+
+class NetworkThread(Protocol):
+    """How other threads reach what the network thread owns."""
+
+    def post(self, function: Callable[[], None]) -> None:
+        """Has `function` run there, unless that thread has ended."""
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Waits for its result. Raises the error that stopped the node, if one has."""
+
+    def read(self, function: Callable[[], T]) -> T:
+        """As `call`, but it also answers once the node has stopped."""
 
 
 class Mailbox(Generic[T]):

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
-from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
 from pulse_p2p.net.loop import tick
+from pulse_p2p.records import journal
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
-from pulse_p2p.records.peers import GONE, PeerRecord
+from pulse_p2p.records.peers import GONE, PeerRecord, Report
 
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
@@ -31,9 +31,18 @@ class Subject(Protocol):
     def found(self, record: PeerRecord) -> None: ...
 
 
+class Reporter(Protocol):
+    """What a node tells monitors."""
+
+    def observe(self, now: float, unix: float) -> None: ...
+    def serving(self) -> int: ...
+    def report(self) -> Report: ...
+    def entries(self) -> tuple[journal.Entry, ...]: ...
+
+
 class Presence:
     def __init__(
-        self, dht: Dht, subject: Subject, telemetry: Telemetry, poll_seconds: float, trainer: Signer | None
+        self, dht: Dht, subject: Subject, telemetry: Reporter, poll_seconds: float, trainer: Signer | None
     ) -> None:
         self._dht, self._subject, self._telemetry = dht, subject, telemetry
         self._poll_seconds, self._trainer = poll_seconds, trainer
@@ -77,7 +86,7 @@ class Presence:
 
     async def _advertise(self) -> None:
         def news() -> object:
-            return self._subject.record(), self._telemetry.work.serving
+            return self._subject.record(), self._telemetry.serving()
 
         def is_due() -> bool:
             """A few nodes keep everyone's records, so in a large swarm each reports less often."""
@@ -86,9 +95,7 @@ class Presence:
                 return True
             if waited < self._subject.known_peers() / _STORES_A_SECOND:
                 return False
-            return news() != told or (
-                waited > _TRANSFER_SECONDS and self._telemetry.activity().progress.total > 0
-            )
+            return news() != told or (waited > _TRANSFER_SECONDS and self._telemetry.report().total > 0)
 
         async for _ in self._rounds(PEER_TTL / 3, is_due):
             told, told_at = news(), self._now()

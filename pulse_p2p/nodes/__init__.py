@@ -1,1 +1,1 @@
-"""What a process does in a swarm: publish, follow, serve or observe."""
+"""The publisher, follower, volunteer and seed, which wire the other packages together."""

@@ -5,10 +5,8 @@ import numbers
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 from random import Random
-from typing import Self
 
 import torch
 
@@ -20,6 +18,7 @@ from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import OnEvent, event, ignore
+from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node, Options
 from pulse_p2p.records import peers as roles
 from pulse_p2p.records.address import parse_peers
@@ -31,6 +30,7 @@ from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.swarm.cache import memory_needed
 from pulse_p2p.swarm.core import Core, Traffic
 from pulse_p2p.swarm.progress import Progress, progress
+from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import size
 from pulse_p2p.versions.replica_writer import Commit, ReplicaWriter
@@ -39,7 +39,7 @@ from pulse_p2p.weights import transitions
 log = logging.getLogger(__name__)
 
 
-class Follower:
+class Follower(Member):
     """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
 
     `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
@@ -74,6 +74,7 @@ class Follower:
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
         self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models
+        self._summary = Summary(self._core)
         with ExitStack() as stack:
             start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
             self._home = Home(default_home(self._invite) if home is None else home)
@@ -84,6 +85,7 @@ class Follower:
             self.writer.admit = admit
             self._node = Node(
                 self._core,
+                self._summary,
                 self._home,
                 self._invite,
                 options,
@@ -108,21 +110,7 @@ class Follower:
     @property
     def head(self) -> Manifest | None:
         """The newest manifest that this node knows of."""
-        return head.manifest if (head := self._core.head) else None
-
-    @property
-    def addresses(self) -> list[str]:
-        """What others can give as `--peer` to enter the swarm through this node."""
-        return self._node.contact.addresses
-
-    @property
-    def invite(self) -> str:
-        """The swarm's invite, with this node as one more entry point."""
-        return self._invite.with_contacts(self._node.contact).encode()
-
-    @property
-    def node(self) -> Node:
-        return self._node
+        return head.manifest if (head := self._summary.latest.head) else None
 
     def progress(self) -> Progress:
         """Raises the error that stopped the node, if one has."""
@@ -167,15 +155,6 @@ class Follower:
             pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
             return info.version
 
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
         self.store = store = FollowerStore(self._home.path, self._invite.swarm, max_disk)
         self.writer = ReplicaWriter(store, self._committed, verify=self._verify)
@@ -210,10 +189,10 @@ class Follower:
 
     def _recheck(self) -> None:
         log.warning("A block of the weights was damaged in memory, and will be fetched again.")
-        self._core.planner.is_suspect = True
+        self._node.post(lambda: self._core.planner.suspect())
 
     def _committed(self, commit: Commit) -> None:
-        manifest, before, now = commit.info.manifest, self._reported, replace(self._core.traffic)
+        manifest, before, now = commit.info.manifest, self._reported, self._summary.latest.traffic
         self._reported = now
         digest = transitions.measure_digest(self.writer.replica) if self._verify else manifest.digest
         self._on_event(

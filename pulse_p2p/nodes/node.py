@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.limits import MAX_NAME
-from pulse_p2p.monitoring.telemetry import Activity
+from pulse_p2p.monitoring.telemetry import Activity, Telemetry
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
@@ -27,6 +27,7 @@ from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.swarm.commands import ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.text import parse_rate, parse_size, plain
 
 log = logging.getLogger(__name__)
@@ -79,11 +80,15 @@ def as_pulse_error(error: BaseException) -> PulseError:
 
 
 class Node:
-    """Has started listening by the time that the constructor returns. `home` is locked by the caller."""
+    """Has started listening by the time that the constructor returns. `home` is locked by the caller.
+
+    The core passes to the network thread here. Other threads then use `summary`, `post`, `call` or `read`.
+    """
 
     def __init__(
         self,
         core: Core,
+        summary: Summary,
         home: Home,
         invite: Invite,
         options: Options,
@@ -111,8 +116,11 @@ class Node:
             trainer,
         )
         self._network = replace(self._network, port=setup.listen.port, entry_points=invite.contacts)
+        self.summary, self.telemetry = summary, Telemetry(core)
         self.driver = Driver(
             core,
+            summary,
+            self.telemetry,
             setup,
             work,
             lambda version: on_event(event("fetched", version=version)),
@@ -122,6 +130,7 @@ class Node:
         for raw in home.trust():
             with suppress(PeerError):
                 core.announced(core.cache.ledger.verify(raw), 0.0)
+        summary.refresh()
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
         self._ended: Future[Any] = Future()
@@ -140,7 +149,7 @@ class Node:
 
     def activity(self) -> Activity:
         """Raises the error that stopped the node, if one has."""
-        return self.call(self.driver.telemetry.activity)
+        return self.call(self.telemetry.activity)
 
     def post(self, function: Callable[[], None]) -> None:
         """Has `function` run on the network's thread, unless that has ended."""
@@ -153,7 +162,9 @@ class Node:
 
         def run() -> None:
             try:
-                result.set_result(function())
+                value = function()
+                self.summary.refresh()
+                result.set_result(value)
             except Exception as error:  # noqa: BLE001 - raised again in the caller
                 result.set_exception(error)
             self.driver.wake()
@@ -163,6 +174,17 @@ class Node:
         if not result.done():
             raise self.error or Closed("The node has been closed.")
         return result.result()
+
+    def read(self, function: Callable[[], T]) -> T:
+        """As `call`, but it also answers once the node has stopped, when nothing changes any more."""
+        if threading.current_thread() is self._thread:
+            return function()
+        try:
+            return self.call(function)
+        except PulseError:
+            if not self._ended.done():
+                raise
+            return function()
 
     def close(self) -> None:
         atexit.unregister(self.close)

@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack
 from random import Random
-from typing import Self
 
 from pulse_p2p.errors import PeerError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import OnEvent, ignore
+from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node, Options
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
@@ -16,6 +16,7 @@ from pulse_p2p.records.peers import SEED
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.swarm.commands import Holdings, Install, Installed, ReadBlock, ReplicaWrite, Result, Void
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.weights import transitions
 
@@ -34,7 +35,7 @@ def work_without_weights(command: ReplicaWrite | ReadBlock) -> Result:
     return Installed(command.peer, command.block.key, honest=True, kept=False, whole=False)
 
 
-class Seed:
+class Seed(Member):
     """Its home folder holds only its key, its port and the peers that it has met."""
 
     def __init__(
@@ -62,6 +63,7 @@ class Seed:
             folder.join(self._invite)
             self._node = Node(
                 self._core,
+                Summary(self._core),
                 folder,
                 self._invite,
                 options,
@@ -71,25 +73,3 @@ class Seed:
             )
             stack.callback(self._node.close)
             self._cleanup = stack.pop_all()
-
-    @property
-    def addresses(self) -> list[str]:
-        return self._node.contact.addresses
-
-    @property
-    def invite(self) -> str:
-        """The swarm's invite, with this node as its first entry point."""
-        return self._invite.with_contacts(self._node.contact).encode()
-
-    @property
-    def node(self) -> Node:
-        return self._node
-
-    def close(self) -> None:
-        self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()

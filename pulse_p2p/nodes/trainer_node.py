@@ -22,7 +22,6 @@ from pulse_p2p.nodes.node import Node, Options
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
-from pulse_p2p.records.ledger import describe
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.auditor import Audit, Auditor
@@ -33,6 +32,7 @@ from pulse_p2p.store.restore import restore
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.versions.author import Author
@@ -70,7 +70,7 @@ class TrainerNode:
         on_event: OnEvent,
     ) -> None:
         self.vetter = Vetter()
-        self._on_event, self._warned = on_event, False
+        self._on_event, self._patience, self._warned = on_event, tuning.patience, False
         self._origin: OriginWeights | None = None
         self._last_files: dict[str, bytes] = {}
         self._open_files = ExitStack()
@@ -92,6 +92,7 @@ class TrainerNode:
             self._recall_dtype(dtype_code)
             self._node = Node(
                 self._core,
+                Summary(self._core),
                 self._home,
                 self._invite,
                 options,
@@ -107,7 +108,9 @@ class TrainerNode:
             auditor = (
                 Auditor(audit, self._history, lambda: self._author.last) if audit and self._history else None
             )
-            self.gateway = Gateway(self._node, self._author, credentials, key, auditor)
+            ledger = self._node.call(lambda: self._core.cache.ledger)
+            self.gateway = Gateway(self._node, ledger, lambda: self._author.last, credentials, key, auditor)
+            self._node.attach(self.gateway.dispatcher)
             stack.callback(self.gateway.close)
             stack.callback(self._node.close)  # first, which ends the requests that the gateway waits for
             self._merger = Merger(pace, self._swarm_is_behind, self._announce)
@@ -176,8 +179,8 @@ class TrainerNode:
             self.check()
             capture = self._author.capture(source)
             confirm()
-            ledger, grant = self._core.cache.ledger, self._author.grant
-            seen = ledger.head if ledger.epoch == grant.epoch else 0
+            facts, grant = self._node.summary.latest, self._author.grant
+            seen = facts.head.version if facts.head and facts.epoch == grant.epoch else 0
             self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
             # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
             if not self.gateway.floor or (step is not None and step < self._last_step):
@@ -192,11 +195,11 @@ class TrainerNode:
         """Raises the error that stopped the publisher, if one has."""
         if self._closed or self._node.error:
             raise self._node.error or Closed("The publisher has been closed.")
-        ledger, epoch = self._core.cache.ledger, self._author.grant.epoch
-        if ledger.epoch > epoch:
-            raise Halted(f"The swarm's owner has granted epoch {ledger.epoch} to another trainer key.")
-        if ledger.epoch == epoch and (conflict := ledger.conflict):
-            raise Halted(describe(conflict))
+        facts, epoch = self._node.summary.latest, self._author.grant.epoch
+        if facts.epoch > epoch:
+            raise Halted(f"The swarm's owner has granted epoch {facts.epoch} to another trainer key.")
+        if facts.epoch == epoch and facts.halt:
+            raise Halted(facts.halt)
 
     def close(self, linger: float) -> None:
         if self._closed:
@@ -217,9 +220,13 @@ class TrainerNode:
             missing = bitset.of(
                 n for n, block in enumerate(info.layout.blocks) if block.key not in replica.versions
             )
-            self._core.hold(info, (), Holdings(missing, not missing), 0.0)
             self._open_origin(info)
+            self._hold(info, (), Holdings(missing, not missing), 0.0)
             self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.layout.specs)
+
+    def _hold(self, info: VersionInfo, chunks: Sequence[bytes], holdings: Holdings, now: float) -> None:
+        self._core.planner.start.is_origin = self._origin is not None
+        self._core.hold(info, chunks, holdings, now)
 
     def _recall_dtype(self, given: str | None) -> None:
         """An older home has not stored it, but its weights show what fp32 was cast to."""
@@ -253,7 +260,7 @@ class TrainerNode:
         except BadCheckpoint as error:
             log.warning("Joiners cannot take shortcuts from this trainer: %s", error)
         else:
-            self._origin, self._core.planner.start.is_origin = OriginWeights(source, info.origin()), True
+            self._origin = OriginWeights(source, info.origin())
 
     def _swarm_is_behind(self) -> bool:
         with suppress(PulseError):  # a node that has stopped has nobody to wait for
@@ -265,17 +272,17 @@ class TrainerNode:
         return read_block(self._author.replica, self._author.last, command, self._origin)
 
     def _announce(self, taken: _Step) -> int:
-        node, core, capture, step, files = self._node, self._core, taken.capture, taken.number, taken.files
+        node, capture, step, files = self._node, taken.capture, taken.number, taken.files
         try:
             capture.mend()
-            seen = node.call(lambda: core.head)
+            seen = node.call(lambda: self._core.head)
             with self._remembering(capture, files):
                 written = self._author.write(capture, step, files, seen)
         except Exception as error:
             self.gateway.promised = 0
             log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
             raise
-        manifest = written.info.manifest
+        manifest, traffic = written.info.manifest, node.summary.latest.traffic
         if manifest.version == 1:
             self._open_origin(written.info)
         published = event(
@@ -286,10 +293,10 @@ class TrainerNode:
             patch_bytes=manifest.patch.size if manifest.patch else 0,
             full_bytes=manifest.model_bytes,
             changed=manifest.changed / max(capture.layout.count, 1),
-            total_sent=core.traffic.stream_out,
-            total_received=core.traffic.stream_in,
+            total_sent=traffic.stream_out,
+            total_received=traffic.stream_in,
         )
-        node.call(lambda: core.hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
+        node.call(lambda: self._hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
         self._on_event(published)
         return manifest.version
 
@@ -308,9 +315,9 @@ class TrainerNode:
                 lambda: all(n.whole and n.version >= self.version for n in core.neighbours.values())
             ):
                 return
-            if core.traffic.sent != sent:
-                sent, moved_at = core.traffic.sent, now
-            elif now - moved_at > 2 * core.tuning.patience:
+            if (so_far := self._node.summary.latest.traffic.sent) != sent:
+                sent, moved_at = so_far, now
+            elif now - moved_at > 2 * self._patience:
                 return
             time.sleep(0.05)
 

@@ -1,4 +1,10 @@
-"""An inference node: keeps an engine on the newest version, and runs batches between updates."""
+"""An inference node: keeps an engine on the newest version, and runs batches between updates.
+
+One thread owns the engine, and alternates between two things: taking the newest whole version, and running
+the next order. Orders come from the trainer and from this node's own API. An order that needs a later version
+waits in the queue while others pass it. A version that cannot be loaded is skipped, and the last good one is
+served.
+"""
 
 import logging
 import threading
@@ -89,9 +95,9 @@ class Volunteer:
         self._stopping = False
         self._voids = 0
         self._refused = 0, ""  # the last version that could not be loaded, and why
-        self._work = follower.node.driver.telemetry.work
+        self._work = follower.node.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
-        self._client = TrainerClient(follower.node, self.take)
+        self._client = TrainerClient(follower.node, follower.node.setup, follower.node.summary, self.take)
         follower.node.attach(self._client)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
@@ -167,6 +173,7 @@ class Volunteer:
         newest = self._supply.newest
         if newest and newest.version > max(self.version, self._refused[0]):
             try:
+                _check_tokenizer(newest, self._engine)
                 more = self._engine.sync(self._supply) or {}
             except WaitTimeout:
                 pass  # a full copy is needed, and the replica is between versions again
@@ -230,3 +237,11 @@ class Volunteer:
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
             return EngineError(f"The engine failed on this request: {plain(repr(error), 300)}")
         return None
+
+
+def _check_tokenizer(info: VersionInfo, engine: Engine) -> None:
+    try:
+        Language.of(info)
+    except EngineError as error:
+        engine.admit(info)  # a family that it cannot serve has its own words
+        raise Unloadable(str(error)) from None

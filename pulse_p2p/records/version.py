@@ -44,5 +44,10 @@ class VersionInfo:
         """Version 1's hashes, by block key."""
         return unpack_origin(self.blobs[self.manifest.origin.hash]) if self.manifest.origin else {}
 
+    @property
+    def files_blob(self) -> bytes:
+        """Empty if the version came with no config or tokenizer."""
+        return self.blobs[self.manifest.files.hash] if self.manifest.files else b""
+
     def files(self) -> dict[str, bytes]:
         return unpack_files(self.blobs[self.manifest.files.hash]) if self.manifest.files else {}

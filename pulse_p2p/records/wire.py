@@ -3,6 +3,9 @@
 A record is an array of its fields in order. Its annotations are its schema: `int` means 0 to 2^63 - 1, and
 `Annotated[..., Length(...)]` bounds a string, bytes or tuple. A reader ignores fields past the ones it knows
 and fills in missing ones that have defaults, so a later release can append fields without a new format.
+
+msgspec does not fit here. It writes dataclasses as maps, which are other bytes than the released formats. Its
+own Structs would replace every dataclass, some of which are public.
 """
 
 import dataclasses

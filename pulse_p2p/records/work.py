@@ -1,16 +1,12 @@
-"""What the trainer and a volunteer say to each other about rollouts: token ids, and never text."""
+"""What an engine is asked to generate, and what it returns. Both are token ids, and never text."""
 
-import struct
-from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import chain
 from math import inf
 from typing import Annotated
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Malformed
-from pulse_p2p.records import blobs, wire
-from pulse_p2p.records.keys import Signed
+from pulse_p2p.records import blobs
 from pulse_p2p.records.wire import Length
 
 _Stop = Annotated[str, Length(limits.MAX_STOP_CHARS, 1)]
@@ -63,139 +59,3 @@ class Part:
 def derive_seed(*numbers: int) -> int:
     """Neighbouring inputs give unrelated seeds."""
     return int.from_bytes(blobs.hash_of(repr(numbers).encode())[:8], "little") >> 1
-
-
-@dataclass(frozen=True)
-class TaskRow:
-    prompt: int  # its place among the task's prompts
-    seed: int
-    sampling: Sampling
-
-
-@dataclass(frozen=True)
-class Task:
-    """A batch. It runs on one version, `min_version` or later, and is always answered with `Ended`."""
-
-    id: int
-    min_version: int
-    streamed: bool  # send each token at once
-    prompts: Annotated[tuple[bytes, ...], Length(limits.MAX_ROWS)]
-    entries: Annotated[tuple[TaskRow, ...], Length(limits.MAX_ROWS, 1)]
-
-    @classmethod
-    def of(cls, id: int, min_version: int, streamed: bool, rows: Sequence[Row]) -> "Task":
-        places: dict[tuple[int, ...], int] = {}
-        entries = tuple(TaskRow(places.setdefault(r.prompt, len(places)), r.seed, r.sampling) for r in rows)
-        return cls(id, min_version, streamed, tuple(_pack("I", prompt) for prompt in places), entries)
-
-    def rows(self) -> list[Row]:
-        if any(entry.prompt >= len(self.prompts) for entry in self.entries):
-            raise Malformed("a task names a prompt that it does not have")
-        prompts = [_unpack("I", prompt) for prompt in self.prompts]
-        return [Row(prompts[entry.prompt], entry.seed, entry.sampling) for entry in self.entries]
-
-    @property
-    def digest(self) -> bytes:
-        return blobs.hash_of(wire.pack(self))
-
-
-@dataclass(frozen=True)
-class Withdraw:
-    """These rows of a task are no longer wanted."""
-
-    task: int
-    rows: Annotated[tuple[int, ...], Length(limits.MAX_ROWS)]
-
-
-@dataclass(frozen=True)
-class Ready:
-    version: int  # what the engine holds; 0 for none
-    batch_size: int
-
-
-@dataclass(frozen=True)
-class PackedPart:
-    row: int
-    tokens: bytes
-    logprobs: bytes
-    other_tokens: bytes
-    other_logprobs: bytes
-    last: bool
-
-    @classmethod
-    def of(cls, part: Part) -> "PackedPart":
-        others = list(chain.from_iterable(part.alternatives))
-        return cls(
-            part.row,
-            _pack("I", part.tokens),
-            _pack("f", part.logprobs),
-            _pack("I", [token for token, _ in others]),
-            _pack("f", [logprob for _, logprob in others]),
-            part.last,
-        )
-
-    def checked(self, sampling: Sampling, vocabulary: int, before: int) -> Part:
-        """`before` is how many tokens the row has already. Whether a stop string was met is not checked."""
-        tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
-        other_tokens, other_logprobs = _unpack("I", self.other_tokens), _unpack("f", self.other_logprobs)
-        count, each = len(tokens), min(sampling.top_logprobs, vocabulary)
-        if not count or (len(logprobs), len(other_tokens), len(other_logprobs)) != (
-            count,
-            *[count * each] * 2,
-        ):
-            raise Malformed("a result does not have its log-probabilities for each token")
-        if max(tokens + other_tokens) >= vocabulary:
-            raise Malformed("a result has a token that the model does not")
-        if not all(-inf < value <= 0 for value in logprobs) or not all(v <= 0 for v in other_logprobs):
-            raise Malformed("a result has a log-probability that is positive or not a number")
-        if before + count > sampling.max_tokens or not set(sampling.end_tokens).isdisjoint(tokens[:-1]):
-            raise Malformed("a result goes on past its end")
-        has_ended = before + count == sampling.max_tokens or tokens[-1] in sampling.end_tokens
-        if self.last != has_ended and (has_ended or not sampling.stop):
-            raise Malformed("a result ends in the wrong place")
-        others = list(zip(other_tokens, other_logprobs, strict=True))
-        alternatives = [others[start : start + each] for start in range(0, len(others), each or 1)]
-        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last)
-
-
-@dataclass(frozen=True)
-class Result:
-    """Sent as `Signed` by the volunteer's own key. The digest ties it to the prompts and settings."""
-
-    task: int
-    digest: wire.Hash
-    version: int
-    parts: Annotated[tuple[PackedPart, ...], Length(limits.MAX_ROWS, 1)]
-
-
-RESULT = "result"  # what its signature is for
-
-
-@dataclass(frozen=True)
-class Ended:
-    task: int
-    error: Annotated[str, Length(limits.MAX_REASON)] = ""
-    refused: bool = False  # the error is in what the unfinished rows ask for, and would come again
-
-
-@dataclass(frozen=True)
-class Dismissed:
-    """The trainer has set this volunteer aside."""
-
-    reason: Annotated[str, Length(limits.MAX_REASON)]
-
-
-Message = Task | Withdraw | Ready | Signed | Ended | Dismissed
-
-MESSAGES = wire.Messages[Message](Task, Withdraw, Ready, Signed, Ended, Dismissed)  # append only
-
-
-def _pack(code: str, values: Iterable[float]) -> bytes:
-    values = tuple(values)
-    return struct.pack(f"<{len(values)}{code}", *values)
-
-
-def _unpack(code: str, raw: bytes) -> tuple:
-    if len(raw) % 4:
-        raise Malformed("a list of numbers is cut short")
-    return struct.unpack(f"<{len(raw) // 4}{code}", raw)

@@ -9,10 +9,11 @@ from pulse_p2p.errors import PeerError
 from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
-from pulse_p2p.records import wire, work
+from pulse_p2p.records import wire
 from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
@@ -77,7 +78,7 @@ class Dispatcher:
         self._dismiss(peer)
         log.info("Volunteer %s connected%s.", name, "" if peer == stream.peer else f" through {stream.peer}")
 
-        def receive(message: work.Message) -> None:
+        def receive(message: messages.Message) -> None:
             if self._channels.get(peer) is channel:
                 self._receive(peer, caller.identity, message)
 
@@ -92,15 +93,15 @@ class Dispatcher:
 
     def _dismiss(self, peer: str) -> None:
         if (channel := self._channels.get(peer)) and (reason := self.scheduler.workers[peer].set_aside):
-            channel.send(work.Dismissed(plain(reason, MAX_REASON)))
+            channel.send(messages.Dismissed(plain(reason, MAX_REASON)))
 
-    def _receive(self, peer: str, identity: bytes, message: work.Message) -> None:
+    def _receive(self, peer: str, identity: bytes, message: messages.Message) -> None:
         """A record that fails its seal never gets here, since a peer in between may have spoilt it."""
         try:
             if isinstance(message, Signed):
-                body = message.open(identity, work.RESULT, "the volunteer's")
-                self.scheduler.received(peer, wire.unpack(work.Result, body), _now())
-            elif isinstance(message, work.Ready | work.Ended):
+                body = message.open(identity, messages.RESULT, "the volunteer's")
+                self.scheduler.received(peer, wire.unpack(messages.Result, body), _now())
+            elif isinstance(message, messages.Ready | messages.Ended):
                 self.scheduler.received(peer, message, _now())
         except PeerError as error:
             self.scheduler.set_aside(peer, str(error))

@@ -4,17 +4,17 @@ Text is made here from token ids, so no volunteer can send text that its log-pro
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import aclosing
 from dataclasses import replace
 
 from pulse_p2p.errors import EngineError, InputError, Malformed, PeerError, WaitTimeout
-from pulse_p2p.limits import MAX_TASK_TOKENS, MAX_WAITING_REQUESTS
-from pulse_p2p.net.loop import Background
-from pulse_p2p.nodes.node import Node
+from pulse_p2p.limits import MAX_TASK_TOKENS
+from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials, Manifest
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row, derive_seed
 from pulse_p2p.rollouts.auditor import Auditor
 from pulse_p2p.rollouts.dispatcher import Dispatcher
@@ -26,36 +26,42 @@ from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, Scheduler
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
-from pulse_p2p.versions.author import Author
 
 
 class Gateway:
-    """Its coroutines run on any loop but the network's."""
+    """Its coroutines run on any loop but the network's, which owns the ledger and the dispatcher."""
 
     def __init__(
-        self, node: Node, author: Author, credentials: Credentials, key: SigningKey, auditor: Auditor | None
+        self,
+        node: NetworkThread,
+        ledger: Ledger,
+        last: Callable[[], VersionInfo | None],
+        credentials: Credentials,
+        key: SigningKey,
+        auditor: Auditor | None,
     ) -> None:
         self.name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.floor = 0  # the first version since training last started or went back; none before it is stale
-        self._node, self._author, self._auditor = node, author, auditor
-        self._ledger = node.driver.core.cache.ledger
-        self._dispatcher = Dispatcher(Scheduler(self._versions), credentials, key)
+        self._node, self._ledger, self._last, self._auditor = node, ledger, last, auditor
+        self.dispatcher = Dispatcher(Scheduler(self._versions), credentials, key)
         self._auditing = ThreadPoolExecutor(1, "pulse-auditor")
         self._background = Background("pulse-gateway")
         self._said: dict[str, float] = {}
-        node.attach(self._dispatcher)
 
     @property
     def version(self) -> int:
-        return info.version if (info := self._author.last) else 0
+        return info.version if (info := self._last()) else 0
 
     def volunteers(self) -> list[VolunteerInfo]:
-        workers = list(self._dispatcher.scheduler.workers.values())
-        return [
-            VolunteerInfo(w.id, w.name, w.connected, w.version, w.tokens_per_second, w.rollouts, w.set_aside)
-            for w in workers
-        ]
+        return self._node.read(
+            lambda: [
+                VolunteerInfo(
+                    w.id, w.name, w.connected, w.version, w.tokens_per_second, w.rollouts, w.set_aside
+                )
+                for w in self.dispatcher.scheduler.workers.values()
+            ]
+        )
 
     def settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
@@ -65,7 +71,7 @@ class Gateway:
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
     ) -> list[Rollout]:
-        with PendingRequest(self._node, self._dispatcher, timeout, self._said) as pending:
+        with PendingRequest(self._node, self.dispatcher, timeout, self._said) as pending:
             language, rows = await self._rows(request, pending)
             size = batch_size or 1
             bundles = [
@@ -80,7 +86,7 @@ class Gateway:
 
     async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
         """A reply names one version, so all of its choices make one bundle."""
-        with PendingRequest(self._node, self._dispatcher, timeout, self._said) as pending:
+        with PendingRequest(self._node, self.dispatcher, timeout, self._said) as pending:
             language, rows = await self._rows(request, pending)
             bundle = _bundle(rows, language, request, streamed=request.stream)
             if request.stream:
@@ -114,7 +120,7 @@ class Gateway:
         # The step that is waited for may bring another tokenizer.
         needed = max(min(request.min_version or 0, self.promised), 1)
         await pending.until(lambda: self.version >= needed, f"version {needed} has not been published")
-        info = self._author.last
+        info = self._last()
         assert info is not None
 
         def make() -> tuple[Language, list[Row]]:
@@ -142,9 +148,8 @@ class Gateway:
                 self._set_aside(answer.peer, error)
                 again(answer)
             if len(done) == len(bundles):
-                for place in [
-                    place for place, (earlier, _) in done.items() if self._is_set_aside(earlier.peer)
-                ]:
+                aside = {each.id for each in self.volunteers() if each.set_aside}
+                for place in [place for place, (earlier, _) in done.items() if earlier.peer in aside]:
                     again(done.pop(place)[0])
         line = self._manifest(self.version).line
         return [
@@ -216,14 +221,12 @@ class Gateway:
         return await asyncio.wrap_future(self._auditing.submit(self._auditor.check, *arguments))
 
     def _set_aside(self, peer: str, error: PeerError) -> None:
-        self._node.post(lambda: self._dispatcher.set_aside(peer, str(error)))
-
-    def _is_set_aside(self, peer: str) -> bool:
-        return bool((worker := self._dispatcher.scheduler.workers.get(peer)) and worker.set_aside)
+        self._node.post(lambda: self.dispatcher.set_aside(peer, str(error)))
 
     def _manifest(self, version: int) -> Manifest:
-        last = self._author.last
-        announcement = last.announcement if last and last.version == version else self._ledger.get(version)
+        if (last := self._last()) and last.version == version:
+            return last.manifest
+        announcement = self._node.read(lambda: self._ledger.get(version))
         if announcement is None:
             raise WaitTimeout(f"Version {version} has been forgotten while this request waited.")
         return announcement.manifest
@@ -237,34 +240,6 @@ class Gateway:
             "volunteer": answer.peer,
         }
         return Started(answer.version, [list(row.prompt) for row in rows], more)
-
-
-class Front:
-    """A gateway as the HTTP API wants it."""
-
-    def __init__(self, gateway: Gateway, timeout: float, max_staleness: int | None) -> None:
-        self.model_name = gateway.name
-        self._gateway, self._timeout, self._max_staleness = gateway, timeout, max_staleness
-        self._open = 0
-
-    @property
-    def version(self) -> int:
-        return self._gateway.version
-
-    async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
-        if self._open >= MAX_WAITING_REQUESTS:
-            raise WaitTimeout(f"{self._open} requests are already waiting. Try again later.")
-        if request.max_staleness is None:
-            request = replace(request, max_staleness=self._max_staleness)
-        self._open += 1
-        try:
-            async with aclosing(
-                self._gateway.answer(self._gateway.settle(request), self._timeout)
-            ) as answers:
-                async for answer in answers:
-                    yield answer
-        finally:
-            self._open -= 1
 
 
 def _bundle(

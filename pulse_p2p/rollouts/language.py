@@ -9,8 +9,9 @@ from typing import Any
 
 import jinja2
 
-from pulse_p2p.checkpoints.config import IMPORTING, OFFLINE, defuse, read_config
-from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.checkpoints.config import IMPORTING, OFFLINE, defuse
+from pulse_p2p.engines.model_config import ModelConfig, unreadable
+from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_END_TOKENS
 from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
@@ -18,34 +19,22 @@ from pulse_p2p.records.work import Row, Sampling, derive_seed
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
 from pulse_p2p.text import plain
 
-NO_CONFIG = (
-    "This swarm has no config.json, so its weights cannot be served."
-    " The trainer can add one with --files; `pulse join` works without."
-)
-_DEFAULT_CONTEXT = 2048  # for a config that states none
-
 
 class Language:
     def __init__(self, files: dict[str, bytes]) -> None:
-        if "config.json" not in files:
-            raise EngineError(NO_CONFIG)
+        config = ModelConfig(files)
+        self.vocabulary, self.context = config.vocabulary, config.context
         try:
-            self.config_file = defuse(files["config.json"])
-            self.config, self._tokenizer = read_config(files["config.json"]), _tokenizer(files)
-            text = self.config.get_text_config()
-            self.vocabulary = int(text.vocab_size)
-            self.context = int(getattr(text, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+            self._tokenizer = _tokenizer(files)
             self.stray_byte = _stray_byte(self._tokenizer)
-            self._end_tokens = _end_tokens(text, self._tokenizer, files)
+            self._end_tokens = _end_tokens(config.text, self._tokenizer, files)
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
-            raise EngineError(
-                f"transformers cannot read this swarm's config and tokenizer: {plain(repr(error), 300)}"
-            ) from None
+            raise unreadable(error) from None
 
     @staticmethod
     def of(info: VersionInfo) -> "Language":
         with IMPORTING:
-            return _language(info.blobs[info.manifest.files.hash] if info.manifest.files else b"")
+            return _language(info.files_blob)
 
     def rows(self, request: Request) -> list[Row]:
         """n for each prompt, in order."""

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import Self
 
 from pulse_p2p.errors import EngineError, InputError, WaitTimeout
-from pulse_p2p.net.loop import Mailbox
-from pulse_p2p.nodes.node import Node
+from pulse_p2p.net.loop import Mailbox, NetworkThread
 from pulse_p2p.rollouts.dispatcher import Dispatcher
 from pulse_p2p.rollouts.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp
@@ -25,7 +24,7 @@ class PendingRequest:
     """Leaving it withdraws the bundles that are still open."""
 
     def __init__(
-        self, node: Node, dispatcher: Dispatcher, timeout: float | None, said: dict[str, float]
+        self, node: NetworkThread, dispatcher: Dispatcher, timeout: float | None, said: dict[str, float]
     ) -> None:
         """`said` has when each obstacle was last logged, by any request."""
         self._node, self._dispatcher, self._timeout, self._said = node, dispatcher, timeout, said

@@ -8,17 +8,20 @@ from contextlib import closing, suppress
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Closed, InputError, Malformed, NetworkError, PeerError
-from pulse_p2p.net.loop import tick
+from pulse_p2p.net.driver import Setup
+from pulse_p2p.net.loop import NetworkThread, tick
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
-from pulse_p2p.nodes.node import Node
-from pulse_p2p.records import wire, work
+from pulse_p2p.records import wire
 from pulse_p2p.records.keys import SigningKey
-from pulse_p2p.records.work import Ended, Message, PackedPart, Part, Ready, Result, Row, Task, Withdraw
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.messages import Ended, Message, PackedPart, Ready, Result, Task, Withdraw
 from pulse_p2p.rollouts.orders import Begun, Order, Report
 from pulse_p2p.rollouts.sealing import Handshake
+from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -29,8 +32,11 @@ _PROGRESS_SECONDS = 1.0  # tokens wait no longer, so that the trainer can tell s
 
 
 class TrainerClient:
-    def __init__(self, node: Node, take: Callable[[Order], None]) -> None:
-        self._node, self._take, self._key = node, take, SigningKey(node.setup.identity)
+    def __init__(
+        self, node: NetworkThread, setup: Setup, summary: Summary, take: Callable[[Order], None]
+    ) -> None:
+        self._node, self._summary, self._take = node, summary, take
+        self._key, self._name = SigningKey(setup.identity), setup.name
         self._ready = Ready(0, 0)
         self._channel: Channel | None = None
         self._epoch = 0  # of the trainer at its other end
@@ -48,7 +54,7 @@ class TrainerClient:
             self._channel.send(self._ready)
 
     def _is_deposed(self) -> bool:
-        return self._epoch < self._node.driver.core.cache.ledger.epoch
+        return self._epoch < self._summary.latest.epoch
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         await board.pass_on(stream)
@@ -74,7 +80,7 @@ class TrainerClient:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 await board.send(stream, handshake.call())
                 answer = await board.receive(stream)
-                await board.send(stream, handshake.introduce(answer, self._key, self._node.setup.name))
+                await board.send(stream, handshake.introduce(answer, self._key, self._name))
             self._epoch = handshake.epoch
             if self._is_deposed():
                 return False
@@ -101,7 +107,7 @@ class TrainerClient:
                 self._take(order)
             elif isinstance(message, Withdraw) and message.task in orders:
                 orders[message.task].dropped.update(row for row in message.rows if row < limits.MAX_ROWS)
-            elif isinstance(message, work.Dismissed):
+            elif isinstance(message, messages.Dismissed):
                 log.warning(
                     "The trainer has set this node aside, and gives it no work: %s.", plain(message.reason)
                 )
@@ -156,7 +162,7 @@ class _Batch:
             parts = tuple(map(PackedPart.of, self._unsent.values()))
             self._send(
                 self._key.sign(
-                    work.RESULT, wire.pack(Result(self._task.id, self._digest, self._version, parts))
+                    messages.RESULT, wire.pack(Result(self._task.id, self._digest, self._version, parts))
                 )
             )
             self._unsent, self._sent_at = {}, time.monotonic()

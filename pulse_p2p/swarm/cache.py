@@ -1,4 +1,9 @@
-"""What a node holds besides its replica: manifests, blobs and recent patches. All of it is verified."""
+"""What a node holds besides its replica: manifests, blobs and recent patches. All of it is verified.
+
+Recent patches are kept for two reasons. A neighbour that is a few versions behind needs them, and a joiner
+rolls the blocks that it already has forward with them. They are dropped oldest first once they outgrow the
+cache. A blob (a layout, a table or the model's files) stays for as long as a kept manifest names it.
+"""
 
 from collections.abc import Sequence
 

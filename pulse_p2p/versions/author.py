@@ -1,4 +1,9 @@
-"""Turns captured weights into the next version: encoded, hashed, signed and stored."""
+"""Turns captured weights into the next version: encoded, hashed, signed and stored.
+
+The order matters. A version is on disk before the replica moves to it and before anyone hears of it, so a
+trainer that is killed at any point never signs one number twice. Two manifests for one number would halt the
+swarm. The patch is always against the trainer's own replica, which is the last version that it signed.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

@@ -1,4 +1,11 @@
-"""The one writer of a follower's replica. It carries out the planner's writes and commits whole versions."""
+"""The one writer of a follower's replica. It carries out the planner's writes and commits whole versions.
+
+The planner decides, on the network thread, and this carries out its decisions in order, on the writer's
+thread. While blocks are at different versions, the replica is of use only to other joiners. The moment that
+the last block reaches the current version is a *commit*: the version is stored, its changes are queued for
+the engine, and whoever waits for it is woken. A reader that needs all the weights at once, such as an export,
+holds the replica `frozen`, which keeps the next write waiting.
+"""
 
 import threading
 import time

@@ -1,1 +1,1 @@
-"""Weights where they live: checkpoint files, torch models and a node's replica."""
+"""A node's replica of the weights, and the ways in which changes move into and out of it."""

@@ -1,4 +1,11 @@
-"""Carries new versions from the replica into torch modules, and to engines that load changes themselves."""
+"""Carries new versions from the replica into torch modules, and to engines that load changes themselves.
+
+The replica follows the swarm at once, but an engine can only change its weights between generations. So the
+feed *binds* each module to the version that it holds, and keeps the changes since in a backlog. An update
+writes those changes in order, and then compares a checksum of each live tensor with the replica's. Whenever
+the feed cannot be sure of a module (it has moved, its changes were dropped, or a checksum is off), the
+binding ends, and the module gets a full copy.
+"""
 
 import logging
 import math

@@ -22,7 +22,7 @@ from pulse_p2p.engines.hf_loading import Loaded
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
-from pulse_p2p.rollouts.gateway import Front
+from pulse_p2p.rollouts.front import Front
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.requests import Request
 

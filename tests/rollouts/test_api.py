@@ -13,7 +13,7 @@ import transformers
 
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines import hf
-from pulse_p2p.rollouts.gateway import Front
+from pulse_p2p.rollouts.front import Front
 from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually

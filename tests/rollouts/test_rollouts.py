@@ -14,7 +14,7 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.rollouts.gateway import Front
+from pulse_p2p.rollouts.front import Front
 from pulse_p2p.rollouts.sealing import Handshake
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving

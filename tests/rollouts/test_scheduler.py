@@ -7,7 +7,8 @@ from random import Random
 
 import pytest
 
-from pulse_p2p.records.work import Ended, PackedPart, Part, Ready, Result, Row, Sampling, Task
+from pulse_p2p.records.work import Part, Row, Sampling
+from pulse_p2p.rollouts.messages import Ended, PackedPart, Ready, Result, Task
 from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
 from pulse_p2p.rollouts.suspicion import Suspicion

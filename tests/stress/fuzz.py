@@ -138,20 +138,21 @@ def frames():
 
 def rollouts():
     from pulse_p2p.records import wire, work
+    from pulse_p2p.rollouts import messages as kinds
 
     sampling = work.Sampling(4, end_tokens=(2,), stop=("a",), top_logprobs=1)
-    task = work.Task.of(1, 1, False, [work.Row((1, 2), 3, sampling)])
-    part = work.PackedPart.of(work.Part(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, True))
+    task = kinds.Task.of(1, 1, False, [work.Row((1, 2), 3, sampling)])
+    part = kinds.PackedPart.of(work.Part(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, True))
 
     def parse(data):
-        with suppress(work.Malformed):
-            for each in wire.unpack(work.Result, data).parts:
+        with suppress(kinds.Malformed):
+            for each in wire.unpack(kinds.Result, data).parts:
                 each.checked(sampling, 10, 0)
-        if isinstance(message := work.MESSAGES.decode(data), work.Task):
+        if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task):
             assert message.digest and message.rows()
 
-    messages = [task, work.Ready(1, 2), work.Ended(1, "no"), work.Withdraw(1, (0,))]
-    return [wire.pack(work.Result(1, bytes(32), 1, (part,))), *map(work.MESSAGES.encode, messages)], parse
+    messages = [task, kinds.Ready(1, 2), kinds.Ended(1, "no"), kinds.Withdraw(1, (0,))]
+    return [wire.pack(kinds.Result(1, bytes(32), 1, (part,))), *map(kinds.MESSAGES.encode, messages)], parse
 
 
 def invites():
@@ -180,6 +181,7 @@ def fuzz(name, seconds, corpus):
     with atheris.instrument_imports(include=["pulse_p2p"], exclude=kernels):
         import pulse_p2p.records.invite
         import pulse_p2p.records.work
+        import pulse_p2p.rollouts.messages
         import pulse_p2p.swarm.core
         from pulse_p2p.errors import PulseError
 

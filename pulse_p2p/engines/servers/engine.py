@@ -1,4 +1,10 @@
-"""Keeps a server on the newest version: sparsely if it can, else by a reload, else by a restart."""
+"""Keeps a server on the newest version: sparsely if it can, else by a reload, else by a restart.
+
+A server is another program, whose loader may fuse, shard or quantise weights in ways that the node cannot
+see. So the node assumes little. A probe shows whether sparse updates come out right for this model, every
+rank reports each update itself, and after any doubt the node claims no version until it has reloaded or
+restarted the server. docs/engines.md says which versions take which way.
+"""
 
 import logging
 import os
@@ -10,6 +16,7 @@ from collections.abc import Container, Iterator, Sequence
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.loadable import check_family, check_version
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, probe, streams
 from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
@@ -21,7 +28,6 @@ from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
-from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -278,4 +284,4 @@ class ServerEngine:
 
 def _recipe(info: VersionInfo) -> object:
     """When this changes, the engine has to be started again."""
-    return info.manifest.layout, Language.of(info).config_file
+    return info.manifest.layout, ModelConfig.of(info).file

@@ -15,13 +15,13 @@ import torch
 
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed, Packer
 
@@ -52,7 +52,7 @@ class _State:
 
 def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> str | None:
     """Why updates cannot be sparse, unless they can. The engine is left with the weights that it had."""
-    is_quantised = "quantization_config" in json.loads(Language.of(info).config_file)
+    is_quantised = "quantization_config" in json.loads(ModelConfig.of(info).file)
     cold, undo = _State(server.checksums(), _answer(server, info, 0.0)), _flip(server, info)
     try:
         server.pause()
@@ -120,10 +120,10 @@ def _state(server: Server, info: VersionInfo) -> _State:
 
 def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float]:
     """The highest log-probabilities after a fixed prompt."""
-    language = Language.of(info)
-    length = max(min(_PROMPT_TOKENS, language.context // 2), 1)
-    prompt = tuple(np.random.default_rng(0).integers(language.vocabulary, size=length).tolist())
-    row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, language.vocabulary)))
+    config = ModelConfig.of(info)
+    length = max(min(_PROMPT_TOKENS, config.context // 2), 1)
+    prompt = tuple(np.random.default_rng(0).integers(config.vocabulary, size=length).tolist())
+    row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
     try:
         parts = [
             part for parts in streams.generate(server, {0: row}, (), streams.new_salt()) for part in parts

@@ -15,12 +15,12 @@ from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
 from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.codec import pool
 from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.errors import EngineError
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.language import Language
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
@@ -46,7 +46,7 @@ class Workspace:
 
     def write_model(self, info: VersionInfo, replica: Replica) -> None:
         """Without a tokenizer, and without defaults for sampling."""
-        (self.model / "config.json").write_bytes(Language.of(info).config_file)
+        (self.model / "config.json").write_bytes(ModelConfig.of(info).file)
         self.drop_model()  # an engine may still have the old file mapped
         with (self.model / SINGLE).open("wb") as file:
             writer = SafetensorsWriter(file, info.layout.specs)

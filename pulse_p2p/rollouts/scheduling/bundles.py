@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from pulse_p2p.records.work import Part, Row, Task
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.messages import Task
 
 # A step of the engine costs as much as this many rows in it, and a prompt's token a quarter of a drawn one.
 # Measured on a CPU. Without the first, a volunteer with a small batch would look slow and get smaller ones.

@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 
 from pulse_p2p.errors import Malformed, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_ROWS
-from pulse_p2p.records.work import Ended, Part, Ready, Result, Task, Withdraw
+from pulse_p2p.records.work import Part
+from pulse_p2p.rollouts.messages import Ended, Ready, Result, Task, Withdraw
 from pulse_p2p.rollouts.scheduling.bundles import Batch, Bundle, Versions, Worker, blend, cost
 from pulse_p2p.rollouts.scheduling.dealer import STALL_SECONDS, Dealer
 from pulse_p2p.text import plain

@@ -117,9 +117,8 @@ def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
     for _, exchange in exchanges:
         once, twice = once | exchange.given, twice | once & exchange.given
     for _, exchange in exchanges:
-        spread |= (
-            0 if exchange.have & ~once else exchange.have & ~exchange.given
-        )  # it cannot have what was never sent
+        if not exchange.have & ~once:  # it cannot have what was never sent
+            spread |= exchange.have & ~exchange.given
     for neighbour, exchange in exchanges if spread else ():
         if (own := exchange.given & ~twice) & spread:
             neighbour.hoards = False

@@ -1,4 +1,13 @@
-"""Decides whom to ask for what: the rarest first, the fastest neighbour first, and the trainer last."""
+"""Decides whom to ask for what: the rarest first, the fastest neighbour first, and the trainer last.
+
+Most chunks come by offer: a neighbour names some that it could send now, and this node takes the one that the
+fewest of its neighbours have, so that rare chunks multiply first. Asking without an offer is the fallback,
+for a patch that has stopped moving and for a last chunk that is late. Such a request jumps the sender's
+queue, so few are open at a time.
+
+Manifests, tables and a joiner's blocks are never offered, and are always asked for. A request that runs far
+slower than usual is written off: someone else is asked, and its holder is passed over for a while.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field

@@ -75,6 +75,9 @@ class Planner:
         self.info = info
         self.moved(holdings, now)
 
+    def suspect(self) -> None:
+        self.is_suspect = True
+
     def progressed(self, item: Item, now: float) -> None:
         if item.kind != Kind.CHUNK:
             self._rest_moved = now

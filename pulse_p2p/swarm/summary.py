@@ -1,0 +1,28 @@
+"""What other threads may know of a core without asking the network thread, which alone may touch it."""
+
+from dataclasses import dataclass, replace
+
+from pulse_p2p.records.ledger import describe
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.swarm.core import Core, Traffic
+
+
+@dataclass(frozen=True)
+class Facts:
+    head: Announcement | None
+    epoch: int
+    halt: str | None  # why, if there are two manifests for one version
+    traffic: Traffic
+
+
+class Summary:
+    """Any thread reads `latest`. The core's own thread replaces it, whole, after each change."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self.refresh()
+
+    def refresh(self) -> None:
+        core, ledger = self._core, self._core.cache.ledger
+        halt = describe(ledger.conflict) if ledger.conflict else None
+        self.latest = Facts(core.head, ledger.epoch, halt, replace(core.traffic))
