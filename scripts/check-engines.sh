@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs the engines' tests on the real vLLM and SGLang, on a CPU. It installs them into build/engines first.
-# Usage: scripts/check-engines.sh [PART...] [ENGINE==RELEASE]. By default, every part. See docs/engines.md.
+# Usage: scripts/check-engines.sh [PART...] [ENGINE==RELEASE]. By default, every part. See docs/internals/engines.md.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 all=(vllm vllm-gpu-runner vllm-two-ranks sglang sglang-two-ranks)

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs one part of the evidence in docs/security.md. Usage: scripts/stress.sh PART [AMOUNT]
+# Runs one part of docs/internals/stress.md. Usage: scripts/stress.sh PART [AMOUNT]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh stress

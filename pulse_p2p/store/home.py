@@ -1,4 +1,4 @@
-"""The folder that holds all of a node's state. docs/swarm-formats.md lists its files."""
+"""The folder that holds all of a node's state. docs/internals/swarm-formats.md lists its files."""
 
 import fcntl
 import os

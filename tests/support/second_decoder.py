@@ -1,4 +1,4 @@
-"""A decoder that follows docs/patch-format.md and shares no code with the package."""
+"""A decoder that follows docs/internals/patch-format.md and shares no code with the package."""
 
 import io
 import math
