@@ -1,15 +1,27 @@
 #!/usr/bin/env bash
 # Installs what is needed, and runs the linters and the tests. Arguments go to pytest.
+# With --quick first, it runs only the tests that start no daemon and download nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/install.sh dev
+export OMP_NUM_THREADS=1
+.venv/bin/python -m compileall -q pulse_p2p cuda_ops tests # once, rather than in each process that a test starts
+if [ "${1:-}" = --quick ]; then
+  exec .venv/bin/pytest -q -n 2 --dist loadfile -m "not slow" "${@:2}"
+fi
+
 scripts/install-chromium.sh
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/lint-imports --no-cache --no-logo
 .venv/bin/mypy &
 mypy=$!
-.venv/bin/python -m compileall -q pulse_p2p cuda_ops tests # once, rather than in each process that a test starts
 # Many tests wait on sockets, so two cores have room for three.
-OMP_NUM_THREADS=1 .venv/bin/pytest -q -n 3 --dist loadfile --no-loadscope-reorder "$@"
+side_by_side=(-n 3 --dist loadfile --no-loadscope-reorder)
+if [ $# -gt 0 ]; then
+  .venv/bin/pytest -q "${side_by_side[@]}" "$@"
+else
+  .venv/bin/pytest -q "${side_by_side[@]}" -m "not alone"
+  .venv/bin/pytest -q -m alone
+fi
 wait "$mypy"

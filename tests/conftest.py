@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,21 @@ def pytest_addoption(parser):
     parser.addoption("--engine-python", type=Path, help="an environment with the real one")
     parser.addoption("--engine-args", help="further arguments for it")
     parser.addoption("--engine-device", help="as `pulse serve --device`; cpu for an engine's CPU build")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "nodes" in item.fixturenames:
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_daemon(request, monkeypatch):
+    if not request.node.get_closest_marker("slow") and (daemon := sys.modules.get("pulse_p2p.net.daemon")):
+        monkeypatch.setattr(
+            daemon, "_spawn", lambda *_: pytest.fail("Mark a test that starts a daemon as slow.")
+        )
 
 
 @pytest.fixture

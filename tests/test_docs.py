@@ -24,7 +24,10 @@ from tests.support.nodes import LONG, LOOPBACK, client_of, pulse
 from tests.support.scene import Scene
 from tests.support.weights import Run, assert_same, clone
 
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {
+    str(path.relative_to(ROOT).with_suffix("")).removeprefix("docs/"): path
+    for path in sorted([*ROOT.glob("*.md"), *(ROOT / "docs").rglob("*.md")])
+}
 TEXTS = {name: path.read_text() for name, path in PAGES.items()}
 SIGNS = {"publish": "published", "serve": "serving", "monitor": "state", "seed": "ready"}
 
@@ -49,7 +52,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
         rest += ["--listen", LOOPBACK, "--home", "publish" if name == "invite" else name]
         rest += ["--device", "cpu"] if name == "serve" else []
-        if name not in SIGNS:
+        if name not in SIGNS or "--help" in rest:
             done = pulse(name, *rest)
             assert done.returncode == 0 and done.stdout, (line, done.stderr)
             if name == "invite":  # it remembers the seed too

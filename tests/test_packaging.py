@@ -8,6 +8,8 @@ import pytest
 
 from tests import ROOT
 
+pytestmark = pytest.mark.slow
+
 CHECK = """
 import cuda_ops.scatter, pulse_p2p, sys, torch
 from pulse_p2p import Follower, Publisher

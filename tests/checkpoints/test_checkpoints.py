@@ -20,6 +20,8 @@ from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from tests.support.models import logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually, serving
 
+pytestmark = pytest.mark.slow
+
 UP = "model.layers.1.mlp.up_proj.weight"
 
 

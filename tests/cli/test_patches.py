@@ -13,6 +13,8 @@ from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, 
 from tests.support.nodes import pulse
 from tests.support.weights import assert_same, noise
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def made(tmp_path_factory):

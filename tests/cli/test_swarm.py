@@ -16,6 +16,8 @@ from tests.support.models import tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, client_of, eventually, pulse
 from tests.support.weights import Run, assert_same
 
+pytestmark = pytest.mark.slow
+
 CONFIGS = ROOT / "configs"
 
 
@@ -162,6 +164,7 @@ def test_a_long_transfer_prints_plain_progress_and_a_short_one_none(monkeypatch,
     ]
 
 
+@pytest.mark.alone
 def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes):
     demo, seen = NodeProcess("The demo", ["demo", "--steps", "4"]), set()
     nodes.callback(demo.stop)

@@ -39,6 +39,7 @@ def test_the_golden_patch_decodes_and_encodes_the_same(tmp_path, threads):
     assert class_segments(made) == class_segments(PATCH.read_bytes())
 
 
+@pytest.mark.slow
 def test_kernels_built_for_a_cpu_without_any_extensions_agree(tmp_path):
     environment = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path / "cache")}
     for arguments in (

@@ -141,6 +141,7 @@ def mangle_segments(rounds):
     assert refused > rounds / 2
 
 
+@pytest.mark.slow
 def test_mangled_segments_stay_in_bounds(tmp_path):
     """In a process whose kernels are compiled with bounds checks, which raise IndexError."""
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}

@@ -197,6 +197,7 @@ def test_a_gpu_where_the_kernel_fails_its_trial_gets_torch(trial):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_kernels_compile_for_each_architecture(tmp_path):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     result = subprocess.run(

@@ -16,6 +16,8 @@ from pulse_p2p.store.home import Network
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, pulse
 
+pytestmark = pytest.mark.slow
+
 GB = 10**9
 MANIFEST = SimpleNamespace(model_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10))
 

@@ -8,6 +8,8 @@ from pulse_p2p.checkpoints.vetting import Vetter
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
 from tests.support.nodes import LONG, Nodes, eventually
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def engine(request):

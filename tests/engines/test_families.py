@@ -22,6 +22,8 @@ from tests.support.models import fallback_tokenizer, logits, tiny_tokenizer, tra
 from tests.support.nodes import LONG, Nodes, eventually
 from tests.support.weights import assert_same
 
+pytestmark = pytest.mark.slow
+
 # One is short, one passes Phi-3's original context as it grows, one is past it, and one is there twice.
 PROMPTS = ["a", "ab 鑫淼", "b" * 30, "a"]
 

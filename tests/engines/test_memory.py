@@ -14,6 +14,8 @@ from pulse_p2p.weights.feed import replica_tensor
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):

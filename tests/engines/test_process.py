@@ -14,6 +14,8 @@ from pulse_p2p.engines.servers.process import Process
 from pulse_p2p.engines.servers.server import reason_in
 from tests.support.nodes import LONG, eventually
 
+pytestmark = pytest.mark.slow
+
 HARMLESS = """\
 An optional decoder did not import
 Traceback (most recent call last):

@@ -19,6 +19,8 @@ from pulse_p2p.weights.packing import Packer
 from tests.support.engines import Rig, model, standin_environment, step
 from tests.support.nodes import LONG, Nodes, eventually, pulse
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
@@ -40,8 +42,8 @@ def test_a_tensor_that_is_fused_only_with_its_partner_changes_alone(rig):
 
 @pytest.mark.parametrize("fault", ["halfway", "skips a rank", "inside"])
 def test_after_a_failed_update_it_claims_no_version_until_it_has_reloaded(rig, fault, monkeypatch, caplog):
-    claims, offer = [], rig.node.volunteer._caller.offer
-    monkeypatch.setattr(rig.node.volunteer._caller, "offer", lambda v, n: claims.append(v) or offer(v, n))
+    claims, offer = [], rig.node.volunteer._client.offer
+    monkeypatch.setattr(rig.node.volunteer._client, "offer", lambda v, n: claims.append(v) or offer(v, n))
     rig.fault(fault)
     rig.publish(step(rig.trainer, 0)).assert_right()
     assert rig.notes()[-1] == "dense" and "failed" in caplog.text

@@ -29,6 +29,8 @@ from tests.support.models import (
 from tests.support.nodes import LONG, LOOPBACK, eventually, serving
 from tests.support.weights import assert_same
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [40, 41, 42, 43]
 
 

@@ -16,6 +16,8 @@ from tests.support.models import fallback_tokenizer, grpo_trainer, logits, tiny_
 from tests.support.nodes import LOOPBACK, Nodes, serving
 from tests.support.weights import assert_same
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = Dataset.from_list([{"prompt": "ab" * n} for n in range(1, 9)])
 CHATS = Dataset.from_list([{"prompt": [{"role": "user", "content": "ab" * n}]} for n in range(1, 9)])
 EVALUATED = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 4}

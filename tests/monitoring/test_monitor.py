@@ -17,6 +17,8 @@ from tests.support.nodes import LONG, LOOPBACK, eventually, pulse, serving
 from tests.support.scene import HOSTILE, Scene
 from tests.support.terminal import Terminal
 
+pytestmark = pytest.mark.slow
+
 PHONE = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark", "is_mobile": True}
 
 

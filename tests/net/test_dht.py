@@ -24,6 +24,8 @@ from tests.support.memory import CREDENTIALS, Swarm
 from tests.support.nodes import LONG, LOOPBACK, eventually, inner, neighbours, peer_id
 from tests.support.weights import Run
 
+pytestmark = pytest.mark.slow
+
 MEMBERS, STRANGERS = (Membership(CREDENTIALS.swarm, secret * 16) for secret in (b"s", b"?"))
 IDENTITY, OTHER = SigningKey(b"i" * 32), SigningKey(b"j" * 32)
 RECORD = PeerRecord(1, Contact(peer_id_of(IDENTITY.public), ()), "name", "follower", 1, "synced")

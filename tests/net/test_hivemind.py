@@ -17,6 +17,8 @@ from pulse_p2p.net.throttle import Pacer
 from pulse_p2p.records.address import Endpoint
 from tests.support.nodes import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def test_importing_it_leaves_a_trainers_settings_alone():
     code = """

@@ -18,6 +18,8 @@ from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [40, 41, 42, 43]
 CHAT = [{"role": "user", "content": "Hello"}]
 

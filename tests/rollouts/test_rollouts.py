@@ -279,7 +279,7 @@ def test_a_liar_is_set_aside_and_none_of_its_rollouts_is_used(nodes, lie, caplog
     liar = nodes.volunteer(publisher.invite, "liar", Meddled(LIES[lie][0]))
     serving(publisher, liar)
     if lie == "signature":
-        liar.volunteer._caller._key = SigningKey(bytes(32))
+        liar.volunteer._client._key = SigningKey(bytes(32))
     pending = publisher.submit(PROMPT, n=8, max_tokens=2, stop="never", seed=1)
     assert LIES[lie][1] in eventually(lambda: publisher.volunteers[0].set_aside)
     eventually(lambda: "has set this node aside" in caplog.text)

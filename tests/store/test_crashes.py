@@ -22,6 +22,8 @@ from pulse_p2p.weights.feed import replica_tensor
 from tests.support.memory import CREDENTIALS, Swarm
 from tests.support.weights import Run, assert_same
 
+pytestmark = pytest.mark.slow
+
 WRITES = ("open", "pwrite", "fsync", "replace", "link", "unlink", "truncate")
 MODEL = 3 * 2 * 40_000
 

@@ -5,6 +5,8 @@ import pytest
 from tests.stress import liars
 from tests.stress.faults import Schedule
 
+pytestmark = pytest.mark.slow
+
 
 # 1224 and 1624 flip a bit in a block that is ahead. In 2814 a seed is asked for what a neighbour refuses.
 @pytest.mark.parametrize("seed", [*range(60), 1224, 1624, 2814])

@@ -9,6 +9,8 @@ from pulse_p2p.swarm.sim.network import Link
 from pulse_p2p.swarm.sim.swarm import MBIT, Swarm, bound
 from pulse_p2p.swarm.sim.weights import PACKED
 
+pytestmark = pytest.mark.slow
+
 MB = 10**6
 
 

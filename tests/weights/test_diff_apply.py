@@ -1,5 +1,6 @@
 """`pulse_p2p.diff` and `pulse_p2p.apply`."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -52,9 +53,11 @@ def test_every_dtype_and_shape_in_one_checkpoint():
     round_trip(old, new)
 
 
+@pytest.mark.slow
 def test_a_tensor_of_over_two_to_the_31_elements():
     count = 2**31 + 4097
-    old, new = (torch.zeros(count, dtype=torch.bfloat16) for _ in range(2))
+    # numpy's zeros take no memory until they are written.
+    old, new = (torch.from_numpy(np.zeros(count, np.int16)).view(torch.bfloat16) for _ in range(2))
     places = [0, 2**31 - 1, 2**31, count - 1]
     new[places] = torch.tensor([1.0, 2.0, 3.0, 4.0], dtype=torch.bfloat16)
     patch = pulse_p2p.diff({"w": old}, {"w": new})

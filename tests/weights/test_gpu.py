@@ -320,6 +320,7 @@ def test_changes_are_uploaded_before_the_pause_if_there_is_room(monkeypatch, spa
     assert sum(kind is not cuda_ops.Changes for kind in kinds) == uploads_in_the_pause
 
 
+@pytest.mark.slow
 def test_the_benchmark_for_a_gpu_runs_without_hivemind_or_transformers():
     code = "import sys, runpy; sys.modules.update(hivemind=None, transformers=None, safetensors=None)\n"
     code += "runpy.run_module('benchmark.gpu', run_name='__main__')"
