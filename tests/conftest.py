@@ -27,12 +27,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("slow")
 
 
-@pytest.fixture(autouse=True)
-def quick_tests_start_no_daemon(request, monkeypatch):
-    if not request.node.get_closest_marker("slow") and (daemon := sys.modules.get("pulse_p2p.net.daemon")):
-        monkeypatch.setattr(
-            daemon, "_spawn", lambda *_: pytest.fail("Mark a test that starts a daemon as slow.")
-        )
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keeps daemons out of the quick tests, and out of their fixtures. Mark a test that needs one as slow."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("slow") and (daemon := sys.modules.get("pulse_p2p.net.daemon")):
+            patch.setattr(daemon, "_spawn", None)
+        return (yield)
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from pulse_p2p.rollouts.sealing import Handshake
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
 
+pytestmark = pytest.mark.slow
+
 PROMPT = [40, 41, 42, 43]
 
 
