@@ -1,5 +1,7 @@
 """Every error that the package raises on purpose. Each message names the cause and, if any, the remedy."""
 
+import math
+
 
 class PulseError(Exception):
     """The base of all errors below."""
@@ -47,6 +49,18 @@ class Malformed(PeerError):
 
 class NewerFormat(Malformed):
     """The bytes carry a format version that this release does not know."""
+
+
+class NeedsUpgrade(PulseError):
+    """The swarm's trainer has signed something that only a later release can read. No peer is at fault."""
+
+    epoch: float = math.inf  # of the key that signed it, if that may since have been replaced
+
+    @classmethod
+    def of(cls, cause: NewerFormat, epoch: float = math.inf) -> "NeedsUpgrade":
+        error = cls(f"The trainer runs a later release: {cause}, and start again. Nothing is lost.")
+        error.epoch = epoch
+        return error
 
 
 class Untrusted(PeerError):

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from pulse_p2p import limits
-from pulse_p2p.errors import Malformed, PeerError
+from pulse_p2p.errors import Malformed, NeedsUpgrade, PeerError
 from pulse_p2p.net import clock
 from pulse_p2p.records import peers, wire
 from pulse_p2p.records.address import public_key_of
@@ -97,6 +97,8 @@ class Records:
             # A member could otherwise put an old head back, with a later expiry.
             self._newest = max(self._newest, order := self.head(raw, expiry).order)
             return order == self._newest
+        except NeedsUpgrade as error:  # kept, so that whoever looks for the head is told to upgrade
+            return error.epoch >= self._newest[0]
         except PeerError:
             return False
 

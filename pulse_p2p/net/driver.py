@@ -14,6 +14,7 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
+from pulse_p2p.errors import NeedsUpgrade
 from pulse_p2p.net import clock, dialback
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
@@ -153,6 +154,10 @@ class Driver:
 
     def announced(self, announcement: Announcement) -> None:
         self.core.announced(announcement, self.now())
+        self.wake()
+
+    def outdated(self, error: NeedsUpgrade) -> None:
+        self.core.outdated(error)
         self.wake()
 
     def connected(self, record: PeerRecord) -> None:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from pulse_p2p.errors import NetworkError, PeerError
+from pulse_p2p.errors import NetworkError, NewerFormat, PeerError
 from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
@@ -139,7 +139,10 @@ class Mesh:
             and not self._dialling - {entry.contact.id}
         ):
             self._complained_at = self._now()
-            reason = "it is full, or belongs to another swarm" if refused else plain(error) or "no answer"
+            is_unexplained = refused and not isinstance(error, NewerFormat)
+            reason = (
+                "it is full, or belongs to another swarm" if is_unexplained else plain(error) or "no answer"
+            )
             log.warning(
                 "Cannot reach the swarm at %s: %s. Still trying; --peer adds an entry point.",
                 entry.contact.endpoints[0],

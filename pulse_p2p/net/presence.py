@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
+from pulse_p2p.errors import NeedsUpgrade
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
 from pulse_p2p.net.loop import tick
 from pulse_p2p.records import journal
@@ -28,6 +29,7 @@ class Subject(Protocol):
     def is_informed(self) -> bool: ...
     def known_peers(self) -> int: ...
     def announced(self, announcement: Announcement) -> None: ...
+    def outdated(self, error: NeedsUpgrade) -> None: ...
     def found(self, record: PeerRecord) -> None: ...
 
 
@@ -137,7 +139,11 @@ class Presence:
             ):
                 continue
             looked_at = self._now()
-            found = await self._dht.head()
+            try:
+                found = await self._dht.head()
+            except NeedsUpgrade as error:
+                self._subject.outdated(error)
+                found = None
             if found:
                 self._subject.announced(found[0])
             # Nothing republishes by itself, and the trainer may be away, so any node keeps the head alive.

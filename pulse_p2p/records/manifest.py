@@ -5,12 +5,13 @@ names the trainer's key. The trainer signs manifests. An announcement carries al
 with nothing but the id.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated
 
 from pulse_p2p import limits
-from pulse_p2p.errors import Malformed, Untrusted
+from pulse_p2p.errors import Malformed, NeedsUpgrade, NewerFormat, Untrusted
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.blobs import Ref
 from pulse_p2p.records.keys import Signed, SigningKey
@@ -184,9 +185,20 @@ class Announcement:
     def verify(cls, raw: bytes, swarm: bytes) -> "Announcement":
         if len(raw) > limits.MAX_MANIFEST_BYTES:
             raise Malformed("the manifest is too large")
-        envelope = wire.unpack(_Envelope, raw, format=FORMAT)
-        genesis, grant = envelope.credentials.verify(swarm)
-        manifest = wire.unpack(Manifest, envelope.manifest.open(grant.trainer, "manifest"), format=FORMAT)
+        # The envelope is not signed, so its format counts only after those of the records inside it.
+        try:
+            envelope = wire.unpack(_Envelope, raw)
+        except Malformed:
+            wire.unpack(_Envelope, raw, format=FORMAT)
+            raise
+        epoch = math.inf
+        try:
+            genesis, grant = envelope.credentials.verify(swarm)
+            epoch = grant.epoch
+            manifest = wire.unpack(Manifest, envelope.manifest.open(grant.trainer, "manifest"), format=FORMAT)
+        except NewerFormat as error:
+            raise NeedsUpgrade.of(error, epoch) from None
+        wire.check_format("an announcement", envelope.format, FORMAT)
         if manifest.swarm != swarm or manifest.epoch != grant.epoch or manifest.version < grant.first_version:
             raise Untrusted("the manifest is not covered by its grant")
         return cls(raw, genesis.name, manifest, envelope.credentials, grant)

@@ -17,7 +17,7 @@ from pulse_p2p.checkpoints import atomic
 from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.codec import pool
-from pulse_p2p.errors import HomeError, Malformed, NewerFormat, NoRoom, PeerError
+from pulse_p2p.errors import HomeError, Malformed, NeedsUpgrade, NewerFormat, NoRoom, PeerError
 from pulse_p2p.limits import KIB, MAX_MANIFEST_BYTES
 from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref
@@ -88,8 +88,8 @@ class Archive:
         for _, path in sorted(self._numbered(_VERSION_FILE).items()):
             try:
                 info, chunks = self._read(path, info)
-            except NewerFormat as error:
-                raise HomeError(f"{path} cannot be read: {error}.") from None
+            except (NewerFormat, NeedsUpgrade) as error:
+                raise HomeError(f"{path} cannot be read: {error.__context__ or error}.") from None
             except (PeerError, OSError) as error:
                 log.warning("Ignoring %s, which is damaged: %s", path, error)
             else:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
-from pulse_p2p.errors import PeerError, Untrusted
+from pulse_p2p.errors import NeedsUpgrade, NewerFormat, PeerError, Untrusted
 from pulse_p2p.records.blobs import Ref, hash_of
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
@@ -17,6 +17,7 @@ from pulse_p2p.swarm.commands import (
     BlockRead,
     Command,
     Drop,
+    Fail,
     Fetched,
     Holdings,
     ReadBlock,
@@ -144,8 +145,15 @@ class Core:
                 self._spoke.append(neighbour)
             try:
                 self._handle(neighbour, message, now)
+            except NeedsUpgrade as error:
+                self.outdated(error)
             except PeerError as error:
-                self._drop(peer, str(error), now, dishonest=True)
+                self._drop(peer, str(error), now, dishonest=not isinstance(error, NewerFormat))
+
+    def outdated(self, error: NeedsUpgrade) -> None:
+        """A key that has been replaced, and may have been stolen, cannot stop the node."""
+        if error.epoch >= self.cache.ledger.epoch:
+            self._out.append(Fail(error))
 
     def finished(self, result: Result, now: float) -> None:
         self._replan()

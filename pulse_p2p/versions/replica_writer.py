@@ -16,7 +16,15 @@ from dataclasses import dataclass, replace
 from pulse_p2p.checkpoints.source import Source, base_of
 from pulse_p2p.checkpoints.tensors import cast_like
 from pulse_p2p.codec import pool, segment
-from pulse_p2p.errors import Malformed, PeerError, PulseError, WaitTimeout, WrongBase
+from pulse_p2p.errors import (
+    Malformed,
+    NeedsUpgrade,
+    NewerFormat,
+    PeerError,
+    PulseError,
+    WaitTimeout,
+    WrongBase,
+)
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Chunks
@@ -218,6 +226,8 @@ class ReplicaWriter:
             for coded in write.segments:
                 segment.apply(bits, coded, block.tensor.dtype)
             sound = not write.segments or transitions.is_block_of(info, block, bits)
+        except NewerFormat as error:
+            raise NeedsUpgrade.of(error) from None
         except (WrongBase, Malformed):
             sound = False
         if sound and block.key in self._astray:

@@ -7,7 +7,7 @@ import numpy as np
 from pulse_p2p.codec import checksum, planes, pool, segment
 from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.codec.chunks import Segments
-from pulse_p2p.errors import Malformed, Untrusted, WrongBase
+from pulse_p2p.errors import Malformed, NeedsUpgrade, NewerFormat, Untrusted, WrongBase
 from pulse_p2p.limits import BLOCK_BYTES
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
@@ -45,6 +45,8 @@ def advance(
                 patched = (block, change, checksum.difference(bits, change, block.start)) if keep else None
                 change.write(bits)
                 segment.check(bits, coded)
+        except NewerFormat as error:
+            raise NeedsUpgrade.of(error) from None
         except (WrongBase, Malformed):
             return None
         return patched
