@@ -28,7 +28,6 @@ from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.records.peers import PeerRecord
-from pulse_p2p.swarm.book import AddressBook
 from pulse_p2p.swarm.commands import (
     Command,
     Drop,
@@ -43,6 +42,7 @@ from pulse_p2p.swarm.commands import (
     Warn,
 )
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.messages import Message
 from pulse_p2p.swarm.progress import progress
 from pulse_p2p.swarm.summary import Summary

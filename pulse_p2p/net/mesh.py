@@ -15,7 +15,7 @@ from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import TRAINER, PeerRecord
 from pulse_p2p.swarm import messages
-from pulse_p2p.swarm.book import AddressBook, Entry
+from pulse_p2p.swarm.mesh.book import AddressBook, Entry
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)

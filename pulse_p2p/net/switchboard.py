@@ -19,7 +19,7 @@ from pulse_p2p.net.stream import FORMAT, Stream, framed
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
-from pulse_p2p.swarm.book import AddressBook
+from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.neighbour import Neighbour
 
 PROTOCOL = f"/pulse-p2p/rollouts/{FORMAT}"

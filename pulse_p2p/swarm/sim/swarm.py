@@ -7,9 +7,9 @@ from functools import partial
 from random import Random
 
 from pulse_p2p.records.address import Contact, Endpoint
-from pulse_p2p.swarm.book import AddressBook
 from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.sim.network import Host, Link, Network
 from pulse_p2p.swarm.sim.weights import Numbers, Versions
 from pulse_p2p.swarm.tuning import Tuning
