@@ -18,6 +18,8 @@ from tests.support.engines import NOISE, Rig, model, real_engine, step
 from tests.support.models import tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, pulse
 
+pytestmark = pytest.mark.slow
+
 CONTEXT = {"vllm": "--max-model-len", "sglang": "--context-length"}
 
 
