@@ -56,6 +56,14 @@ MAX_ACKS = 2048  # in one message; the largest window holds fewer pieces
 # Messages a second from one peer, and how many may come at once. A gigabit of pieces is 500 a second.
 MAX_MESSAGE_RATE, MAX_MESSAGE_BURST = 2000, 10_000
 MAX_HOPS = 4  # a seed this far from any weights says that it has none, which ends a count to infinity
+# Searches for a neighbour that one peer may pass to this node: in a second, and at once.
+MAX_SEEK_RATE, MAX_SEEK_BURST = 2, 32
+MAX_SEEK_STEPS = 8  # peers that one search visits
+MAX_MEETINGS = 8  # introductions that a node acts on at a time
+# An introduction may name a bystander's address. This many dials to a host may go unanswered in this time.
+MAX_UNANSWERED_DIALS, UNANSWERED_SECONDS = 2, 120.0
+MAX_LOCAL_ADDRESSES = 4  # of an introduced peer, that are dialled
+MAX_GUESTS, GUEST_SECONDS = 8, 30.0  # newcomers that a full node takes in, only to introduce them
 MAX_KNOWN_PEERS = 2500  # their records make one DHT value, which hivemind caps at 4 MiB
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB

@@ -10,7 +10,7 @@ if [ "${1:-}" = --quick ]; then
   exec .venv/bin/pytest -q -n 2 --dist loadfile -m "not slow" "${@:2}"
 fi
 
-scripts/install-chromium.sh
+scripts/install-programs.sh
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/lint-imports --no-cache --no-logo

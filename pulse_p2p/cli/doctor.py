@@ -29,6 +29,7 @@ from pulse_p2p.cli.options import (
     Name,
     Peers,
     StartFrom,
+    Upnp,
     Verify,
     api_endpoint,
     http_endpoint,
@@ -59,6 +60,7 @@ def doctor(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    upnp: Upnp = False,
     metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
@@ -80,7 +82,7 @@ def doctor(
     from pulse_p2p.records.address import parse_peers
     from pulse_p2p.store.home import Home, default_home
 
-    options = Options.parse(listen, name, max_upload, max_download, announce or (), max_disk)
+    options = Options.parse(listen, name, max_upload, max_download, announce or (), max_disk, upnp)
     folder = Home(home or default_home(parsed))
     events, width = Events(json), min(shutil.get_terminal_size().columns, 100)
     contacts = parse_peers(peer or ())

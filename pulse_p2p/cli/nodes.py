@@ -25,6 +25,7 @@ from pulse_p2p.cli.options import (
     Name,
     Peers,
     StartFrom,
+    Upnp,
     Verify,
     api_endpoint,
     option,
@@ -49,6 +50,7 @@ def join(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    upnp: Upnp = False,
     metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
@@ -84,6 +86,7 @@ def join(
                 max_download=max_download,
                 max_disk=max_disk,
                 announce=announce or (),
+                upnp=upnp,
                 on_event=events,
             )
         )
@@ -112,6 +115,7 @@ def serve(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    upnp: Upnp = False,
     metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
@@ -150,6 +154,7 @@ def serve(
                 max_download=max_download,
                 max_disk=max_disk,
                 announce=announce or (),
+                upnp=upnp,
                 on_event=events,
                 role=VOLUNTEER,
                 engine_models=engine_models(chosen.device_name),
@@ -170,6 +175,7 @@ def seed(
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
     announce: Announce = None,
+    upnp: Upnp = False,
     metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
@@ -199,6 +205,7 @@ def seed(
                 max_upload=max_upload,
                 max_download=max_download,
                 announce=announce or (),
+                upnp=upnp,
                 on_event=events,
             )
         )

@@ -51,6 +51,7 @@ Announce = Annotated[
     list[str] | None,
     option("--announce", "HOST[:PORT]", "A public address that leads here. May be repeated."),
 ]
+Upnp = Annotated[bool, option("--upnp", None, "Ask the home router to forward the port.")]
 Threads = Annotated[int | None, option("--threads", "N", "By default, one for each core, up to 8.", min=1)]
 Api = Annotated[
     str | None, option("--api", "HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")

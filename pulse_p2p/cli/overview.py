@@ -77,8 +77,8 @@ def _versions(versions: list[State]) -> list[Text]:
 
 def _peers(peers: list[State], width: int) -> list[list[Text]]:
     """The heading, and then each peer's lines."""
-    headings = ["ROLE*", "STATE*", "DIAL", "VER*", "LAG*", "UP/S*", "DOWN/S*"]
-    heading, *rows = _aligned([headings, *map(_cells, peers)], 3)
+    headings = ["ROLE*", "STATE*", "DIAL", "REACH*", "VER*", "LAG*", "UP/S*", "DOWN/S*"]
+    heading, *rows = _aligned([headings, *map(_cells, peers)], 4)
     uses = Counter(peer["name"] for peer in peers)
     tags = [f" #{peer['id'][-4:]}" if uses[peer["name"]] > 1 else "" for peer in peers]
     longest = max(cell_len(peer["name"] + tag) for peer, tag in zip(peers, tags, strict=True))
@@ -101,6 +101,7 @@ def _cells(peer: State) -> list[str]:
         _shortened(peer["role"], 9),
         _shortened(peer["state"], 9) + share,
         {True: "yes", False: "no", None: "?"}[peer["reachable"]],
+        peer["reach"] or "?",
         _shortened(str(peer["version"] or "-"), 7),
         _known(peer["lag"], "{}"),
         *(_shortened(size(peer[way]), 7) for way in ("up", "down")),

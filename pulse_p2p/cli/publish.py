@@ -21,6 +21,7 @@ from pulse_p2p.cli.options import (
     Metrics,
     Name,
     Peers,
+    Upnp,
     api_endpoint,
     option,
 )
@@ -89,6 +90,7 @@ def publish(
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
     announce: Announce = None,
+    upnp: Upnp = False,
     metrics: Metrics = None,
     home: HomeDir = None,
     listen: Listen = None,
@@ -149,6 +151,7 @@ def publish(
             max_download=max_download,
             max_disk=max_disk,
             announce=announce or (),
+            upnp=upnp,
             on_event=events,
         )
         stack.callback(publisher.close, _LINGER_SECONDS)

@@ -9,16 +9,18 @@ import time
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
 
+from pulse_p2p.doctor import nat
 from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
 from pulse_p2p.monitoring.observer import Observer, first_look, observing
 from pulse_p2p.monitoring.swarm_view import SwarmView
-from pulse_p2p.net import clock, dialback, hivemind_api, loop
+from pulse_p2p.net import clock, dialback, hivemind_api, loop, upnp
 from pulse_p2p.net.daemon import claim, run_daemon
 from pulse_p2p.nodes.node import Options
-from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.store.home import Network
 from pulse_p2p.text import counted, duration, size
 
@@ -44,6 +46,7 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
         _own_clock(),
         Finding("reachability", SKIP, "It takes a swarm's peer to try dialling this machine."),
     )
+    router = Finding("nat", SKIP, "It takes a swarm's peer to see this machine's router.")
     async with AsyncExitStack() as stack:
         try:
             listen = claim(listen)
@@ -54,6 +57,10 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
             if not link.is_running:
                 problem, _, remedy = str(error).rpartition(". ")
                 reach = Finding("reachability", FAIL, f"{problem}.", f"{remedy.rstrip('.')} with --listen.")
+        if options.upnp and reach.verdict != FAIL and not link.is_running:
+            forwarded, public = await _upnp(listen, stack)
+            link.findings.append(forwarded)
+            options = replace(options, announce=[*filter(None, [public]), *options.announce])
         if invite and link.findings[0].verdict == OK:
             observer = await stack.enter_async_context(observing(invite, contacts, listen, SwarmView()))
             link.findings.append(swarm := await _swarm(observer))
@@ -64,7 +71,11 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
                 port = next((each.port for each in options.announce if each.port), listen.port)
                 others = sorted(observer.met - {known.own.id if known.own else ""})
                 reach = _reachability(await _dial_back(observer, invite, others, port), listen, port)
-    link.findings += [time_kept, reach]
+                records = [r for r in observer.view.present(clock.now()) if r.contact.id in others]
+                router = await nat.examine(invite.membership, listen, _as_dialled(records, invite, contacts))
+                if router.verdict == WARN and reach.verdict == OK:
+                    router = Finding("nat", OK, "The port is open, so the kind of router does not matter.")
+    link.findings += [time_kept, reach, router]
     return link
 
 
@@ -76,6 +87,21 @@ async def _daemon() -> Finding:
     except PulseError as error:
         remedy = "Install pulse-p2p again in a new virtual environment, on a disk that allows programs."
         return Finding("daemon", FAIL, str(error), remedy)
+
+
+async def _upnp(listen: Endpoint, stack: AsyncExitStack) -> tuple[Finding, Endpoint | None]:
+    try:
+        public = await stack.enter_async_context(upnp.forwarded(listen))
+    except NetworkError as error:
+        remedy = "Turn UPnP on in the router's settings, or drop --upnp. A volunteer works without it."
+        return Finding("upnp", WARN, f"No port was opened: {error}.", remedy), None
+    return Finding("upnp", OK, f"The router forwards {public} when it is asked to."), public
+
+
+def _as_dialled(records: list[PeerRecord], invite: Invite, contacts: list[Contact]) -> list[PeerRecord]:
+    """Behind a port forward, an entry point may not know the address that the user gave for it."""
+    given = {contact.id: contact for contact in merge(*invite.contacts, *contacts)}
+    return [replace(r, contact=merge(given.get(r.contact.id, r.contact), r.contact)[0]) for r in records]
 
 
 async def _dial_back(
@@ -137,8 +163,8 @@ def _reachability(answers: list[tuple[Endpoint, bool]], listen: Endpoint, port: 
         WARN,
         f"A peer could not dial this machine at {seen}."
         " A volunteer works all the same, over the connections that it makes.",
-        f"To take connections too, forward TCP port {port} on the router, allow it in the firewall, and add"
-        f" --listen 0.0.0.0:{listen.port} --announce {seen}.",
+        f"To take connections too, add --upnp. Or forward TCP port {port} on the router, allow it in the"
+        f" firewall, and add --listen 0.0.0.0:{listen.port} --announce {seen}.",
     )
 
 

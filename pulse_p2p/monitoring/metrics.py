@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from pulse_p2p.monitoring.swarm_view import State
 from pulse_p2p.monitoring.telemetry import Activity
-from pulse_p2p.records.peers import GONE
+from pulse_p2p.records.peers import GONE, UNKNOWN
 from pulse_p2p.swarm.progress import STATES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -70,6 +70,8 @@ def _swarm(state: State) -> Iterator[Metric]:
         known = [version[key] for version in state["versions"] if version[key] is not None]
         yield _gauge(name, text, (), [((), value) for value in known[-1:]])
     present = [peer for peer in state["peers"] if peer["state"] != GONE]
+    reaches = Counter((peer["reach"] or UNKNOWN,) for peer in present)
+    yield _gauge("swarm_reach", "Peers by how others reach them, as they say.", ("reach",), reaches.items())
     labelled = [([peer[label] or "" for label in _PEER_LABELS], 1) for peer in present]
     yield _gauge("peer_info", "What a peer says that it is.", _PEER_LABELS, labelled)
     for key, name, text in _PEER:

@@ -29,11 +29,13 @@ _VERSIONS, _LAG_SAMPLES = 2 * journal.ENTRIES, 360
 _SAMPLE_SECONDS = 5
 _DENSE_SHARE = 0.2  # of the full size; an RL step takes under 0.02
 _BEHIND = 3  # versions
+_CARRYING = 2.5  # times a patch that the trainer has sent; with peers that reach each other it is under 1.7
+_REACHES = (peers.OPEN, peers.PUNCHED, peers.CLOSED)
 
 FETCHING = ("joining", "resyncing", "patching")
 SELF_REPORTED = (
     *("name", "role", "version", "serving", "lag", "state", "progress", "pieces"),
-    *("engine", "device", "up", "down", "tokens_per_second", "addresses"),
+    *("engine", "device", "up", "down", "tokens_per_second", "addresses", "reach"),
 )
 
 
@@ -144,6 +146,7 @@ class SwarmView:
             "progress": 1.0 if is_whole else min(report.done / report.total, 1.0) if is_fetching else 0.0,
             "pieces": f"{pieces:0{peers.PIECES}b}"[::-1],
             "reachable": None if is_quiet else self.reachable.get(record.contact.id),
+            "reach": record.reach if record.reach in _REACHES and not is_quiet else None,
             "engine": plain(report.engine) or None,
             "device": plain(report.device) or None,
             "up": 0 if is_quiet else report.up,
@@ -193,8 +196,20 @@ def _warnings(state: State, present: int, lags: list[int]) -> Iterator[str]:
             f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
             " A lower learning rate helps, and for fp32 weights --dtype bf16."
         )
+    if (times := _trainer_load(state["versions"])) >= _CARRYING:
+        yield (
+            f"The trainer is carrying the swarm: it sends each patch {times:.1f} times, because too few peers"
+            " reach each other. Ask volunteers to run `pulse doctor`, or add a `pulse seed`."
+        )
     if lags and (lag := statistics.median_low(lags)) >= _BEHIND:
         yield (
             f"The swarm is falling behind: most peers lack {lag} versions."
             " Raise the trainer's --min-interval."
         )
+
+
+def _trainer_load(versions: list[State]) -> float:
+    """The times that it sent each of the last patches. The newest may still be on its way."""
+    patched = [version for version in versions[-3:] if version["patch_bytes"]]
+    loads = [version["trainer_upload_bytes"] / version["patch_bytes"] for version in patched]
+    return statistics.median_high(loads) if loads else 0.0

@@ -17,13 +17,13 @@ import sys
 import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.limits import MAX_ADDRESSES
-from pulse_p2p.net import hivemind_api
+from pulse_p2p.net import hivemind_api, interfaces
 from pulse_p2p.net.loop import tick
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.keys import SigningKey
@@ -38,7 +38,6 @@ _ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
 _SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
 _FOLDER_PREFIX = "p2pd-"
 _SHORT_PATH = re.compile(r"[A-Za-z0-9_./-]{1,62}")  # a socket's path has 104 bytes, and 41 are added to this
-_TCP = re.compile(r"/ip[46]/([^/]+)/tcp/(\d+)")
 
 
 @dataclass
@@ -48,21 +47,34 @@ class Daemon:
     loopback_only: bool
     process: subprocess.Popen[bytes]
     identity: SigningKey
+    probing: dict[str, asyncio.Event] = field(default_factory=dict)  # peers that must not be dialled just now
 
     def reachable(self, contact: Contact) -> Contact | None:
         """The part of a contact that this node may dial."""
         endpoints = tuple(e for e in contact.endpoints if e.is_loopback or not self.loopback_only)
         return Contact(contact.id, endpoints) if endpoints and contact.id != self.contact.id else None
 
-    async def connect(self, contact: Contact) -> None:
+    async def connect(self, contact: Contact, udp: Sequence[Endpoint] = ()) -> None:
+        """Over TCP to the contact's endpoints, and over QUIC to `udp`, which gets a head start.
+
+        It returns at once if there is a connection already, of either kind.
+        """
         allowed = self.reachable(contact)
-        if allowed is None:
+        addresses = [endpoint.multiaddr for endpoint in allowed.endpoints] if allowed else []
+        addresses += [] if self.loopback_only else [endpoint.quic_multiaddr for endpoint in udp]
+        if not addresses:
             raise NetworkError("it has no loopback address, and this node listens on loopback alone")
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
-                await hivemind_api.connect(self.p2p, allowed)
+                if not udp and (probe := self.probing.get(contact.id)):
+                    await probe.wait()
+                await hivemind_api.connect(self.p2p, contact.id, addresses)
         except TimeoutError:
             raise NetworkError("no answer") from None
+
+    async def disconnect(self, peer: str) -> None:
+        """Ends every stream to that peer."""
+        await hivemind_api.disconnect(self.p2p, peer)
 
     async def ended(self) -> None:
         """Returns when it has died or hangs. hivemind notices neither."""
@@ -102,11 +114,11 @@ async def run_daemon(
     with _private_folder(home) as folder:
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
-        flags = [f"-listen=/unix{control}", f"-id={key}", *_flags(listen, accept)]
+        endpoints = tuple(dict.fromkeys([*announce, *(interfaces.endpoints(listen) if accept else ())]))
+        flags = [f"-listen=/unix{control}", f"-id={key}", *_flags(listen, endpoints if accept else None)]
         process, p2p = await _start(flags, control, output)
         try:
             key.unlink()
-            endpoints = tuple(dict.fromkeys([*announce, *(await _endpoints(p2p) if accept else ())]))
             contact = Contact(p2p.peer_id.to_base58(), endpoints[:MAX_ADDRESSES])
             yield Daemon(p2p, contact, listen.is_loopback, process, SigningKey(identity))
         finally:
@@ -154,14 +166,21 @@ def _takes_sockets(folder: Path) -> bool:
     return True
 
 
-def _flags(listen: Endpoint, accept: bool) -> list[str]:
+def _flags(listen: Endpoint, endpoints: Sequence[Endpoint] | None) -> list[str]:
+    """With no endpoints, it opens no port."""
     flags = ["-b=0", "-natPortMap=0", "-autoRelay=0", "-connManager=1", f"-idleTimeout={_START_SECONDS}s"]
     flags += ["-tls=0", "-noise=1"]  # Noise's records are larger than those of TLS, and cost less CPU time
-    flags.append(f"-hostAddrs={listen.multiaddr}" if accept else "-noListenAddrs=1")
-    if listen.is_loopback:
-        # libp2p's own routing table would dial whatever addresses its peers name.
-        return [*flags, "-autonat=0", "-relay=0"]
-    return [*flags, "-autonat=1", "-dhtServer=1" if accept else "-dhtClient=1"]
+    flags += ["-autonat=0", "-relay=0"]  # their dials and relayed connections would get in the way of a punch
+    if endpoints is None:
+        flags.append("-noListenAddrs=1")
+    else:
+        flags.append(f"-hostAddrs={listen.multiaddr},{listen.quic_multiaddr}")
+        # libp2p prefers QUIC wherever it knows of it, and that costs three times the CPU time of TCP.
+        told = [endpoint for endpoint in endpoints if not endpoint.is_loopback] or endpoints or [listen]
+        flags.append(f"-announceAddrs={','.join(endpoint.multiaddr for endpoint in told)}")
+    if listen.is_loopback:  # libp2p's own routing table would dial whatever addresses its peers name
+        return flags
+    return [*flags, "-dhtClient=1" if endpoints is None else "-dhtServer=1"]
 
 
 def _spawn(flags: list[str], output: Path) -> subprocess.Popen[bytes]:
@@ -206,9 +225,3 @@ async def _attach(process: subprocess.Popen[bytes], control: Path, output: Path)
             )
         await asyncio.sleep(0.02)
     return await hivemind_api.attach(control)
-
-
-async def _endpoints(p2p: Any) -> tuple[Endpoint, ...]:
-    matches = [_TCP.match(str(address)) for address in await p2p.get_visible_maddrs()]
-    found = {Endpoint(match[1], int(match[2])) for match in matches if match}
-    return tuple(sorted(found, key=lambda endpoint: (endpoint.is_loopback, endpoint.host)))

@@ -9,22 +9,24 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
-from pulse_p2p.errors import NeedsUpgrade
-from pulse_p2p.net import clock, dialback
+from pulse_p2p.errors import NeedsUpgrade, NetworkError
+from pulse_p2p.net import clock, dialback, upnp
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
+from pulse_p2p.net.locator import Locator
 from pulse_p2p.net.loop import first
 from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence, Reporter, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.records import peers
-from pulse_p2p.records.address import Contact, Endpoint
+from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.records.peers import PeerRecord
@@ -33,6 +35,8 @@ from pulse_p2p.swarm.commands import (
     Drop,
     Fail,
     Fetched,
+    Leave,
+    Meet,
     Note,
     ReadBlock,
     Remember,
@@ -43,6 +47,7 @@ from pulse_p2p.swarm.commands import (
 )
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook
+from pulse_p2p.swarm.mesh.whereabouts import Route
 from pulse_p2p.swarm.messages import Message
 from pulse_p2p.swarm.progress import progress
 from pulse_p2p.swarm.summary import Summary
@@ -63,6 +68,7 @@ class Setup:
     max_download: float | None
     announce: tuple[Endpoint, ...]
     trainer: Signer | None
+    upnp: bool
 
 
 class Driver:
@@ -99,13 +105,10 @@ class Driver:
         self.service = asyncio.Future[Service]()  # set by a node that asks for or makes rollouts
         self._readers.submit(warmup.encoder if self.core.is_trainer else warmup.decoder)
         try:
-            while not self._stop.is_set():
-                async with run_daemon(
-                    self._setup.identity, self._setup.listen, self._setup.home, announce=self._setup.announce
-                ) as self.daemon:
-                    await self._session(self.daemon, on_ready)
-                if not self._stop.is_set():
-                    log.warning("The libp2p daemon died or hung; starting another.")
+            async with AsyncExitStack() as stack:
+                if self._setup.upnp:
+                    await self._forward_port(stack)
+                await self._supervise(on_ready)
         finally:
             self._readers.shutdown(cancel_futures=True)
             self._writer.shutdown(cancel_futures=True)
@@ -122,13 +125,16 @@ class Driver:
 
     def record(self) -> PeerRecord:
         assert self.daemon is not None
-        contact = self.daemon.contact if self.core.tuning.discover else Contact(self.daemon.contact.id, ())
+        contact, here = self.daemon.contact, self.core.introductions.here
+        if not self.core.tuning.discover:
+            contact = Contact(contact.id, ())
+        elif here and here.open_port:
+            (contact,) = merge(contact, Contact(contact.id, (Endpoint(here.host, here.open_port),)))
         state = progress(self.core).state
         # Passing states are left out, or each version would cost two stores on the DHT.
         state = "synced" if state == "patching" else state
-        return PeerRecord(
-            peers.FORMAT, contact, self._setup.name, self._setup.role, self.core.planner.synced, state
-        )
+        setup, version, reach = self._setup, self.core.planner.synced, here.reach if here else ""
+        return PeerRecord(peers.FORMAT, contact, setup.name, setup.role, version, state, None, reach)
 
     def head(self) -> Announcement | None:
         return self.core.head
@@ -145,12 +151,17 @@ class Driver:
     def starving(self) -> bool:
         return self.core.planner.starving(self.now())
 
-    def admits(self, record: PeerRecord) -> bool:
-        return self.core.admits(record.role == peers.TRAINER)
+    def dial_target(self) -> int:
+        return self.core.introductions.dial_target
+
+    def admits(self, record: PeerRecord, route: Route | None) -> bool:
+        return self.core.places.admits(record.role == peers.TRAINER, self._shared(route) is not None)
 
     def found(self, record: PeerRecord) -> None:
         if self.core.tuning.discover and record.contact.id != self.record().contact.id:
-            self.book.learn(record.contact, is_trainer=record.role == peers.TRAINER)
+            self.book.learn(
+                record.contact, is_trainer=record.role == peers.TRAINER, is_closed=record.is_closed
+            )
 
     def announced(self, announcement: Announcement) -> None:
         self.core.announced(announcement, self.now())
@@ -160,8 +171,8 @@ class Driver:
         self.core.outdated(error)
         self.wake()
 
-    def connected(self, record: PeerRecord) -> None:
-        self.core.connected(record.contact.id, record.role == peers.TRAINER, self.now())
+    def connected(self, record: PeerRecord, route: Route | None) -> None:
+        self.core.connected(record.contact.id, record.role == peers.TRAINER, self.now(), self._shared(route))
         self.wake()
 
     def disconnected(self, peer: str) -> None:
@@ -173,13 +184,44 @@ class Driver:
         self.core.received(peer, message, self.now())
         self.wake()
 
+    async def _forward_port(self, stack: AsyncExitStack) -> None:
+        try:
+            public = await stack.enter_async_context(upnp.forwarded(self._setup.listen))
+        except NetworkError as error:
+            log.warning("--upnp opened no port: %s. The node goes on without one.", error)
+            return
+        log.info("The router forwards %s to this node.", public)
+        self._setup = replace(self._setup, announce=(public, *self._setup.announce))
+
+    async def _supervise(self, on_ready: Callable[[Contact], None]) -> None:
+        setup = self._setup
+        while not self._stop.is_set():
+            async with run_daemon(
+                setup.identity, setup.listen, setup.home, announce=setup.announce
+            ) as self.daemon:
+                await self._session(self.daemon, on_ready)
+            if not self._stop.is_set():
+                log.warning("The libp2p daemon died or hung; starting another.")
+
+    def _shared(self, route: Route | None) -> Route | None:
+        return route if self.core.introductions.here else None
+
+    async def _locate(self, locator: Locator | None) -> None:
+        await (
+            locator.run(lambda: self.core.introductions.hurry(self.now())) if locator else asyncio.Future()
+        )
+
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
         self.dht = await Dht.start(daemon, membership)
         presence = Presence(self.dht, self, self._telemetry, tuning.dht_poll, self._setup.trainer)
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
-        mesh = Mesh(daemon, membership, self.book, tuning.neighbours, self, presence.reached, *throttles)
+        mesh = Mesh(daemon, membership, self.book, self, presence.reached, *throttles)
         board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
+        locator = None
+        if tuning.discover and not daemon.loopback_only:
+            locator = Locator(daemon, membership, self._setup.listen, self._setup.announce)
+            self.core.introductions.here = locator.here
         await mesh.listen()
         await board.listen()
         await dialback.listen(daemon, membership)
@@ -190,8 +232,9 @@ class Driver:
 
         await first(
             daemon.ended(),
-            self._pump(mesh),
             mesh.run(),
+            self._pump(mesh),
+            self._locate(locator),
             board.run(self.service),
             # A loopback daemon cannot look peers up by id, so newcomers rely on their entry point's cache.
             presence.run(lambda: daemon.loopback_only or mesh.needs_peers),
@@ -232,6 +275,10 @@ class Driver:
                 outbox.setdefault(peer, []).append(message)
             case Drop(peer, reason, dishonest):
                 mesh.drop(peer, reason, dishonest)
+            case Meet():
+                mesh.meet(command)
+            case Leave(peer):
+                mesh.leave(peer)
             case Warn(text):
                 log.warning("%s", text)
             case Note(text):

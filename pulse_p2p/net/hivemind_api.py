@@ -5,6 +5,8 @@ import functools
 import logging
 import multiprocessing
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, cast
@@ -12,7 +14,6 @@ from typing import Any, cast
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.limits import MAX_KNOWN_PEERS
 from pulse_p2p.net import clock
-from pulse_p2p.records.address import Contact
 
 
 @functools.cache
@@ -67,13 +68,18 @@ async def attach(socket: Path) -> Any:
     return p2p
 
 
-async def connect(p2p: Any, contact: Contact) -> None:
+async def connect(p2p: Any, peer: str, multiaddrs: Iterable[str]) -> None:
     api = load()
     try:
-        addresses = [api.Multiaddr(endpoint.multiaddr) for endpoint in contact.endpoints]
-        await p2p._client.connect(api.PeerID.from_base58(contact.id), addresses)
+        await p2p._client.connect(api.PeerID.from_base58(peer), [api.Multiaddr(each) for each in multiaddrs])
     except api.errors as error:
         raise NetworkError("no answer") from error
+
+
+async def disconnect(p2p: Any, peer: str) -> None:
+    api = load()
+    with suppress(*api.errors):
+        await p2p._client.disconnect(api.PeerID.from_base58(peer))
 
 
 async def answers(p2p: Any, seconds: float) -> bool:
@@ -87,13 +93,13 @@ async def answers(p2p: Any, seconds: float) -> bool:
 
 async def open_stream(
     p2p: Any, peer: str, protocol: str
-) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+) -> tuple[Any, asyncio.StreamReader, asyncio.StreamWriter]:
+    """The same three that a handler of streams is called with."""
     api = load()
     try:
-        _, reader, writer = await p2p.call_binary_stream_handler(api.PeerID.from_base58(peer), protocol)
+        return await p2p.call_binary_stream_handler(api.PeerID.from_base58(peer), protocol)
     except api.errors as error:
         raise NetworkError("it does not speak this release's protocol") from error
-    return reader, writer
 
 
 def guard(protocol: Any) -> None:

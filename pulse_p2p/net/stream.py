@@ -2,19 +2,24 @@
 
 import asyncio
 import hmac
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from pulse_p2p.errors import Malformed, NetworkError, Untrusted
 from pulse_p2p.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_UNSENT_BYTES
 from pulse_p2p.net.throttle import Pacer
 from pulse_p2p.records import wire
+from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
 
 FORMAT = 1
 PROTOCOL = f"/pulse-p2p/{FORMAT}"
 LENGTH_BYTES = 4
+
+_DIRECT = re.compile(r"/ip[46]/([^/]+)/(tcp|udp)/(\d+)(?:/quic-v1)?")
 
 
 def framed(frames: Iterable[bytes]) -> bytes:
@@ -26,13 +31,19 @@ class Hello:
     format: int
     proof: wire.Hash
     record: PeerRecord
+    seen: Endpoint | None = None  # where the sender sees the receiver
 
 
 class Stream:
     def __init__(
-        self, peer: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dialled: bool
+        self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, dialled: bool
     ) -> None:
-        self.peer = peer
+        """`info` is the daemon's."""
+        self.peer: str = info.peer_id.to_base58()
+        direct = _DIRECT.fullmatch(str(info.addr))
+        self.origin = Endpoint(direct[1], int(direct[3])) if direct else None  # of the peer's packets
+        self.is_udp = bool(direct and direct[2] == "udp")
+        self.seen: Endpoint | None = None  # from the peer's greeting
         self.dialled = dialled  # by this node
         self._reader, self._writer = reader, writer
         self._held = 0
@@ -72,7 +83,8 @@ class Stream:
         self._writer.transport.abort()
 
     def greet(self, membership: Membership, own: PeerRecord) -> None:
-        self.write(framed([wire.pack(Hello(FORMAT, membership.proof(own.contact.id, self.peer), own))]))
+        hello = Hello(FORMAT, membership.proof(own.contact.id, self.peer), own, self.origin)
+        self.write(framed([wire.pack(hello)]))
 
     async def greeting(self, membership: Membership, own_id: str) -> PeerRecord:
         hello = wire.unpack(Hello, await self.receive(MAX_HELLO_BYTES), format=FORMAT)
@@ -80,4 +92,5 @@ class Stream:
             raise Untrusted("it does not have this swarm's invite")
         if hello.record.contact.id != self.peer:
             raise Untrusted("it claims another peer's id")
+        self.seen = hello.seen
         return hello.record

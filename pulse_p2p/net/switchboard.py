@@ -76,10 +76,10 @@ class Switchboard:
         far = [entry for entry in entries if self._daemon.reachable(entry.contact)]
         ordered = [
             *(entry for entry in near if entry.is_trainer),
-            *[entry for entry in far if entry.is_trainer][:2],
+            *[entry for entry in far if entry.is_trainer and not entry.is_closed][:2],
             *sorted(near, key=lambda entry: not entry.is_entry_point),
             *(entry for entry in far if entry.is_entry_point),
-            *sorted(far, key=lambda entry: entry.wait)[:_STRANGERS],
+            *sorted(far, key=lambda entry: (entry.is_closed, entry.wait))[:_STRANGERS],
         ]
         return list(dict.fromkeys(entry.contact.id for entry in ordered))
 
@@ -87,7 +87,7 @@ class Switchboard:
         async with asyncio.timeout(_DIAL_SECONDS):
             if peer not in self.neighbours and (entry := self._book.entries.get(peer)):
                 await self._daemon.connect(entry.contact)
-            stream = Stream(peer, *await hivemind_api.open_stream(self._daemon.p2p, peer, PROTOCOL), True)
+            stream = Stream(*await hivemind_api.open_stream(self._daemon.p2p, peer, PROTOCOL), True)
         stream.greet(self.membership, self._record())
         return stream
 
@@ -117,7 +117,7 @@ class Switchboard:
                 await copy(trainer, caller)
 
     async def _on_stream(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = Stream(info.peer_id.to_base58(), reader, writer, False)
+        stream = Stream(info, reader, writer, False)
         if self._strangers >= limits.MAX_HANDSHAKES or self._callers.total() >= limits.MAX_VOLUNTEERS:
             stream.close()
             return

@@ -62,6 +62,7 @@ class Follower(Member):
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
         announce: Iterable[str] | str = (),
+        upnp: bool = False,
         max_disk: int | str | None = None,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
@@ -70,7 +71,7 @@ class Follower(Member):
         admit: Callable[[VersionInfo], None] | None = None,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download, announce, max_disk)
+        options = Options.parse(listen, name, max_upload, max_download, announce, max_disk, upnp)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
         self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models

@@ -10,9 +10,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from ipaddress import IPv4Address
 from typing import Any, TypeVar
 
-from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
+from pulse_p2p.errors import Closed, InputError, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.monitoring.telemetry import Activity, Telemetry
 from pulse_p2p.net import hivemind_api, loop
@@ -47,6 +48,7 @@ class Options:
     max_download: float | None
     announce: list[Endpoint]
     max_disk: int | None
+    upnp: bool
 
     @classmethod
     def parse(
@@ -57,12 +59,17 @@ class Options:
         max_download: object,
         announce: Iterable[str] | str = (),
         max_disk: object = None,
+        upnp: bool = False,
     ) -> "Options":
         name = plain(name or socket.gethostname(), MAX_NAME)
         rates = parse_rate(max_upload, "--max-upload"), parse_rate(max_download, "--max-download")
-        return cls(
-            parse_listen(listen), name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk")
-        )
+        where = parse_listen(listen)
+        if upnp and (where.is_loopback or not isinstance(where.ip, IPv4Address)):
+            raise InputError(
+                f"--upnp forwards a port of your IPv4 network, and this node listens on {where.host}."
+                " Drop --upnp, or listen on 0.0.0.0."
+            )
+        return cls(where, name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk"), upnp)
 
 
 def as_pulse_error(error: BaseException) -> PulseError:
@@ -114,6 +121,7 @@ class Node:
             options.max_download,
             tuple(replace(each, port=each.port or listen.port) for each in options.announce),
             trainer,
+            options.upnp,
         )
         self._network = replace(self._network, port=setup.listen.port, entry_points=invite.contacts)
         self.summary, self.telemetry = summary, Telemetry(core)

@@ -63,13 +63,14 @@ class Publisher:
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
         announce: Iterable[str] | str = (),
+        upnp: bool = False,
         max_disk: int | str | None = None,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
         dtype_code = KEEP if dtype == KEEP else cast_code(dtype)
         options, entry_points = (
-            Options.parse(listen, name, max_upload, max_download, announce, max_disk),
+            Options.parse(listen, name, max_upload, max_download, announce, max_disk, upnp),
             parse_peers(peers),
         )
         pace = Pace.of(merge, min_interval, max_interval)

@@ -49,11 +49,12 @@ class Seed(Member):
         max_upload: float | str | None = None,
         max_download: float | str | None = None,
         announce: Iterable[str] | str = (),
+        upnp: bool = False,
         tuning: Tuning | None = None,
         on_event: OnEvent = ignore,
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download, announce)
+        options = Options.parse(listen, name, max_upload, max_download, announce, upnp=upnp)
         self._core = Core(self._invite.swarm, tuning or _TUNING, Random(), is_trainer=False, is_seed=True)
         self._core.cache.memory = free_memory()
         with ExitStack() as stack:

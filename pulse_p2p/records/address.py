@@ -49,6 +49,11 @@ class Endpoint:
         return cls("127.0.0.1" if host == "localhost" else host, int(match[3]))
 
     @property
+    def ip(self) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+        """None for a host name."""
+        return _ip(self.host)
+
+    @property
     def is_loopback(self) -> bool:
         return (ip := _ip(self.host)) is not None and ip.is_loopback
 
@@ -61,6 +66,10 @@ class Endpoint:
     def multiaddr(self) -> str:
         ip = _ip(self.host)
         return f"/{f'ip{ip.version}' if ip else 'dns'}/{self.host}/tcp/{self.port}"
+
+    @property
+    def quic_multiaddr(self) -> str:
+        return f"{self.multiaddr.rpartition('/tcp/')[0]}/udp/{self.port}/quic-v1"
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"

@@ -11,6 +11,8 @@ FORMAT = 1
 
 TRAINER, FOLLOWER, VOLUNTEER, SEED = "trainer", "follower", "volunteer", "seed"
 GONE = "gone"
+# How others reach a node: by dialling it, through holes that both sides punch, or only when it dials them.
+OPEN, PUNCHED, CLOSED, UNKNOWN = "open", "punched", "closed", "unknown"
 
 PIECES, ARRIVALS, DEVICE_CHARS = 64, 8, 40
 
@@ -52,3 +54,8 @@ class PeerRecord:
     version: int  # the last whole version that it held; 0 for none
     state: _Word
     report: Report | None = None  # only on the DHT
+    reach: _Word = ""  # empty from a node that takes no part in introductions
+
+    @property
+    def is_closed(self) -> bool:
+        return self.reach in (PUNCHED, CLOSED)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pulse_p2p.codec.chunks import Segments
 from pulse_p2p.errors import PulseError
+from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm.messages import Item, Message
@@ -22,6 +23,27 @@ class Drop:
     peer: str
     reason: str
     dishonest: bool
+
+
+@dataclass(frozen=True)
+class Meet:
+    """Connect to a peer that has been introduced, and is doing the same from its side.
+
+    TCP goes first if either side can dial the other. Failing that, both dial over UDP to punch a hole.
+    """
+
+    peer: str
+    tcp: tuple[Endpoint, ...]
+    udp: Endpoint | None
+    awaits_tcp: bool  # the peer can dial this node
+    opens: bool  # the stream. Exactly one side does.
+
+
+@dataclass(frozen=True)
+class Leave:
+    """Close the stream to make room at the other end. The core has already forgotten the peer."""
+
+    peer: str
 
 
 @dataclass(frozen=True)
@@ -134,5 +156,5 @@ class Installed:
 
 
 ReplicaWrite = Advance | Rebase | Install | Void
-Command = Send | Drop | Warn | Note | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
+Command = Send | Drop | Meet | Leave | Warn | Note | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
 Result = BlockRead | Holdings | Installed | Void

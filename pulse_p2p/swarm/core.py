@@ -20,6 +20,7 @@ from pulse_p2p.swarm.commands import (
     Fail,
     Fetched,
     Holdings,
+    Leave,
     ReadBlock,
     Result,
     Send,
@@ -30,10 +31,15 @@ from pulse_p2p.swarm.gossip.news import News
 from pulse_p2p.swarm.gossip.offers import Offers
 from pulse_p2p.swarm.gossip.picker import Picker, Wants, call_off
 from pulse_p2p.swarm.gossip.uplink import Uplink
+from pulse_p2p.swarm.mesh.introductions import Introductions
+from pulse_p2p.swarm.mesh.places import Places
+from pulse_p2p.swarm.mesh.whereabouts import Route
 from pulse_p2p.swarm.messages import (
     Ack,
     Announce,
     Cancel,
+    Crowded,
+    Found,
     Have,
     Item,
     Kind,
@@ -42,6 +48,7 @@ from pulse_p2p.swarm.messages import (
     Piece,
     Refuse,
     Request,
+    Seek,
     Status,
 )
 from pulse_p2p.swarm.neighbour import Neighbour
@@ -53,6 +60,7 @@ from pulse_p2p.swarm.trust import Trust
 from pulse_p2p.swarm.tuning import Tuning
 
 _BUSY_TICK, _IDLE_TICK = 0.1, 0.25
+_TEND_SECONDS = 0.5
 
 
 @dataclass
@@ -83,10 +91,12 @@ class Core:
         self._relay = Relay(self.cache, tuning.stall) if is_seed else None
         self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer, is_seed=is_seed)
         self.overload = Overload()
+        self.places = Places(tuning, is_trainer=is_trainer)
+        self.introductions = Introductions(self.places, random)
         self._out: list[Command] = []
         self._wants = Wants()
         self._spoke: list[Neighbour] = []  # since the last poll
-        self._sweep_at = 0.0
+        self._sweep_at = self._tend_at = 0.0
         self._pruned = (0, 0)
 
     @property
@@ -97,10 +107,6 @@ class Core:
     def tick(self) -> float:
         """Short while chunks are moving, since those that are late wait on the clock."""
         return _BUSY_TICK if self._picker.coming or self.uplink.is_holding else _IDLE_TICK
-
-    def admits(self, is_trainer: bool) -> bool:
-        """Whether there is room for one more neighbour. A trainer that cannot be dialled has to get in."""
-        return len(self.neighbours) < self.tuning.most_neighbours + (2 if is_trainer else 0)
 
     def swarm_is_behind(self, now: float) -> bool:
         """For a trainer: whether most peers, as its neighbours see them, lack its last version."""
@@ -124,13 +130,18 @@ class Core:
         if self.cache.ledger.head > head and (patch := announcement.manifest.patch):
             self.overload.announced(patch.size, now)
 
-    def connected(self, peer: str, is_trainer: bool, now: float) -> None:
+    def connected(self, peer: str, is_trainer: bool, now: float, route: Route | None = None) -> None:
+        """`route` is given if the peer takes part in introductions."""
         self.neighbours[peer] = Neighbour(peer, is_trainer, now)
+        self.places.take(peer, is_trainer, route is not None, now)
+        self.introductions.connected(peer, route, now)
         self._replan()
 
     def disconnected(self, peer: str, now: float) -> None:
         if neighbour := self.neighbours.pop(peer, None):
             self._spoke = [other for other in self._spoke if other is not neighbour]
+            self.places.free(peer)
+            self.introductions.disconnected(peer, now)
             self._replan()
             for download in neighbour.downloads.open.values():
                 self.planner.progressed(download.item, now)  # the others get their full time to supply it
@@ -200,6 +211,8 @@ class Core:
             waiting = neighbour.downloads.waiting_since if neighbour.downloads.open else now
             if now - min(neighbour.heard_at, waiting) > self.tuning.stall:
                 self._drop(neighbour.id, "it stopped answering", now, dishonest=False)
+        if self.introductions.here and now >= self._tend_at:
+            self._tend_mesh(now)
         neighbours = list(self.neighbours.values())
         self._wants = self._plan(neighbours, now)
         if self._pruned != (state := (self.planner.current, self.cache.ledger.head)):
@@ -207,6 +220,14 @@ class Core:
             self.cache.prune(self.planner.current)
         self._news.prepare(self._status(neighbours, now), now)
         self._sweep_at = now + _BUSY_TICK
+
+    def _tend_mesh(self, now: float) -> None:
+        self._tend_at = now + _TEND_SECONDS
+        for peer in self.places.to_leave(self.introductions.dial_target, now):
+            self.disconnected(peer, now)
+            self._out.append(Leave(peer))
+        self._out += self.places.give_notice(now)
+        self._out += self.introductions.poll(self.planner.starving(now), now)
 
     def _replan(self) -> None:
         self._sweep_at = 0.0
@@ -318,6 +339,13 @@ class Core:
             case Cancel(request):
                 if neighbour.uploads.cancel(request):
                     self._out.append(Send(neighbour.id, Refuse(request)))
+            case Seek():
+                self._out += self.introductions.sought(neighbour.id, message, now)
+            case Found():
+                self._out += self.introductions.found(neighbour.id, message, now)
+            case Crowded():
+                self.places.crowded(neighbour.id, now)
+                self.introductions.hurry(now)
 
     def _request(self, neighbour: Neighbour, request: int, item: Item, now: float) -> None:
         data = self.cache.read(item)

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from pulse_p2p import limits
+from pulse_p2p.errors import Malformed
 from pulse_p2p.records import wire
+from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.wire import Length
 from pulse_p2p.swarm import bitset
 
@@ -116,10 +118,48 @@ class Cancel:
     id: int
 
 
-Message = Status | Announce | Have | Request | Piece | Refuse | Ack | Offer | Cancel
+@dataclass(frozen=True)
+class Card:
+    """Where a node says that it can be met."""
+
+    local: Contact  # its addresses on its own network
+    udp: Endpoint  # as the internet sees it
+    tcp_port: int = 0  # at that same host, if it can be dialled there
+
+    def __post_init__(self) -> None:
+        if self.tcp_port >= 1 << 16:
+            raise Malformed("a card has no valid port")
+
+
+@dataclass(frozen=True)
+class Seek:
+    """A search for a new neighbour, passed from peer to peer. It may be taken up after `skip` more steps."""
+
+    nonce: int
+    card: Card
+    skip: int
+    steps: int  # that it has made
+
+
+@dataclass(frozen=True)
+class Found:
+    """The answer of the peer that took a search up. It goes back the way that the search came."""
+
+    nonce: int
+    card: Card
+
+
+@dataclass(frozen=True)
+class Crowded:
+    """The sender is short of places. Leave it, if you can find other neighbours."""
+
+
+Message = Status | Announce | Have | Request | Piece | Refuse | Ack | Offer | Cancel | Seek | Found | Crowded
 
 # Append only.
-_MESSAGES = wire.Messages[Message](Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel)
+_MESSAGES = wire.Messages[Message](
+    Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel, Seek, Found, Crowded
+)
 encode, decode = _MESSAGES.encode, _MESSAGES.decode
 
 

@@ -11,7 +11,7 @@ from benchmark import rival_swarms, table
 from benchmark.cases import CASES, Case
 from benchmark.lab import Host, lab
 from benchmark.swarms import Trainer, checkpoints
-from pulse_p2p.swarm.sim.swarm import Swarm
+from pulse_p2p.swarm.sim.swarm import MBIT, Swarm
 from pulse_p2p.text import size
 
 _VERSIONS = 5
@@ -25,16 +25,24 @@ class Measured:
     on_streams: float  # the share of bytes that is not one copy of the patch for each peer
     at_interfaces: float
     least_upload: float  # of any peer, in patches
+    cpu: float  # seconds of all nodes and their daemons, for each GB of patches delivered
 
 
 def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured:
     """Bytes are counted over all the versions and the pauses between them, so the DHT's are among them."""
+    for host in hosts if case.falls_from else ():
+        host.limit(case.falls_from * MBIT)
     trainer = Trainer(hosts[0], folder, checkpoints(work, real=case.real), "--no-merge")
-    nodes = trainer.followers(hosts[1:])
+    seeds = [trainer.add_seed(hosts[-1])] if case.seed else []
+    nodes = trainer.followers(hosts[1 : len(hosts) - len(seeds)], fetch=bool(case.falls_from))
+    for host in hosts if case.falls_from else ():
+        host.limit(host.link.up)
+    laggards = hosts[1 + len(case.peers) :][: len(case.slow)]
+    cpu = -sum(host.cpu_seconds() for host in hosts)
     counted, kind = nodes[: len(case.peers)], "synced" if case.real else "fetched"
     seconds, patches, uploads = [], [], []
     before = [host.sent() for host in hosts]
-    slow = -sum(host.received() for host in hosts[1 + len(counted) :])  # what those took is not waste
+    slow = -sum(host.received() for host in laggards)  # what those took is not waste
     for _ in range(_VERSIONS):
         sent, published = hosts[0].sent(), trainer.publish()
         seconds.append(max(node.wait(kind, trainer.version)["time"] for node in counted) - published["time"])
@@ -42,14 +50,15 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
         patches.append(published["patch_bytes"])
         for node in counted:
             node.wait("synced", trainer.version)
+    cpu += sum(host.cpu_seconds() for host in hosts)
     sent_by = [host.sent() - start for host, start in zip(hosts, before, strict=True)]
-    slow += sum(host.received() for host in hosts[1 + len(counted) :])
+    slow += sum(host.received() for host in laggards)
     carried = sum(
         node.wait("synced", trainer.version)["total_received"] - node.wait("synced")["total_received"]
         for node in counted
     )
     carried += trainer.publish()["total_received"] - trainer.node.wait("published", 2)["total_received"]
-    for node in (trainer.node, *nodes):
+    for node in (trainer.node, *nodes, *seeds):
         node.stop(kill=True)
     useful = sum(patches) * len(counted)
     return Measured(
@@ -59,6 +68,7 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
         1 - useful / carried,
         1 - useful / (sum(sent_by) - slow),
         min(sent_by[1 : 1 + len(counted)]) / sum(patches),
+        cpu / useful * 1e9,
     )
 
 
@@ -83,6 +93,7 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
         "trainer's upload: pulse, libtorrent",
         "least upload of a peer",
         "overhead: streams, interfaces",
+        "CPU seconds a GB",
     )
     for case in (CASES[name] for name in names or CASES):
         with tempfile.TemporaryDirectory(dir=work) as name, lab(case.links) as hosts:
@@ -92,17 +103,19 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
                 torrent = rival_swarms.torrent(hosts, len(case.peers), ours.patch, Path(name))
                 direct = rival_swarms.direct(hosts, ours.patch) if case.direct else None
         bound = case.bound(ours.patch)
-        simulated = predict(case, ours.patch, checkpoints(work, real=case.real)[0].stat().st_size)
+        model_bytes = checkpoints(work, real=case.real)[0].stat().st_size
+        simulated = None if case.seed or case.falls_from else predict(case, ours.patch, model_bytes)
         ratios = [seconds / bound for seconds in ours.seconds]
         table.row(
             case.title,
             size(ours.patch),
             f"{bound:.1f} s",
             f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
-            f"{simulated / bound:.2f}",
+            f"{simulated / bound:.2f}" if simulated else "-",
             f"{torrent[0] / bound:.2f}" if torrent else "-",
             f"{direct / bound:.1f}" if direct else "-",
             f"{ours.trainer:.2f}, " + (f"{torrent[1]:.2f}" if torrent else "-"),
             f"{ours.least_upload:.2f}",
             f"{ours.on_streams:.1%}, {ours.at_interfaces:.1%}",
+            f"{ours.cpu:.0f}",
         )

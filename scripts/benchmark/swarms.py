@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -38,9 +39,18 @@ class Trainer:
         warmup.encoder()  # so that no node is still compiling while it is timed
         warmup.decoder()
         self.save()
-        self.node = host.pulse(folder / "trainer", "publish", self._watched, *options)
+        self._start = partial(host.pulse, folder / "trainer", "publish", self._watched, *options)
+        self.node = self._start()
         self.invite = self.node.wait("ready")["invite"]
         self.version = self.node.wait("published")["version"]
+
+    def add_seed(self, host: Host) -> NodeProcess:
+        """As docs/internet.md describes it."""
+        self.node.stop()
+        seed = host.pulse(self._folder / "seed", "seed", self.invite)
+        self.node = self._start("--peer", seed.wait("ready")["addresses"][0])
+        self.invite = self.node.wait("ready")["invite"]
+        return seed
 
     def save(self) -> None:
         """Puts the next checkpoint where `pulse publish` finds it."""
@@ -57,9 +67,11 @@ class Trainer:
     def join(self, host: Host, *options: object) -> NodeProcess:
         return host.pulse(self._folder / host.address, "join", self.invite, *options)
 
-    def followers(self, hosts: Sequence[Host], *options: object) -> list[NodeProcess]:
-        """They start from the first checkpoint, so that no time goes on fetching it."""
-        nodes = [self.join(host, "--from", self._sources[0], *options) for host in hosts]
+    def followers(self, hosts: Sequence[Host], *options: object, fetch: bool = False) -> list[NodeProcess]:
+        """Unless they `fetch` it, they start from the first checkpoint, which saves time."""
+        nodes = [
+            self.join(host, *([] if fetch else ["--from", self._sources[0]]), *options) for host in hosts
+        ]
         for node in nodes:
             node.wait("synced")
         time.sleep(_MEETING_SECONDS)

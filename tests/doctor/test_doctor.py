@@ -49,7 +49,7 @@ def test_beside_a_running_node_with_a_clock_that_is_off(nodes, invite, tmp_path)
     assert (done.returncode, ready["event"]) == (0, "ready")
     assert {name: check["verdict"] for name, check in found.items()} == dict.fromkeys(
         ["daemon", "swarm", "reachability", "memory", "disk", "gpu"], "ok"
-    ) | {"clock": "warn"}
+    ) | {"clock": "warn", "nat": "skip"}
     assert "10 min behind" in found["clock"]["text"]
     assert f":{follower.addresses[0].split('/')[4]}." in found["reachability"]["text"]
 

@@ -84,7 +84,8 @@ def test_a_frame_that_is_huge_or_cut_short_is_not_taken_for_a_message(sent, erro
     async def receive():
         reader = asyncio.StreamReader()
         reader.feed_data(sent), reader.feed_eof()
-        await Stream("peer", reader, None, False).receive()
+        info = SimpleNamespace(peer_id=SimpleNamespace(to_base58=lambda: "peer"), addr="")
+        await Stream(info, reader, None, False).receive()
 
     with pytest.raises(error):
         asyncio.run(receive())

@@ -1,12 +1,12 @@
 import argparse
 import importlib
 
-PARTS = ("faults", "liars", "soak", "fuzz", "networks", "releases")
+PARTS = ("faults", "liars", "soak", "fuzz", "networks", "routers", "releases")
 
 parser = argparse.ArgumentParser(
     prog="scripts/stress.sh", description="Long runs that try to break the swarm."
 )
-parser.add_argument("part", choices=PARTS, help="`networks` needs root")
+parser.add_argument("part", choices=PARTS, help="`networks` and `routers` need root")
 parser.add_argument(
     "amount", nargs="?", type=int, help="schedules, seeds, versions, seconds a parser, or one case by number"
 )

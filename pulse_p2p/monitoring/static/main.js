@@ -24,6 +24,7 @@ const peers = new Table($("peers"), [
   number("Lag*", "lag", text),
   column("Role*", "role"),
   column("Dialable", "reachable", { format: (answer) => text(answer == null ? null : answer ? "yes" : "no") }),
+  column("Reach*", "reach"),
   column("Engine*", "engine"),
   column("Device*", "device"),
   number("Up*", "up", rate),

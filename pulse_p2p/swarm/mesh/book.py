@@ -17,6 +17,7 @@ class Entry:
     contact: Contact
     is_entry_point: bool = False
     is_trainer: bool = False
+    is_closed: bool = False  # it says that it cannot be dialled, which may not hold on its own network
     met_at: float = 0.0
     wait: float = _FIRST_WAIT
     not_before: float = 0.0
@@ -32,18 +33,19 @@ class AddressBook:
         self._banned: dict[str, float] = {}
         self._random = random
 
-    def learn(self, contact: Contact, *, is_trainer: bool = False) -> Entry:
+    def learn(self, contact: Contact, *, is_trainer: bool = False, is_closed: bool = False) -> Entry:
         entry = self.entries.setdefault(contact.id, Entry(contact))
         # What the user gave is kept: behind a port forward, a peer does not know its own address.
         entry.contact = merge(entry.contact, contact)[0] if entry.is_entry_point else contact
         entry.is_trainer |= is_trainer
+        entry.is_closed = is_closed and not entry.is_entry_point
         if len(self.entries) > MAX_KNOWN_PEERS:
             others = (e for e in self.entries.values() if not e.is_entry_point and e is not entry)
             del self.entries[min(others, key=lambda e: (e.met_at, -e.wait)).contact.id]
         return entry
 
-    def met(self, contact: Contact, is_trainer: bool, now: float) -> None:
-        entry = self.learn(contact, is_trainer=is_trainer)
+    def met(self, contact: Contact, is_trainer: bool, is_closed: bool, now: float) -> None:
+        entry = self.learn(contact, is_trainer=is_trainer, is_closed=is_closed)
         entry.met_at, entry.wait = now, _FIRST_WAIT
 
     def rest(self, peer: str, now: float) -> None:
@@ -73,6 +75,7 @@ class AddressBook:
         ]
         ready.sort(
             key=lambda e: (
+                e.is_closed,
                 not (starving and e.is_trainer),
                 e.wait,
                 not e.is_entry_point,
@@ -83,4 +86,5 @@ class AddressBook:
 
     def worth_remembering(self) -> tuple[Contact, ...]:
         dialable = (entry for entry in self.entries.values() if entry.contact.endpoints)
-        return tuple(entry.contact for entry in sorted(dialable, key=lambda e: -e.met_at)[:_REMEMBERED])
+        best = sorted(dialable, key=lambda entry: (entry.is_closed, -entry.met_at))
+        return tuple(entry.contact for entry in best[:_REMEMBERED])

@@ -2,7 +2,7 @@
 
 Each host has one queue for its uplink and one for its downlink, which never drop. Messages pay for TCP, Noise
 and yamux, and TCP's acknowledgements take their share of the other uplink. Congestion control and CPU time
-are not modelled.
+are not modelled, and a link over UDP is charged as if it were TCP.
 """
 
 import heapq
@@ -13,11 +13,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from pulse_p2p.records.address import Endpoint
 from pulse_p2p.swarm import messages
 from pulse_p2p.swarm.commands import (
     Drop,
     Fail,
     Fetched,
+    Leave,
+    Meet,
     Note,
     ReadBlock,
     Remember,
@@ -27,11 +30,15 @@ from pulse_p2p.swarm.commands import (
     Warn,
 )
 from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.mesh.whereabouts import Route
 from pulse_p2p.swarm.messages import Message, Piece
 
 _SEGMENT, _PACKET_HEADERS = 1448, 66
 _RECORD, _RECORD_HEADERS = 32768, 30
 _LENGTH, _PIECE_FIELDS = 4, 10
+
+# The usual home router keeps one public port for all of a socket's peers. A symmetric one has one for each.
+CONE, SYMMETRIC = "port-restricted", "symmetric"
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,7 @@ class Link:
     down: float = math.inf
     latency: float = 0.005
     dialable: bool = True
+    router: str = ""  # of a host that is not dialable: CONE or SYMMETRIC. With neither, UDP is blocked.
 
 
 @dataclass(eq=False)
@@ -53,6 +61,8 @@ class Host:
     work_seconds: float = 0.02
     tamper: Callable[[str, Message], Message | None] | None = None  # what is sent to a peer instead
     on_fetched: Callable[[int], None] = lambda version: None
+    on_meet: Callable[[Meet], None] = lambda meet: None
+    address: Endpoint | None = None  # as others see it, if it takes part in introductions
     sent: int = 0  # bytes at the interface
     messages: int = 0  # received
     dropped: list[tuple[str, bool]] = field(default_factory=list)
@@ -93,10 +103,11 @@ class Network:
         self.isolate(name)
         del self.hosts[name]
 
-    def connect(self, one: str, other: str) -> None:
+    def connect(self, one: str, other: str, *, is_udp: bool = False) -> None:
         self._streams[frozenset((one, other))] = next(self._order)
         for host, peer in ((self.hosts[one], self.hosts[other]), (self.hosts[other], self.hosts[one])):
-            host.core.connected(peer.name, peer.core.is_trainer, self.now)
+            route = Route(peer.address, host.address, is_udp) if host.address and peer.address else None
+            host.core.connected(peer.name, peer.core.is_trainer, self.now, route)
             self.wake(host)
 
     def cut(self, one: str, other: str) -> None:
@@ -127,6 +138,10 @@ class Network:
                 case Drop(peer, _, dishonest):
                     host.dropped.append((peer, dishonest))
                     self.cut(host.name, peer)
+                case Leave(peer):
+                    self.cut(host.name, peer)
+                case Meet():
+                    host.on_meet(command)
                 case Warn(text) | Note(text):
                     host.said.append(text)
                 case Remember():

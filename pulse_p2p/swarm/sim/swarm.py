@@ -4,19 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from ipaddress import IPv4Address
 from random import Random
 
 from pulse_p2p.records.address import Contact, Endpoint
-from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
+from pulse_p2p.swarm.commands import Holdings, Meet, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook
-from pulse_p2p.swarm.sim.network import Host, Link, Network
+from pulse_p2p.swarm.mesh.whereabouts import Whereabouts
+from pulse_p2p.swarm.sim.network import CONE, Host, Link, Network
 from pulse_p2p.swarm.sim.weights import Numbers, Versions
 from pulse_p2p.swarm.tuning import Tuning
 
 MBIT = 125_000
 _KNOWN = 64  # peers that a node learns of; the DHT would give it all, and it dials a random few
-_DIAL_SECONDS = 1.0
+_DIAL_SECONDS, _HANDSHAKE_SECONDS, _PUNCH_SECONDS = 1.0, 0.3, 5.0
+_FIRST_HOST = IPv4Address("198.18.0.0")  # a range that is set aside for benchmarks
 
 
 def bound(patch_bytes: float, trainer: Link, peers: Sequence[Link]) -> float:
@@ -42,8 +45,19 @@ class Peer:
 class Swarm:
     """Starts with every peer holding version 1."""
 
-    def __init__(self, trainer: Link, peers: Sequence[Link], model_bytes: int, seed: int = 0) -> None:
+    def __init__(
+        self,
+        trainer: Link,
+        peers: Sequence[Link],
+        model_bytes: int,
+        seed: int = 0,
+        *,
+        failing_pairs: float = 0.0,
+    ) -> None:
+        """That share of the pairs of hosts can never punch a hole, whatever their routers."""
         self.network, self.random = Network(), Random(seed)
+        self._seed, self._failing_pairs = seed, failing_pairs
+        self._meetings: dict[tuple[str, str], float] = {}  # when one side began to dial the other
         self.peers: dict[str, Peer] = {}
         self.published: dict[int, float] = {}
         self._versions = Versions(model_bytes, self.random)
@@ -60,6 +74,9 @@ class Swarm:
             self._versions.credentials.swarm, Tuning(), Random(self.random.random()), is_trainer=is_trainer
         )
         host = Host(name, core, partial(self._work, name), link, on_fetched=partial(self._fetched, name))
+        host.address, host.on_meet = Endpoint(str(_FIRST_HOST + self._joined), 1), partial(self._meet, host)
+        core.introductions.here = Whereabouts(Contact(name, ()), (), 1, host=host.address.host)
+        core.introductions.here.open_port = int(link.dialable)
         entry_points = [] if is_trainer else [_contact(self.trainer.host.name)]
         self.peers[name] = peer = Peer(
             host, AddressBook(entry_points, self.random), Numbers(self._versions.layout)
@@ -123,19 +140,41 @@ class Swarm:
             book.ban(name, now) if dishonest else book.rest(name, now)
         peer.drops_seen = len(peer.host.dropped)
         starving = core.planner.starving(now)
-        if starving or len(core.neighbours) < core.tuning.neighbours:
+        if len(core.neighbours) < (target := core.introductions.dial_target) or starving:
             for name in self.random.sample(list(self.peers), min(len(self.peers), _KNOWN)):
-                book.learn(_contact(name), is_trainer=self.peers[name].host.core.is_trainer)
-            for entry in book.to_dial(
-                core.tuning.neighbours, {*core.neighbours}, peer.host.name, starving, now
-            ):
+                known = self.peers[name].host
+                book.learn(
+                    _contact(name), is_trainer=known.core.is_trainer, is_closed=not known.link.dialable
+                )
+            for entry in book.to_dial(target, {*core.neighbours}, peer.host.name, starving, now):
                 other = self.peers.get(entry.contact.id)
-                is_open = other and other.host.link.dialable and not other.book.is_banned(peer.host.name, now)
-                if other and is_open and other.host.core.admits(core.is_trainer):
-                    self.network.connect(peer.host.name, other.host.name)
-                else:
+                if not (other and other.host.link.dialable and self._link(peer, other, is_udp=False)):
                     book.rest(entry.contact.id, now)
         self.network.at(now + _DIAL_SECONDS, partial(self._dial, peer))
+
+    def _meet(self, host: Host, meet: Meet) -> None:
+        """A hole needs both sides to dial within the time that one dial lasts."""
+        own, other, now = self.peers[host.name], self.peers.get(meet.peer), self.network.now
+        self._meetings[host.name, meet.peer] = now
+        if other is None or now - self._meetings.pop((meet.peer, host.name), -math.inf) > _PUNCH_SECONDS:
+            return
+        links = host.link, other.host.link
+        luck = Random(f"{self._seed}{sorted((host.name, meet.peer))}").random()
+        is_udp = not any(link.dialable for link in links)
+        if not is_udp or (all(link.router == CONE for link in links) and luck >= self._failing_pairs):
+            self.network.at(now + _HANDSHAKE_SECONDS, partial(self._link, own, other, is_udp=is_udp))
+
+    def _link(self, one: Peer, other: Peer, *, is_udp: bool) -> bool:
+        for own, peer in ((one, other.host), (other, one.host)):
+            core = own.host.core
+            if peer.name not in self.peers or peer.name in core.neighbours:
+                return False
+            if own.book.is_banned(peer.name, self.network.now) or not core.places.admits(
+                peer.core.is_trainer, True
+            ):
+                return False
+        self.network.connect(one.host.name, other.host.name, is_udp=is_udp)
+        return True
 
 
 def _contact(name: str) -> Contact:

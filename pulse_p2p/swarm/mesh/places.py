@@ -1,0 +1,87 @@
+"""Shares out a node's places for neighbours.
+
+Every newcomer starts at an entry point, and a peer that cannot punch holes depends on open nodes for good. So
+a node keeps the last third of its places free: past that mark it tells some neighbours that it is `Crowded`,
+and those that can find other neighbours leave. A node that is full all the same still takes a few guests,
+for long enough to introduce them.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pulse_p2p.limits import GUEST_SECONDS, MAX_GUESTS
+from pulse_p2p.swarm.commands import Send
+from pulse_p2p.swarm.messages import Crowded
+from pulse_p2p.swarm.tuning import Tuning
+
+_NOTICE_SECONDS = 15.0  # for which a `Crowded` holds
+
+
+@dataclass
+class _Place:
+    is_trainer: bool
+    can_move: bool  # it knows introductions
+    guest_until: float | None
+    asked_at: float = -math.inf  # to leave
+    crowded_until: float = 0.0  # as it has said of itself
+
+
+class Places:
+    def __init__(self, tuning: Tuning, *, is_trainer: bool) -> None:
+        self.wanted, self._most = tuning.neighbours, tuning.most_neighbours
+        self._mark = max(self._most - self._most // 3, min(self.wanted, self._most))
+        self._is_trainer = is_trainer
+        self._taken: dict[str, _Place] = {}
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._taken
+
+    def admits(self, is_trainer: bool, can_move: bool) -> bool:
+        """A trainer that cannot be dialled has to get in."""
+        guests = sum(place.guest_until is not None for place in self._taken.values())
+        if is_trainer:
+            return len(self._taken) - guests < self._most + 2
+        return len(self._taken) - guests < self._most or (can_move and guests < MAX_GUESTS)
+
+    def has_room(self, pending: int, is_last_resort: bool) -> bool:
+        """For a peer that is searching. Most searches go on to a node with fewer neighbours."""
+        limit = self._mark if is_last_resort else min(self.wanted * 3 // 2, self._mark)
+        return len(self._taken) + pending < limit
+
+    def lasting(self, now: float) -> int:
+        """The neighbours that have not asked this node to leave."""
+        return sum(place.crowded_until <= now for place in self._taken.values())
+
+    def take(self, peer: str, is_trainer: bool, can_move: bool, now: float) -> None:
+        is_guest = can_move and not self.admits(is_trainer, can_move=False)
+        self._taken[peer] = _Place(is_trainer, can_move, now + GUEST_SECONDS if is_guest else None)
+
+    def free(self, peer: str) -> None:
+        self._taken.pop(peer, None)
+        guest = next((place for place in self._taken.values() if place.guest_until is not None), None)
+        if guest and self.admits(False, can_move=False):
+            guest.guest_until = None
+
+    def crowded(self, peer: str, now: float) -> None:
+        """A trainer stays, since volunteers may call it through that node."""
+        if not self._is_trainer:
+            self._taken[peer].crowded_until = now + _NOTICE_SECONDS
+
+    def to_leave(self, enough: int, now: float) -> list[str]:
+        """Guests whose time is up, and crowded neighbours once this node has `enough` others."""
+        has_enough = self.lasting(now) >= enough
+        return [
+            peer
+            for peer, place in self._taken.items()
+            if (has_enough and place.crowded_until > now) or (place.guest_until or math.inf) < now
+        ]
+
+    def give_notice(self, now: float) -> Iterator[Send]:
+        """To the newest neighbours first, and to the others in turn while those stay."""
+        movable = [(peer, p) for peer, p in reversed(self._taken.items()) if p.can_move and not p.is_trainer]
+        unasked = [(peer, place) for peer, place in movable if place.asked_at < now - _NOTICE_SECONDS]
+        excess = len(self._taken) - self._mark - (len(movable) - len(unasked))
+        for peer, place in sorted(unasked, key=lambda entry: entry[1].asked_at)[: max(excess, 0)]:
+            place.asked_at = now
+            yield Send(peer, Crowded())
