@@ -33,7 +33,7 @@ def model_class(files: Mapping[str, bytes]) -> tuple[Any, Any]:
     try:
         config = copy.deepcopy(read_config(files[CONFIG]))
     except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
-        reason = plain(str(error).partition("\n")[0], 200)
+        reason = plain(" ".join(str(error).partition("\n\n")[0].split()), 300)  # its first paragraph
         raise Unservable(
             f"transformers cannot read the config of this model ({family(files)}): {reason.rstrip('.')}."
         ) from None

@@ -46,7 +46,7 @@ def open_trained(path: Path, base: str | None = None) -> Iterator[tuple[Source, 
             places = _plain_places(model)
             yield (
                 model if places.keys() == model.layout.specs.keys() else _Renamed(places),
-                _whole(model.files),
+                _whole(path, model.files),
             )
         return
     settings = _adapter_settings(path)
@@ -55,7 +55,7 @@ def open_trained(path: Path, base: str | None = None) -> Iterator[tuple[Source, 
         saved = _plain_places(adapter)
         trained = {name: saved[own] for name, own in from_adapter_file(saved).items()}
         model = stack.enter_context(_open_base(path, settings, base, trained))
-        files = model.files | _whole(read_files(path)) | lora.config_file(settings, trained)
+        files = model.files | _whole(path, read_files(path)) | lora.config_file(settings, trained)
         places, files = _overlay(_plain_places(model), trained, settings, files)
         yield _Renamed(places), files
 
@@ -64,10 +64,10 @@ def _plain_places(checkpoint: Checkpoint) -> _Places:
     return {name: (checkpoint, own) for name, own in plain_names(checkpoint.layout.specs).items()}
 
 
-def _whole(files: dict[str, bytes]) -> dict[str, bytes]:
+def _whole(folder: Path, files: dict[str, bytes]) -> dict[str, bytes]:
     for name, content in files.items():
         if name.endswith(".json") and not content.rstrip(b" \t\r\n\0").endswith(b"}"):
-            raise IncompleteCheckpoint(f"The checkpoint's {name} is cut short.")
+            raise IncompleteCheckpoint(f"{folder / name} is cut short.")
     return files
 
 

@@ -32,7 +32,7 @@ _INSIDE = (
     "model/huggingface",
     "huggingface",
 )
-# Inside an output folder that has no steps of its own. Only the first with weights is followed.
+# Inside an output folder, beside any steps of its own. Only the first with weights is followed.
 _BELOW = ("broadcasts", "*/broadcasts", "weights", "policy", "checkpoints_ppo_ray")
 
 
@@ -57,9 +57,17 @@ def children(folder: Path) -> list[Path]:
 
 def places(path: Path) -> Iterator[tuple[Path, int | None]]:
     """Each checkpoint in a folder, or the folder itself, with its step. Some may be unfinished."""
-    yield from _steps(path) or next(filter(_has_weights, map(_steps, _below(path))), [])
+    yield from _steps(path)
+    yield from next(filter(_has_weights, map(_steps, _below(path))), [])
     if path.is_file() or any(map(holds_weights, children(own := _inside(path)))):
         yield path if path.is_file() else own, step_of(path.absolute())
+
+
+def other_runs(path: Path) -> list[Path]:
+    """The folders inside `path` that hold checkpoints, and are not followed."""
+    followed = set(_below(path))
+    inside = (child for child in children(path) if step_of(child) is None and child not in followed)
+    return [child for child in inside if _has_weights(_steps(child))]
 
 
 def awaited_marker(checkpoint: Path) -> Path | None:

@@ -1,12 +1,14 @@
 """Finds the next checkpoint to publish in a folder that a trainer writes to."""
 
 import logging
+import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_p2p.checkpoints.checkpoint import INDEX, SINGLE
-from pulse_p2p.checkpoints.trainers import STABLE, children, holds_weights, places, step_of
+from pulse_p2p.checkpoints.trainers import STABLE, children, holds_weights, other_runs, places, step_of
 from pulse_p2p.errors import IncompleteCheckpoint, InputError
 from pulse_p2p.records.files import KNOWN_FILES
 from pulse_p2p.text import plain
@@ -14,6 +16,9 @@ from pulse_p2p.text import plain
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 1.0  # a checkpoint is read once its files have stayed the same for this long
+# A file with holes may be a copy that has stalled, or may only hold zeros on a disk that compresses them.
+_HOLES_SECONDS = 60.0
+_SURVEY_SECONDS = 10.0
 
 _Signature = tuple[tuple[str, int, int, int], ...]  # each file's name, size, time written and inode
 
@@ -52,12 +57,13 @@ class Watcher:
         self._done: set[Candidate] = set()
         self._passed: dict[Path, _Signature] = {}  # the weights of those that are older than the last one
         self._said: dict[Path, str] = {}
-        self._unnumbered: set[Path] = set()
+        self._mentioned: set[Path] = set()
+        self._surveyed_at = -math.inf
 
     def ready(self, now: float) -> list[Candidate]:
         """The settled checkpoints that have not been dealt with, the one to publish first."""
         found = [Candidate(path, step, _signature(path)) for path, step in places(self._path)]
-        self._mention_unnumbered()
+        self._mention_passed_over(now)
         self._seen = {candidate: self._seen.get(candidate, now) for candidate in found}
         self._done &= self._seen.keys()
         self._said = {c.path: self._said[c.path] for c in found if c.path in self._said}
@@ -66,6 +72,7 @@ class Watcher:
             c
             for c, since in self._seen.items()
             if now - since >= SETTLE_SECONDS and c not in self._done and not self._is_passed(c)
+            if now - since >= _HOLES_SECONDS or not self._awaits_holes(c)
         ]
         return sorted(settled, key=self._order, reverse=True)
 
@@ -80,26 +87,45 @@ class Watcher:
     def failed(self, candidate: Candidate, error: InputError) -> None:
         """It is tried again when its files change."""
         self._done.add(candidate)
-        if self._said.get(candidate.path) != str(error):
-            self._said[candidate.path] = str(error)
-            log.warning(
-                "%s: %s", "Waiting" if isinstance(error, IncompleteCheckpoint) else "Skipping", plain(error)
+        self._say(
+            candidate, f"{'Waiting' if isinstance(error, IncompleteCheckpoint) else 'Skipping'}: {error}"
+        )
+
+    def _say(self, candidate: Candidate, text: str) -> None:
+        if self._said.get(candidate.path) != text:
+            self._said[candidate.path] = text
+            log.warning("%s", plain(text))
+
+    def _awaits_holes(self, candidate: Candidate) -> bool:
+        folder = candidate.path if candidate.path.is_dir() else candidate.path.parent
+        if holed := next(
+            (folder / name for name, *_ in candidate.weights if _has_holes(folder / name)), None
+        ):
+            self._say(
+                candidate,
+                f"Waiting: {holed} has parts that were never written, as during a copy."
+                f" If it stays the same for {_HOLES_SECONDS:.0f} s, they are published as zeros.",
             )
+        return holed is not None
 
     def _is_passed(self, candidate: Candidate) -> bool:
         """A late tokenizer in an old checkpoint, or its being deleted, is no reason to go back to it."""
         return candidate.path in self._passed and set(candidate.weights) <= set(self._passed[candidate.path])
 
-    def _mention_unnumbered(self) -> None:
+    def _mention_passed_over(self, now: float) -> None:
+        if now - self._surveyed_at < _SURVEY_SECONDS:
+            return
+        self._surveyed_at = now
+        reasons = dict.fromkeys(
+            other_runs(self._path), "it has checkpoints of its own. To follow them, name it"
+        )
         for child in children(self._path):
-            passed_over = step_of(child) is None and not child.name.startswith((".", "tmp"))
-            if (
-                passed_over
-                and child not in self._unnumbered
-                and ((child / SINGLE).exists() or (child / INDEX).exists())
-            ):
-                self._unnumbered.add(child)
-                log.warning("Skipping %s: its name has no step, as checkpoint-100 has.", plain(child))
+            is_model = (child / SINGLE).exists() or (child / INDEX).exists()
+            if is_model and step_of(child) is None and not child.name.startswith((".", "tmp")):
+                reasons[child] = "its name has no step at its end, as checkpoint-100 has"
+        for child in reasons.keys() - self._mentioned:
+            log.warning("Skipping %s: %s.", plain(child), reasons[child])
+        self._mentioned = set(reasons)
 
     def _order(self, candidate: Candidate) -> tuple[int, int]:
         step = -1 if candidate.step is None else candidate.step
@@ -115,3 +141,9 @@ def _signature(path: Path) -> _Signature:
             status = file.stat()
             entries.append((file.name, status.st_size, status.st_mtime_ns, status.st_ino))
     return tuple(entries)
+
+
+def _has_holes(file: Path) -> bool:
+    with suppress(OSError), file.open("rb", buffering=0) as opened:  # whoever reads it says what is wrong
+        return opened.seek(0, os.SEEK_HOLE) < opened.seek(0, os.SEEK_END)
+    return False

@@ -29,6 +29,7 @@ class FolderPublisher:
         self._watcher = Watcher(path, resumed=publisher.version > 0)
         self._step: int | None = None
         self._is_first = True
+        self._signed: object = None
 
     def poll(self, now: float) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
@@ -54,6 +55,13 @@ class FolderPublisher:
             files = (read_files(self._path) if self._path.is_dir() else {}) | own_files
             if self._awaits_tokenizer(candidate, checkpoint, files):
                 return None
+            signing = (
+                candidate.path,
+                candidate.weights,
+                publisher.vetter.files(checkpoint.layout.specs, files),
+            )
+            if signing == self._signed:  # a late tokenizer that is the same as the last one
+                return publisher.version
             try:
                 cast = publisher.cast(checkpoint.layout.specs, files)
                 source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
@@ -66,7 +74,7 @@ class FolderPublisher:
             log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
         if self._is_first and not publisher.has_files:
             log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
-        self._step, self._is_first = candidate.step, False
+        self._step, self._is_first, self._signed = candidate.step, False, signing
         return version
 
     def _awaits_tokenizer(self, candidate: Candidate, checkpoint: Source, own: dict[str, bytes]) -> bool:

@@ -52,6 +52,11 @@ class Language:
         rows: list[Row] = []
         for prompt in request.prompts:
             ids = self._encode(prompt)
+            if not isinstance(prompt, list) and max(ids, default=0) >= self.vocabulary:
+                raise InputError(
+                    f"The swarm's tokenizer does not fit its model: it gives the token {max(ids)}, and the"
+                    f" model has {self.vocabulary}. Publish the model's own tokenizer, or send token ids."
+                )
             sampling = Sampling(
                 request.max_tokens or max(self.context - len(ids), 1),
                 float(request.temperature),

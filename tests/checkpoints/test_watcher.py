@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 
 from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.checkpoint import INDEX
+from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
 
 
@@ -22,6 +23,7 @@ class Recorder:
 
     def __init__(self, folder, version=0):
         self.version, self.published, self.while_reading = version, [], lambda: None
+        self.vetter = Vetter()
         self._folder, self._clock = FolderPublisher(self, folder), count()
 
     def check(self):
@@ -51,7 +53,7 @@ written = count(10**18, 10**9)
 
 def save(path, value):
     path = path if path.suffix else path / "model.safetensors"
-    path.parent.mkdir(exist_ok=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     save_file({"w": torch.tensor([value])}, path)
     os.utime(path, ns=(next(written),) * 2)
 
@@ -147,3 +149,40 @@ def test_whatever_is_passed_over_is_mentioned_once(tmp_path, caplog):
     (tmp_path / "step_2" / "adapter_config.json").write_text("{}")
     assert Recorder(tmp_path).news() == []
     assert [caplog.text.count(words) for words in ("has no step", "is a pickle", "LoRA adapter")] == [1, 1, 1]
+
+
+def test_a_trainers_own_subfolder_is_followed_beside_a_first_checkpoint(tmp_path):
+    save(tmp_path / "checkpoint-0", 1)
+    recorder = Recorder(tmp_path)
+    assert recorder.news() == [(0, 1)]
+    save(tmp_path / "checkpoints_ppo_ray" / "global_step2_hf", 2)
+    assert recorder.news() == [(2, 2)]
+
+
+def test_checkpoints_one_level_down_are_pointed_out(tmp_path, caplog):
+    save(tmp_path / "run1" / "checkpoint-1", 1)
+    assert Recorder(tmp_path).news(polls=30) == []
+    assert caplog.text.count(f"{tmp_path / 'run1'}: it has checkpoints of its own") == 1
+
+
+def test_a_copy_that_has_its_full_length_and_not_its_content_is_waited_for(tmp_path, caplog):
+    (file := tmp_path / "step_1" / "model.safetensors").parent.mkdir()
+    save_file({"w": torch.full((1 << 18,), 7)}, file)
+    whole, recorder = file.read_bytes(), Recorder(tmp_path)
+    os.truncate(file, 1000), os.truncate(file, len(whole))
+    assert recorder.news(polls=50) == [] and caplog.text.count("never written") == 1
+    file.write_bytes(whole)
+    assert recorder.news() == [(1, 7)]
+    os.truncate(file, 1000), os.truncate(file, len(whole))
+    assert recorder.news(polls=65) == [(1, 7)]
+
+
+def test_a_late_tokenizer_makes_a_version_only_if_it_differs(tmp_path):
+    recorder = Recorder(tmp_path)
+    recorder.vetter.last_names, recorder.vetter.last_files = frozenset("w"), {"tokenizer.json": b"{}"}
+    save(tmp_path / "step_2", 2)
+    assert recorder.news() == [(2, 2)]
+    (tmp_path / "step_2" / "tokenizer.json").write_text("{}")
+    assert recorder.news() == []
+    (tmp_path / "step_2" / "tokenizer.json").write_text('{"new": 1}')
+    assert recorder.news() == [(2, 2)]

@@ -273,7 +273,8 @@ class ServerEngine:
             return Closed("The node is shutting down.")
         where = f" Its log is {self._workspace.log}." if self._workspace else ""
         given = " with these --engine-args" if self._installation.arguments else ""
-        return EngineError(f"{self._title} cannot serve{given}: {str(reason).rstrip('.')}.{where}")
+        stop = "" if str(reason).endswith(".") else "."
+        return EngineError(f"{self._title} cannot serve{given}: {reason}{stop}{where}")
 
     def _stop_process(self) -> None:
         self.server = None
