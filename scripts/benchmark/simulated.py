@@ -3,7 +3,7 @@
 import math
 import statistics
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -12,13 +12,14 @@ from matplotlib.figure import Figure
 
 from benchmark import plots, table
 from benchmark.cases import link
-from pulse_p2p.swarm.sim.network import Link
+from pulse_p2p.swarm.sim.network import CONE, Link
 from pulse_p2p.swarm.sim.swarm import Swarm, bound
 
 _MODEL, _PATCH = 14 * 10**9, 60 * 10**6  # 0.86% of 7 billion weights, at 8 bits a change
+_MEETING_SECONDS = 60
 _SIZES = (10, 30, 100, 300, 1000)
 _KINDS = {False: "equal links", True: "home links"}
-_LEAVING = 0.1
+_LEAVING, _BEHIND_NAT, _FAILING_PAIRS = 0.1, 0.9, 0.3
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,16 @@ def _equal(_: Random) -> Link:
 
 def _homes(random: Random) -> Link:
     up = random.choice([5, 10, 20, 20, 50])
-    return link(up, max(5 * up, 50), latency=random.uniform(0.005, 0.05), dialable=random.random() < 0.5)
+    home = link(up, max(5 * up, 50), latency=random.uniform(0.005, 0.05))
+    return replace(home, dialable=False, router=CONE) if random.random() < _BEHIND_NAT else home
 
 
 def simulate(count: int, *, homes: bool) -> Outcome:
     """Of two versions, the second: by then the nodes know their links. Among homes, some leave meanwhile."""
     random, trainer = Random(count), _equal(Random())
-    swarm = Swarm(trainer, [(_homes if homes else _equal)(random) for _ in range(count)], _MODEL, seed=count)
-    swarm.network.run(20)
+    links = [(_homes if homes else _equal)(random) for _ in range(count)]
+    swarm = Swarm(trainer, links, _MODEL, seed=count, failing_pairs=_FAILING_PAIRS)
+    swarm.network.run(_MEETING_SECONDS)
     swarm.spread(_PATCH // 16)
     leaving = random.sample(swarm.followers, int(_LEAVING * count)) if homes else []
     staying = [peer for peer in swarm.followers if peer not in leaving]

@@ -112,9 +112,11 @@ def frames():
     """A run of them goes into a real core, which is then polled."""
     from random import Random
 
+    from pulse_p2p.records.address import Contact, Endpoint
     from pulse_p2p.swarm import messages
     from pulse_p2p.swarm.commands import Holdings
     from pulse_p2p.swarm.core import Core
+    from pulse_p2p.swarm.mesh.whereabouts import Route, Whereabouts
     from tests.support.memory import CREDENTIALS, started
     from tests.support.weights import Run
 
@@ -123,11 +125,16 @@ def frames():
     swarm.trainer.tamper = lambda _, message: sent.append(messages.encode(message)) or message
     swarm.publish(run.step()), swarm.settle()
     others = [messages.Request(1, messages.Item(kind, 1, 0, first.layout.blocks[0].key)) for kind in range(5)]
+    card = messages.Card(Contact("z" * 32, (Endpoint("192.168.1.2", 1),)), Endpoint("192.0.2.1", 1), 1)
+    others += [messages.Seek(1, card, 0, 1), messages.Found(1, card), messages.Crowded()]
     sent += map(messages.encode, [*others, messages.Cancel(1), messages.Refuse(1), messages.Ack((5,))])
 
     def parse(data):
         core = Core(CREDENTIALS.swarm, swarm.tuning, Random(0), is_trainer=False)
-        core.hold(first, (), Holdings(0, True), 0.0), core.connected("peer", False, 0.0)
+        core.introductions.here = Whereabouts(Contact("y" * 32, ()), (), 1)
+        core.hold(first, (), Holdings(0, True), 0.0)
+        for peer in ("peer", "other"):
+            core.connected(peer, False, 0.0, Route(card.udp, card.udp, False))
         for number, frame in enumerate(data.split(b"<|>")[:20]):
             if message := messages.decode(frame):
                 core.received("peer", message, number)

@@ -49,9 +49,10 @@ class AddressBook:
         entry.met_at, entry.wait = now, _FIRST_WAIT
 
     def rest(self, peer: str, now: float) -> None:
-        """Puts off the next try, for twice as long each time."""
+        """Puts off the next try, for twice as long each time, and at random so that a crowd spreads out."""
         if entry := self.entries.get(peer):
-            entry.not_before, entry.wait = now + entry.wait, min(2 * entry.wait, _LONGEST_WAIT)
+            entry.not_before = now + entry.wait * self._random.uniform(0.5, 1)
+            entry.wait = min(2 * entry.wait, _LONGEST_WAIT)
 
     def ban(self, peer: str, now: float) -> None:
         self._banned[peer] = now + _BAN_SECONDS

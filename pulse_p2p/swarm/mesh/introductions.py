@@ -68,9 +68,10 @@ class Introductions:
         self._trails = {nonce: trail for nonce, trail in self._trails.items() if trail.until > now}
         if now < self._seek_at or not self.here or not self.here.routes or not (card := self.here.card()):
             return
-        self._seek_at, self._wait = now + self._wait, min(2 * self._wait, _LONGEST_WAIT)
         lacking = self._places.wanted * (2 if starving else 1) - self._places.lasting(now)
-        for _ in range(min(lacking, MAX_MEETINGS) - len(self._meetings.pending)):
+        if (count := min(lacking, MAX_MEETINGS) - len(self._meetings.pending)) > 0:
+            self._seek_at, self._wait = now + self._wait, min(2 * self._wait, _LONGEST_WAIT)
+        for _ in range(count):
             seek = Seek(self._random.getrandbits(62), card, self._random.randint(1, _MOST_SKIPPED), 0)
             yield self._pass_on(seek, card, self._random.choice(list(self.here.routes)), now)
 
