@@ -13,7 +13,7 @@ _TORRENT_PORT, _DIRECT_PORT = 6881, 8000
 
 
 class Peer:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, *, utp: bool) -> None:
         self._address = address
         self._session = libtorrent.session(
             {
@@ -22,9 +22,9 @@ class Peer:
                 "enable_lsd": False,
                 "enable_upnp": False,
                 "enable_natpmp": False,
-                # Over TCP, like the others.
-                "enable_outgoing_utp": False,
-                "enable_incoming_utp": False,
+                # Over TCP, like the others, unless holes have to be punched.
+                "enable_outgoing_utp": utp,
+                "enable_incoming_utp": utp,
                 "torrent_connect_boost": 100,
                 "connection_speed": 500,
                 "tick_interval": 100,
@@ -77,7 +77,7 @@ class Peer:
 
 
 if __name__ == "__main__":
-    peer = Peer(sys.argv[1])
+    peer = Peer(sys.argv[1], utp="utp" in sys.argv[2:])
     for line in sys.stdin:
         name, *arguments = json.loads(line)
         getattr(peer, name)(*arguments)

@@ -24,7 +24,8 @@ def torrent(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tup
 
     The first host is the trainer, and the time is that of the last of the `counted` hosts after it.
     """
-    peers = [host.python("rival_peer", host.address) for host in hosts]
+    options = ["utp"] if any(host.router for host in hosts) else []
+    peers = [host.python("rival_peer", host.address, *options) for host in hosts]
     rounds = [_torrent(hosts, peers, counted, size, folder / f"torrent{n}") for n in range(_ROUNDS)]
     for peer in peers:
         peer.kill()
@@ -42,7 +43,10 @@ def direct(hosts: Sequence[Host], size: int) -> float:
 def _torrent(
     hosts: Sequence[Host], peers: list[_Peer], counted: int, size: int, folder: Path
 ) -> tuple[float, float]:
-    """The downloaders meet before the clock starts, as pulse's neighbours have."""
+    """The downloaders meet before the clock starts, as pulse's neighbours have.
+
+    Hosts behind routers dial each other at once, which punches the holes that an introduction would.
+    """
     (folder / "seed").mkdir(parents=True)
     (folder / "seed" / "patch").write_bytes(os.urandom(size))
     files = libtorrent.file_storage()
@@ -55,14 +59,18 @@ def _torrent(
     for number, peer in enumerate(peers):
         _ask([peer], "add", str(path), str(folder / (str(number) if number else "seed")), not number)
     for host, peer in zip(hosts[1:], peers[1:], strict=True):
-        _ask(
-            [peer], "connect", [other.address for other in hosts[1:] if other.link.dialable and other != host]
-        )
+        _ask([peer], "connect", _public_addresses([other for other in hosts[1:] if other != host]))
     time.sleep(_MEETING_SECONDS)
     sent, start = hosts[0].sent(), time.time()
-    _ask(peers[1:], "connect", [hosts[0].address])
+    if hosts[0].router:
+        _ask(peers[:1], "connect", _public_addresses(hosts[1:]))
+    _ask(peers[1:], "connect", _public_addresses(hosts[:1]))
     seconds = _ask(peers[1 : 1 + counted], "finish") - start
     return seconds, (hosts[0].sent() - sent) / size
+
+
+def _public_addresses(hosts: Sequence[Host]) -> list[str]:
+    return [(host.router or host).address for host in hosts if host.link.dialable or host.router]
 
 
 def _ask(peers: Sequence[_Peer], *command: object) -> float:
