@@ -42,7 +42,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         part.save_pretrained("runs/grpo/checkpoint-1")
     commands, running = found(r"^    pulse (.*?)(?: +#.*)?$"), {}
     words = {
-        "~/vllm": str(standin_environment(tmp_path)),
+        **dict.fromkeys(["~/vllm", "build/engines/vllm"], str(standin_environment(tmp_path))),
         "0.0.0.0:31337": LOOPBACK,
         "8000": "0",
         "8080": "0",

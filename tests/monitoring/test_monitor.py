@@ -50,7 +50,7 @@ def test_the_page_follows_a_real_swarm(nodes, chromium):
     url = monitor.wait("ready")["web"]
     joiner.wait("synced")
     with visit(chromium, url) as page:
-        expect(row(page, HOSTILE[0])).to_contain_text(re.compile("serving10volunteeryestransformerscpu"))
+        expect(row(page, HOSTILE[0])).to_contain_text(re.compile("serving10volunteeryes.*transformerscpu"))
         train(model, 1, 1e-5)
         publisher.publish(model, step=7).result(LONG)
         serving(publisher, volunteer)

@@ -140,3 +140,17 @@ def test_before_anything_is_heard():
     state = SwarmView().state(0.0)
     assert overview(state, 80).plain.startswith("Looking for the swarm.")
     assert b"pulse_swarm_version 0.0" in metrics.of_swarm(state)
+
+
+def test_it_shows_who_is_open_punched_or_neither(scene):
+    claims = {"a": "open", "b": "punched", "c": "closed", "released": "", "liar": "<b>"}
+    for name, reach in claims.items():
+        scene.hear(name, 5, reach=reach)
+    assert [scene.peer(name)["reach"] for name in claims] == ["open", "punched", "closed", None, None]
+    assert "punched" in overview(scene.state, 120).plain
+
+
+@pytest.mark.parametrize(("times", "is_warned"), [(2, False), (8, True)])
+def test_it_warns_when_the_trainer_carries_the_swarm(scene, times, is_warned):
+    scene.journal(*[7_000_000] * 5, times_sent=times)
+    assert any("carrying the swarm" in warning for warning in scene.state["warnings"]) == is_warned

@@ -74,7 +74,7 @@ def test_a_start_that_fails_once_is_tried_again(nodes, monkeypatch):
 
 def test_no_node_maps_ports_or_calls_public_bootstrap_peers():
     for listen in (Endpoint("0.0.0.0", 1), Endpoint("127.0.0.1", 1)):
-        assert {"-natPortMap=0", "-b=0", "-autoRelay=0"} <= set(daemon._flags(listen, True))
+        assert {"-natPortMap=0", "-b=0", "-autoRelay=0"} <= set(daemon._flags(listen, [listen]))
 
 
 @pytest.mark.parametrize(

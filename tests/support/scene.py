@@ -27,16 +27,16 @@ class Scene:
         self.journal(*[7_000_000] * versions)
         self.hear("trainer", versions, role="trainer")
 
-    def journal(self, *patches):
+    def journal(self, *patches, times_sent=1):
         entries = [
-            journal.Entry(n, 10 * n, int(self.now), 5_000_000, 500_000_000, patch, 10**9, patch)
+            journal.Entry(n, 10 * n, int(self.now), 5_000_000, 500_000_000, patch, 10**9, times_sent * patch)
             for n, patch in enumerate(patches, 1)
         ]
         self.view.read(journal.Journal(1, 1, 0.0, tuple(entries)))
 
-    def hear(self, name, version, state="synced", role="follower", key=None, stamp=None, **report):
+    def hear(self, name, version, state="synced", role="follower", key=None, stamp=None, reach="", **report):
         contact = Contact(peer_id_of(hash_of((key or name).encode())), ())
-        record = PeerRecord(1, contact, name, role, version, state, Report(**report))
+        record = PeerRecord(1, contact, name, role, version, state, Report(**report), reach=reach)
         self.view.heard(record, stamp or self.now, self.now)
 
     @property

@@ -1,0 +1,32 @@
+"""Which kind of router the doctor names. `scripts/stress.sh routers` asks it behind real ones."""
+
+import pytest
+
+from pulse_p2p import Follower, InputError
+from pulse_p2p.doctor import nat
+from pulse_p2p.records.address import Endpoint
+from tests.support.releases import RECORDED, RELEASES
+
+OWN, HOME = Endpoint("192.168.1.2", 4000), "203.0.113.7"
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict", "words"),
+    [
+        ([OWN, OWN], "ok", "no NAT"),
+        ([Endpoint(HOME, 4000)], "ok", "cone NAT"),
+        ([Endpoint(HOME, 5000), None, Endpoint(HOME, 5000)], "ok", "cone NAT"),
+        ([Endpoint(HOME, 5000)], "warn", "probably a symmetric one"),
+        ([Endpoint(HOME, 5000), Endpoint(HOME, 5001)], "warn", "a symmetric NAT"),
+        ([None, None], "warn", "UDP is blocked"),
+    ],
+)
+def test_it_follows_from_what_open_peers_see(seen, verdict, words):
+    finding = nat.verdict([OWN], seen)
+    assert finding.verdict == verdict and words in finding.text
+
+
+def test_upnp_on_loopback_is_refused_before_anything_is_sent(tmp_path):
+    invite = (RECORDED / next(iter(RELEASES)) / "invite").read_text()
+    with pytest.raises(InputError, match="Drop --upnp"):
+        Follower(invite, tmp_path, "127.0.0.1:0", upnp=True)
