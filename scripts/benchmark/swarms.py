@@ -50,6 +50,7 @@ class Trainer:
         seed = host.pulse(self._folder / "seed", "seed", self.invite)
         self.node = self._start("--peer", seed.wait("ready")["addresses"][0])
         self.invite = self.node.wait("ready")["invite"]
+        self.version = self.node.wait("published")["version"]
         return seed
 
     def save(self) -> None:
@@ -73,6 +74,6 @@ class Trainer:
             self.join(host, *([] if fetch else ["--from", self._sources[0]]), *options) for host in hosts
         ]
         for node in nodes:
-            node.wait("synced")
+            node.wait("synced", self.version)
         time.sleep(_MEETING_SECONDS)
         return nodes

@@ -130,5 +130,6 @@ class Uplink:
         if (seconds := now - self._counting_since) >= _RATE_SECONDS:
             rate = self._counted / seconds
             busy = self._queued and seconds < 2 * _RATE_SECONDS
-            self.rate = int((self.rate + rate) / 2 if busy and rate < self.rate else max(self.rate, rate))
+            lower = min((self.rate + rate) / 2, 2 * rate)  # a mean alone would take seconds to fall far
+            self.rate = int(lower if busy and rate < self.rate else max(self.rate, rate))
             self._counted, self._counting_since, self._queued = 0, now, True
