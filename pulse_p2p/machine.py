@@ -1,8 +1,9 @@
-"""This machine's memory: how much a process can count on, and files that lie in it."""
+"""What a process can count on from this machine: memory, files that lie in it, and open files."""
 
 import ctypes
 import os
 import re
+import resource
 import sys
 import tempfile
 from contextlib import suppress
@@ -38,3 +39,10 @@ def memory_file() -> int:
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return descriptor
+
+
+def allow_open_files(count: int) -> None:
+    """Raises this process's limit, as far as it may. Many systems start it at 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:  # no limit is -1 on Linux
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))

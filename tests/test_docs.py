@@ -76,7 +76,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
 def test_the_python(nodes, tmp_path, monkeypatch):
     blocks = found(r"^```python\n([^`]*(?:`[^`]+)*?)^```")
     publishing, following, patching, kernels = blocks.pop("python")
-    (trl, asking), (http,) = blocks.pop("training"), blocks.pop("http")
+    (trl, asking, spanning), (http,) = blocks.pop("training"), blocks.pop("http")
     assert not blocks
 
     def run(block, **names):
@@ -97,6 +97,8 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     names = run(asking, publisher=publisher, model=model, step=3, prompts=["a" * 120])
     names["pending"].cancel()
     assert len(names["rollouts"]) == 16
+    names = run(spanning.replace("4096", "4"), publisher=publisher, prompts=["a"])
+    assert set(names["pending"].result()[0].token_versions) == {publisher.version}
     version = publisher.publish(model).result(LONG)
     run(following, invite=invite, version=version, model=copy)
     assert_same(copy.state_dict(), {name: tensor.bfloat16() for name, tensor in model.state_dict().items()})

@@ -75,7 +75,7 @@ BatchSize = Annotated[
     option(
         "--batch-size",
         "N",
-        "Rollouts to take from the trainer at once. By default 32, or 128 with vLLM or SGLang.",
+        "The most rollouts to run at once. By default, as many as fit in memory.",
         min=1,
         max=MAX_ROWS,
     ),

@@ -3,13 +3,13 @@
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Part, Row
+from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 
@@ -47,13 +47,16 @@ class Supply(Protocol):
 
 
 class Engine(Protocol):
-    """Only one thread calls it, but for `close`, so a generation never meets an update."""
+    """Only one thread calls it, but for `close`, so an update always falls between two steps."""
 
     name: str
     device_name: str
     version: int  # 0 while it holds no whole version
-    batch_size: int  # rows that it would like at once
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
+
+    @property
+    def batch_size(self) -> int:
+        """Rows that it has room for at once."""
 
     def admit(self, info: VersionInfo) -> None:
         """Raises `Unservable` for a kind of model that it cannot serve. Any thread may call it."""
@@ -65,7 +68,24 @@ class Engine(Protocol):
         """
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
-        """Yields tokens as they are drawn, until each row has ended or is in `dropped`."""
+        """Runs a fixed batch: these rows together, and nothing else, so that their rounding repeats.
+
+        Yields tokens as they are drawn, until each row has ended or is in `dropped`.
+        """
 
     def close(self) -> None:
         """Cuts short whatever would keep the calling thread waiting."""
+
+
+@runtime_checkable
+class ContinuousEngine(Engine, Protocol):
+    """One whose rows come and go by themselves. They go on after a `sync`, on the new version."""
+
+    def add(self, number: int, row: Row) -> None:
+        """The row waits until there is room for it. Its parts carry `number`."""
+
+    def abort(self, number: int) -> None:
+        """Nothing more comes for this row. It may have ended already."""
+
+    def step(self) -> list[Part | Failure]:
+        """Returns soon, with whatever has been drawn. If it raises, the caller aborts every row."""

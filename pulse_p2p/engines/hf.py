@@ -1,33 +1,27 @@
 """The transformers engine."""
 
 import logging
-import math
-from collections import defaultdict
-from collections.abc import Container, Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterator, Sequence
 from functools import partial
-from random import Random
-from typing import Any
 
 import torch
 
 from pulse_p2p.engines.base import Supply
-from pulse_p2p.engines.hf_decoder import Decoder, batch_key, check_decodable, rope_switch
+from pulse_p2p.engines.hf_batcher import Batcher
+from pulse_p2p.engines.hf_caches import Traits
+from pulse_p2p.engines.hf_decoder import check_decodable
 from pulse_p2p.engines.hf_loading import Loaded, load, recipe
 from pulse_p2p.engines.loadable import check_family, check_version
-from pulse_p2p.engines.sampling import log_probabilities, sample
-from pulse_p2p.errors import EngineError, LayoutChanged, WaitTimeout
-from pulse_p2p.machine import free_memory
+from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
+from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Part, Row, Sampling
+from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.text import plain
 from pulse_p2p.weights.feed import replica_tensor
 
 log = logging.getLogger(__name__)
 
-_SHAPE = ("num_hidden_layers", "hidden_size", "num_attention_heads")
-_PROMPT_WEIGHT = 4  # reading a prompt also holds one layer's activations for all of it
-_BATCH_SIZE = 32  # on a CPU, larger batches gain little
+_CPU_ROWS = 32  # more gain little there
 
 
 def choose_device(name: str | None, flag: str = "--device") -> torch.device:
@@ -40,28 +34,26 @@ def choose_device(name: str | None, flag: str = "--device") -> torch.device:
     return device
 
 
-@dataclass
-class _Going:
-    """A row that has not ended."""
-
-    number: int
-    sampling: Sampling
-    dice: Random
-    tokens: list[int]  # with its prompt
-    drawn: int = 0
-
-
 class TransformersEngine:
     name = "transformers"
 
     def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
-        self.device, self.batch_size = device, batch_size or _BATCH_SIZE
+        self.device, self._most = device, batch_size or (_CPU_ROWS if device.type == "cpu" else MAX_ROWS)
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         # On recent cards torch prefers cuDNN, which builds a graph for each shape. Every token is a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.version = 0
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None
+        self._batcher: Batcher | None = None
+
+    @property
+    def batch_size(self) -> int:
+        return self._batcher.places if self._batcher else self._most
+
+    @batch_size.setter
+    def batch_size(self, most: int) -> None:
+        self._most = most
 
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
@@ -74,12 +66,18 @@ class TransformersEngine:
             self.admit(info)
             check_version(info)
             self.version, self.loaded = 0, None  # frees the device for the new model
+            if self._batcher:
+                self._batcher.release()
             self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
             if self.loaded.sparse:
                 supply.update(self.loaded.model)  # from here on, the follower keeps its changes
                 supply.upload_ahead(self.device)
             else:
                 log.info("transformers rearranges this model's tensors, so each version is loaded in full.")
+            try:
+                self._rebuild()
+            except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
+                raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
             self.version = info.version
         return {"via": "start"}
 
@@ -107,78 +105,49 @@ class TransformersEngine:
         self.version = version if recipe(supply.newest) == recipe(self.built_from) else 0
         return via if self.version else None
 
-    @torch.inference_mode()
+    def add(self, number: int, row: Row) -> None:
+        self._whole().add(number, row)
+
+    def abort(self, number: int) -> None:
+        if self._batcher:
+            self._batcher.abort(number)
+
+    def step(self) -> list[Part | Failure]:
+        news = self._whole().step()
+        for part in news:
+            if isinstance(part, Part):
+                part.version = self.version
+        return news
+
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
+        batcher = self._whole().fixed()
+        for number, row in enumerate(rows):
+            batcher.add(number, row)
+        while True:
+            for number in (number for number in range(len(rows)) if number in dropped):
+                batcher.abort(number)
+            if batcher.is_empty:
+                return
+            news = batcher.step()
+            if failure := next((each for each in news if isinstance(each, Failure)), None):
+                raise failure.error
+            yield [part for part in news if isinstance(part, Part)]
+
+    def _whole(self) -> Batcher:
         if self.loaded is None or not self.version:
             raise EngineError("The engine holds no whole version.")
-        waiting = [
-            _Going(number, row.sampling, Random(row.seed), [*row.prompt]) for number, row in enumerate(rows)
-        ]
-        key = batch_key(self.loaded.model)
-        while waiting := [each for each in waiting if each.number not in dropped]:
-            first = min(key(len(each.tokens)) for each in waiting)
-            batch = [each for each in waiting if key(len(each.tokens)) == first]
-            waiting = [each for each in waiting if key(len(each.tokens)) != first]
-            waiting += yield from self._run(self.loaded.model, batch, dropped)
+        return (
+            self._batcher if self._batcher and self._batcher.model is self.loaded.model else self._rebuild()
+        )
 
-    def _run(
-        self, model: Any, live: list[_Going], dropped: Container[int]
-    ) -> Generator[list[Part], None, list[_Going]]:
-        """Returns the rows that have grown out of the batch, and must be read again."""
-        room, decoder, switch = self._room(), Decoder(model), rope_switch(model)
-        _check_room(room, len(live), max(len(each.tokens) for each in live) * _PROMPT_WEIGHT)
-        logits = decoder.start([tuple(each.tokens) for each in live])
-        outgrown: list[_Going] = []
-        while True:
-            parts = _draw(logits, live)
-            going = [place for place, part in enumerate(parts) if not part.last]
-            yield parts
-            outgrown += [live[place] for place in going if len(live[place].tokens) == switch + 1]
-            going = [n for n in going if live[n].number not in dropped and len(live[n].tokens) != switch + 1]
-            if not going:
-                return outgrown
-            if len(going) < len(live):
-                decoder.keep(going)
-            live = [live[place] for place in going]
-            _check_room(room, len(live), max(len(each.tokens) for each in live))
-            logits = decoder.next_logits(
-                torch.tensor([each.tokens[-1:] for each in live], device=self.device)
-            )
-
-    def _room(self) -> float:
-        """Tokens that fit in the attention cache. A full GPU raises, but a full host kills the node."""
+    @torch.inference_mode()
+    def _rebuild(self) -> Batcher:
+        """For a new module. Rows that were running are read again."""
         assert self.loaded is not None
-        config = self.loaded.model.config.get_text_config()
-        if self.device.type != "cpu" or not all(hasattr(config, key) for key in _SHAPE):
-            return math.inf
-        layers, width, heads = (getattr(config, key) for key in _SHAPE)
-        width = width * (getattr(config, "num_key_value_heads", None) or heads) // heads
-        return free_memory() / 2 / (2 * layers * width * self.loaded.model.dtype.itemsize)
-
-
-def _check_room(room: float, rows: int, length: int) -> None:
-    if rows * length > room:
-        raise EngineError(f"A batch of {rows} rollouts this long does not fit in this machine's memory.")
-
-
-def _draw(logits: torch.Tensor, rows: list[_Going]) -> list[Part]:
-    """Adds a token to each row. Rows that sample alike are done together."""
-    groups: dict[Sampling, list[int]] = defaultdict(list)
-    for place, row in enumerate(rows):
-        groups[row.sampling].append(place)
-    parts = [Part(row.number) for row in rows]
-    for sampling, places in groups.items():
-        own = logits if len(groups) == 1 else logits[places]
-        tokens = sample(own, sampling, [rows[place].dice.random() for place in places])
-        logprobs = log_probabilities(own, sampling)
-        drawn = zip(places, tokens.tolist(), logprobs.gather(1, tokens[:, None]).tolist(), strict=True)
-        for place, token, logprob in drawn:
-            parts[place].tokens, parts[place].logprobs = [token], logprob
-            rows[place].tokens.append(token)
-            rows[place].drawn += 1
-            parts[place].last = token in sampling.end_tokens or rows[place].drawn == sampling.max_tokens
-        if sampling.top_logprobs:
-            top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[-1]))
-            for place, others, values in zip(places, top.indices.tolist(), top.values.tolist(), strict=True):
-                parts[place].alternatives = [list(zip(others, values, strict=True))]
-    return parts
+        earlier, traits = self._batcher, Traits.of(self.loaded.model)
+        if not traits.runs_together:
+            log.info("This model's attention needs padding, so rollouts of uneven length will be slower.")
+        self._batcher = Batcher(self.loaded.model, traits, self._most)
+        if earlier:
+            self._batcher.take_over(earlier)
+        return self._batcher

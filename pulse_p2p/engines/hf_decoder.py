@@ -1,7 +1,7 @@
 """Runs a transformers model one token at a time, so that each row gets the numbers that it would get alone.
 
-Prompts of different lengths share a batch by padding on the left. Attention is blind to that, given a mask
-and each row's own positions. A recurrent layer is not, so there only prompts of one length share a batch.
+Prompts of different lengths share a cache by padding on the left. Attention is blind to that, given a mask
+and each row's own positions. A recurrent layer is not, so there only prompts of one length are read together.
 With longrope, a model switches its rotary frequencies for the whole batch once any row passes a certain
 length. So rows on either side of that length are kept apart, and one that reaches it is read again.
 """
@@ -47,29 +47,39 @@ def rope_switch(model: Any) -> float:
     return min(lengths, default=math.inf)
 
 
-def batch_key(model: Any) -> Callable[[int], int]:
-    """Of a row's length. Rows with the same key may share a batch."""
-    config, switch = model.config.get_text_config(), rope_switch(model)
-    kind, layers = config.model_type, set(getattr(config, "layer_types", None) or ())
-    has_convolution = any(isinstance(each, torch.nn.Conv1d) for each in model.get_decoder().modules())
-    is_recurrent = has_convolution or not layers <= _PLAIN_LAYERS
+def takes_positions(model: Any) -> bool:
+    """Whether each row of a batch can be told its own position."""
     has_positions = "position_ids" in inspect.signature(model.forward).parameters
-    if (
-        (is_recurrent and kind not in _RECURRENT_BUT_PADDED)
-        or not has_positions
-        or _NEVER_PADDED.fullmatch(kind)
-    ):
+    return has_positions and not _NEVER_PADDED.fullmatch(model.config.get_text_config().model_type)
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether any layer carries a state from token to token that padding would spoil."""
+    return _has_state(model) and model.config.get_text_config().model_type not in _RECURRENT_BUT_PADDED
+
+
+def _has_state(model: Any) -> bool:
+    layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
+    has_convolution = any(isinstance(each, torch.nn.Conv1d) for each in model.get_decoder().modules())
+    return has_convolution or not layers <= _PLAIN_LAYERS
+
+
+def batch_key(model: Any) -> Callable[[int], int]:
+    """Of a prompt's length. Prompts with the same key may be read together."""
+    if is_recurrent(model) or not takes_positions(model):
         return lambda length: length
+    switch = rope_switch(model)
     return lambda length: length > switch
 
 
 class Decoder:
-    """Holds the attention cache of one batch. It must not outlive the weights that filled it."""
+    """The attention cache of some rows, padded on the left to one width."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
-        self._cache: Any = None
-        self._mask: torch.Tensor | None = None  # only if the prompts differ in length
+        self.cache: Any = None
+        self.lengths: list[int] = []  # tokens that each row has in the cache
+        self.width = 0
+        self.model = model
         self._name = next(
             name for name in _CACHE_NAMES if name in inspect.signature(model.forward).parameters
         )
@@ -78,36 +88,60 @@ class Decoder:
         """The logits that follow each prompt. One that is repeated is read once."""
         places: dict[tuple[int, ...], int] = {}
         rows = [places.setdefault(prompt, len(places)) for prompt in prompts]
-        longest, device = max(map(len, places)), self._model.device
-        tokens = torch.tensor([(0,) * (longest - len(prompt)) + prompt for prompt in places], device=device)
-        if any(len(prompt) < longest for prompt in places):
-            self._mask = torch.tensor(
-                [[0] * (longest - len(p)) + [1] * len(p) for p in places], device=device
-            )
-        logits = self._forward(tokens)
+        self.lengths, self.width = list(map(len, places)), max(map(len, places))
+        tokens = [(0,) * (self.width - len(prompt)) + prompt for prompt in places]
+        logits = self._forward(torch.tensor(tokens, device=self.model.device))[:, -1]
         if len(places) < len(rows):
             self.keep(rows)
         return logits[rows]
 
     def keep(self, rows: list[int]) -> None:
         """Goes on with these rows, in this order."""
-        self._cache.reorder_cache(torch.tensor(rows, device=self._model.device))
-        self._mask = None if self._mask is None else self._mask[rows]
+        self.cache.reorder_cache(torch.tensor(rows, device=self.model.device))
+        self.lengths = [self.lengths[row] for row in rows]
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
         """`tokens` has a row for each sequence, with what has been added since the last call."""
-        if self._mask is not None:
-            self._mask = torch.cat([self._mask, torch.ones_like(tokens)], dim=1)
-        return self._forward(tokens)
+        self.lengths = self.lengths or [0] * len(tokens)
+        self.grow(tokens.shape[1])
+        return self._forward(tokens)[:, -1]
 
-    def _forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        more = {self._name: self._cache}
-        if self._mask is not None:
-            more["attention_mask"] = self._mask
-            more["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
-        output = self._model(input_ids=tokens, use_cache=True, logits_to_keep=1, **more)
-        self._cache = getattr(output, self._name)
-        return output.logits[:, -1]
+    def logits_after_each(self, tokens: Sequence[int]) -> torch.Tensor:
+        """For a single sequence. Recurrent layers go on from their state only one token at a time."""
+        logits = []
+        for some in torch.tensor([tokens], device=self.model.device).split(
+            1 if _has_state(self.model) else len(tokens), dim=1
+        ):
+            self.grow(count := some.shape[1])
+            logits.append(self._forward(some, count)[0, -count:])
+        return torch.cat(logits)
+
+    def grow(self, count: int) -> None:
+        self.lengths, self.width = [length + count for length in self.lengths], self.width + count
+
+    def mask(self) -> torch.Tensor | None:
+        """True where a row has a token; None without padding."""
+        if min(self.lengths) == self.width:
+            return None
+        device = self.model.device
+        return (
+            torch.arange(self.width, 0, -1, device=device)
+            <= torch.tensor(self.lengths, device=device)[:, None]
+        )
+
+    def run(self, tokens: torch.Tensor, cache: Any, kept: int = 1, **more: Any) -> tuple[torch.Tensor, Any]:
+        output = self.model(
+            input_ids=tokens, use_cache=True, logits_to_keep=kept, **{self._name: cache}, **more
+        )
+        return output.logits, getattr(output, self._name)
+
+    def _forward(self, tokens: torch.Tensor, kept: int = 1) -> torch.Tensor:
+        more = {}
+        if (mask := self.mask()) is not None:
+            more["attention_mask"] = mask.long()
+            more["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        logits, self.cache = self.run(tokens, self.cache, kept, **more)
+        return logits
 
 
 def logits_along(model: Any, prompt: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:

@@ -20,7 +20,7 @@ from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks
 from pulse_p2p.nodes.publisher import Publisher
 from pulse_p2p.records.work import derive_seed
-from pulse_p2p.rollouts.interface import Rollout
+from pulse_p2p.rollouts.interface import Rollout, check_fixed
 
 # Settings of `GRPOConfig` that volunteers do not follow, with the value that switches each off.
 _UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
@@ -30,8 +30,9 @@ _TRL_GAP = "sampling/sampling_logp_difference/mean"
 class PulseCallback(TrainerCallback):
     """Publishes the model after each step. Further options go to `Publisher`.
 
-    `max_staleness` lets rollouts come from that many versions back, `timeout` bounds the wait for one step's,
-    and `batch_size` fixes their batches. Make one on every rank.
+    `max_staleness` lets rollouts come from that many versions back, and with `span_versions` they go on
+    across updates. `timeout` bounds the wait for one step's, and `batch_size` fixes their batches.
+    Make one on every rank.
     """
 
     def __init__(
@@ -41,13 +42,16 @@ class PulseCallback(TrainerCallback):
         dtype: torch.dtype | str | None = torch.bfloat16,
         *,
         max_staleness: int | None = None,
+        span_versions: bool = False,
         timeout: float | None = 3600.0,
         batch_size: int | None = None,
         **options: Any,
     ) -> None:
+        check_fixed(span_versions, batch_size)
         self.publisher = Publisher(home, listen, "keep" if dtype is None else dtype, **options)
         self._settings: dict[str, Any] = {
             "max_staleness": max_staleness,
+            "span_versions": span_versions,
             "timeout": timeout,
             "batch_size": batch_size,
         }
@@ -79,7 +83,7 @@ class PulseCallback(TrainerCallback):
         self._may_differ = True
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
-        """Reward functions also get each rollout's `policy_version` and `volunteer`."""
+        """Reward functions also get each rollout's `policy_version`, `token_versions` and `volunteer`."""
         _check(trainer)
         self._attach(trainer)
         state, mode = trainer.state, _mode(trainer)
@@ -99,6 +103,7 @@ class PulseCallback(TrainerCallback):
             "completion_ids": [rollout.token_ids for rollout in rollouts[own]],
             "logprobs": [rollout.logprobs for rollout in rollouts[own]],
             "policy_version": [rollout.version for rollout in rollouts[own]],
+            "token_versions": [rollout.token_versions for rollout in rollouts[own]],
             "volunteer": [rollout.volunteer for rollout in rollouts[own]],
         }
 

@@ -22,7 +22,8 @@ from pathlib import Path
 from typing import Any
 
 from pulse_p2p.errors import NetworkError
-from pulse_p2p.limits import MAX_ADDRESSES
+from pulse_p2p.limits import MAX_ADDRESSES, MAX_VOLUNTEERS
+from pulse_p2p.machine import allow_open_files
 from pulse_p2p.net import hivemind_api, interfaces
 from pulse_p2p.net.loop import tick
 from pulse_p2p.records.address import Contact, Endpoint
@@ -33,6 +34,7 @@ _START_SECONDS = 120  # slow machines miss hivemind's 15
 _CONNECT_SECONDS = 15
 _CHECK_TICKS, _HUNG_SECONDS = 40, 30.0
 _STARTS = 3
+_CONNECTIONS = MAX_VOLUNTEERS + 512
 # One thread carries far more than a home link, and wakes no others to do so.
 _ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
 _SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
@@ -111,6 +113,7 @@ async def run_daemon(
     announce: Sequence[Endpoint] = (),
 ) -> AsyncIterator[Daemon]:
     """Without `accept` it opens no port, and `listen` says only whether it keeps to loopback."""
+    allow_open_files(4 * _CONNECTIONS)  # a channel that is passed on has two sockets, and HTTP has its own
     with _private_folder(home) as folder:
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
@@ -169,6 +172,8 @@ def _takes_sockets(folder: Path) -> bool:
 def _flags(listen: Endpoint, endpoints: Sequence[Endpoint] | None) -> list[str]:
     """With no endpoints, it opens no port."""
     flags = ["-b=0", "-natPortMap=0", "-autoRelay=0", "-connManager=1", f"-idleTimeout={_START_SECONDS}s"]
+    # By default it cuts connections at random once it has 512.
+    flags += [f"-connLo={_CONNECTIONS}", f"-connHi={_CONNECTIONS + 256}"]
     flags += ["-tls=0", "-noise=1"]  # Noise's records are larger than those of TLS, and cost less CPU time
     flags += ["-autonat=0", "-relay=0"]  # their dials and relayed connections would get in the way of a punch
     if endpoints is None:

@@ -10,6 +10,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
+from pulse_p2p.errors import PulseError
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -47,6 +49,9 @@ class NetworkThread(Protocol):
 
     def read(self, function: Callable[[], T]) -> T:
         """As `call`, but it also answers once the node has stopped."""
+
+    def when_stopped(self, function: Callable[[PulseError], None]) -> None:
+        """Has `function` called with the reason, on any thread."""
 
 
 class Mailbox(Generic[T]):

@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import IPv4Address
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from pulse_p2p.errors import Closed, InputError, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.limits import MAX_NAME
@@ -141,7 +141,7 @@ class Node:
         summary.refresh()
         self.error: PulseError | None = None
         self._ready: Future[Contact] = Future()
-        self._ended: Future[Any] = Future()
+        self._ended: Future[PulseError] = Future()
         self._pid = os.getpid()
         self._thread = threading.Thread(target=self._run, name="pulse-network", daemon=True)
         self._thread.start()
@@ -178,7 +178,7 @@ class Node:
             self.driver.wake()
 
         self.post(run)
-        wait([result, self._ended], return_when=FIRST_COMPLETED)
+        wait([cast(Future[Any], result), self._ended], return_when=FIRST_COMPLETED)
         if not result.done():
             raise self.error or Closed("The node has been closed.")
         return result.result()
@@ -193,6 +193,9 @@ class Node:
             if not self._ended.done():
                 raise
             return function()
+
+    def when_stopped(self, function: Callable[[PulseError], None]) -> None:
+        self._ended.add_done_callback(lambda ended: function(ended.result()))
 
     def close(self) -> None:
         atexit.unregister(self.close)
@@ -223,7 +226,7 @@ class Node:
         reason = self.error or Closed("The node has been closed.")
         if not self._ready.done():
             self._ready.set_exception(reason)
-        self._ended.set_result(None)
+        self._ended.set_result(reason)
         self._on_stop(reason)
 
     async def _main(self) -> None:

@@ -21,7 +21,7 @@ from pulse_p2p.nodes.node import Options
 from pulse_p2p.nodes.trainer_node import KEEP, TrainerNode
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.rollouts.auditor import Audit
-from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, make_request
+from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, check_fixed, make_request
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
 
@@ -184,14 +184,16 @@ class Publisher:
         scale_logprobs: bool = False,
         min_version: int | None = None,
         max_staleness: int | None = None,
+        span_versions: bool = False,
         batch_size: int | None = None,
         timeout: float | None = 600.0,
     ) -> Future[list[Rollout]]:
         """Has volunteers generate `n` rollouts for each prompt. Cancelling the future withdraws the work.
 
         A prompt is text, token ids or chat messages; give one or a list. By default, rollouts are from the
-        last step that was published, or a later one. `batch_size` fixes the batches, which makes seeded
-        rollouts repeat exactly. docs/python.md has the rest.
+        last step that was published, or a later one. With `span_versions`, a rollout goes on across
+        updates. `batch_size` fixes the batches, which makes seeded rollouts repeat exactly. docs/python.md
+        has the rest.
         """
         self.sender.check()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
@@ -211,7 +213,9 @@ class Publisher:
             scale_logprobs=scale_logprobs,
             min_version=min_version,
             max_staleness=max_staleness,
+            span_versions=span_versions,
         )
+        check_fixed(request.span_versions, batch_size)
         return self.sender.gateway.submit(request, batch_size, timeout)
 
     def generate(self, prompts: Any, **settings: Any) -> list[Rollout]:

@@ -297,6 +297,7 @@ class TrainerNode:
             total_received=traffic.stream_in,
         )
         node.call(lambda: self._hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
+        self.gateway.requests.published()
         self._on_event(published)
         return manifest.version
 

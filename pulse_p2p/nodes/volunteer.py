@@ -1,9 +1,12 @@
-"""An inference node: keeps an engine on the newest version, and runs batches between updates.
+"""An inference node: keeps an engine on the newest version, and decides when each order may start.
 
-One thread owns the engine, and alternates between two things: taking the newest whole version, and running
-the next order. Orders come from the trainer and from this node's own API. An order that needs a later version
-waits in the queue while others pass it. A version that cannot be loaded is skipped, and the last good one is
-served.
+One thread owns the engine. Round and round, it takes the newest whole version, starts the orders that there
+is room for, and lets the engine take a step. Orders come from the trainer and from this node's own API.
+
+A version waits while any running order must end on the old one. Meanwhile the node *drains*: it starts only
+orders that span versions, or that another volunteer began on this version. An order that needs a later
+version waits in the queue while others pass it. A version that cannot be loaded is skipped, and the last good
+one is served.
 """
 
 import logging
@@ -11,7 +14,7 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from itertools import repeat
 from pathlib import Path
 from typing import Self
 
@@ -27,8 +30,10 @@ from pulse_p2p.nodes.follower import Follower
 from pulse_p2p.nodes.node import as_pulse_error
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.orders import Begun, Order, Report
+from pulse_p2p.rollouts.messages import Ready
+from pulse_p2p.rollouts.orders import Begun, Order, Report, Returned
 from pulse_p2p.rollouts.requests import Request, Started, Token
+from pulse_p2p.rollouts.runner import Runner
 from pulse_p2p.rollouts.trainer_client import TrainerClient
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
@@ -81,8 +86,6 @@ class _Supply:
 
 
 class Volunteer:
-    """One thread owns the engine, so each order is answered on exactly one version."""
-
     def __init__(
         self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
     ) -> None:
@@ -93,10 +96,11 @@ class Volunteer:
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
-        self._voids = 0
+        self._voids, self._is_draining = 0, False
         self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
+        self._runner = Runner(engine, self._work, lambda: self._stopping)
         self._client = TrainerClient(follower.node, follower.node.setup, follower.node.summary, self.take)
         follower.node.attach(self._client)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
@@ -128,18 +132,23 @@ class Volunteer:
         needed, head = request.min_version or 0, self._follower.head
         if head and request.max_staleness is not None:
             needed = max(needed, head.version - request.max_staleness)
-        reports = Mailbox[Report]()
-        self.take(order := Order(lambda language: language.rows(request), needed, reports.put))
+        reports, is_started = Mailbox[Report](), False
+        order = Order(
+            lambda language: language.rows(request), needed, reports.put, spans=request.span_versions
+        )
+        self.take(order)
         try:
             while (report := await reports.get()) is not None:
                 if isinstance(report, PulseError):
                     raise report
                 if isinstance(report, Begun):
-                    narrators = [Narrator(report.language, row) for row in report.rows]
-                    yield Started(report.version, [list(row.prompt) for row in report.rows])
+                    rows, narrators = report.rows, [Narrator(report.language, row) for row in report.rows]
                     continue
+                if not is_started:
+                    is_started = True
+                    yield Started(report[0].version, [list(row.prompt) for row in rows])
                 for part in report:
-                    for token in narrators[part.row].tell(part.row, part):
+                    for token in narrators[part.row].tell(part.row, part, repeat(part.version)):
                         yield token
         finally:
             order.abandon()
@@ -151,27 +160,39 @@ class Volunteer:
         self._stopping = True
         self._engine.close()
         self._thread.join()
+        self._client.finish()
 
     def _run(self) -> None:
         try:
             while not self._stopping:
                 self._sync()
-                if order := self._next_order():
-                    order.report(self._carry_out(order))
+                while order := self._next_order():
+                    self._runner.start(order)
+                    if not self._runner.load:
+                        break  # a fixed batch has taken its time, so look for a version first
+                self._runner.step()
+                self._offer(self.version)
         except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
             self.error = as_pulse_error(error)
         self._offer(0)
+        reason = self.error or Closed("The node is shutting down.")
+        self._runner.end_all(reason)
         with self._changed:
             self._stopping = True
             for order in self._orders:
-                order.report(self.error or Closed("The node is shutting down."))
+                order.report(reason)
 
     def _sync(self) -> None:
         if self._voids != (voids := self._follower.writer.voids):
             self._voids, self._engine.version, self._refused = voids, 0, (0, "")
             self._offer(0)
-        newest = self._supply.newest
-        if newest and newest.version > max(self.version, self._refused[0]):
+            self._runner.end_all(EngineError("The swarm's owner has taken this version back."))
+        if not self.version and self._runner.holds_version:
+            self._runner.end_all(EngineError("The engine has stopped."))
+        newest, before = self._supply.newest, self._engine.built_from
+        is_due = newest is not None and newest.version > max(self.version, self._refused[0])
+        self._is_draining = is_due and (self._runner.holds_version or self._would_cut(newest, before))
+        if newest and is_due and not self._is_draining:
             try:
                 _check_tokenizer(newest, self._engine)
                 more = self._engine.sync(self._supply) or {}
@@ -183,6 +204,12 @@ class Volunteer:
                 self._refused = 0, ""
                 self._on_event(event("serving", version=self.version, **more))
             self._offer(self.version)
+            if not self.version or self._would_cut(self._engine.built_from, before):
+                self._runner.end_all(EngineError("The model was replaced while this rollout ran."))
+
+    def _would_cut(self, new: VersionInfo | None, old: VersionInfo | None) -> bool:
+        """No rollout goes on under another config or tokenizer, where its tokens may mean something else."""
+        return bool(self._runner.load and new and old and new.manifest.files != old.manifest.files)
 
     def _pass_over(self, version: int, reason: str) -> None:
         if reason != self._refused[1]:
@@ -194,48 +221,40 @@ class Volunteer:
 
     def _offer(self, version: int) -> None:
         self._work.serving = version
-        self._client.offer(version, self._engine.batch_size if version else 0)
+        places = self._engine.batch_size if version else 0
+        self._client.offer(Ready(version, places, self._runner.is_continuous, self._is_draining))
 
     def _next_order(self) -> Order | None:
+        """The first that may start now. With nothing to do, it waits a moment for one."""
         with self._changed:
-            for order, deadline in self._orders.items():
-                needed = max(order.min_version, 1)
-                if needed <= self.version:
+            load, is_blocked = self._runner.load, False
+            for order, deadline in list(self._orders.items()):
+                if refusal := self._refusal(order, deadline):
                     del self._orders[order]
-                    return order
-                if order.is_abandoned or time.monotonic() > deadline:
-                    del self._orders[order]
-                    held = f"version {self.version}" if self.version else "no version yet"
-                    reason = f"The request needs version {needed}, and this node serves {held}."
-                    order.report(WaitTimeout(f"{reason} {self._refused[1]}".strip()))
-                    return None
-            self._changed.wait(_IDLE_SECONDS)
+                    order.report(refusal)
+                elif not is_blocked and max(order.min_version, 1) <= self.version and self._is_welcome(order):
+                    if not load or (not order.is_fixed and load < self._engine.batch_size):
+                        del self._orders[order]
+                        return order
+                    is_blocked = True  # later ones would starve it
+            if not load:
+                self._changed.wait(_IDLE_SECONDS)
             return None
 
-    def _carry_out(self, order: Order) -> PulseError | None:
-        try:
-            assert self._engine.built_from is not None, "an engine with a version has been built"
-            language = Language.of(self._engine.built_from)
-            rows = order.rows(language)
-            order.report(Begun(self.version, language, rows))
-            # Text is needed here only to find stop strings.
-            narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
-            for parts in self._engine.generate(rows, order.dropped):
-                if self._stopping:
-                    raise Closed("The node is shutting down.")
-                for place, part in enumerate(parts):
-                    if narrator := narrators.get(part.row):
-                        narrator.add(*part.tokens)
-                        if narrator.reason:
-                            parts[place] = replace(part, last=True)
-                            order.dropped.add(part.row)
-                self._work.tokens += sum(len(part.tokens) for part in parts)
-                self._work.rollouts += sum(part.last for part in parts)
-                order.report(parts)
-        except PulseError as error:
-            return error
-        except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
-            return EngineError(f"The engine failed on this request: {plain(repr(error), 300)}")
+    def _is_welcome(self, order: Order) -> bool:
+        if not self._is_draining or order.pinned:
+            return True
+        return order.spans and not self._would_cut(self._supply.newest, self._engine.built_from)
+
+    def _refusal(self, order: Order, deadline: float) -> PulseError | None:
+        needed = max(order.min_version, 1)
+        is_hopeless = (order.pinned and needed != self.version) or not self._is_welcome(order)
+        if order.is_abandoned or (order.is_shared and is_hopeless):
+            return Returned("It was handed back.")
+        if needed > self.version and time.monotonic() > deadline:
+            held = f"version {self.version}" if self.version else "no version yet"
+            reason = f"The request needs version {needed}, and this node serves {held}."
+            return WaitTimeout(f"{reason} {self._refused[1]}".strip())
         return None
 
 

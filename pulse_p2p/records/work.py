@@ -1,11 +1,12 @@
 """What an engine is asked to generate, and what it returns. Both are token ids, and never text."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from math import inf
 from typing import Annotated
 
 from pulse_p2p import limits
-from pulse_p2p.errors import Malformed
+from pulse_p2p.errors import Malformed, PulseError
 from pulse_p2p.records import blobs
 from pulse_p2p.records.wire import Length
 
@@ -37,23 +38,47 @@ class Row:
     prompt: tuple[int, ...]
     seed: int
     sampling: Sampling
+    drawn: int = 0  # tokens at the end of `prompt` that this rollout has drawn already
+
+    def after(self, tokens: Sequence[int]) -> "Row":
+        """What is left to do once it has drawn these."""
+        if not tokens:
+            return self
+        sampling = replace(self.sampling, max_tokens=self.sampling.max_tokens - len(tokens))
+        return Row((*self.prompt, *tokens), self.seed, sampling, self.drawn + len(tokens))
+
+    def anew(self) -> "Row":
+        """For an engine that cannot go on with a seed, and would use the same random numbers again."""
+        if not self.drawn:
+            return self
+        return Row(self.prompt, derive_seed(self.seed, self.drawn), replace(self.sampling, continues=True))
 
 
 @dataclass
 class Part:
-    """Further tokens of a row."""
+    """Further tokens of a row. An engine's parts are each of one version."""
 
     row: int
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     alternatives: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
     last: bool = False
+    version: int = 0
+    reread: bool = False  # this version has read all earlier tokens again, so the old cache is gone
 
     def extend(self, more: "Part") -> None:
         self.tokens += more.tokens
         self.logprobs += more.logprobs
         self.alternatives += more.alternatives
         self.last = more.last
+
+
+@dataclass(frozen=True)
+class Failure:
+    """A row has ended without its last token."""
+
+    row: int
+    error: PulseError
 
 
 def derive_seed(*numbers: int) -> int:

@@ -20,12 +20,12 @@ class Channel:
         """`limit` is the largest message that it takes."""
         self._stream, self._board, self._handshake, self._limit = stream, board, handshake, limit
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._unsent = 0
+        self.unsent = 0
 
     def send(self, message: Message) -> None:
         """Never waits. A peer that does not read is cut off."""
-        self._unsent += len(data := MESSAGES.encode(message))
-        if self._unsent > MAX_UNSENT_BYTES:
+        self.unsent += len(data := MESSAGES.encode(message))
+        if self.unsent > MAX_UNSENT_BYTES:
             self.close()
         else:
             self._outbox.put_nowait(data)
@@ -66,4 +66,4 @@ class Channel:
                     end = start + _PAYLOAD_BYTES
                     record = (_MORE if end < len(data) else _LAST) + data[start:end]
                     await self._board.send(self._stream, self._handshake.sending.close(record))
-                self._unsent -= len(data)
+                self.unsent -= len(data)

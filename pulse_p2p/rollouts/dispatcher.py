@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 
 from pulse_p2p.errors import PeerError
-from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
+from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REASON, MAX_RESULT_BYTES
+from pulse_p2p.net.loop import NetworkThread
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.records import wire
@@ -16,55 +19,77 @@ from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
+from pulse_p2p.rollouts.scheduling.outputs import SetAside, Tell
+from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[Answer | GaveUp], None]
+_AT_ONCE = 256  # bundles that are added or removed before the network has its turn again
+_QUIET_SECONDS, _AGAIN_SECONDS = 3.0, 30.0  # before an obstacle is logged
 
 
 class Dispatcher:
-    """Every method runs on the network's loop."""
+    """Any thread may call the methods above `run`. What becomes of a bundle goes to its `owner`."""
 
-    def __init__(self, scheduler: Scheduler, credentials: Credentials, key: SigningKey) -> None:
+    def __init__(
+        self, node: NetworkThread, scheduler: Scheduler, credentials: Credentials, key: SigningKey
+    ) -> None:
         self.scheduler = scheduler
-        self._credentials, self._key = credentials, key
+        self.other_obstacle: Callable[[], str | None] = lambda: None
+        self._node, self._credentials, self._key = node, credentials, key
         self._channels: dict[str, Channel] = {}
-        self._owners: dict[Bundle, Deliver] = {}
-        self._wake = asyncio.Event()
+        self._changes: deque[tuple[Callable[[], None], int]] = deque()  # with their bundles
+        self._wake, self._is_roused = asyncio.Event(), False
+        self._due: dict[str, float] = {}  # when each present obstacle is next logged
+        self._looked_at = 0.0
+        self._aside: set[str] = set()  # for other threads, which may not look at the scheduler
 
-    def add(self, bundles: list[Bundle], deliver: Deliver) -> None:
-        self._owners |= dict.fromkeys(bundles, deliver)
-        self.scheduler.add(bundles, _now())
-        self._wake.set()
+    def add(self, bundles: list[Bundle]) -> None:
+        self._change(lambda some: self.scheduler.add(some, _now()), bundles)
 
     def remove(self, bundles: list[Bundle]) -> None:
-        for bundle in bundles:
-            self._owners.pop(bundle, None)
-        self.scheduler.remove(bundles)
-        self._wake.set()
+        self._change(lambda some: self.scheduler.remove(some), bundles)
 
     def set_aside(self, peer: str, reason: str) -> None:
-        self.scheduler.set_aside(peer, reason)
-        self._wake.set()
+        self._aside.add(peer)
+        self._changes.append((lambda: self.scheduler.set_aside(peer, reason, _now()), 1))
+        self._rouse()
+
+    def any_set_aside(self, peers: Iterable[str]) -> bool:
+        return not self._aside.isdisjoint(peers)
 
     async def run(self, board: Switchboard) -> None:
         while True:
-            self._wake.clear()
-            for output in self.scheduler.poll(_now()):
-                match output:
-                    case Tell(peer, message):
-                        self._channels[peer].send(message)
-                    case SetAside(peer, name, reason):
-                        log.warning("Set aside volunteer %s (%s): %s.", plain(name), peer, plain(reason))
-                        self._dismiss(peer)
-                    case _ if deliver := self._owners.get(output.bundle):
-                        deliver(output)
+            self.turn()
+            if self._changes or not self.scheduler.tick:
+                await asyncio.sleep(0)
+                continue
             with suppress(TimeoutError):
                 async with asyncio.timeout(self.scheduler.tick):
                     await self._wake.wait()
+
+    def turn(self) -> None:
+        """A bounded share of the work."""
+        self._wake.clear()
+        self._is_roused, room = False, _AT_ONCE
+        while self._changes and room > 0:
+            change, count = self._changes.popleft()
+            change()
+            room -= count
+        for output in self.scheduler.poll(now := _now()):
+            match output:
+                case Tell(peer, message):
+                    self._channels[peer].send(message)
+                case SetAside(peer, name, reason):
+                    log.warning("Set aside volunteer %s (%s): %s.", plain(name), peer, plain(reason))
+                    self._dismiss(peer)
+                case _:
+                    output.bundle.owner(output)
+        if now - self._looked_at >= min(_QUIET_SECONDS, 1):
+            self._looked_at = now
+            self._complain(now)
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         handshake = Handshake(board.membership)
@@ -91,8 +116,30 @@ class Dispatcher:
                 self._wake.set()
                 log.info("Volunteer %s left.", name)
 
+    def _change(self, function: Callable[[list[Bundle]], None], bundles: list[Bundle]) -> None:
+        for start in range(0, len(bundles), _AT_ONCE):
+            some = bundles[start : start + _AT_ONCE]
+            self._changes.append((partial(function, some), len(some)))
+            self._rouse()
+
+    def _rouse(self) -> None:
+        if not self._is_roused:
+            self._is_roused = True
+            self._node.post(self._wake.set)
+
+    def _complain(self, now: float) -> None:
+        found = filter(None, [*self.scheduler.obstacles(), self.other_obstacle()])
+        self._due = {obstacle: self._due.get(obstacle, now + _QUIET_SECONDS) for obstacle in found}
+        for obstacle in (obstacle for obstacle, due in self._due.items() if due <= now):
+            self._due[obstacle] = now + _AGAIN_SECONDS
+            log.warning("Rollouts are waiting: %s.", obstacle)
+
     def _dismiss(self, peer: str) -> None:
-        if (channel := self._channels.get(peer)) and (reason := self.scheduler.workers[peer].set_aside):
+        reason = worker.set_aside if (worker := self.scheduler.workers.get(peer)) else None
+        (self._aside.add if reason else self._aside.discard)(peer)
+        if len(self._aside) > MAX_KNOWN_PEERS:
+            self._aside.intersection_update(self.scheduler.workers)
+        if reason and (channel := self._channels.get(peer)):
             channel.send(messages.Dismissed(plain(reason, MAX_REASON)))
 
     def _receive(self, peer: str, identity: bytes, message: messages.Message) -> None:
@@ -101,10 +148,13 @@ class Dispatcher:
             if isinstance(message, Signed):
                 body = message.open(identity, messages.RESULT, "the volunteer's")
                 self.scheduler.received(peer, wire.unpack(messages.Result, body), _now())
+            elif isinstance(message, messages.Progress):
+                body = message.results.open(identity, messages.RESULTS, "the volunteer's")
+                self.scheduler.received(peer, wire.unpack(messages.Results, body), _now())
             elif isinstance(message, messages.Ready | messages.Ended):
                 self.scheduler.received(peer, message, _now())
         except PeerError as error:
-            self.scheduler.set_aside(peer, str(error))
+            self.scheduler.set_aside(peer, str(error), _now())
         self._wake.set()
 
 

@@ -4,26 +4,31 @@ Text is made here from token ids, so no volunteer can send text that its log-pro
 """
 
 import asyncio
+import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import repeat
 
-from pulse_p2p.errors import EngineError, InputError, Malformed, PeerError, WaitTimeout
-from pulse_p2p.limits import MAX_TASK_TOKENS
+from pulse_p2p.errors import EngineError, InputError, Malformed, WaitTimeout
+from pulse_p2p.limits import HISTORY, MAX_TASK_TOKENS
 from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials, Manifest
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Part, Row, derive_seed
+from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.auditor import Auditor
 from pulse_p2p.rollouts.dispatcher import Dispatcher
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.pending import PendingRequest
+from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
 from pulse_p2p.rollouts.requests import Request, Started, Token
 from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
-from pulse_p2p.rollouts.scheduling.scheduler import Answer, Scheduler
+from pulse_p2p.rollouts.scheduling.drafts import Draft
+from pulse_p2p.rollouts.scheduling.outputs import Answer, More
+from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.suspicion import Caught
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
 
@@ -44,10 +49,11 @@ class Gateway:
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.floor = 0  # the first version since training last started or went back; none before it is stale
         self._node, self._ledger, self._last, self._auditor = node, ledger, last, auditor
-        self.dispatcher = Dispatcher(Scheduler(self._versions), credentials, key)
+        self.dispatcher = Dispatcher(node, Scheduler(self._versions), credentials, key)
+        self.requests = PendingRequests(node, self.dispatcher, lambda: self.version)
+        self._manifest = functools.lru_cache(HISTORY)(self._find_manifest)
         self._auditing = ThreadPoolExecutor(1, "pulse-auditor")
         self._background = Background("pulse-gateway")
-        self._said: dict[str, float] = {}
 
     @property
     def version(self) -> int:
@@ -71,7 +77,7 @@ class Gateway:
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
     ) -> list[Rollout]:
-        with PendingRequest(self._node, self.dispatcher, timeout, self._said) as pending:
+        with PendingRequest(self.requests, timeout) as pending:
             language, rows = await self._rows(request, pending)
             size = batch_size or 1
             bundles = [
@@ -85,8 +91,8 @@ class Gateway:
             ]
 
     async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
-        """A reply names one version, so all of its choices make one bundle."""
-        with PendingRequest(self._node, self.dispatcher, timeout, self._said) as pending:
+        """All of a reply's choices make one bundle, so that its version holds for each."""
+        with PendingRequest(self.requests, timeout) as pending:
             language, rows = await self._rows(request, pending)
             bundle = _bundle(rows, language, request, streamed=request.stream)
             if request.stream:
@@ -94,9 +100,9 @@ class Gateway:
                     yield item
                 return
             ((answer, _),) = await self._finish([bundle], language, pending)
-        yield self._started(answer, rows)
-        for part in answer.parts:
-            for token in Narrator(language, rows[part.row]).tell(part.row, part):
+        yield self._started(answer.bundle.oldest, answer.peer, rows)
+        for choice, (row, draft) in enumerate(zip(rows, answer.bundle.drafts, strict=True)):
+            for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
                 yield token
             await asyncio.sleep(0)
 
@@ -111,15 +117,17 @@ class Gateway:
         self._auditing.shutdown(cancel_futures=True)
 
     def _versions(self) -> Versions:
+        def model(version: int) -> object:
+            known = self._ledger.get(version)
+            return known and (known.manifest.files or "no files")
+
         head = self.version
-        return Versions(
-            head, max(head, self.promised), lambda version: self._ledger.get(version) is not None, self.floor
-        )
+        return Versions(head, max(head, self.promised), model, self.floor)
 
     async def _rows(self, request: Request, pending: PendingRequest) -> tuple[Language, list[Row]]:
         # The step that is waited for may bring another tokenizer.
         needed = max(min(request.min_version or 0, self.promised), 1)
-        await pending.until(lambda: self.version >= needed, f"version {needed} has not been published")
+        await pending.until_published(needed)
         info = self._last()
         assert info is not None
 
@@ -135,44 +143,53 @@ class Gateway:
         places = {bundle: place for place, bundle in enumerate(bundles)}
         done: dict[int, tuple[Answer, list[Rollout]]] = {}
 
-        def again(answer: Answer) -> None:
-            places[bundle := replace(answer.bundle, copies=[], failed_on=[])] = places[answer.bundle]
+        def again(old: Bundle) -> None:
+            bundle = replace(old, failed_on=())
+            bundle.start_again()
+            places[bundle] = places.pop(old)
             pending.add([bundle])
 
         pending.add(bundles)
         while len(done) < len(bundles):
             answer = await pending.next()
+            assert isinstance(answer, Answer)
             try:
-                done[places[answer.bundle]] = answer, await self._read(answer, language)
-            except PeerError as error:
-                self._set_aside(answer.peer, error)
-                again(answer)
+                done[places[answer.bundle]] = answer, await self._read(answer.bundle, language)
+            except Caught as caught:
+                self.dispatcher.set_aside(caught.peer, caught.reason)
+                again(answer.bundle)
             if len(done) == len(bundles):
-                aside = {each.id for each in self.volunteers() if each.set_aside}
-                for place in [place for place, (earlier, _) in done.items() if earlier.peer in aside]:
-                    again(done.pop(place)[0])
+                for place, (earlier, _) in list(done.items()):
+                    if self.dispatcher.any_set_aside(earlier.bundle.peers):
+                        again(done.pop(place)[0].bundle)
         line = self._manifest(self.version).line
         return [
             (answer, [replace(rollout, superseded=rollout.line != line) for rollout in rollouts])
             for _, (answer, rollouts) in sorted(done.items())
         ]
 
-    async def _read(self, answer: Answer, language: Language) -> list[Rollout]:
-        manifest, rollouts = self._manifest(answer.version), []
-        for row, part in zip(answer.bundle.rows, answer.parts, strict=True):
-            text = (narrator := Narrator(language, row)).read(part.tokens)
+    async def _read(self, bundle: Bundle, language: Language) -> list[Rollout]:
+        rollouts = []
+        for row, draft in zip(bundle.rows, bundle.drafts, strict=True):
+            part, narrator = draft.part(), Narrator(language, row)
+            try:
+                text = narrator.read(part.tokens)
+            except Malformed as error:
+                raise Caught(draft.peer_at(narrator.count - 1), str(error)) from None
+            manifest = self._manifest(draft.stretches[0].version)
             rollout = Rollout(
                 text,
                 list(row.prompt),
                 part.tokens,
                 part.logprobs,
                 str(narrator.reason),
-                answer.version,
+                manifest.version,
                 manifest.step,
                 manifest.line,
                 superseded=False,
-                volunteer=answer.peer,
-                audited=await self._audit(answer, row, part),
+                volunteer=draft.stretches[-1].peer,
+                audited=await self._audit(row, draft),
+                token_versions=draft.versions(),
             )
             rollouts.append(rollout)
         return rollouts
@@ -180,50 +197,34 @@ class Gateway:
     async def _stream(
         self, bundle: Bundle, language: Language, pending: PendingRequest
     ) -> AsyncIterator[Started | Token]:
-        """If its volunteer is lost, another on the same version carries on from the last token."""
-        rows, choices = bundle.rows, list(range(len(bundle.rows)))
-        narrators, sent = [Narrator(language, row) for row in rows], [Part(n) for n in choices]
+        narrators, peer, oldest = [Narrator(language, row) for row in bundle.rows], None, 0
         pending.add([bundle])
-        answer = await pending.next()
-        yield self._started(answer, list(rows))
-        while True:
+        while not all(narrator.reason for narrator in narrators):
+            more = await pending.next()
+            assert isinstance(more, More), "each row's last token ends its narrator, or is caught below"
+            if more.peer != peer:
+                peer, oldest = more.peer, oldest or more.version
+                yield self._started(oldest, peer, list(bundle.rows))
+            narrator = narrators[more.place]
+            for token in narrator.tell(more.place, more.part.unpacked(), repeat(more.version)):
+                yield token
             try:
-                for part in answer.parts:
-                    choice = choices[part.row]
-                    for token in narrators[choice].tell(choice, part):
-                        sent[choice].extend(Part(choice, [token.id], [token.logprob]))
-                        yield token
-                    if part.last and not narrators[choice].reason:
-                        raise Malformed("a result ends in the wrong place")
-                for part in (part for part in answer.parts if part.last):
-                    row, whole = bundle.rows[part.row], sent[choices[part.row]]
-                    first = len(row.prompt) - len(rows[whole.row].prompt)
-                    await self._audit(answer, row, Part(0, whole.tokens[first:], whole.logprobs[first:]))
-            except PeerError as error:
-                self._set_aside(answer.peer, error)
-                raise EngineError(f"The volunteer behind this reply was set aside: {error}.") from None
-            if all(narrator.reason for narrator in narrators):
-                return
-            if answer.over:
-                choices = [choice for choice in choices if not narrators[choice].reason]
-                rest = tuple(_rest(rows[choice], sent[choice].tokens) for choice in choices)
-                pending.add(
-                    [bundle := Bundle(rest, bundle.vocabulary, answer.version, streamed=True, pinned=True)]
-                )
-            peer, answer = answer.peer, await pending.next()
-            if answer.peer != peer:
-                yield self._started(answer, list(rows))
+                if more.part.last and not narrator.reason:
+                    raise Caught(more.peer, "a result ends in the wrong place")
+                if more.part.last:
+                    await self._audit(bundle.rows[more.place], bundle.drafts[more.place])
+            except Caught as caught:
+                self.dispatcher.set_aside(caught.peer, caught.reason)
+                raise EngineError(
+                    f"The volunteer behind this reply was set aside: {caught.reason}."
+                ) from None
 
-    async def _audit(self, answer: Answer, row: Row, part: Part) -> bool:
-        if self._auditor is None or not part.tokens:
+    async def _audit(self, row: Row, draft: Draft) -> bool:
+        if self._auditor is None:
             return False
-        arguments = answer.peer, answer.version, row, part
-        return await asyncio.wrap_future(self._auditing.submit(self._auditor.check, *arguments))
+        return await asyncio.wrap_future(self._auditing.submit(self._auditor.check, row, draft))
 
-    def _set_aside(self, peer: str, error: PeerError) -> None:
-        self._node.post(lambda: self.dispatcher.set_aside(peer, str(error)))
-
-    def _manifest(self, version: int) -> Manifest:
+    def _find_manifest(self, version: int) -> Manifest:
         if (last := self._last()) and last.version == version:
             return last.manifest
         announcement = self._node.read(lambda: self._ledger.get(version))
@@ -231,30 +232,22 @@ class Gateway:
             raise WaitTimeout(f"Version {version} has been forgotten while this request waited.")
         return announcement.manifest
 
-    def _started(self, answer: Answer, rows: list[Row]) -> Started:
-        manifest = self._manifest(answer.version)
+    def _started(self, version: int, peer: str, rows: list[Row]) -> Started:
+        manifest = self._manifest(version)
         more = {
             "policy_step": manifest.step,
             "policy_line": manifest.line,
             "superseded": manifest.line != self._manifest(self.version).line,
-            "volunteer": answer.peer,
+            "volunteer": peer,
         }
-        return Started(answer.version, [list(row.prompt) for row in rows], more)
+        return Started(version, [list(row.prompt) for row in rows], more)
 
 
 def _bundle(
     rows: list[Row], language: Language, request: Request, *, alone: bool = False, streamed: bool = False
 ) -> Bundle:
-    bundle = Bundle(
-        tuple(rows), language.vocabulary, request.min_version or 0, request.max_staleness, alone, streamed
-    )
+    bounds = request.min_version or 0, request.max_staleness
+    bundle = Bundle(tuple(rows), language.vocabulary, *bounds, alone, streamed, request.span_versions)
     if bundle.prompt_tokens > MAX_TASK_TOKENS:
         raise InputError(f"The prompts of one batch may have {MAX_TASK_TOKENS} tokens at most.")
     return bundle
-
-
-def _rest(row: Row, tokens: list[int]) -> Row:
-    if not tokens:
-        return row
-    sampling = replace(row.sampling, max_tokens=row.sampling.max_tokens - len(tokens), continues=True)
-    return Row((*row.prompt, *tokens), derive_seed(row.seed, len(tokens)), sampling)

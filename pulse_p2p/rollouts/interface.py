@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -20,12 +20,13 @@ class Rollout:
     token_ids: list[int]  # with the end token, if one was drawn
     logprobs: list[float]  # one for each of `token_ids`
     finish_reason: str  # "stop" or "length"
-    version: int  # of the weights that drew every token
+    version: int  # of the weights that drew it; with `span_versions`, the oldest of them
     step: int | None  # the trainer's step at that version
     line: int  # goes up each time that training goes back to an earlier step
     superseded: bool  # training has gone back since that version
-    volunteer: str  # its peer id
+    volunteer: str  # the peer id of the one that finished it
     audited: bool  # the trainer has recomputed `logprobs`
+    token_versions: list[int] = field(default_factory=list)  # one for each of `token_ids`
 
     @property
     def policy_version(self) -> int:
@@ -57,6 +58,14 @@ def make_request(prompts: Any, seed: Any, **settings: Any) -> Request:
     if len(seed) != (count := len(request.prompts) * request.n) or not all(map(_is_number, seed)):
         raise InputError(f"seed must be a whole number, or one for each of the {count} rollouts.")
     return replace(request, seed=tuple(map(operator.index, seed)))
+
+
+def check_fixed(span_versions: bool, batch_size: int | None) -> None:
+    if span_versions and batch_size is not None:
+        raise InputError(
+            "batch_size makes rollouts repeat exactly, and they cannot if an update may fall between any two"
+            " tokens. Leave out either batch_size or span_versions."
+        )
 
 
 def _prompts(given: Any) -> list[Prompt]:

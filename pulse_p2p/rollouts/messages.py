@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from math import inf
+from math import isfinite, isnan
 from typing import Annotated
 
 from pulse_p2p import limits
@@ -24,7 +24,7 @@ class TaskRow:
 
 @dataclass(frozen=True)
 class Task:
-    """A batch. It runs on one version, `min_version` or later, and is always answered with `Ended`."""
+    """A fixed batch. It runs alone on one version, `min_version` or later, and is answered with `Ended`."""
 
     id: int
     min_version: int
@@ -50,6 +50,30 @@ class Task:
 
 
 @dataclass(frozen=True)
+class OpenTask:
+    """Rows that run beside whatever else the engine has. Only for a volunteer that is `continuous`."""
+
+    task: Task
+    drawn: Annotated[tuple[int, ...], Length(limits.MAX_ROWS)]  # `Row.drawn` of each
+    spans: bool  # the rows go on across updates
+    pinned: bool  # to `min_version`, which drew their first tokens
+    report_seconds: float  # how long tokens may be kept back, so that many share a message
+
+    def rows(self) -> list[Row]:
+        rows = self.task.rows()
+        if len(rows) != len(self.drawn) or any(
+            n >= len(r.prompt) > 0 for n, r in zip(self.drawn, rows, strict=True)
+        ):
+            raise Malformed("a task's rows have drawn more than they hold")
+        return [replace(row, drawn=drawn) for row, drawn in zip(rows, self.drawn, strict=True)]
+
+    @property
+    def digest(self) -> bytes:
+        """Of the task alone, so that a later release can append fields here."""
+        return self.task.digest
+
+
+@dataclass(frozen=True)
 class Withdraw:
     """These rows of a task are no longer wanted."""
 
@@ -61,6 +85,8 @@ class Withdraw:
 class Ready:
     version: int  # what the engine holds; 0 for none
     batch_size: int
+    continuous: bool = False  # it takes `OpenTask`
+    draining: bool = False  # a newer version waits for rollouts that must end on this one
 
 
 @dataclass(frozen=True)
@@ -71,6 +97,7 @@ class PackedPart:
     other_tokens: bytes
     other_logprobs: bytes
     last: bool
+    reread: bool = False
 
     @classmethod
     def of(cls, part: Part) -> "PackedPart":
@@ -82,30 +109,40 @@ class PackedPart:
             _pack("I", [token for token, _ in others]),
             _pack("f", [logprob for _, logprob in others]),
             part.last,
+            part.reread,
         )
 
-    def checked(self, sampling: Sampling, vocabulary: int, before: int) -> Part:
+    @property
+    def count(self) -> int:
+        return len(self.tokens) // 4
+
+    def unpacked(self) -> Part:
+        others = list(zip(_unpack("I", self.other_tokens), _unpack("f", self.other_logprobs), strict=True))
+        each = len(others) // self.count
+        alternatives = [others[start : start + each] for start in range(0, len(others), each or 1)]
+        tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
+        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last)
+
+    def check(self, sampling: Sampling, vocabulary: int, before: int) -> None:
         """`before` is how many tokens the row has already. Whether a stop string was met is not checked."""
         tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
         other_tokens, other_logprobs = _unpack("I", self.other_tokens), _unpack("f", self.other_logprobs)
         count, each = len(tokens), min(sampling.top_logprobs, vocabulary)
-        if not count or (len(logprobs), len(other_tokens), len(other_logprobs)) != (
-            count,
-            *[count * each] * 2,
+        if (
+            not count
+            or len(logprobs) != count
+            or not len(other_tokens) == len(other_logprobs) == count * each
         ):
             raise Malformed("a result does not have its log-probabilities for each token")
         if max(tokens + other_tokens) >= vocabulary:
             raise Malformed("a result has a token that the model does not")
-        if not all(-inf < value <= 0 for value in logprobs) or not all(v <= 0 for v in other_logprobs):
+        if not isfinite(sum(logprobs)) or isnan(sum(other_logprobs)) or max(logprobs + other_logprobs) > 0:
             raise Malformed("a result has a log-probability that is positive or not a number")
         if before + count > sampling.max_tokens or not set(sampling.end_tokens).isdisjoint(tokens[:-1]):
             raise Malformed("a result goes on past its end")
         has_ended = before + count == sampling.max_tokens or tokens[-1] in sampling.end_tokens
         if self.last != has_ended and (has_ended or not sampling.stop):
             raise Malformed("a result ends in the wrong place")
-        others = list(zip(other_tokens, other_logprobs, strict=True))
-        alternatives = [others[start : start + each] for start in range(0, len(others), each or 1)]
-        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last)
 
 
 @dataclass(frozen=True)
@@ -118,7 +155,19 @@ class Result:
     parts: Annotated[tuple[PackedPart, ...], Length(limits.MAX_ROWS, 1)]
 
 
-RESULT = "result"  # what its signature is for
+@dataclass(frozen=True)
+class Results:
+    """Of open tasks, under one signature."""
+
+    results: Annotated[tuple[Result, ...], Length(limits.MAX_OPEN_ROWS, 1)]
+
+
+@dataclass(frozen=True)
+class Progress:
+    results: Signed
+
+
+RESULT, RESULTS = "result", "results"  # what their signatures are for
 
 
 @dataclass(frozen=True)
@@ -126,6 +175,7 @@ class Ended:
     task: int
     error: Annotated[str, Length(limits.MAX_REASON)] = ""
     refused: bool = False  # the error is in what the unfinished rows ask for, and would come again
+    returned: bool = False  # it has not begun, and would have to wait for an update
 
 
 @dataclass(frozen=True)
@@ -135,9 +185,10 @@ class Dismissed:
     reason: Annotated[str, Length(limits.MAX_REASON)]
 
 
-Message = Task | Withdraw | Ready | Signed | Ended | Dismissed
+Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Progress
 
-MESSAGES = wire.Messages[Message](Task, Withdraw, Ready, Signed, Ended, Dismissed)  # append only
+# Append only.
+MESSAGES = wire.Messages[Message](Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Progress)
 
 
 def _pack(code: str, values: Iterable[float]) -> bytes:

@@ -1,4 +1,4 @@
-"""A batch on its way to a volunteer's engine, from its own API or from the trainer, and what comes back."""
+"""Rows on their way to a volunteer's engine, from its own API or from the trainer, and what comes back."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +11,12 @@ from pulse_p2p.rollouts.language import Language
 
 @dataclass(frozen=True)
 class Begun:
-    version: int
     language: Language
     rows: list[Row]
+
+
+class Returned(PulseError):
+    """Nothing is wrong with the order, but another volunteer would get on with it sooner."""
 
 
 Report = Begun | list[Part] | PulseError | None  # an error or None is the last
@@ -26,6 +29,10 @@ class Order:
     rows: Callable[[Language], list[Row]]
     min_version: int
     report: Callable[[Report], None]
+    is_fixed: bool = False  # it runs alone, as one batch
+    spans: bool = False  # it goes on across updates
+    pinned: bool = False  # to `min_version`
+    is_shared: bool = False  # the trainer's: it can be returned, and a row that fails leaves the others be
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
 
     @property

@@ -1,77 +1,118 @@
-"""One request's wait for its bundles: it says why while nothing can be done, and gives up in time."""
+"""Requests that wait for the swarm. Each sleeps until it has news, or until its time is up."""
 
 import asyncio
-import logging
-import math
-import time
+import copy
+import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Self
 
-from pulse_p2p.errors import EngineError, InputError, WaitTimeout
+from pulse_p2p.errors import EngineError, InputError, PulseError, WaitTimeout
 from pulse_p2p.net.loop import Mailbox, NetworkThread
 from pulse_p2p.rollouts.dispatcher import Dispatcher
 from pulse_p2p.rollouts.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp
+from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More
 
-log = logging.getLogger(__name__)
+_News = Answer | More | GaveUp | PulseError | None  # None: a version has been published
 
-_QUIET_SECONDS, _AGAIN_SECONDS = 3.0, 30.0
-_LOOK_SECONDS = 0.5
+
+class PendingRequests:
+    """All of them, whatever loop each is on."""
+
+    def __init__(self, node: NetworkThread, dispatcher: Dispatcher, version: Callable[[], int]) -> None:
+        self.node, self.dispatcher, self.version = node, dispatcher, version
+        self._all: set[Mailbox[_News]] = set()
+        self._early: dict[Mailbox[_News], int] = {}  # those that wait for a version, with its number
+        self._lock, self._stopped = threading.Lock(), list[PulseError]()
+        node.when_stopped(self._stop)
+        dispatcher.other_obstacle = self._obstacle
+
+    def published(self) -> None:
+        with self._lock:
+            early = list(self._early)
+        for mailbox in early:
+            mailbox.put(None)
+
+    def enter(self, mailbox: Mailbox[_News], needed: int = 0) -> None:
+        """With `needed`, it hears of each version until it enters again."""
+        with self._lock:
+            self._all.add(mailbox)
+            self._early.pop(mailbox, None)
+            if needed:
+                self._early[mailbox] = needed
+            if self._stopped:
+                raise self._stopped[0]
+
+    def leave(self, mailbox: Mailbox[_News]) -> None:
+        with self._lock:
+            self._all.discard(mailbox)
+            self._early.pop(mailbox, None)
+
+    def _obstacle(self) -> str | None:
+        with self._lock:
+            return next(map(_unpublished, self._early.values()), None)
+
+    def _stop(self, reason: PulseError) -> None:
+        with self._lock:
+            self._stopped.append(reason)
+            mailboxes = list(self._all)
+        for mailbox in mailboxes:
+            mailbox.put(reason)
 
 
 class PendingRequest:
     """Leaving it withdraws the bundles that are still open."""
 
-    def __init__(
-        self, node: NetworkThread, dispatcher: Dispatcher, timeout: float | None, said: dict[str, float]
-    ) -> None:
-        """`said` has when each obstacle was last logged, by any request."""
-        self._node, self._dispatcher, self._timeout, self._said = node, dispatcher, timeout, said
-        self._moved_at = time.monotonic()
-        self._deadline = math.inf if timeout is None else self._moved_at + timeout
-        self._mailbox = Mailbox[Answer | GaveUp]()
+    def __init__(self, requests: PendingRequests, timeout: float | None) -> None:
+        self._requests, self._dispatcher, self._timeout = requests, requests.dispatcher, timeout
+        self._deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+        self._mailbox = Mailbox[_News]()
         self._open: dict[Bundle, None] = {}
 
     def add(self, bundles: list[Bundle]) -> None:
-        self._open |= dict.fromkeys(bundles)
-        self._node.post(lambda: self._dispatcher.add(bundles, self._mailbox.put))
+        deliver = self._mailbox.put
+        for bundle in bundles:
+            bundle.owner, self._open[bundle] = deliver, None
+        self._dispatcher.add(bundles)
 
-    async def next(self) -> Answer:
-        while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(min(_LOOK_SECONDS, self._deadline - time.monotonic())):
-                    output = await self._mailbox.get()
-                    break
-            self._look(self._node.call(lambda: self._dispatcher.scheduler.obstacle(next(iter(self._open)))))
-        if isinstance(output, GaveUp):
-            raise (InputError if output.refused else EngineError)(output.reason)
-        if output.over:
-            del self._open[output.bundle]
-        self._moved_at = time.monotonic()
-        return output
+    async def next(self) -> Answer | More:
+        while (news := await self._wait(self._obstacle)) is None:
+            pass
+        if isinstance(news, Answer):
+            del self._open[news.bundle]
+        return news
 
-    async def until(self, condition: Callable[[], bool], obstacle: str) -> None:
-        while not condition():
-            self._node.call(lambda: None)  # raises if it has stopped
-            self._look(obstacle)
-            await asyncio.sleep(0.02)
+    async def until_published(self, version: int) -> None:
+        self._requests.enter(self._mailbox, version)
+        while self._requests.version() < version:
+            await self._wait(lambda: _unpublished(version))
+        self._requests.enter(self._mailbox)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._node.post(lambda: self._dispatcher.remove(list(self._open)))
+        self._requests.leave(self._mailbox)
+        self._dispatcher.remove(list(self._open))
 
-    def _look(self, obstacle: str | None) -> None:
-        now = time.monotonic()
-        if now >= self._deadline:
-            left = sum(len(bundle.rows) for bundle in self._open)
-            reason = obstacle or f"volunteers still had {left} to make. Allow more time, or add volunteers"
-            raise WaitTimeout(f"The rollouts did not arrive within {self._timeout:g} s: {reason}.")
-        is_news = obstacle and now - self._said.get(obstacle, -math.inf) > _AGAIN_SECONDS
-        if obstacle and is_news and now - self._moved_at > _QUIET_SECONDS:
-            if len(self._said) > 64:
-                self._said.clear()
-            self._said[obstacle] = now
-            log.warning("Rollouts are waiting: %s.", obstacle)
+    async def _wait(self, obstacle: Callable[[], str]) -> Answer | More | None:
+        try:
+            async with asyncio.timeout_at(self._deadline):
+                news = await self._mailbox.get()
+        except TimeoutError:
+            raise WaitTimeout(
+                f"The rollouts did not arrive within {self._timeout:g} s: {obstacle()}."
+            ) from None
+        if isinstance(news, PulseError):
+            raise copy.copy(news)  # or one traceback would grow with every request
+        if isinstance(news, GaveUp):
+            raise (InputError if news.refused else EngineError)(news.reason)
+        return news
+
+    def _obstacle(self) -> str:
+        found = self._requests.node.call(lambda: self._dispatcher.scheduler.obstacle(next(iter(self._open))))
+        left = sum(len(bundle.rows) for bundle in self._open)
+        return found or f"volunteers still had {left} to make. Allow more time, or add volunteers"
+
+
+def _unpublished(version: int) -> str:
+    return f"version {version} has not been published"

@@ -31,11 +31,12 @@ class Request:
     min_version: int | None = None
     max_staleness: int | None = None
     stream: bool = False
+    span_versions: bool = False
 
 
 @dataclass(frozen=True)
 class Started:
-    """The first answer to a request, repeated if its volunteer changes. All tokens are of this version."""
+    """The first answer to a request, repeated if its volunteer changes. No token is of an older version."""
 
     version: int
     prompt_ids: list[list[int]]  # of each choice
@@ -51,3 +52,4 @@ class Token:
     alternatives: list[tuple[str, float]]
     text: str  # what the choice's text grows by; it lags while a stop string or a character is unfinished
     finish_reason: str | None
+    version: int

@@ -13,6 +13,14 @@ _LIMIT = 4.0
 _PROBATION_TOKENS = 64  # all of a newcomer's rollouts are audited, until they come to this many
 
 
+class Caught(Exception):
+    """One of the volunteers behind a rollout has sent something false."""
+
+    def __init__(self, peer: str, reason: str) -> None:
+        super().__init__(peer, reason)
+        self.peer, self.reason = peer, reason
+
+
 @dataclass
 class Suspicion:
     tolerance: float

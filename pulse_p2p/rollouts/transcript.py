@@ -7,7 +7,7 @@ then, and a model that is being trained does draw such bytes.) So text is held b
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.records.work import Part, Row
@@ -79,14 +79,17 @@ class Narrator:
 
     def __init__(self, language: Language, row: Row) -> None:
         self.reason: str | None = None
-        self._language, self._sampling, self._count = language, row.sampling, 0
-        context = row.prompt if row.sampling.continues else ()
+        self.count, self._most = 0, row.drawn + row.sampling.max_tokens  # tokens
+        self._language, self._sampling, start = language, row.sampling, len(row.prompt) - row.drawn
+        context = row.prompt[:start] if row.sampling.continues else ()
         self._transcript = Transcript(language.decode, context, row.sampling.stop, language.stray_byte)
+        for token in row.prompt[start:]:  # a stop string may begin among these
+            self.add(token)
 
     def add(self, *tokens: int) -> str:
         """What the text grows by."""
-        self._count += len(tokens)
-        ended, is_full = tokens[-1] in self._sampling.end_tokens, self._count >= self._sampling.max_tokens
+        self.count += len(tokens)
+        ended, is_full = tokens[-1] in self._sampling.end_tokens, self.count >= self._most
         text = self._transcript.add(*(tokens[:-1] if ended else tokens), last=ended or is_full)
         self.reason = "stop" if ended or self._transcript.stopped else "length" if is_full else None
         return text
@@ -100,16 +103,23 @@ class Narrator:
             raise Malformed("a result does not end at its first stop string")
         return "".join(texts)
 
-    def tell(self, choice: int, part: Part) -> Iterator[Token]:
+    def tell(self, choice: int, part: Part, versions: Iterable[int]) -> Iterator[Token]:
         """Each token for the HTTP API, up to where the row ends."""
-        for place, token in enumerate(part.tokens):
+        for place, (token, version) in enumerate(zip(part.tokens, versions, strict=False)):
             if self.reason:
                 return
             text = self.add(token)
             others = part.alternatives[place] if part.alternatives else []
             alternatives = [(self._piece(other), logprob) for other, logprob in others]
             yield Token(
-                choice, token, self._piece(token), part.logprobs[place], alternatives, text, self.reason
+                choice,
+                token,
+                self._piece(token),
+                part.logprobs[place],
+                alternatives,
+                text,
+                self.reason,
+                version,
             )
 
     def _piece(self, token: int) -> str:

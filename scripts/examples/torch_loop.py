@@ -15,6 +15,8 @@ PROMPTS, GROUP, STALENESS = 2, 8, 1
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--max-tokens", type=int, default=5, help="a rollout also ends with its line")
+parser.add_argument("--span-versions", action="store_true", help="rollouts go on across updates")
 parser.add_argument("--home", default="trainer-home")
 parser.add_argument("--listen")
 options = parser.parse_args()
@@ -27,9 +29,10 @@ def ask(publisher: pulse_p2p.Publisher) -> tuple[list[int], Future[list[pulse_p2
     pairs = [(random.randrange(2, 30), random.randrange(2, 30)) for _ in range(PROMPTS)]
     prompts = [f"The sum of {left} and {right} is" for left, right in pairs]
     # By default, rollouts are from the weights that were just published, or from later ones.
-    return [sum(pair) for pair in pairs for _ in range(GROUP)], publisher.submit(
-        prompts, n=GROUP, max_tokens=5
+    pending = publisher.submit(
+        prompts, n=GROUP, max_tokens=options.max_tokens, stop="\n", span_versions=options.span_versions
     )
+    return [sum(pair) for pair in pairs for _ in range(GROUP)], pending
 
 
 def learn(rollouts: list[pulse_p2p.Rollout], rewards: torch.Tensor) -> None:

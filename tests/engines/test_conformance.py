@@ -1,11 +1,16 @@
 """What every engine must do. `--engine NAME --engine-python PATH` runs it against a real one."""
 
+import copy
+import itertools
+import time
+
 import pytest
 import torch
 
 from pulse_p2p import EngineError
 from pulse_p2p.checkpoints.vetting import Vetter
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
+from tests.support.models import spanning_logprobs
 from tests.support.nodes import LONG, Nodes, eventually
 
 pytestmark = pytest.mark.slow
@@ -106,6 +111,42 @@ def test_the_http_api_streams_alternatives(rig):
         rig.generate(max_tokens=10, temperature=0)[0].token_ids
     )
     assert all(1 <= len(top) <= 3 for each in logprobs for top in each.top_logprobs)
+
+
+def test_a_short_rollout_overtakes_a_long_one_on_the_volunteers_own_api(rig):
+    client, options = rig.nodes.client(rig.node.volunteer), {"model": "any", "prompt": PROMPT[:2]}
+    for seed in itertools.count():
+        chunks = client.completions.create(max_tokens=120, seed=seed, stream=True, **options)
+        next(chunks)
+        before = rig.node.volunteer._work.rollouts
+        client.completions.create(max_tokens=1, **options)
+        ended = rig.node.volunteer._work.rollouts - before
+        list(chunks)
+        if ended == 1:
+            break
+        assert seed < 20  # now and then the long one draws an end token, or this thread is held up
+
+
+def test_each_token_of_a_spanning_rollout_names_the_version_that_drew_it(rig):
+    models, spanning = {rig.publisher.version: copy.deepcopy(rig.trainer).float()}, []
+    deadline = time.monotonic() + rig.patience
+    for seed in itertools.count():
+        pending = rig.publisher.submit(PROMPT, n=4, max_tokens=90, seed=seed, span_versions=True)
+        while not pending.done():
+            step(rig.trainer, len(models)).model.norm.weight.data.neg_()  # so every token's odds change
+            models[rig.publisher.publish(rig.trainer).result(LONG)] = copy.deepcopy(rig.trainer).float()
+            rig.serving()
+        spanning += [rollout for rollout in pending.result() if len(set(rollout.token_versions)) > 1]
+        if len(spanning) >= 4:
+            break
+        assert time.monotonic() < deadline
+    for rollout in spanning:
+        assert rollout.token_versions == sorted(rollout.token_versions)
+        assert rollout.version == rollout.token_versions[0]
+        drawn = rollout.prompt_ids, rollout.token_ids, rollout.token_versions
+        expected = spanning_logprobs(models, *drawn, keeps_cache=rig.engine.name != "sglang")
+        assert rollout.logprobs == pytest.approx(expected, abs=NOISE)
+    rig.assert_right()  # nothing of those caches is left in the prefix cache
 
 
 def test_names_that_the_engine_does_not_know_are_never_served(engine, nodes, monkeypatch, caplog):

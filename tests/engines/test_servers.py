@@ -1,5 +1,6 @@
 """A server going wrong on demand, which takes a stand-in; and how an installed one is found."""
 
+import itertools
 import os
 import signal
 import sys
@@ -43,11 +44,11 @@ def test_a_tensor_that_is_fused_only_with_its_partner_changes_alone(rig):
 @pytest.mark.parametrize("fault", ["halfway", "skips a rank", "inside"])
 def test_after_a_failed_update_it_claims_no_version_until_it_has_reloaded(rig, fault, monkeypatch, caplog):
     claims, offer = [], rig.node.volunteer._client.offer
-    monkeypatch.setattr(rig.node.volunteer._client, "offer", lambda v, n: claims.append(v) or offer(v, n))
+    monkeypatch.setattr(rig.node.volunteer._client, "offer", lambda r: claims.append(r.version) or offer(r))
     rig.fault(fault)
     rig.publish(step(rig.trainer, 0)).assert_right()
     assert rig.notes()[-1] == "dense" and "failed" in caplog.text
-    assert (claims[0], claims[-1]) == (0, rig.publisher.version)
+    assert [version for version, _ in itertools.groupby(claims)][-2:] == [0, rig.publisher.version]
     rig.publish(step(rig.trainer, 1)).assert_right()
     assert rig.notes() == ["sparse"]
 

@@ -1,5 +1,6 @@
 """Rollouts from real engines, over real daemons."""
 
+import itertools
 import threading
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,8 +16,9 @@ from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts.front import Front
+from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.rollouts.sealing import Handshake
-from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
+from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
 
 pytestmark = pytest.mark.slow
@@ -29,15 +31,14 @@ class Meddled(TransformersEngine):
 
     def __init__(self, meddle):
         super().__init__(torch.device("cpu"))
-        self.meddle = meddle
+        self.meddle, self.steps = meddle, itertools.count()
 
-    def generate(self, rows, dropped):
-        for step, parts in enumerate(super().generate(rows, dropped)):
-            yield self.meddle(step, parts)
+    def step(self):
+        return self.meddle(next(self.steps), super().step())
 
 
 class Paused(Meddled):
-    """Stops before its fourth token, until it is let go or the test ends."""
+    """Stops before it reports its fourth token, until it is let go or the test ends."""
 
     def __init__(self):
         super().__init__(self._pause)
@@ -128,7 +129,7 @@ def test_a_bad_request_says_why(swarm, prompts, settings, words):
 
 
 def test_without_volunteers_a_request_waits_says_why_and_times_out(nodes, caplog, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.pending._QUIET_SECONDS", 0)
+    monkeypatch.setattr("pulse_p2p.rollouts.dispatcher._QUIET_SECONDS", 0)
     publisher, _ = trainer(nodes)
     with pytest.raises(TimeoutError, match=r"within 0\.2 s: no volunteer is connected"):
         publisher.generate(PROMPT, max_tokens=2, timeout=0.2)
@@ -194,6 +195,71 @@ def test_a_patch_arrives_during_a_generation_which_stays_on_its_version(nodes):
         (rollout,) = pending.result(LONG)
         assert rollout.version == version
         assert rollout.logprobs == pytest.approx(logprobs_of(weights, PROMPT, rollout.token_ids), abs=0.5)
+
+
+def spanning(nodes, lie=None):
+    """Four tokens of each rollout are drawn on version 1. Then version 2 arrives."""
+    publisher, _ = trainer(nodes, audit=1)
+    volunteer = paused(nodes, publisher)
+    models = {1: cold_load(nodes.export(volunteer.follower)).float()}
+    pending = publisher.submit(PROMPT, n=4, max_tokens=24, seed=1, span_versions=True)
+    assert volunteer.engine.stopped.wait(LONG)
+    if lie:
+        volunteer.engine.sync = lambda supply: setattr(volunteer.engine, "version", supply.newest.version)
+    publisher.publish(tiny_model(seed=1), 1)
+    volunteer.follower.wait(2, LONG)
+    models[2] = cold_load(nodes.export(volunteer.follower)).float()
+    volunteer.engine.go.set()
+    return publisher, pending, models
+
+
+def test_a_spanning_rollout_takes_a_version_between_two_tokens_and_keeps_its_cache(nodes):
+    _, pending, models = spanning(nodes)
+    for rollout in pending.result(LONG):
+        assert rollout.token_versions == [1] * 4 + [2] * (len(rollout.token_ids) - 4)
+        assert (rollout.version, rollout.step, rollout.audited) == (1, 0, True)
+        drawn = models, PROMPT, rollout.token_ids, rollout.token_versions
+        assert rollout.logprobs == pytest.approx(spanning_logprobs(*drawn), abs=0.4)
+        assert rollout.logprobs != pytest.approx(spanning_logprobs(*drawn, keeps_cache=False), abs=0.8)
+
+
+def test_an_audit_finds_a_volunteer_that_only_says_it_took_a_version_midway(nodes):
+    publisher, _, _ = spanning(nodes, lie=True)
+    assert "not those of version 2" in eventually(lambda: publisher.volunteers[0].set_aside)
+
+
+@pytest.mark.parametrize("spans", [False, True])
+def test_another_volunteer_goes_on_from_the_tokens_that_the_trainer_has(nodes, monkeypatch, spans):
+    monkeypatch.setattr(Scheduler, "_report_seconds", 0.0)
+    publisher, model = trainer(nodes, audit=1)
+    first = paused(nodes, publisher)
+    pending = publisher.submit(PROMPT, max_tokens=12, seed=1, span_versions=spans)
+    scheduler = publisher.sender.gateway.dispatcher.scheduler
+    eventually(lambda: [each.steps for each in scheduler.workers[first.id].assignments.values()] == [3])
+    first.follower.close()
+    second = nodes.volunteer(publisher.invite, "second")
+    (rollout,) = pending.result(LONG)
+    assert (rollout.volunteer, rollout.audited, second.volunteer._work.tokens) == (second.id, True, 9)
+    assert rollout.logprobs == pytest.approx(logprobs_of(model, PROMPT, rollout.token_ids), abs=0.4)
+    assert rollout.token_ids == publisher.generate(PROMPT, max_tokens=12, seed=1)[0].token_ids
+
+
+def test_a_short_rollout_returns_while_a_long_one_runs_beside_it(nodes):
+    publisher, _ = trainer(nodes)
+    turns = threading.Semaphore(0)
+    volunteer = nodes.volunteer(publisher.invite, "a", Meddled(lambda _, parts: turns.acquire() and parts))
+    nodes.callback(turns.release, 1000)
+    serving(publisher, volunteer)
+    long = publisher.submit(PROMPT, max_tokens=100, seed=1)
+    turns.release(2)
+    eventually(lambda: volunteer.volunteer._work.tokens == 2)
+    short = publisher.submit(PROMPT[:2], max_tokens=3, seed=1)
+    scheduler = publisher.sender.gateway.dispatcher.scheduler
+    eventually(lambda: scheduler.workers[volunteer.id].load == 2)
+    eventually(lambda: turns.release() or short.done())
+    assert not long.done()
+    turns.release(1000)
+    assert len(long.result(LONG)[0].token_ids) == volunteer.volunteer._work.tokens - 3
 
 
 def test_rollouts_from_before_a_rollback_are_marked(nodes):
@@ -268,7 +334,7 @@ LIES = {
         "are not those of version 1",
     ),
     "early end": (
-        lambda step, parts: [replace(part, last=True) for part in parts if not step],
+        lambda _, parts: [replace(part, last=True) for part in parts],
         "first stop string",
     ),
     "signature": (lambda _, parts: parts, "not signed by the volunteer's key"),
@@ -281,7 +347,7 @@ def test_a_liar_is_set_aside_and_none_of_its_rollouts_is_used(nodes, lie, caplog
     liar = nodes.volunteer(publisher.invite, "liar", Meddled(LIES[lie][0]))
     serving(publisher, liar)
     if lie == "signature":
-        liar.volunteer._client._key = SigningKey(bytes(32))
+        liar.volunteer._client._reporter._key = SigningKey(bytes(32))
     pending = publisher.submit(PROMPT, n=8, max_tokens=2, stop="never", seed=1)
     assert LIES[lie][1] in eventually(lambda: publisher.volunteers[0].set_aside)
     eventually(lambda: "has set this node aside" in caplog.text)

@@ -6,96 +6,39 @@ from dataclasses import replace
 from random import Random
 
 import pytest
+from benchmark import fleet
+from benchmark.fleet import END
 
-from pulse_p2p.records.work import Part, Row, Sampling
-from pulse_p2p.rollouts.messages import Ended, PackedPart, Ready, Result, Task
-from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
-from pulse_p2p.rollouts.scheduling.scheduler import Answer, GaveUp, Scheduler, SetAside, Tell
+from pulse_p2p.records.work import Part
+from pulse_p2p.rollouts.messages import PackedPart, Result, Results
+from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, SetAside
 from pulse_p2p.rollouts.suspicion import Suspicion
 
-TICK, END = 0.02, 9
-SAMPLING = Sampling(max_tokens=10, end_tokens=(END,))
+both_kinds = pytest.mark.parametrize("released", [False, True], ids=["continuous", "released"])
 
 
-class Volunteer:
-    """Draws token 1 for each row, once every `step` seconds."""
-
-    def __init__(self, step, version, error=""):
-        self.step, self.version, self.error = step, version, error
-        self.tasks, self.sizes, self.next_at = [], [], 0.0
-
-    def told(self, message, now):
-        if isinstance(message, Task):
-            self.next_at = self.next_at if self.tasks else now + self.step
-            left = {n: row.sampling.max_tokens for n, row in enumerate(message.rows())}
-            self.tasks.append({"task": message, "left": left})
-            self.sizes.append(len(left))
-        else:
-            for run in (run for run in self.tasks if run["task"].id == message.task):
-                run["left"] = {n: count for n, count in run["left"].items() if n not in message.rows}
-
-    def work(self, now):
-        if self.tasks and now >= self.next_at:
-            run, self.next_at = self.tasks[0], now + self.step
-            task, version = run["task"], run.setdefault("version", self.version)
-            if run["left"] and not self.error:
-                parts = (Part(n, [1], [-1.0], last=left == 1) for n, left in run["left"].items())
-                yield Result(task.id, task.digest, version, tuple(map(PackedPart.of, parts)))
-                run["left"] = {n: left - 1 for n, left in run["left"].items() if left > 1}
-            if self.error or not run["left"]:
-                yield Ended(self.tasks.pop(0)["task"].id, self.error)
-
-
-class World:
-    def __init__(self):
-        self.now, self.head, self.volunteers, self.outputs = 100.0, 1, {}, []
-        self.scheduler = Scheduler(lambda: Versions(self.head, self.head, lambda _: True))
-
-    def join(self, name, step=0.1, size=8, version=None, **more):
-        self.volunteers[name] = volunteer = Volunteer(step, version or self.head, **more)
-        self.scheduler.connected(name, name, self.now)
-        self.scheduler.received(name, Ready(volunteer.version, size), self.now)
-        return volunteer
-
-    def leave(self, name):
-        del self.volunteers[name]
-        self.scheduler.disconnected(name, self.now)
-
-    def upgrade(self, name):
-        self.volunteers[name].version = self.head
-        self.scheduler.received(name, Ready(self.head, 8), self.now)
-
-    def ask(self, count, rows=1, sampling=SAMPLING, **options):
-        bundles = [
-            Bundle((Row((1, 2), n, sampling),) * rows, 10, **{"min_version": 1} | options)
-            for n in range(count)
-        ]
-        self.scheduler.add(bundles, self.now)
-        return bundles
-
-    def run(self, seconds):
-        for _ in range(math.ceil(seconds / TICK)):
-            self.now += TICK
-            for name, volunteer in self.volunteers.items():
-                for message in volunteer.work(self.now):
-                    self.scheduler.received(name, message, self.now)
-            for output in self.scheduler.poll(self.now):
-                if isinstance(output, Tell):
-                    self.volunteers[output.peer].told(output.message, self.now)
-                else:
-                    self.outputs.append(output)
-
+class World(fleet.World):
     def answers(self, bundles):
         bundles = set(bundles)
         return [each for each in self.outputs if isinstance(each, Answer) and each.bundle in bundles]
 
+    def publish(self, *upgraded):
+        self.head += 1
+        for name in upgraded:
+            self.upgrade(name)
+
     def finish(self, bundles, within):
-        """Who answered how many."""
+        """Who answered how many. Each must be answered once and whole, and name each token's version."""
         deadline = self.now + within
         while len(self.answers(bundles)) < len(bundles):
             assert self.now < deadline
             self.run(0.1)
         assert Counter(answer.bundle for answer in self.answers(bundles)) == Counter(bundles)
+        for bundle in bundles:
+            for row, draft in zip(bundle.rows, bundle.drafts, strict=True):
+                assert draft.part().tokens == [n % 9 for n in range(row.sampling.max_tokens)]
+                assert draft.versions() == sorted(-logprob for logprob in draft.part().logprobs)
+                assert bundle.spans or set(draft.versions()) == {bundle.oldest}
         return Counter(answer.peer for answer in self.answers(bundles))
 
 
@@ -104,93 +47,169 @@ def world():
     return World()
 
 
-def test_work_follows_measured_speed_in_one_batch_each(world):
-    fast, slow = world.join("fast", 0.1, 64), world.join("slow", 0.2, 64)
-    assert world.finish(world.ask(60), 5) == {"fast": 30, "slow": 30}
+@both_kinds
+def test_work_follows_measured_speed(world, released):
+    fast, slow = (world.join(n, step, 64, released=released) for n, step in [("fast", 0.1), ("slow", 0.2)])
+    assert world.finish([world.ask(1)[0] for _ in range(60)], 5) == {"fast": 30, "slow": 30}
     for _ in range(6):
-        shares = world.finish(world.ask(60), 5)
-    assert 40 <= shares["fast"] <= 48
-    assert len(fast.sizes) == len(slow.sizes) == 7
+        shares = world.finish([world.ask(1)[0] for _ in range(60)], 5)
+    assert 39 <= shares["fast"] <= 48
+    assert not released or len(fast.sizes) == len(slow.sizes) == 7
 
 
-def test_a_share_is_kept_for_a_volunteer_that_gets_the_version_a_moment_later(world):
+def test_a_prompts_rollouts_stay_together(world):
     world.join("a"), world.join("b")
+    groups = [world.ask(4) for _ in range(4)]
+    assert sorted(peer for group in groups for peer in world.finish(group, 2)) == ["a", "a", "b", "b"]
+
+
+def test_a_prompts_rollouts_are_parted_rather_than_leave_volunteers_idle(world):
+    for name in "abc":
+        world.join(name)
+    assert world.finish(world.ask(6), 2) == {"a": 2, "b": 2, "c": 2}
+
+
+def test_a_short_rollout_passes_a_long_one_and_its_place_is_filled_at_once(world):
+    world.join("a", size=2)
+    long = world.ask(1, tokens=300)
+    world.run(1)
+    world.finish([world.ask(1, tokens=8)[0] for _ in range(10)], 8.2)
+    assert not world.answers(long)
+
+
+@both_kinds
+def test_a_share_is_kept_for_a_volunteer_that_gets_the_version_a_moment_later(world, released):
+    world.join("a", released=released), world.join("b", released=released), world.run(2)
     world.head = 2
-    bundles = world.ask(8, min_version=2)
+    bundles = [world.ask(1, min_version=2)[0] for _ in range(8)]
     world.upgrade("a"), world.run(0.3), world.upgrade("b")
     assert world.finish(bundles, 1.5) == {"a": 4, "b": 4}
 
 
 def test_a_volunteer_that_stays_behind_costs_one_more_batch(world):
-    a, _ = world.join("a"), world.join("b")
-    world.head = 2
-    world.upgrade("a")
+    a, _ = world.join("a", released=True), world.join("b", released=True)
+    world.publish("a")
     world.finish(world.ask(8, min_version=2), 3)
     assert a.sizes == [4, 4]
 
 
-def test_the_next_batch_waits_at_the_volunteer_while_there_is_plenty(world):
-    volunteer = world.join("a")
+def test_the_next_batch_waits_at_a_released_volunteer_while_there_is_plenty(world):
+    volunteer = world.join("a", released=True)
     world.ask(20), world.run(0.2)
     assert volunteer.sizes == [8, 8]
 
 
 def test_requests_that_come_close_together_share_a_batch_unless_they_are_alone(world):
-    volunteer, bundles = world.join("a"), []
+    volunteer, bundles = world.join("a", released=True), []
     for _ in range(5):
-        world.now += 0.005
         bundles += world.ask(1)
-        assert not world.scheduler.poll(world.now)
+        world.run(0.005)
     world.finish(bundles + world.ask(2, rows=3, alone=True), 5)
     assert volunteer.sizes == [5, 3, 3]
 
 
+@both_kinds
 @pytest.mark.parametrize("step", [math.inf, 25, 3], ids=["hangs", "trickles", "slow"])
-def test_late_work_goes_to_another_and_is_answered_once(world, step):
-    world.join("good"), world.join("bad", step)
-    bundles = world.ask(16)
+def test_late_work_goes_to_another_and_is_answered_once(world, step, released):
+    world.join("good", released=released), world.join("bad", step, released=released)
+    bundles = world.ask(8) + world.ask(8)
     assert world.finish(bundles, 5) == {"good": 16}
     world.run(60)
     assert len(world.answers(bundles)) == 16
 
 
-def test_late_work_is_rescued_even_while_the_queue_never_empties(world):
-    world.join("good"), world.join("bad", math.inf)
-    first = world.ask(16)
+@both_kinds
+def test_late_work_is_rescued_even_while_the_queue_never_empties(world, released):
+    world.join("good", released=released), world.join("bad", math.inf, released=released)
+    first = world.ask(8) + world.ask(8)
     world.ask(1000)
     world.finish(first, 15)
 
 
-def test_rollouts_that_turn_stale_are_made_again_and_others_are_kept(world):
-    world.join("a")
+@both_kinds
+def test_rollouts_that_turn_stale_are_made_again_and_others_are_kept(world, released):
+    world.join("a", released=released)
     strict, lenient = world.ask(1, max_staleness=0), world.ask(1, max_staleness=1)
-    world.run(0.5)
-    world.head = 2
-    world.run(2)
-    assert [answer.version for answer in world.answers(strict + lenient)] == [1]
+    world.run(0.5), world.publish(), world.run(2)
+    assert [answer.bundle.oldest for answer in world.answers(strict + lenient)] == [1]
     assert "no volunteer has version 2" in world.scheduler.obstacle(strict[0])
     world.upgrade("a"), world.finish(strict, 2)
-    assert world.answers(strict)[0].version == 2
+    assert strict[0].oldest == 2
 
 
-def test_a_bundle_fails_only_once_every_volunteer_has_failed_it(world):
-    world.join("broken", 0.02, error="out of memory"), world.join("good")
-    assert world.finish(world.ask(8), 5) == {"good": 8}
+def test_only_a_rollout_that_spans_goes_on_with_the_new_version(world):
+    world.join("a")
+    spanning = world.ask(1, tokens=30, spans=True)
+    world.run(1.05), world.publish("a"), world.finish(spanning, 2.1)
+    assert spanning[0].drafts[0].versions() == [1] * 10 + [2] * 20
+
+    whole = world.ask(1, tokens=30)
+    world.run(1), world.publish("a"), world.run(0.1)
+    later = world.ask(1)
+    world.finish(whole + later, 3.5)
+    assert (whole[0].latest, later[0].oldest) == (2, 3)
+
+
+@both_kinds
+@pytest.mark.parametrize("spans", [False, True])
+def test_another_goes_on_from_the_tokens_of_a_volunteer_that_leaves(world, spans, released):
+    world.join("a")
+    (bundle,) = world.ask(1, rows=2, tokens=100, spans=spans)
+    world.run(6.2), world.leave("a")
+    heir = world.join("b", released=released)
+    world.finish([bundle], 4.5)
+    assert heir.drawn == 2 * 40
+    assert [each[:2] for each in bundle.drafts[0].stretches] == [(0, "a"), (60, "b")]
+
+
+@pytest.mark.parametrize(("spans", "versions"), [(False, [2] * 100), (True, [1] * 60 + [2] * 40)])
+def test_with_only_a_newer_version_left_it_starts_again_unless_it_spans(world, spans, versions):
+    world.join("a")
+    bundles = world.ask(1, tokens=100, spans=spans)
+    world.run(6.2), world.leave("a"), world.publish(), world.join("b"), world.finish(bundles, 11)
+    assert bundles[0].drafts[0].versions() == versions
+
+
+@pytest.mark.parametrize("how", ["is set aside", "had a fixed batch"])
+def test_tokens_are_not_gone_on_from_if_their_volunteer(world, how):
+    world.join("a")
+    bundles = world.ask(1, tokens=100, alone=how == "had a fixed batch")
+    world.run(6.2)
+    assert bundles[0].peers == {"a"}
+    world.call("set_aside", "a", "it lied") if how == "is set aside" else world.leave("a")
+    world.join("b"), world.finish(bundles, 11)
+    assert bundles[0].peers == {"b"}
+
+
+@both_kinds
+def test_a_bundle_fails_only_once_every_volunteer_has_failed_it(world, released):
+    world.join("broken", 0.02, error="out of memory", released=released), world.join("good")
+    assert world.finish(world.ask(4) + world.ask(4), 5) == {"good": 8}
     world.leave("good"), world.ask(1), world.run(30)
     assert isinstance(world.outputs[-1], GaveUp)
     assert "broken said: out of memory" in world.outputs[-1].reason
 
 
-def test_a_stream_that_has_begun_is_handed_back_rather_than_started_again(world):
+def test_a_stream_that_has_begun_goes_on_elsewhere_and_never_starts_again(world):
     world.join("a")
-    (bundle,) = world.ask(1, streamed=True)
-    world.run(0.5), world.leave("a"), world.join("b"), world.run(2)
-    *going, last = world.answers([bundle])
-    assert 0 < len(going) < 10
-    assert (last.over, last.parts, world.volunteers["b"].sizes) == (True, [], [])
-    world.head = 2
-    world.upgrade("b"), world.ask(1, streamed=True, pinned=True), world.run(0.1)
+    bundles = world.ask(1, streamed=True)
+    world.run(0.55), world.leave("a"), world.join("b"), world.finish(bundles, 2)
+    told = [(each.peer, *each.part.unpacked().tokens) for each in world.outputs if isinstance(each, More)]
+    assert told == [("a" if n < 5 else "b", n % 9) for n in range(10)]
+    world.ask(1, streamed=True), world.run(0.5), world.leave("b"), world.publish(), world.join("c")
+    world.run(1)
     assert "no other still serves version 1" in world.outputs[-1].reason
+
+
+def test_a_poll_does_a_bounded_share_however_much_waits(world):
+    for n in range(300):
+        world.join(str(n))
+    world.run(1)
+    bundles = [bundle for _ in range(1000) for bundle in world.ask(4)]
+    assert 0 < len(world.scheduler.poll(world.now)) < 100
+    assert world.scheduler.tick == 0
+    world.run(0.5)
+    assert sum(bool(bundle.assignment) for bundle in bundles) >= 300 * 8
 
 
 GOOD = Part(0, [1, END], [-1.0, -0.0], last=True)
@@ -222,41 +241,51 @@ def test_a_result_of_the_wrong_shape_sets_its_sender_aside_for_good(world, part,
     world.head = 2
     liar, bundles = world.join("liar", math.inf), world.ask(1)
     world.run(0.1)
-    task = liar.tasks[0]["task"]
+    task = liar.jobs[1].task
     result = replace(Result(task.id, task.digest, 2, (PackedPart.of(part),)), **changes)
-    world.scheduler.received("liar", result, world.now)
-    world.leave("liar"), world.join("liar"), world.join("honest")
-    assert world.finish(bundles, 2) == {"honest" if words else "liar": 1}
+    world.hear("liar", Results((result,)))
+    world.leave("liar"), world.join("liar"), world.join("honest"), world.run(2)
+    assert [answer.peer for answer in world.answers(bundles)] == ["honest" if words else "liar"]
     assert [words in each.reason for each in world.outputs if isinstance(each, SetAside)] == [True] * bool(
         words
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_under_any_churn_each_bundle_is_answered_once_and_whole(world, seed):
+@pytest.mark.parametrize(("spans", "second"), [(False, 3), (True, 2)], ids=["changed", "went back"])
+def test_a_version_that_cannot_follow_the_last_sets_its_sender_aside(world, spans, second):
+    world.head = 2
+    liar = world.join("liar", math.inf)
+    world.ask(1, spans=spans), world.run(0.1), world.publish()
+    for version in (5 - second, second):
+        part = PackedPart.of(Part(0, [1], [-1.0]))
+        assert not world.scheduler.workers["liar"].set_aside
+        world.hear("liar", Result(1, liar.jobs[1].digest, version, (part,)))
+    assert f"version {second}" in world.scheduler.workers["liar"].set_aside
+
+
+@pytest.mark.parametrize("seed", [*range(60), 841])
+def test_under_any_churn_each_bundle_is_answered_once_and_whole(seed):
     random, bundles = Random(seed), []
+    world = World(delay=random.choice([0, 0.1]))
     for _ in range(60):
         name = random.choice("abcd")
         if random.random() < 0.3:
-            sampling = replace(SAMPLING, max_tokens=random.randint(1, 12))
-            options = {"max_staleness": random.choice([None, 0, 1]), "alone": random.random() < 0.2}
-            bundles += world.ask(random.randint(1, 6), random.randint(1, 3), sampling, **options)
+            options = {"max_staleness": random.choice([None, 0, 1])}
+            options[random.choice(["alone", "spans", "spans"])] = random.random() < 0.6
+            bundles += world.ask(random.randint(1, 6), random.randint(1, 3), random.randint(1, 40), **options)
         elif name not in world.volunteers:
             step, error = random.choice([0.02, 0.1, 2, math.inf]), random.choice(["", "", "", "failed"])
-            world.join(name, step, random.randint(1, 8), error=error)
+            world.join(name, step, random.randint(1, 8), error=error, released=random.random() < 0.3)
         else:
             random.choice([world.leave, world.upgrade])(name)
         if world.head == 1 or random.random() < 0.1:
-            world.head += 1
-            world.join("steady") if "steady" not in world.volunteers else world.upgrade("steady")
+            world.publish("steady")
+            "steady" in world.volunteers or world.join("steady")
         world.run(random.random() / 2)
-    world.finish(bundles, 300)
+    world.finish(bundles, 400)
     world.run(5)
     assert len(world.answers(bundles)) == len(bundles)
-    for answer in world.answers(bundles):
-        assert [len(part.tokens) for part in answer.parts] == [
-            r.sampling.max_tokens for r in answer.bundle.rows
-        ]
+    assert not any(isinstance(output, SetAside) for output in world.outputs)
 
 
 def test_honest_work_buys_no_credit_and_one_token_proves_nothing():

@@ -153,13 +153,15 @@ def rollouts():
 
     def parse(data):
         with suppress(kinds.Malformed):
-            for each in wire.unpack(kinds.Result, data).parts:
-                each.checked(sampling, 10, 0)
-        if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task):
+            for each in wire.unpack(kinds.Results, data).results[0].parts:
+                each.check(sampling, 10, 0)
+                each.unpacked()
+        if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task | kinds.OpenTask):
             assert message.digest and message.rows()
 
-    messages = [task, kinds.Ready(1, 2), kinds.Ended(1, "no"), kinds.Withdraw(1, (0,))]
-    return [wire.pack(kinds.Result(1, bytes(32), 1, (part,))), *map(kinds.MESSAGES.encode, messages)], parse
+    messages = [task, kinds.OpenTask(task, (1,), True, False, 0.5), kinds.Ready(1, 2), kinds.Ended(1, "no")]
+    results = kinds.Results((kinds.Result(1, bytes(32), 1, (part,)),))
+    return [wire.pack(results), *map(kinds.MESSAGES.encode, [*messages, kinds.Withdraw(1, (0,))])], parse
 
 
 def invites():

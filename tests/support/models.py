@@ -69,6 +69,20 @@ def logits(model):
         return model(input_ids=torch.arange(40, 60)[None]).logits
 
 
+@torch.no_grad()
+def spanning_logprobs(models, prompt, tokens, versions, *, keeps_cache=True):
+    """Each token is drawn by `models[version]`, from a cache that the versions before it have filled."""
+    found, cache = [], None
+    for place, (token, version) in enumerate(zip(tokens, versions, strict=True)):
+        if not keeps_cache and version != versions[place - 1]:
+            cache = None
+        unread = tokens[place - 1 : place] if cache else prompt + tokens[:place]
+        output = models[version](input_ids=torch.tensor([unread]), cache=cache, use_cache=True)
+        cache = output.past_key_values
+        found.append(output.logits[0, -1].float().log_softmax(-1)[token].item())
+    return found
+
+
 def logprobs_of(model, prompt, tokens):
     with torch.no_grad():
         found = model(input_ids=torch.tensor([[*prompt, *tokens]])).logits[0, len(prompt) - 1 : -1]

@@ -12,6 +12,7 @@ import socket
 import threading
 import time
 from collections.abc import Container, Iterator, Sequence
+from contextlib import contextmanager
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.base import Supply
@@ -27,7 +28,7 @@ from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Part, Row
+from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class ServerEngine:
     ) -> None:
         """With `verify`, each `serving` event has the engine's own checksums."""
         self.name, self.device_name = installation.kind.package, installation.device_name
-        self.batch_size = batch_size or MAX_ROWS
+        self._most = batch_size or MAX_ROWS
         self.built_from: VersionInfo | None = None
         self.obstacle: str | None = None  # to sparse updates
         self.server: Server | None = None
@@ -55,6 +56,8 @@ class ServerEngine:
         self._version = self._failures = 0
         self._probed: object = None  # the recipe that `obstacle` is about
         self._salt = ""
+        self._streams: streams.Streams | None = None  # of the running server
+        self._waiting: dict[int, Row] = {}  # not sent to it yet
         self._is_scaled: bool | None = False  # unknown after a switch has failed
         self._starting, self._closed = threading.Lock(), False
 
@@ -65,6 +68,11 @@ class ServerEngine:
     @version.setter
     def version(self, version: int) -> None:
         self._version = version
+
+    @property
+    def batch_size(self) -> int:
+        queued = self._streams.queued if self._streams else 0
+        return min(max(len(self._streams or ()) - queued, 1), self._most) if queued else self._most
 
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
@@ -83,31 +91,36 @@ class ServerEngine:
             except EngineError as error:
                 self._fail(error)
 
+    def add(self, number: int, row: Row) -> None:
+        self._waiting[number] = row
+
+    def abort(self, number: int) -> None:
+        self._waiting.pop(number, None)
+        if self._streams is not None:
+            self._streams.abort(number)
+            self._close_if_idle()
+
+    def step(self) -> list[Part | Failure]:
+        return self._step(self._most)
+
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
-        if not ((server := self.server) and self.version):
-            raise EngineError("The engine holds no whole version.")
-        # A row that is refused does not keep the others from finishing.
-        refusals = {
-            n: InputError(f"{self._title} cannot {refusal}.")
-            for n, row in enumerate(rows)
-            if (refusal := server.refusal(row.sampling, is_sparse=not self.obstacle))
-        }
+        """A server forms its own batches, so this only gives it the rows together."""
+        going, failures = set(range(len(rows))), []
+        self._waiting = dict(enumerate(rows))
         try:
-            for scaled in (bool(self._is_scaled), not self._is_scaled):
-                own = {
-                    n: row
-                    for n, row in enumerate(rows)
-                    if is_scaled(row.sampling) == scaled and n not in dropped and n not in refusals
-                }
-                if own:
-                    self._scale(server, scaled)
-                    refusals |= yield from streams.generate(server, own, dropped, self._salt)
-        except streams.Unreachable:
-            self._stop_process()
-            raise
-        self._failures = 0
-        if refusals:
-            raise next(iter(refusals.values()))
+            while going:
+                for number in [number for number in going if number in dropped]:
+                    self.abort(number)
+                    going.remove(number)
+                news = self._step(len(rows))
+                going -= {each.row for each in news if isinstance(each, Failure) or each.last}
+                failures += [each.error for each in news if isinstance(each, Failure)]
+                yield [each for each in news if isinstance(each, Part)]
+        finally:
+            for number in going:
+                self.abort(number)
+        if failures:  # a row that is refused does not keep the others from finishing
+            raise failures[0]
 
     def close(self) -> None:
         with self._starting:
@@ -115,6 +128,58 @@ class ServerEngine:
         self._stop_process()
         if self._workspace:
             self._workspace.drop_model()
+
+    def _step(self, most: int) -> list[Part | Failure]:
+        if not ((server := self.server) and self.version):
+            raise EngineError("The engine holds no whole version.")
+        if self._streams is None:
+            self._streams = streams.Streams(server)
+        news: list[Part | Failure] = []
+        try:
+            for number, row in list(self._waiting.items()):
+                if refusal := server.refusal(row.sampling, is_sparse=not self.obstacle):
+                    news.append(Failure(number, InputError(f"{self._title} cannot {refusal}.")))
+                elif self._streams and (
+                    len(self._streams) >= most or is_scaled(row.sampling) != self._is_scaled
+                ):
+                    break  # the scaling is one setting for the whole server
+                else:
+                    self._scale(server, is_scaled(row.sampling))
+                    self._streams.start(number, row, self._version, self._salt)
+                del self._waiting[number]
+            news += self._streams.take()
+        except streams.Unreachable:
+            self._stop_process()
+            raise
+        if any(isinstance(each, Part) and each.last for each in news):
+            self._failures = 0
+        self._close_if_idle()
+        return news
+
+    def _recall(self, *, keep_begun: bool = False) -> None:
+        """Rows that are taken off the server go on later, from the tokens that have come."""
+        if self._streams is not None:
+            self._waiting = self._streams.recall(keep_begun=keep_begun) | self._waiting
+            self._close_if_idle()
+
+    def _close_if_idle(self) -> None:
+        """No step may follow, and only a step would close the connections of streams that have ended."""
+        if self._streams is not None and not self._streams:
+            self._streams.close()
+            self._streams = None
+
+    @contextmanager
+    def _paused(self, server: Server, version: int, *, keeps: bool = False) -> Iterator[None]:
+        self._recall(keep_begun=keeps and server.keeps_streams)
+        if self._streams:
+            with server.hold():
+                yield
+                server.label(version)
+        else:
+            server.pause()
+            yield
+            server.label(version)
+            server.resume()
 
     def _update(self, supply: Supply) -> bool:
         """Whether a sparse update was enough."""
@@ -130,19 +195,18 @@ class ServerEngine:
         if obstacle := edits.obstacle(info.layout, changes):
             log.info("Version %d takes a dense reload, since %s.", info.version, plain(obstacle))
             return False
-        if changes:
-            try:
-                with server.workspace.job(info.layout, changes):
-                    self._version = 0
-                    server.pause()
-                    server.run_job()
-                    server.resume()
-            except LoaderFailed as error:
-                log.warning("%s failed on version %d: %s. Reloading it.", self._title, info.version, error)
-                return False
-            except EngineError as error:
-                self._fail(error)
-                return False
+        try:
+            with server.workspace.job(info.layout, changes):
+                self._version = 0
+                with self._paused(server, info.version, keeps=True):
+                    if changes:
+                        server.run_job()
+        except LoaderFailed as error:
+            log.warning("%s failed on version %d: %s. Reloading it.", self._title, info.version, error)
+            return False
+        except EngineError as error:
+            self._fail(error)
+            return False
         self._hold(info, supply)
         self._failures = 0
         return True
@@ -156,6 +220,7 @@ class ServerEngine:
             recipe = _recipe(info)
             supply.withdraw()
             self._version = 0
+            self._recall()
             folder = supply.folder(sum(spec.nbytes for spec in info.layout.specs.values()))
             workspace = self._workspace = self._workspace or Workspace(folder)
             try:
@@ -167,20 +232,19 @@ class ServerEngine:
                 ) from None
             supply.follow(self, info.version)
         try:
-            if not (is_reloaded := recipe == self._probed and self._reload()):
+            if not (is_reloaded := recipe == self._probed and self._reload(info.version)):
                 self._start(workspace, info)
         finally:
             workspace.drop_model()
         self._hold(info, supply)
         return "reload" if is_reloaded else "start"
 
-    def _reload(self) -> bool:
+    def _reload(self, version: int) -> bool:
         if not (server := self.server):
             return False
         try:
-            server.pause()
-            server.reload()
-            server.resume()
+            with self._paused(server, version):
+                server.reload()
         except EngineError as error:
             self._fail(error)
             return False
@@ -199,6 +263,7 @@ class ServerEngine:
                     log.warning("%s will reload each version in full: %s.", self._title, self.obstacle)
                 else:
                     log.info("%s takes sparse updates of this model exactly.", self._title)
+            (self.server or server).label(info.version)
         except EngineError as error:
             self._stop_process()
             self.process, fatal = None, self._fatal(error)

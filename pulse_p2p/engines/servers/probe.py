@@ -125,9 +125,6 @@ def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float
     prompt = tuple(np.random.default_rng(0).integers(config.vocabulary, size=length).tolist())
     row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
     try:
-        parts = [
-            part for parts in streams.generate(server, {0: row}, (), streams.new_salt()) for part in parts
-        ]
+        return [logprob for _, logprob in streams.first_token(server, row).alternatives[0]]
     except streams.NotFinite:
         return []
-    return [logprob for _, logprob in parts[0].alternatives[0]]

@@ -3,7 +3,7 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -36,6 +36,7 @@ class Server(ABC):
     modest: ClassVar[tuple[str, ...]] = ()  # for the demo, where it shares a machine and should start soon
     environment: ClassVar[dict[str, str]]
     generate_route: ClassVar[str]
+    keeps_streams: ClassVar[bool] = False  # through an update; see `hold`, `label` and `version_at`
     ranks: int  # that run the plug-in
 
     def __init__(self, workspace: Workspace, port: int) -> None:
@@ -88,6 +89,17 @@ class Server(ABC):
     @abstractmethod
     def resume(self) -> None:
         """Empties the prefix cache first."""
+
+    def hold(self) -> AbstractContextManager[None]:
+        """Stops all requests between two tokens, and keeps their caches. Without an error, they go on."""
+        raise NotImplementedError
+
+    def label(self, version: int) -> None:  # noqa: B027 - only a server that keeps streams needs it
+        """Tells it which version it has, while no request runs."""
+
+    def version_at(self, event: Any, place: int) -> int:
+        """The label under which a token of this event was drawn. `place` counts from the stream's first."""
+        raise NotImplementedError
 
     @abstractmethod
     def run_job(self) -> None:

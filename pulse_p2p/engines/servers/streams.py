@@ -1,24 +1,32 @@
-"""Runs rows on a server, each as a stream of its own, so that any one can be ended."""
+"""Runs rows on a server, each as a stream of its own, so that any one can be ended.
+
+The server does the batching. What is left to do here is to say which version drew each token. A stream that
+lives through an update still has tokens of the old version on their way, so there the server's own labels
+decide. Any other row is *sent again*: its stream is dropped with whatever it has not delivered, and a new one
+goes on from the tokens that have come.
+"""
 
 import asyncio
 import json
 import math
 import secrets
-from collections import deque
-from collections.abc import Container, Generator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
 from http import HTTPStatus
+from typing import Self
 
 import httpx2
 
 from pulse_p2p.engines.sampling import NOT_FINITE
 from pulse_p2p.engines.servers.server import Drawn, Server, reason_in
-from pulse_p2p.errors import EngineError, InputError
-from pulse_p2p.records.work import Part, Row
+from pulse_p2p.errors import EngineError, InputError, PulseError
+from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.text import plain
 
-_SILENCE_SECONDS = 600  # for a whole batch; a single row may wait longer for room in the cache
-_LOOK_SECONDS = 0.2
+_SILENCE_SECONDS = 600  # of all streams; a single one may wait longer for room in the cache
+_LOOK_SECONDS = 0.02
+_QUEUED_SECONDS = 3.0  # without a first token, while others draw: the server has no room for it
 
 
 class Unreachable(EngineError):
@@ -34,112 +42,164 @@ def new_salt() -> str:
     return secrets.token_hex(16)
 
 
-def generate(
-    server: Server, rows: Mapping[int, Row], dropped: Container[int], salt: str
-) -> Generator[list[Part], None, dict[int, InputError]]:
-    """Yields one token a row at most, or nothing every so often, so that the caller can drop rows.
-
-    Returns the rows that the engine would not do or finish.
-    """
-    with asyncio.Runner() as runner:
-        batch = _Batch(server, rows, salt, runner.get_loop())
-        try:
-            while batch.tasks:
-                parts = batch.take(dropped)
-                yield parts
-                if batch.tasks and not any(batch.waiting.values()):
-                    runner.run(batch.wait())
-        finally:
-            runner.run(batch.close())
-    return batch.refusals
+@dataclass(eq=False)
+class _Stream:
+    row: Row
+    version: int  # that the server had when it was sent
+    sent_at: float
+    task: asyncio.Task[None] = field(init=False)
+    tokens: list[int] = field(default_factory=list)
+    has_crossed: bool = False  # an update
 
 
-class _Batch:
-    def __init__(
-        self, server: Server, rows: Mapping[int, Row], salt: str, loop: asyncio.AbstractEventLoop
-    ) -> None:
-        self._server, self._salt, self._now = server, salt, loop.time
-        unlimited = httpx2.Limits(max_connections=None)
-        self._client = httpx2.AsyncClient(**server.client_options, timeout=None, limits=unlimited)
-        self._news, self._heard_at = asyncio.Event(), loop.time()
-        self.waiting: dict[int, deque[Part]] = {number: deque() for number in rows}
-        self.refusals: dict[int, InputError] = {}
-        self.tasks = {number: loop.create_task(self._stream(number, row)) for number, row in rows.items()}
-        self._all = list(self.tasks.values())
+class Streams:
+    """They move only during `take`, on the caller's thread."""
 
-    def take(self, dropped: Container[int]) -> list[Part]:
-        parts = []
-        for number, task in list(self.tasks.items()):
-            if number not in dropped and self.waiting[number]:
-                parts.append(self.waiting[number].popleft())
-                if not parts[-1].last:
-                    continue
-            elif number not in dropped:
-                if not task.done():
-                    continue
-                try:
-                    task.result()
-                except InputError as error:
-                    self.refusals[number] = error
-            task.cancel()  # the engine ends a request whose connection closes
-            del self.tasks[number], self.waiting[number]
-        return parts
+    def __init__(self, server: Server) -> None:
+        self._server, self._runner = server, asyncio.Runner()
+        self._loop = self._runner.get_loop()
+        # A connection for each stream: finding an idle one takes httpx a time that grows with their square.
+        limits = httpx2.Limits(max_connections=None, max_keepalive_connections=0)
+        self._client = httpx2.AsyncClient(**server.client_options, timeout=None, limits=limits)
+        self._streams: dict[int, _Stream] = {}
+        self._news: list[Part | Failure] = []
+        self._has_news, self._heard_at = asyncio.Event(), 0.0
 
-    async def wait(self) -> None:
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._news.wait(), _LOOK_SECONDS)
-            self._heard_at = self._now()
-        self._news.clear()
-        if self._now() - self._heard_at > _SILENCE_SECONDS:
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    @property
+    def queued(self) -> int:
+        """Rows that the server has no room for yet."""
+        before = self._heard_at - _QUEUED_SECONDS
+        return sum(not stream.tokens and stream.sent_at < before for stream in self._streams.values())
+
+    def start(self, number: int, row: Row, version: int, salt: str) -> None:
+        self._heard_at = self._heard_at if self._streams else self._loop.time()
+        self._streams[number] = stream = _Stream(row, version, self._loop.time())
+        stream.task = self._loop.create_task(self._run(number, stream, salt))
+
+    def abort(self, number: int) -> None:
+        if stream := self._streams.pop(number, None):
+            stream.task.cancel()  # the engine ends a request whose connection closes
+
+    def recall(self, *, keep_begun: bool) -> dict[int, Row]:
+        """Before an update. Returns what is left of the rows that have to be sent again.
+
+        One without a token yet must be among them, or it could read a prefix cache that old weights filled.
+        """
+        left = {}
+        for number, stream in list(self._streams.items()):
+            if keep_begun and stream.tokens:
+                stream.has_crossed = True
+            else:
+                left[number] = stream.row.after(stream.tokens)
+                self.abort(number)
+        return left
+
+    def take(self) -> list[Part | Failure]:
+        self._loop.run_until_complete(self._wait())
+        news, self._news = self._news, []
+        if lost := next(
+            (e for e in news if isinstance(e, Failure) and isinstance(e.error, Unreachable)), None
+        ):
+            raise lost.error
+        if self._streams and self._loop.time() - self._heard_at > _SILENCE_SECONDS:
             raise Unreachable(f"{self._server.title} has drawn no token for {_SILENCE_SECONDS} s.")
+        return news
 
-    async def close(self) -> None:
-        for task in self._all:
-            task.cancel()
-        await asyncio.gather(*self._all, return_exceptions=True)
-        await self._client.aclose()
+    def close(self) -> None:
+        self.recall(keep_begun=False)
+        if tasks := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(tasks))
+        self._loop.run_until_complete(self._client.aclose())
+        self._runner.close()
 
-    async def _stream(self, number: int, row: Row) -> None:
-        server, count = self._server, 0
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _wait(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LOOK_SECONDS):
+                await self._has_news.wait()
+        self._has_news.clear()
+
+    def _tell(self, news: Part | Failure) -> None:
+        self._news.append(news)
+        self._heard_at = self._loop.time()
+        self._has_news.set()
+        if isinstance(news, Failure) or news.last:
+            del self._streams[news.row]
+
+    async def _run(self, number: int, stream: _Stream, salt: str) -> None:
+        server, error = self._server, None
         try:
-            async with self._client.stream(
-                "POST", server.generate_route, json=server.request(row, self._salt)
-            ) as reply:
-                if reply.is_error:
-                    raise self._refused((await reply.aread()).decode(errors="replace"), reply.status_code)
-                async for line in reply.aiter_lines():
-                    if not line.startswith("data: {"):
-                        continue
-                    if error := (event := json.loads(data := line.removeprefix("data: "))).get("error"):
-                        raise self._refused(data, isinstance(error, dict) and not count and error.get("code"))
-                    for drawn in server.read(event):
-                        self.waiting[number].append(part := _part(number, row, drawn, count := count + 1))
-                        if part.last:
-                            return
-                    if server.is_full(event):
-                        raise InputError(
-                            f"{server.title}'s context was full after {count} of {row.sampling.max_tokens}"
-                            " tokens. Lower max_tokens."
-                        )
-                    self._news.set()
-            raise EngineError(f"{server.title} broke off a rollout after {count} tokens.")
-        except httpx2.TransportError as error:
-            raise Unreachable(f"{server.title} stopped answering: {plain(repr(error), 200)}") from None
-        finally:
-            self._news.set()
+            await self._read(number, stream, salt)
+        except PulseError as caught:
+            error = caught
+        except httpx2.TransportError as caught:
+            error = Unreachable(f"{server.title} stopped answering: {plain(repr(caught), 200)}")
+        except Exception as caught:  # noqa: BLE001 - whatever it sent, the row must end
+            error = EngineError(f"{server.title}'s answer cannot be read: {plain(repr(caught), 200)}")
+        if error and self._streams.get(number) is stream:
+            self._tell(Failure(number, error))
+
+    async def _read(self, number: int, stream: _Stream, salt: str) -> None:
+        server, row = self._server, stream.row
+        body = server.request(row.anew(), salt)
+        async with self._client.stream("POST", server.generate_route, json=body) as reply:
+            if reply.is_error:
+                raise self._refused((await reply.aread()).decode(errors="replace"), reply.status_code)
+            async for line in reply.aiter_lines():
+                if not line.startswith("data: {") or self._streams.get(number) is not stream:
+                    continue
+                if error := (event := json.loads(data := line.removeprefix("data: "))).get("error"):
+                    raise self._refused(
+                        data, isinstance(error, dict) and not stream.tokens and error.get("code")
+                    )
+                for part in self._parts(number, stream, event):
+                    self._tell(part)
+                    if part.last:
+                        return
+                if server.is_full(event):
+                    raise InputError(
+                        f"{server.title}'s context was full after {row.drawn + len(stream.tokens)} of"
+                        f" {row.drawn + row.sampling.max_tokens} tokens. Lower max_tokens."
+                    )
+        raise EngineError(f"{server.title} broke off a rollout after {len(stream.tokens)} tokens.")
+
+    def _parts(self, number: int, stream: _Stream, event: object) -> Iterator[Part]:
+        for drawn in self._server.read(event):
+            count, part = len(stream.tokens), _part(number, stream.row, drawn)
+            part.version = self._server.version_at(event, count) if stream.has_crossed else stream.version
+            stream.tokens.append(drawn.token)
+            part.reread, sampling = not count, stream.row.sampling
+            part.last = drawn.token in sampling.end_tokens or count + 1 == sampling.max_tokens
+            yield part
 
     def _refused(self, reply: str, status: object) -> EngineError | InputError:
         kind = InputError if status == HTTPStatus.BAD_REQUEST else EngineError
         return kind(f"{self._server.title} refused a rollout: {reason_in(reply)}")
 
 
-def _part(number: int, row: Row, drawn: Drawn, count: int) -> Part:
+def first_token(server: Server, row: Row) -> Part:
+    """While nothing else runs on the server."""
+    with Streams(server) as streams:
+        streams.start(0, row, 0, new_salt())
+        while not (news := streams.take()):
+            pass
+    if isinstance(news[0], Failure):
+        raise news[0].error
+    return news[0]
+
+
+def _part(number: int, row: Row, drawn: Drawn) -> Part:
     if drawn.logprob is None or not math.isfinite(drawn.logprob):
         raise NotFinite(NOT_FINITE)
-    sampling = row.sampling
+    wanted = row.sampling.top_logprobs
     others = [(token, -math.inf if value is None else min(value, 0.0)) for token, value in drawn.alternatives]
-    top = sorted(others, key=lambda other: -other[1])[: sampling.top_logprobs]
-    is_last = drawn.token in sampling.end_tokens or count == sampling.max_tokens
-    return Part(
-        number, [drawn.token], [min(drawn.logprob, 0.0)], [top] if sampling.top_logprobs else [], is_last
-    )
+    top = [sorted(others, key=lambda other: -other[1])[:wanted]] if wanted else []
+    return Part(number, [drawn.token], [min(drawn.logprob, 0.0)], top)

@@ -2,10 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import PLUGIN
+from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
@@ -16,6 +18,7 @@ _COLDEST, _HOTTEST = 0.01, 2.0
 class Vllm(Server):
     title, package, release = "vLLM", "vllm", "0.35.0"
     generate_route = "/inference/v1/generate"
+    keeps_streams = True
     modest = (
         *("--enforce-eager", "--max-num-seqs", "16", "--max-model-len", "128"),
         *("--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", "0.2"),
@@ -61,6 +64,21 @@ class Vllm(Server):
     def resume(self) -> None:
         self.call("/reset_prefix_cache", {})
         self.call("/resume", {})
+
+    @contextmanager
+    def hold(self) -> Iterator[None]:
+        self.call("/pause", {}, mode="keep", clear_cache="false")
+        yield
+        self.call("/resume", {})
+
+    def label(self, version: int) -> None:
+        self.call("/update_weight_version", {"new_version": str(version)})
+
+    def version_at(self, event: Any, place: int) -> int:
+        for span in event["choices"][0].get("weight_versions") or ():
+            if span["start"] <= place < span["end"]:
+                return int(span["version"])
+        raise EngineError("vLLM did not say which version drew a token.")
 
     def run_job(self) -> None:
         with self.workspace.reported_by(self.ranks):

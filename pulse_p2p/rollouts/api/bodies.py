@@ -55,6 +55,7 @@ class Body(BaseModel):
     stop_token_ids: Annotated[list[_Natural], Field(max_length=MAX_END_TOKENS)] = []
     min_version: _Natural | None = None
     max_staleness: _Natural | None = None
+    span_versions: bool = False
     return_token_ids: bool = False
     scale_logprobs: bool = False
 
@@ -90,6 +91,7 @@ class Body(BaseModel):
             min_version=self.min_version,
             max_staleness=self.max_staleness,
             stream=self.stream,
+            span_versions=self.span_versions,
         )
 
 

@@ -53,6 +53,7 @@ class Reply:
         tokens, index = all_tokens[first:], all_tokens[0].choice
         text = "".join(token.text for token in tokens)
         choice: Json = {"index": index, "finish_reason": tokens[-1].finish_reason, "logprobs": None}
+        choice["token_versions"] = [token.version for token in tokens]
         if self._chat:
             choice[chat_key] = ({} if first else {"role": "assistant"}) | {"content": text}
         else:

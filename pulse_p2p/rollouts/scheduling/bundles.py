@@ -1,72 +1,145 @@
-"""What the scheduler deals in: bundles, the batches that they run in, and the volunteers that run those."""
+"""What the scheduler deals in: bundles, the assignments that they go out in, and the volunteers."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from pulse_p2p.records.work import Part, Row
-from pulse_p2p.rollouts.messages import Task
+from pulse_p2p.records.work import Row
+from pulse_p2p.rollouts.scheduling.drafts import Draft
 
-# A step of the engine costs as much as this many rows in it, and a prompt's token a quarter of a drawn one.
-# Measured on a CPU. Without the first, a volunteer with a small batch would look slow and get smaller ones.
-_STEP_ROWS, _PROMPT_SHARE = 16, 0.25
+_SPEED_SECONDS, _PACE_SECONDS = 20.0, 4.0  # of work, over which a volunteer's figures are averaged
 
 
 @dataclass(frozen=True)
 class Versions:
     head: int  # the last that was published
     newest: int  # one more while a step is on its way to becoming a version
-    is_known: Callable[[int], bool]  # whether the trainer still has its manifest
+    # What a version's token ids mean: equal for the same config and tokenizer. None once it is forgotten.
+    model: Callable[[int], object]
     floor: int = 0  # versions before this are of another run, however little stale they seem
 
 
-@dataclass(eq=False)
+class Terms(NamedTuple):
+    """All that decides which volunteers may take a bundle."""
+
+    min_version: int
+    max_staleness: int | None
+    spans: bool
+    alone: bool
+    begun_on: int  # the version of its latest token; 0 if it has none
+    avoid: frozenset[str]
+
+    def needs(self, versions: Versions) -> int:
+        """Of a rollout's first token."""
+        if self.max_staleness is None:
+            return max(self.min_version, 1)
+        return max(self.min_version, versions.newest - self.max_staleness, versions.floor, 1)
+
+    def accepts(self, version: int, versions: Versions) -> bool:
+        """For the next token."""
+        if version > versions.head or (model := versions.model(version)) is None:
+            return False
+        if not self.begun_on:
+            return version >= self.needs(versions)
+        if not self.spans:
+            return version == self.begun_on
+        return version >= self.begun_on and model == versions.model(self.begun_on)
+
+
+@dataclass(eq=False, slots=True)
 class Bundle:
-    """Rows that are generated together, by one volunteer on one version."""
+    """Rows that are answered together. Unless it `spans`, one version draws them all."""
 
     rows: tuple[Row, ...]
     vocabulary: int
     min_version: int
     max_staleness: int | None = None
-    alone: bool = False  # no other bundle shares its batch, since that would change the rounding
-    streamed: bool = False
-    pinned: bool = False  # to `min_version`, which the first tokens of a stream came from
+    alone: bool = False  # a fixed batch: rows beside it, or a change of volunteer, would alter the rounding
+    streamed: bool = False  # its tokens go out at once, so it can never start again
+    spans: bool = False
+    owner: Any = None  # not the scheduler's business
     since: float = 0.0
-    copies: list["Batch"] = field(default_factory=list)
-    failed_on: list[str] = field(default_factory=list)
+    drafts: tuple[Draft, ...] = ()  # of each row, once any has a token
+    oldest: int = 0  # version among those tokens
+    latest: int = 0
+    lane: Any = None  # while it waits
+    assignment: "Assignment | None" = None  # while it runs
+    avoid: frozenset[str] = frozenset()  # volunteers that failed on it, or were too slow
+    failed_on: tuple[str, ...] = ()
+    moves: int = 0  # for being late
 
-    def needs(self, versions: Versions) -> int:
-        if self.pinned or self.max_staleness is None:
-            return max(self.min_version, 1)
-        return max(self.min_version, versions.newest - self.max_staleness, versions.floor, 1)
+    @property
+    def terms(self) -> Terms:
+        return Terms(self.min_version, self.max_staleness, self.spans, self.alone, self.latest, self.avoid)
 
-    def accepts(self, version: int, versions: Versions) -> bool:
-        if self.pinned:
-            return version == self.min_version
-        return self.needs(versions) <= version <= versions.head and versions.is_known(version)
+    @property
+    def unfinished(self) -> list[int]:
+        return [n for n in range(len(self.rows)) if not (self.drafts and self.drafts[n].last)]
+
+    @property
+    def peers(self) -> set[str]:
+        """That have drawn its tokens."""
+        return {stretch.peer for draft in self.drafts for stretch in draft.stretches}
 
     @property
     def prompt_tokens(self) -> int:
         return sum(map(len, {row.prompt for row in self.rows}))
 
+    def is_stale(self, versions: Versions) -> bool:
+        """Whether the tokens that it has are of no use any more."""
+        if not self.oldest or self.streamed:
+            return False
+        return self.oldest < self.terms.needs(versions) or versions.model(self.oldest) is None
 
-@dataclass(eq=False)
-class Batch:
+    def start_again(self) -> None:
+        self.drafts, self.oldest, self.latest = (), 0, 0
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """One row of an assignment."""
+
+    bundle: Bundle
+    place: int  # in the bundle
+    count: int  # tokens that the row has, whether or not they are still wanted
+    version: int = 0  # of the last that this volunteer sent
+    last: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Assignment:
+    """A task that a volunteer has not ended yet."""
+
     worker: "Worker"
-    task: Task
-    rows: list[Row]
-    owners: list[Bundle]  # of each row
-    wanted: dict[Bundle, range]  # the rows of each bundle that still waits for this batch
+    id: int
+    digest: bytes
+    min_version: int
+    is_fixed: bool
+    spans: bool
+    slots: list[Slot]
+    wanted: dict[Bundle, range]  # the slots of each bundle that still waits for this task
+    prompt_tokens: int
     sent_at: float
     moved_at: float  # when it was sent, or when tokens last came
-    digest: bytes
-    parts: list[Part]  # all that has come, for each row
-    most: float  # its cost if every row runs to `max_tokens`
-    ahead: float  # the same of the batch that it waits behind
-    version: int = 0
+    was_queued: bool  # it was sent ahead, to wait for a place
+    version: int = 0  # of its first tokens
+    steps: int = 0  # tokens that its longest row has drawn
+
+
+@dataclass(slots=True)
+class Ratio:
+    """Of two sums that fade. A mean of single ratios would be skewed by reports that end between steps."""
+
+    above: float = 0.0
+    below: float = 0.0
 
     @property
-    def lengths(self) -> list[int]:
-        return [len(part.tokens) for part in self.parts]
+    def value(self) -> float | None:
+        return self.above / self.below if self.above and self.below else None
+
+    def add(self, above: float, below: float, kept: float) -> None:
+        self.above, self.below = self.above * kept + above, self.below * kept + below
 
 
 @dataclass(eq=False)
@@ -78,31 +151,36 @@ class Worker:
     connected: bool = True
     version: int = 0
     batch_size: int = 0  # as it says
-    limit: float = float("inf")  # on top of that, after a failure, which may have been for lack of memory
-    batches: list[Batch] = field(default_factory=list)
-    given_at: float = -1.0
-    free_at: float = 0.0  # when its last batch ended
-    speed: float | None = None  # cost a second
-    tokens_per_second: float | None = None
+    continuous: bool = False
+    draining: bool = False
+    limit: float = math.inf  # on its places after a failed batch, which may not have fitted its memory
+    assignments: dict[int, Assignment] = field(default_factory=dict)
+    load: int = 0  # their rows that have not ended
+    fixed: int = 0  # those of them that are fixed batches
+    moved_at: float = 0.0  # when it last sent tokens, or stopped being idle
     rollouts: int = 0
     failures: int = 0  # in a row
     rests_until: float = 0.0
     set_aside: str | None = None  # why
+    checked_at: float = 0.0
+    _speed: Ratio = field(default_factory=Ratio)
+    _pace: Ratio = field(default_factory=Ratio)
 
     @property
-    def room(self) -> int:
+    def places(self) -> int:
         return int(min(self.batch_size, self.limit))
 
-    def measured(self, work: float, tokens: int, seconds: float) -> None:
-        seconds = max(seconds, 1e-3)
-        self.speed = blend(self.speed, work / seconds)
-        self.tokens_per_second = blend(self.tokens_per_second, tokens / seconds)
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self._speed.value
 
+    @property
+    def pace(self) -> float | None:
+        """Seconds that a token of one row takes."""
+        return self._pace.value
 
-def cost(rows: Iterable[Row], lengths: list[int]) -> float:
-    """Roughly in proportion to the time that one engine takes over a batch."""
-    return sum(lengths) + _STEP_ROWS * max(lengths) + _PROMPT_SHARE * sum(map(len, {r.prompt for r in rows}))
-
-
-def blend(old: float | None, new: float) -> float:
-    return new if old is None else 0.6 * old + 0.4 * new
+    def drew(self, tokens: int, steps: int, step_seconds: float, now: float) -> None:
+        """`steps` and `step_seconds` are sums over the tasks that the tokens belong to."""
+        seconds, self.moved_at = now - self.moved_at, now
+        self._speed.add(tokens, seconds, math.exp(-seconds / _SPEED_SECONDS))
+        self._pace.add(step_seconds, steps, math.exp(-seconds / _PACE_SECONDS))

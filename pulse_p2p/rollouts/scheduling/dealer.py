@@ -1,117 +1,98 @@
-"""Decides which bundles each volunteer gets next.
+"""Decides which waiting bundles each volunteer gets next.
 
-Waiting rollouts are dealt out by measured speed, so that all volunteers finish at about the same time. A
-bundle that is late is given to a second volunteer as well, and the first to finish wins. That one rule covers
-volunteers that are slow, that hang, and that trickle.
+The oldest bundle goes to whoever would finish it first, together with the next few rollouts of its prompt.
+Done again and again, that fills volunteers in proportion to their speed. A prompt's rollouts are only parted
+so as not to leave volunteers idle. A released volunteer runs one batch at a time, and so gets its whole share
+at once.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
-from pulse_p2p.limits import MAX_TASK_TOKENS
-from pulse_p2p.rollouts.scheduling.bundles import Batch, Bundle, Versions, Worker
+from pulse_p2p.limits import MAX_ROWS, MAX_TASK_TOKENS
+from pulse_p2p.rollouts.scheduling import pools
+from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions, Worker
+from pulse_p2p.rollouts.scheduling.lanes import Lane, Lanes
 
-STALL_SECONDS = 30.0  # without a token; a long prompt on a slow machine can take nearly this
-# Guesses. A bundle is late once it has taken this many times what the helper would need, and a margin.
-_LATE_IF_IDLE, _LATE_IF_BUSY, _MARGIN_SECONDS = 2.0, 5.0, 1.0
-_UNMEASURED_SECONDS = 10.0
+_TOGETHER = 16  # rollouts of one prompt that may go to a volunteer beyond its free places
+_RESERVED_SECONDS = 1.0  # a share is kept this long for volunteers that are about to get a new version
+# For a released volunteer, requests that come close together are gathered into one batch.
+QUIET_SECONDS, _GATHER_SECONDS = 0.02, 0.25
 
 
 class Dealer:
-    """For one moment. The caller starts each batch before it asks for the next."""
+    def __init__(self, workers: dict[str, Worker], lanes: Lanes, filed: pools.Pools) -> None:
+        self.added_at = 0.0
+        self.is_gathering = False
+        self._workers, self._lanes, self._pools = workers, lanes, filed
+        self._newest, self._newest_since = 0, 0.0
 
-    def __init__(
-        self, workers: list[Worker], bundles: Iterable[Bundle], versions: Versions, fill: float, now: float
-    ) -> None:
-        """`fill` is the share of their greatest cost that batches have lately come to."""
-        self._workers, self._versions, self._fill, self._now = workers, versions, fill, now
-        self._waiting = [bundle for bundle in bundles if not bundle.copies]
-        self._running = [batch for worker in workers for batch in worker.batches]
-        self._usable = [w for w in workers if w.room and w.version and now >= w.rests_until]
-        self._best = max((worker.speed or 0 for worker in self._usable), default=0)
+    def serves(self, version: int, now: float) -> None:
+        if version > self._newest:
+            self._newest, self._newest_since = version, now
 
-    def deal(self) -> Iterator[tuple[Worker, list[Bundle]]]:
-        idle = sorted((w for w in self._usable if not w.batches), key=self._speed, reverse=True)
-        spent: set[int] = set()  # versions on which there is nothing more to do
-        for worker in idle:
-            if worker.version not in spent:
-                bundles = self._eligible(worker, self._waiting)
-                late = self._late(worker, _LATE_IF_BUSY if bundles else _LATE_IF_IDLE)
-                if chosen := _first(late, worker.room) or _first(bundles, self._portion(worker, bundles)):
-                    yield worker, chosen
-                elif not worker.failures:
-                    spent.add(worker.version)
-        # While there is plenty, a second batch waits at the volunteer, so that no round trip is lost.
-        plenty = sum(worker.room for worker in self._usable)
-        for worker in self._usable:
-            if len(worker.batches) == 1 and worker.version not in spent and not self._is_stalled(worker):
-                bundles = self._eligible(worker, self._waiting)
-                if _rows(bundles) >= plenty:
-                    yield worker, _first(self._late(worker, _LATE_IF_BUSY) or bundles, worker.room)
-                else:
-                    spent.add(worker.version)
+    def deal(self, lane: Lane, versions: Versions, now: float) -> Iterator[tuple[Worker, list[Bundle]]]:
+        """The caller starts each assignment before it asks for the next."""
+        while lane.count and not lane.head.is_stale(versions):
+            suiting, avoid = self._pools.suiting(lane.terms, versions), lane.terms.avoid
+            if not (rank := pools.best(suiting, avoid if pools.has_other(suiting, avoid) else frozenset())):
+                return
+            worker = self._workers[rank.id]
+            if rank.is_full and self._lanes.rows <= self._pools.ahead:
+                return  # another may have a place first
+            if (
+                not worker.continuous
+                and now - self.added_at < QUIET_SECONDS
+                and now - lane.head.since < _GATHER_SECONDS
+            ):
+                self.is_gathering = True
+                return
+            if (rows := self._portion(worker, lane, suiting, versions, now, is_full=rank.is_full)) <= 0:
+                return
+            yield worker, self._take(lane, rows, versions, of_one_prompt=worker.continuous)
 
-    def _speed(self, worker: Worker) -> float:
-        """A newcomer counts as the fastest, or it might never be measured."""
-        return worker.speed or self._best or 1.0
+    def _portion(
+        self,
+        worker: Worker,
+        lane: Lane,
+        suiting: list[pools.Pool],
+        versions: Versions,
+        now: float,
+        *,
+        is_full: bool,
+    ) -> int:
+        speed, coming = 1 / self._pools.pace_of(worker), 0.0
+        if now < self._newest_since + _RESERVED_SECONDS and not lane.terms.begun_on:
+            behind = (pool for kind, pool in self._pools if kind == (self._newest - 1, False))
+            coming = sum(pool.speed for pool in behind if all(pool is not each for each in suiting))
+        if worker.continuous:
+            if coming and worker.load >= lane.rows * speed / coming:
+                return 0
+            idle = 0.0 if worker.load else sum(pool.idle_speed for pool in suiting)
+            return min(math.ceil(lane.rows * speed / max(idle, speed) - 1e-6), _TOGETHER)
+        total = max(coming + sum(pool.speed for pool in suiting), speed)
+        return worker.places if is_full else min(math.ceil(lane.rows * speed / total - 1e-6), worker.places)
 
-    def _is_stalled(self, worker: Worker) -> bool:
-        return bool(worker.batches) and self._now - worker.batches[0].moved_at > STALL_SECONDS
-
-    def _eligible(self, worker: Worker, bundles: list[Bundle], *, running: bool = False) -> list[Bundle]:
-        return [
-            bundle
-            for bundle in bundles
-            if bool(bundle.copies) == running and bundle.accepts(worker.version, self._versions)
-            if worker.id not in bundle.failed_on
-            or all(w.id in bundle.failed_on for w in self._workers if w.version)
-        ]
-
-    def _portion(self, worker: Worker, bundles: list[Bundle]) -> int:
-        """The first time round, portions are also kept for those who are busy or about to get the version."""
-        if not bundles:
-            return 0
-        first = bundles[0]
-
-        def counts(other: Worker) -> bool:
-            if not other.batches and first.accepts(other.version, self._versions):
-                return True
-            is_first_round = max(worker.given_at, other.given_at) < first.since
-            return is_first_round and other.version >= worker.version - 1 and not self._is_stalled(other)
-
-        total = sum(self._speed(other) for other in self._usable if counts(other))
-        return min(math.ceil(_rows(bundles) * self._speed(worker) / total), worker.room)
-
-    def _late(self, helper: Worker, factor: float) -> list[Bundle]:
-        def is_late(batch: Batch) -> bool:
-            speed, work = helper.speed or self._best, (batch.ahead + batch.most) * self._fill
-            allowed = factor * work / speed + _MARGIN_SECONDS if speed else _UNMEASURED_SECONDS
-            return self._now - batch.sent_at > allowed or self._is_stalled(batch.worker)
-
-        bundles = dict.fromkeys(
-            bundle for batch in self._running if is_late(batch) for bundle in batch.wanted
-        )
-        # A stream cannot have two sources.
-        late = [bundle for bundle in bundles if not bundle.pinned]
-        late = [
-            bundle
-            for bundle in late
-            if all(is_late(copy) and copy.worker is not helper for copy in bundle.copies)
-        ]
-        return self._eligible(helper, late, running=True)
+    def _take(self, lane: Lane, rows: int, versions: Versions, *, of_one_prompt: bool) -> list[Bundle]:
+        """The oldest bundle whatever its size, and those after it that fit."""
+        chosen: list[Bundle] = []
+        rows, tokens = min(rows, MAX_ROWS), MAX_TASK_TOKENS
+        while lane.count:
+            bundle = lane.head
+            rows -= len(bundle.rows)
+            if not (chosen and _is_same_prompt(bundle, chosen[-1])):
+                if chosen and of_one_prompt:
+                    break
+                tokens -= bundle.prompt_tokens
+            if chosen and (
+                rows < 0 or tokens < 0 or bundle.alone or bundle.drafts or bundle.is_stale(versions)
+            ):
+                break
+            self._lanes.remove(bundle)
+            chosen.append(bundle)
+        return chosen
 
 
-def _rows(bundles: list[Bundle]) -> int:
-    return sum(len(bundle.rows) for bundle in bundles)
-
-
-def _first(bundles: list[Bundle], rows: int) -> list[Bundle]:
-    """The oldest bundle whatever its size, and those after it that fit."""
-    chosen: list[Bundle] = []
-    tokens = MAX_TASK_TOKENS
-    for bundle in bundles:
-        rows, tokens = rows - len(bundle.rows), tokens - bundle.prompt_tokens
-        if chosen and (rows < 0 or tokens < 0 or bundle.alone or chosen[0].alone):
-            break
-        chosen.append(bundle)
-    return chosen
+def _is_same_prompt(bundle: Bundle, other: Bundle) -> bool:
+    prompt = other.rows[-1].prompt
+    return all(row.prompt is prompt or row.prompt == prompt for row in bundle.rows)

@@ -1,63 +1,36 @@
 """Hands rollouts to volunteers, and sees that each is answered exactly once.
 
-The unit is a *bundle*: rollouts that one volunteer must generate on one version, such as the choices of one
-HTTP request. Bundles go out in *batches*, and a late one may be in two batches at once. A bundle stays here
-until it has been answered, so losing a batch only makes its bundles wait again. An answer takes the bundle
-out of every other batch, so none is answered twice. `dealer.py` decides who gets what.
+The unit is a *bundle*: rollouts that are answered together, such as the choices of one HTTP request. A bundle
+either waits in a lane, or is with one volunteer as part of an *assignment*. The tokens that come back are
+kept with the bundle. So when its volunteer leaves, fails or is late, it waits again and the next one goes on
+from there. It starts again only if its tokens have turned stale, or no volunteer has a version to go on with.
 
 The driver reports what happened through the methods below, then calls `poll` and carries out what it returns.
-It also calls `poll` once `tick` has passed.
+It also calls `poll` once `tick` has passed. No call looks at all bundles or all volunteers: `poll` stops when
+it has done its share, and sets `tick` to 0.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from itertools import islice
 
 from pulse_p2p.errors import Malformed, PeerError
-from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_ROWS
-from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.messages import Ended, Ready, Result, Task, Withdraw
-from pulse_p2p.rollouts.scheduling.bundles import Batch, Bundle, Versions, Worker, blend, cost
-from pulse_p2p.rollouts.scheduling.dealer import STALL_SECONDS, Dealer
+from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REPORT_SECONDS, MAX_ROWS
+from pulse_p2p.rollouts.messages import Ended, Ready, Result, Results, Withdraw
+from pulse_p2p.rollouts.scheduling import assignments, pools
+from pulse_p2p.rollouts.scheduling.bundles import Assignment, Bundle, Terms, Versions, Worker
+from pulse_p2p.rollouts.scheduling.dealer import QUIET_SECONDS, Dealer
+from pulse_p2p.rollouts.scheduling.lanes import Lane, Lanes
+from pulse_p2p.rollouts.scheduling.lateness import is_late
+from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, Output, SetAside, Tell
 from pulse_p2p.text import plain
 
-# Requests that come close together are gathered into one batch.
-_QUIET_SECONDS, _GATHER_SECONDS = 0.02, 0.25
 _MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
-
-
-@dataclass(frozen=True)
-class Tell:
-    peer: str
-    message: Task | Withdraw
-
-
-@dataclass(frozen=True)
-class SetAside:
-    peer: str
-    name: str
-    reason: str
-
-
-@dataclass(frozen=True)
-class Answer:
-    """All of a bundle's rows or, for a stream, more of them. A stream can be `over` with rows unfinished."""
-
-    bundle: Bundle
-    peer: str
-    version: int
-    parts: list[Part]
-    over: bool = True
-
-
-@dataclass(frozen=True)
-class GaveUp:
-    bundle: Bundle
-    reason: str
-    refused: bool = False
-
-
-Output = Tell | SetAside | Answer | GaveUp
+_TICK = 0.1
+_POLL_WORK, _TOKENS_A_ROW = 96, 256  # in rows that are dealt; so many tokens of a prompt cost as much as one
+_PARTS_A_SECOND = 2000  # that volunteers send in all, unless each is already down to the longest interval
 
 
 class Scheduler:
@@ -65,231 +38,306 @@ class Scheduler:
         self.workers: dict[str, Worker] = {}
         self.tick = 1.0
         self._versions = versions
-        self._bundles: dict[Bundle, None] = {}  # oldest first
+        self._lanes, self._pools = Lanes(), pools.Pools()
+        self._dealer = Dealer(self.workers, self._lanes, self._pools)
+        self._round: deque[Worker] = deque()  # the one that was checked longest ago first
         self._out: list[Output] = []
-        self._tasks = 0
-        self._fill = 1.0
-        self._added_at = 0.0
+        self._tasks = self._running = 0
+        self._work = 0.0  # that this poll may still do
 
     def add(self, bundles: Iterable[Bundle], now: float) -> None:
-        self._added_at = now
+        self._dealer.added_at = now
         for bundle in bundles:
-            bundle.since, self._bundles[bundle] = now, None
+            bundle.since = now
+            self._lanes.add(bundle)
 
     def remove(self, bundles: Iterable[Bundle]) -> None:
         for bundle in bundles:
-            self._bundles.pop(bundle, None)
-            for batch in list(bundle.copies):
-                self._withdraw(bundle, batch)
+            if bundle.lane:
+                self._lanes.remove(bundle)
+            elif bundle.assignment:
+                self._withdraw(bundle)
 
     def connected(self, peer: str, name: str, now: float) -> None:
         self.disconnected(peer, now)
-        known = self.workers.pop(peer, None) or Worker(peer, name)
-        self.workers[peer] = replace(known, name=name, connected=True, version=0, free_at=now)
+        known = self.workers.get(peer) or Worker(peer, name)
+        self.workers[peer] = worker = replace(known, name=name, connected=True, version=0, assignments={})
+        self._round.append(worker)
         if len(self.workers) > MAX_KNOWN_PEERS:
-            del self.workers[min(self.workers.values(), key=lambda w: (w.connected, bool(w.set_aside))).id]
+            forgotten = min(self.workers.values(), key=lambda w: (w.connected, bool(w.set_aside))).id
+            self.disconnected(forgotten, now)
+            del self.workers[forgotten]
 
     def disconnected(self, peer: str, now: float) -> None:
-        if worker := self.workers.get(peer):
-            if worker.batches:  # so that one that always leaves cannot keep taking the work
-                worker.speed = worker.speed and worker.speed / 2
+        if (worker := self.workers.get(peer)) and worker.connected:
+            if worker.assignments:  # so that one that always leaves cannot keep taking the work
                 self._rest(worker, now)
-            self._release(worker)
             worker.connected = False
+            self._release(worker, now)
             self._out = [each for each in self._out if not (isinstance(each, Tell) and each.peer == peer)]
 
-    def set_aside(self, peer: str, reason: str) -> None:
+    def set_aside(self, peer: str, reason: str, now: float) -> None:
         """It gets no more work, and nothing more that it sends is used."""
         if (worker := self.workers.get(peer)) and not worker.set_aside:
             worker.set_aside = reason
-            self._release(worker)
+            self._release(worker, now)
             self._out.append(SetAside(peer, worker.name, reason))
 
-    def received(self, peer: str, message: Ready | Result | Ended, now: float) -> None:
-        worker = self.workers[peer]
+    def received(self, peer: str, message: Ready | Result | Results | Ended, now: float) -> None:
+        if (worker := self.workers[peer]).set_aside:
+            return
         try:
             if isinstance(message, Ready):
-                worker.version, worker.batch_size = message.version, min(message.batch_size, MAX_ROWS)
-            elif (batch := next((b for b in worker.batches if b.task.id == message.task), None)) is None:
-                raise Malformed("it answered a task that it was not given")
-            elif isinstance(message, Result):
-                self._result(batch, message, now)
+                self._ready(worker, message, now)
+            elif isinstance(message, Ended):
+                self._ended(_assignment(worker, message.task), message, now)
             else:
-                self._ended(batch, message, now)
+                self._results(worker, message.results if isinstance(message, Results) else (message,), now)
         except PeerError as error:
-            self.set_aside(peer, str(error))
+            self.set_aside(peer, str(error), now)
+        self._pools.file(worker, now)
 
     def poll(self, now: float) -> list[Output]:
-        self.tick = 0.1 if self._bundles else 1.0
-        if self._bundles:
-            versions, workers = self._versions(), self._trusted()
-            self._sweep(workers, versions, now)
-            oldest = next((bundle.since for bundle in self._bundles if not bundle.copies), 0.0)
-            if now - self._added_at < _QUIET_SECONDS and now - oldest < _GATHER_SECONDS:
-                self.tick = _QUIET_SECONDS
-            else:
-                for worker, bundles in Dealer(workers, self._bundles, versions, self._fill, now).deal():
-                    self._start(worker, bundles, now)
+        self._work, self._dealer.is_gathering = _POLL_WORK, False
+        versions = self._versions()
+        is_behind = self._sweep(versions, now)
+        for lane in self._lanes:
+            self._unblock(lane, versions)
+            for worker, bundles in self._dealer.deal(lane, versions, now):
+                self._start(worker, bundles, now)
+                if self._work <= 0:
+                    break
+            if self._work <= 0:
+                break
+        is_busy = self._lanes.rows or self._running
+        tick = QUIET_SECONDS if self._dealer.is_gathering else _TICK if is_busy else 1
+        self.tick = 0 if is_behind or self._work <= 0 else tick
         out, self._out = self._out, []
         return out
 
+    def obstacles(self) -> set[str]:
+        """Of the bundles that have waited longest."""
+        return {found for lane in islice(self._lanes, 8) if (found := self.obstacle(lane.head))}
+
     def obstacle(self, bundle: Bundle) -> str | None:
         """Why no volunteer can take a bundle, if none can."""
-        versions, workers = self._versions(), self._trusted()
-        needed = bundle.needs(versions)
+        versions, terms = self._versions(), bundle.terms
+        needed = terms.begun_on or terms.needs(versions)
         if needed > versions.head:
             return f"version {needed} has not been published"
-        if any(bundle.accepts(worker.version, versions) for worker in workers):
+        if bundle.assignment or any(terms.accepts(kind.version, versions) for kind, _ in self._pools):
             return None
-        if workers:
-            held = max(worker.version for worker in workers)
+        if trusted := sum(w.connected and not w.set_aside for w in self.workers.values()):
+            held = max((kind.version for kind, _ in self._pools), default=0)
             state = f"the newest that one serves is {held}" if held else "none has loaded the model yet"
-            return f"no volunteer has version {needed} ({len(workers)} connected, and {state})"
+            return f"no volunteer has version {needed} ({trusted} connected, and {state})"
         if aside := [worker for worker in self.workers.values() if worker.set_aside]:
             return f"the only volunteers have been set aside ({plain(aside[-1].name)}: {aside[-1].set_aside})"
         return "no volunteer is connected; each runs `pulse serve INVITE`"
 
-    def _trusted(self) -> list[Worker]:
-        return [worker for worker in self.workers.values() if worker.connected and not worker.set_aside]
+    @property
+    def _report_seconds(self) -> float:
+        return min(max(self._running / _PARTS_A_SECOND, 0.5), MAX_REPORT_SECONDS)
 
-    def _sweep(self, workers: list[Worker], versions: Versions, now: float) -> None:
-        for batch in (batch for worker in workers for batch in worker.batches):
-            for bundle in list(batch.wanted):
-                is_stale = batch.version and not bundle.accepts(batch.version, versions)
-                if is_stale or (bundle.pinned and now - batch.worker.batches[0].moved_at > STALL_SECONDS):
-                    self._lose(bundle, batch)
-        least = min((worker.version for worker in workers if worker.version), default=0)
-        for bundle in [
-            bundle
-            for bundle in self._bundles
-            if bundle.pinned and not bundle.copies and bundle.min_version < least
-        ]:
-            self._give_up(
-                bundle, f"Its volunteer was lost, and no other still serves version {bundle.min_version}."
+    def _sweep(self, versions: Versions, now: float) -> bool:
+        """Looks at each volunteer in turn, about as often as it reports. Returns whether it was cut short."""
+        due, most = now - self._report_seconds / 2, self._work / 2
+        while self._round and self._round[0].checked_at <= due and self._work > most:
+            if (worker := self._round.popleft()).connected:
+                worker.checked_at = now
+                self._round.append(worker)
+                self._check(worker, versions, now)
+                self._pools.file(worker, now)
+            self._work -= 1 + len(worker.assignments) / 4
+        return self._work <= most
+
+    def _check(self, worker: Worker, versions: Versions, now: float) -> None:
+        helpers: dict[Terms, tuple[Worker | None, bool]] = {}
+        moved, are_all_busy = 0, self._lanes.rows >= MAX_ROWS
+        for assignment in worker.assignments.values():
+            is_on_time = are_all_busy and not is_late(
+                assignment, self._pools.pace, 0, self._report_seconds, now, is_idle=False
             )
+            for bundle in list(assignment.wanted):
+                if bundle.is_stale(versions):
+                    self._requeue(bundle, again=True)
+                    continue
+                if is_on_time:  # which spares the search for another volunteer
+                    continue
+                if (terms := bundle.terms) not in helpers:
+                    helpers[terms] = self._helper(bundle, bundle.avoid | {worker.id}, versions)
+                if terms.avoid and not helpers[terms][0]:  # one that was slow is better than one that hangs
+                    helpers[terms] = self._helper(bundle, frozenset([worker.id]), versions)
+                helper, again = helpers[terms]
+                is_idle = bool(helper and pools.room(helper, ahead=False) > self._lanes.rows)
+                pace = helper.pace if helper and helper.pace and is_idle else self._pools.pace
+                if helper and is_late(
+                    assignment, pace, bundle.moves, self._report_seconds, now, is_idle=is_idle
+                ):
+                    bundle.moves, bundle.avoid = bundle.moves + 1, (bundle.avoid - {helper.id}) | {worker.id}
+                    self._requeue(bundle, again=again)
+                    moved += 1
+        if moved and now - worker.moved_at > 2 * self._report_seconds + 1:
+            self._rest(worker, now)
+
+    def _helper(
+        self, bundle: Bundle, avoid: frozenset[str], versions: Versions
+    ) -> tuple[Worker | None, bool]:
+        """Another volunteer that could take it over, and whether it would have to start again."""
+        terms = bundle.terms
+        for again in (False,) if bundle.streamed or not terms.begun_on else (False, True):
+            suiting = self._pools.suiting(terms._replace(begun_on=0) if again else terms, versions)
+            if rank := pools.best(suiting, avoid):
+                return self.workers[rank.id], again
+            if other := next((peer for pool in suiting for peer in pool.members if peer not in avoid), None):
+                return self.workers[other], again
+        return None, False
+
+    def _unblock(self, lane: Lane, versions: Versions) -> None:
+        """Sees to bundles whose tokens nobody will go on from."""
+        terms, is_stuck = lane.terms, False
+        if terms.begun_on and not pools.has_other(
+            suiting := self._pools.suiting(terms, versions), terms.avoid
+        ):
+            held = [kind.version for kind, _ in self._pools]
+            if lane.head.streamed:
+                is_stuck = not suiting and min(held, default=0) > terms.begun_on
+            else:
+                fresh = self._pools.suiting(terms._replace(begun_on=0), versions)
+                is_stuck = pools.has_other(fresh, terms.avoid if suiting else frozenset())
+                is_stuck = is_stuck and (bool(suiting) or max(held) > terms.begun_on)
+        is_streamed = lane.head.streamed
+        while lane.count and self._work > 0:
+            if not ((is_stuck and lane.head.streamed == is_streamed) or lane.head.is_stale(versions)):
+                return
+            self._lanes.remove(bundle := lane.head)
+            self._work -= 0.25
+            if bundle.streamed:
+                reason = f"Its volunteer was lost, and no other still serves version {terms.begun_on}."
+                self._out.append(GaveUp(bundle, reason))
+            else:
+                bundle.start_again()
+                self._lanes.add(bundle, first=True)
 
     def _start(self, worker: Worker, bundles: list[Bundle], now: float) -> None:
-        rows, owners = (
-            [row for bundle in bundles for row in bundle.rows],
-            [bundle for bundle in bundles for _ in bundle.rows],
-        )
-        wanted = {
-            bundle: range(first := owners.index(bundle), first + len(bundle.rows)) for bundle in bundles
-        }
         self._tasks += 1
-        task = Task.of(self._tasks, worker.version, any(bundle.streamed for bundle in bundles), rows)
-        parts, most = [Part(n) for n in range(len(rows))], cost(rows, [r.sampling.max_tokens for r in rows])
-        ahead = sum(batch.most for batch in worker.batches)
-        batch = Batch(worker, task, rows, owners, wanted, now, now, task.digest, parts, most, ahead)
-        for bundle in bundles:
-            bundle.copies.append(batch)
-        worker.batches.append(batch)
-        worker.given_at = now
+        assignment, task = assignments.assign(self._tasks, worker, bundles, self._report_seconds, now)
+        worker.moved_at = worker.moved_at if worker.assignments else now
+        worker.assignments[assignment.id] = assignment
+        worker.fixed += assignment.is_fixed
+        self._carry(worker, len(assignment.slots))
+        self._work -= 2 + len(assignment.slots) * (1 + assignment.prompt_tokens / _TOKENS_A_ROW / 8)
+        self._pools.file(worker, now)
         self._out.append(Tell(worker.id, task))
 
-    def _result(self, batch: Batch, result: Result, now: float) -> None:
-        versions, version = self._versions(), result.version
-        if result.digest != batch.digest:
-            raise Malformed("it signed a result for other prompts")
-        if not batch.task.min_version <= version <= versions.head or batch.version not in (0, version):
-            raise Malformed(f"it cannot have used version {version}")
-        fresh: dict[Bundle, list[Part]] = {}
-        for packed in result.parts:
-            if packed.row >= len(batch.rows) or batch.parts[packed.row].last:
-                raise Malformed("it sent a rollout that was not asked for")
-            bundle, whole = batch.owners[packed.row], batch.parts[packed.row]
-            whole.extend(
-                part := packed.checked(batch.rows[packed.row].sampling, bundle.vocabulary, len(whole.tokens))
-            )
-            fresh.setdefault(bundle, []).append(part)
-        batch.version, batch.moved_at = version, now
-        for bundle, parts in fresh.items():
-            if bundle in batch.wanted and bundle.accepts(version, versions):
-                self._answer(bundle, batch, parts)
+    def _ready(self, worker: Worker, ready: Ready, now: float) -> None:
+        worker.version, worker.batch_size = ready.version, min(ready.batch_size, MAX_ROWS)
+        worker.continuous, worker.draining = ready.continuous, ready.draining
+        self._dealer.serves(min(ready.version, self._versions().head), now)
+        if not ready.version:  # it loads all weights again, which others need not wait for
+            for bundle in [bundle for each in worker.assignments.values() for bundle in each.wanted]:
+                self._requeue(bundle)
 
-    def _answer(self, bundle: Bundle, batch: Batch, fresh: list[Part]) -> None:
-        span = batch.wanted[bundle]
-        wholes = batch.parts[span.start : span.stop]
-        over = all(part.last for part in wholes)
-        if over or bundle.streamed:
-            parts = [
-                replace(part, row=part.row - span.start) for part in (fresh if bundle.streamed else wholes)
-            ]
-            self._out.append(Answer(bundle, batch.worker.id, batch.version, parts, over))
-        if over:
-            batch.worker.rollouts += len(span)
-            self.remove([bundle])
-        elif bundle.streamed:
-            bundle.pinned, bundle.min_version = True, batch.version
-            for other in [other for other in bundle.copies if other is not batch]:
-                self._withdraw(bundle, other)
+    def _results(self, worker: Worker, results: Iterable[Result], now: float) -> None:
+        versions, tokens, steps, seconds = self._versions(), 0, 0, 0.0
+        for result in results:
+            assignment = _assignment(worker, result.task)
+            assignments.check(assignment, result, versions)
+            counts = [part.count for part in result.parts]
+            if assignment.steps or not assignment.was_queued:
+                steps, seconds = steps + max(counts), seconds + now - assignment.moved_at
+            tokens, assignment.steps = tokens + sum(counts), assignment.steps + max(counts)
+            assignment.version, assignment.moved_at = assignment.version or result.version, now
+            self._result(assignment, result, versions)
+        worker.drew(tokens, steps, seconds, now)
+        if pace := worker.pace:  # weighed by tokens, of which a slow volunteer has few
+            before = self._pools.pace or pace
+            self._pools.pace = before + min(tokens / 1000, 0.1) * (pace - before)
 
-    def _ended(self, batch: Batch, ended: Ended, now: float) -> None:
-        worker, lengths = batch.worker, batch.lengths
-        seconds = now - max(batch.sent_at, worker.free_at)
-        unfinished = [
-            bundle for bundle, span in batch.wanted.items() if not all(batch.parts[n].last for n in span)
-        ]
-        for bundle in unfinished:
-            bundle.failed_on.append(worker.id)
-        if ended.refused:
-            worker.rests_until = now + _FIRST_REST
+    def _result(self, assignment: Assignment, result: Result, versions: Versions) -> None:
+        worker, version = assignment.worker, result.version
+        for part in result.parts:
+            slot = assignment.slots[part.row]
+            if (bundle := slot.bundle).assignment is assignment:
+                # The rows of one bundle may reach an update in different messages.
+                is_behind = assignment.spans and slot.version and version < bundle.latest
+                if version == bundle.latest or is_behind or bundle.terms.accepts(version, versions):
+                    assignments.record(slot, part, worker.id, version)
+                    if bundle.streamed:
+                        self._out.append(More(bundle, slot.place, worker.id, version, part))
+                else:
+                    self._requeue(bundle)
+            slot.count, slot.version, slot.last = slot.count + part.count, version, part.last
+            if part.last:
+                self._carry(worker, -1)
+            if part.last and bundle.assignment is assignment and not bundle.unfinished:
+                if bundle.is_stale(versions):
+                    self._requeue(bundle, again=True)
+                else:
+                    worker.rollouts += len(bundle.rows)
+                    self._withdraw(bundle)
+                    self._out.append(Answer(bundle, worker.id))
+
+    def _ended(self, assignment: Assignment, ended: Ended, now: float) -> None:
+        worker, unfinished = assignment.worker, list(assignment.wanted)
+        self._forget(assignment)
+        if ended.refused or ended.returned:
+            worker.rests_until = max(worker.rests_until, now + _FIRST_REST)
         elif ended.error or unfinished:
-            worker.limit = max(len(batch.rows) // 2, 1)
+            worker.limit = max(len(assignment.slots) // 2, 1) if assignment.is_fixed else worker.limit
             self._rest(worker, now)
-        elif any(lengths):
-            worker.measured(work := cost(batch.rows, lengths), sum(lengths), seconds)
-            if all(part.last for part in batch.parts):
-                worker.failures, worker.limit = 0, worker.limit + 1
-                self._fill = blend(self._fill, work / batch.most)
-        elif seconds > 1:  # it was withdrawn before its first token
-            worker.speed = min(worker.speed or batch.most, batch.most * self._fill / seconds)
-        worker.batches.remove(batch)
-        worker.free_at = now
-        for waiting in worker.batches:
-            waiting.moved_at = now
-        for bundle in list(batch.wanted):
-            self._lose(bundle, batch)
-        for bundle in unfinished:
-            by_all = all(other.id in bundle.failed_on for other in self._trusted() if other.version)
-            if (
-                bundle in self._bundles
-                and by_all
-                and (ended.refused or len(bundle.failed_on) >= _MOST_FAILURES)
-            ):
+        elif all(slot.last for slot in assignment.slots):
+            worker.failures, worker.limit = 0, worker.limit + 1
+        for bundle in reversed(unfinished):
+            if not ended.returned:
+                bundle.failed_on, bundle.avoid = (*bundle.failed_on, worker.id), bundle.avoid | {worker.id}
+            by_all = sum(peer in self._pools for peer in set(bundle.failed_on)) == len(self._pools)
+            if by_all and not ended.returned and (ended.refused or len(bundle.failed_on) >= _MOST_FAILURES):
                 said = f"{plain(worker.name)} said: {plain(ended.error) or 'nothing'}"
-                self._give_up(
-                    bundle, f"Every volunteer failed on this request. {said}", refused=ended.refused
+                self._withdraw(bundle)
+                self._out.append(
+                    GaveUp(bundle, f"Every volunteer failed on this request. {said}", ended.refused)
                 )
+            else:
+                self._requeue(bundle)
 
     def _rest(self, worker: Worker, now: float) -> None:
-        worker.rests_until = now + min(_FIRST_REST * 2 ** min(worker.failures, 10), _LONGEST_REST)
-        worker.failures += 1
+        """One fault may fail all its tasks at once, and counts once."""
+        if now >= worker.rests_until:
+            worker.rests_until = now + min(_FIRST_REST * 2 ** min(worker.failures, 10), _LONGEST_REST)
+            worker.failures += 1
 
-    def _release(self, worker: Worker) -> None:
-        batches, worker.batches = worker.batches, []
-        for batch in batches:
-            for bundle in list(batch.wanted):
-                self._lose(bundle, batch)
+    def _release(self, worker: Worker, now: float) -> None:
+        for assignment in reversed(list(worker.assignments.values())):
+            self._forget(assignment)
+            for bundle in reversed(list(assignment.wanted)):
+                self._requeue(bundle, again=bool(worker.set_aside) and not bundle.streamed)
+        self._pools.file(worker, now)
 
-    def _lose(self, bundle: Bundle, batch: Batch) -> None:
-        """It waits again, unless some of its stream has gone out. Then its owner asks for the rest."""
-        begun = (
-            bundle.pinned
-            and batch.version == bundle.min_version
-            and any(batch.parts[n].tokens for n in batch.wanted[bundle])
-        )
-        self._withdraw(bundle, batch)
-        if begun:
-            self._out.append(Answer(bundle, batch.worker.id, batch.version, []))
-            self.remove([bundle])
+    def _forget(self, assignment: Assignment) -> None:
+        worker = assignment.worker
+        del worker.assignments[assignment.id]
+        worker.fixed -= assignment.is_fixed
+        self._carry(worker, -sum(not slot.last for slot in assignment.slots))
 
-    def _withdraw(self, bundle: Bundle, batch: Batch) -> None:
-        bundle.copies.remove(batch)
-        rows = tuple(n for n in batch.wanted.pop(bundle) if not batch.parts[n].last)
-        if rows and batch in batch.worker.batches:
-            self._out.append(Tell(batch.worker.id, Withdraw(batch.task.id, rows)))
+    def _carry(self, worker: Worker, rows: int) -> None:
+        worker.load, self._running = worker.load + rows, self._running + rows
 
-    def _give_up(self, bundle: Bundle, reason: str, *, refused: bool = False) -> None:
-        self._out.append(GaveUp(bundle, reason, refused))
-        self.remove([bundle])
+    def _requeue(self, bundle: Bundle, *, again: bool = False) -> None:
+        self._withdraw(bundle)
+        if again or bundle.alone:
+            bundle.start_again()
+        self._lanes.add(bundle, first=True)
+
+    def _withdraw(self, bundle: Bundle) -> None:
+        assignment, bundle.assignment = bundle.assignment, None
+        assert assignment is not None
+        rows = tuple(n for n in assignment.wanted.pop(bundle) if not assignment.slots[n].last)
+        if rows and assignment.id in assignment.worker.assignments:
+            self._out.append(Tell(assignment.worker.id, Withdraw(assignment.id, rows)))
+
+
+def _assignment(worker: Worker, task: int) -> Assignment:
+    if task not in worker.assignments:
+        raise Malformed("it answered a task that it was not given")
+    return worker.assignments[task]

@@ -92,7 +92,7 @@ class Engine:
         self.folder, self.options = Path(folder), options
         self.config = json.loads((self.folder / "config.json").read_text())
         self.ranks = [Rank(self, rank) for rank in range(options.tensor_parallel_size)]
-        self.cache, self.is_paused = {}, False
+        self.cache, self.is_paused, self.label = {}, False, "default"
         self.load(folder)
 
     def load(self, folder):

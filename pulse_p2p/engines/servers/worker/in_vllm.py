@@ -55,8 +55,23 @@ class Guard:
 
     def __init__(self, app: Any) -> None:
         self._app, self._wanted = app, b"Bearer " + (job.FOLDER / "key").read_bytes()
+        _label_every_event()  # this is the one hook that runs in the HTTP server's process
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         given = dict(scope.get("headers", ())).get(b"authorization", b"")
         is_allowed = scope["type"] == "lifespan" or secrets.compare_digest(given, self._wanted)
         await (self._app if is_allowed else Response(status_code=401))(scope, receive, send)
+
+
+def _label_every_event() -> None:
+    """vLLM names each token's weights only once a request ends, and a volunteer may leave before that."""
+    from vllm.v1.engine.output_processor import RequestState
+
+    make = RequestState._new_completion_output
+
+    def labelled(state: Any, *arguments: Any, **options: Any) -> Any:
+        output = make(state, *arguments, **options)
+        output.weight_versions = state._weight_version_spans()
+        return output
+
+    RequestState._new_completion_output = labelled

@@ -72,6 +72,12 @@ def resume():
     return {"status": "resumed"}
 
 
+@route("/update_weight_version")
+def update_weight_version(new_version):
+    engine.label = new_version
+    return {"success": True}
+
+
 @route("/reset_prefix_cache")
 def reset_prefix_cache():
     if engine.fault("inside"):
@@ -114,9 +120,12 @@ def weight_checker(action):
 @route("/inference/v1/generate")
 def generate(token_ids, sampling_params, stream, cache_salt):
     async def events():
-        for count, logprobs in enumerate(
-            engine.draw(token_ids, cache_salt, sampling_params["max_tokens"]), 1
-        ):
+        spans, draws = [], engine.draw(token_ids, cache_salt, sampling_params["max_tokens"])
+        for count in range(1, sampling_params["max_tokens"] + 1):
+            while engine.is_paused:
+                await asyncio.sleep(0.01)
+            logprobs = next(draws)
+            spans.append({"version": engine.label, "start": count - 1, "end": count})
             if count == 3 and engine.fault("dies"):
                 os._exit(1)
             if count == 3 and engine.fault("refuses"):
@@ -125,8 +134,9 @@ def generate(token_ids, sampling_params, stream, cache_salt):
             likeliest = logprobs.topk(max(sampling_params["logprobs"], 1)).indices.tolist()
             top = [{"token_id": token, "logprob": logprobs[token].item()} for token in likeliest]
             choice = {"finish_reason": None, "logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
+            choice["weight_versions"] = spans[-1:]
             yield f"data: {json.dumps({'choices': [choice]})}\n\n"
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.02 if options.quirk == "slow" else 0)
 
     return StreamingResponse(events(), media_type="text/event-stream")
 
