@@ -22,8 +22,11 @@ PARTS = (
     "shortcut",
     "simulated",
     "rollouts",
+    "streaming",
+    "scheduling",
     "audit",
     "learning",
+    "spanning",
 )
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)

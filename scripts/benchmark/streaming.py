@@ -1,0 +1,236 @@
+"""How full a volunteer stays when rollouts differ in length, and how soon a new version draws a token.
+
+The model has SmolLM2's shape and random weights, so that it draws no end token, and lengths are as asked.
+vLLM is measured too, once `scripts/check-engines.sh vllm` has installed it.
+"""
+
+import re
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from random import Random
+from typing import Any
+from unittest.mock import patch
+
+import httpx2
+import torch
+import transformers
+
+import pulse_p2p
+from benchmark import table
+from benchmark.runs import SMOL
+from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.engines.catalog import make_engine
+from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.records.work import Part
+from pulse_p2p.rollouts.scheduling.bundles import Worker
+
+_ROOT = Path(__file__).parents[2]
+_RELEASE = "3fd2c36"
+_LOOPBACK = "127.0.0.1:0"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the other core is the trainer's
+_VLLM = _ROOT / "build" / "engines" / "vllm"
+_VLLM_ARGUMENTS = "--enforce-eager --kv-cache-memory-bytes 2G --max-num-seqs 32 --max-model-len 1024"
+_ROLLOUTS, _MEDIAN, _LONGEST, _PROMPT = 512, 32, 20, 16
+_MOST_SECONDS, _UPDATES = 150, 9
+
+_Asked = list[tuple[list[int], int]]
+
+
+def report(work: Path) -> None:
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    config = transformers.AutoConfig.from_pretrained(SMOL)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    has_vllm = (_VLLM / "installed").exists()
+    with tempfile.TemporaryDirectory(dir=work) as name:
+        _lengths(model, Path(name))
+        if has_vllm:
+            _on_vllm(model, Path(name))
+        table.heading("engine", "`synced` to first token", "the update", "a step", "update and two steps")
+        for engine in ("transformers", "vllm")[: 1 + has_vllm]:
+            _first_token(model, Path(name), engine)
+
+
+def _asked(*, is_even: bool = False) -> _Asked:
+    """Evenly spaced quantiles of the log-normal, shuffled; or their mean."""
+    random, normal = Random(1), statistics.NormalDist()
+    deviations = [normal.inv_cdf((n + 0.5) / _ROLLOUTS) for n in range(_ROLLOUTS)]
+    lengths = [round(_MEDIAN * _LONGEST ** (each / deviations[-1])) for each in deviations]
+    random.shuffle(lengths)
+    mean = round(statistics.mean(lengths))
+    return [(random.sample(range(100, 40_000), _PROMPT), mean if is_even else n) for n in lengths]
+
+
+def _lengths(model: Any, folder: Path) -> None:
+    (folder / _RELEASE).mkdir()
+    archive = subprocess.check_output(["git", "archive", _RELEASE, "pulse_p2p", "cuda_ops"], cwd=_ROOT)
+    subprocess.run(["tar", "-x", "-C", folder / _RELEASE], input=archive, check=True)
+    table.heading("volunteer", "equal lengths", "log-normal lengths", "of equal", "8 tokens beside 300")
+    for name, prefix in ("today's", []), (_RELEASE, ["env", "-C", str(folder / _RELEASE), "PYTHONPATH=."]):
+        with _swarm(model, folder, prefix=prefix) as publisher:
+            beside = _beside(publisher)
+            even, uneven = (_through(publisher, _asked(is_even=is_even)) for is_even in (True, False))
+        table.row(name, f"{even:.0f}", f"{uneven:.0f}", f"**{uneven / even:.0%}**", f"**{beside:.2f}**")
+
+
+def _on_vllm(model: Any, folder: Path) -> None:
+    direct = _direct(model, folder, _asked())
+    options = ["--engine", "vllm", "--engine-python", str(_VLLM), f"--engine-args={_VLLM_ARGUMENTS}"]
+    with _swarm(model, folder, [*options, "--device", "cpu"]) as publisher:
+        beside, through = _beside(publisher), _through(publisher, _asked())
+    table.heading("vLLM, directly", "through the swarm", "of direct", "8 tokens beside 300")
+    table.row(f"{direct:.0f}", f"{through:.0f}", f"**{through / direct:.0%}**", f"**{beside:.2f}**")
+
+
+@contextmanager
+def _swarm(
+    model: Any, folder: Path, options: Sequence[str] = (), prefix: Sequence[str] = ()
+) -> Iterator[pulse_p2p.Publisher]:
+    with tempfile.TemporaryDirectory(dir=folder) as home, ExitStack() as stack:
+        publisher = stack.enter_context(pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, files=SMOL))
+        publisher.publish(model)
+        arguments = ["serve", publisher.invite, "--home", f"{home}/v", "--listen", _LOOPBACK, *options]
+        stack.callback((volunteer := NodeProcess("volunteer", arguments, _ONE_THREAD, prefix)).stop)
+        volunteer.wait("serving", 1, 1200)
+        publisher.generate([1, 2, 3], n=32, max_tokens=4)
+        yield publisher
+
+
+def _beside(publisher: pulse_p2p.Publisher) -> float:
+    started, long = time.monotonic(), publisher.submit([4, 5, 6], max_tokens=300, seed=1)
+    time.sleep(1)
+    asked_at = time.monotonic()
+    publisher.generate([7, 8, 9], max_tokens=8, seed=1)
+    short = time.monotonic() - asked_at
+    long.result()
+    return short / (time.monotonic() - started)
+
+
+def _through(publisher: pulse_p2p.Publisher, asked: _Asked) -> float:
+    """Counts tokens as they reach the trainer."""
+    counts: list[int] = []
+    drew, lanes = Worker.drew, publisher.sender.gateway.dispatcher.scheduler._lanes
+
+    def counting(worker: Worker, tokens: int, *more: Any) -> None:
+        counts.append(tokens)
+        drew(worker, tokens, *more)
+
+    with patch.object(Worker, "drew", counting):
+        pending = [publisher.submit(prompt, max_tokens=length, seed=1) for prompt, length in asked]
+        rate = _rate(lambda: sum(counts), lambda: lanes.rows > 0)
+    for each in pending:
+        each.cancel()
+    publisher.generate([1], max_tokens=1, batch_size=1)  # it needs an empty engine
+    return rate
+
+
+def _direct(model: Any, folder: Path, asked: _Asked) -> float:
+    """Counts tokens by vLLM's own metrics. Replies have log-probabilities, and are not streamed."""
+    model.save_pretrained(folder / "model")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    quiet = ["VLLM_NO_USAGE_STATS=1", "HF_HUB_OFFLINE=1", "VLLM_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo"]
+    command = [
+        "env",
+        *quiet,
+        "OMP_NUM_THREADS=1",
+        str(_VLLM / "bin" / "vllm"),
+        "serve",
+        str(folder / "model"),
+    ]
+    command += ["--host", "127.0.0.1", "--port", str(port), "--skip-tokenizer-init", "--enable-scale-out"]
+    with ExitStack() as stack:
+        log = stack.enter_context((folder.parent / "vllm.log").open("wb"))
+        server = stack.enter_context(
+            subprocess.Popen([*command, *_VLLM_ARGUMENTS.split()], stdout=log, stderr=log)
+        )
+        pool = stack.enter_context(ThreadPoolExecutor(64))
+        stack.callback(server.terminate)
+        client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
+
+        def ask(prompt: list[int], length: int) -> None:
+            sampling = {"max_tokens": length, "seed": 1, "logprobs": 0, "detokenize": False}
+            body = {"token_ids": prompt, "sampling_params": sampling}
+            client.post("/inference/v1/generate", json=body).raise_for_status()
+
+        def drawn() -> float:
+            return float(
+                re.findall(r"vllm:generation_tokens_total\S* (\S+)\n", client.get("/metrics").text)[-1]
+            )
+
+        while server.poll() is None:
+            with suppress(httpx2.ConnectError):
+                ask([1, 2, 3], 4)
+                break
+            time.sleep(1)
+        pending = [pool.submit(ask, *each) for each in asked]
+        rate = _rate(drawn, lambda: not (pending[-1].running() or pending[-1].done()))
+        pool.shutdown(wait=False, cancel_futures=True)
+    return rate
+
+
+def _rate(drawn: Callable[[], float], is_queued: Callable[[], bool]) -> float:
+    """From the first tokens until nothing waits any more."""
+    before = drawn()
+    while (first := drawn()) == before:
+        time.sleep(0.05)
+    started = time.monotonic()
+    while is_queued() and time.monotonic() < started + _MOST_SECONDS:
+        time.sleep(0.1)
+    return (drawn() - first) / (time.monotonic() - started)
+
+
+def _first_token(model: Any, folder: Path, name: str) -> None:
+    """Medians over several updates, each while eight rollouts run."""
+    is_server = name == "vllm"
+    engine: Any = make_engine(name, "cpu", None, *((_VLLM, _VLLM_ARGUMENTS) if is_server else ()))
+    synced: dict[int, float] = {}
+    updates: list[float] = []
+    tokens: dict[int, list[float]] = {}  # when the first row got each, by version
+    step, sync = engine.step, engine.sync
+
+    def timed_step() -> Any:
+        for part in (news := step()):
+            if isinstance(part, Part) and part.row == 0:
+                tokens.setdefault(part.version, []).append(time.monotonic())
+        return news
+
+    def timed_sync(supply: Any) -> Any:
+        started, found = time.monotonic(), sync(supply)
+        updates.append(time.monotonic() - started)
+        return found
+
+    def note(event: Any) -> None:
+        if event["event"] == "synced":
+            synced[event["version"]] = time.monotonic()
+
+    engine.step, engine.sync = timed_step, timed_sync
+    with tempfile.TemporaryDirectory(dir=folder) as home, ExitStack() as stack:
+        stack.enter_context(patch.dict("os.environ", _ONE_THREAD))
+        publisher = stack.enter_context(pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, files=SMOL))
+        follower = pulse_p2p.Follower(
+            publisher.invite, f"{home}/v", _LOOPBACK, on_event=note, role="volunteer"
+        )
+        stack.enter_context(Volunteer(stack.enter_context(follower), engine, lambda _: None, 600))
+        version = publisher.publish(model).result()
+        pending = publisher.submit([1, 2, 3], n=8, max_tokens=1000, seed=1, span_versions=True)
+        for _ in range(_UPDATES + 1):
+            while len(tokens.get(version, ())) < 10 and not pending.done():
+                time.sleep(0.05)
+            for weights in model.parameters():
+                weights.data.view(-1).view(torch.int16)[version::100] ^= 1
+            version = publisher.publish(model).result()
+        pending.cancel()
+    first = statistics.median(tokens[version][0] - synced[version] for version in range(2, _UPDATES + 2))
+    pace = statistics.median((times[9] - times[1]) / 8 for times in tokens.values() if len(times) > 9)
+    update = statistics.median(updates[1:])
+    cells = (f"{1000 * seconds:.0f} ms" for seconds in (update, pace, update + 2 * pace))
+    table.row(name, f"**{1000 * first:.0f} ms**", *cells)
