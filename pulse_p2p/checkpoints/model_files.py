@@ -4,6 +4,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +35,20 @@ def files_from(given: Any) -> dict[str, bytes]:
     return files
 
 
-def files_of(weights: Weights, names: Iterable[str]) -> dict[str, bytes]:
-    """A transformers model's own config, and the tokenizer where it was loaded from. Downloads nothing."""
+@dataclass(frozen=True)
+class Description:
+    """What a transformers model says of itself. It takes no disk to find out, so each publish can."""
+
+    files: dict[str, bytes] = field(compare=False)
+    origin: str = ""
+    meaning: object = None  # the files, less what trainers switch back and forth
+
+    def all_files(self) -> dict[str, bytes]:
+        """With the tokenizer where the model was loaded from. Downloads nothing."""
+        return _files_near(self.origin) | self.files
+
+
+def describe(weights: Weights, names: Iterable[str]) -> Description:
     model: Any = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
     files = {}
     if adapter := lora.active_adapter(model):
@@ -43,14 +56,18 @@ def files_of(weights: Weights, names: Iterable[str]) -> dict[str, bytes]:
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
     if not hasattr(config, "to_json_string") or config is None:
-        return files
-    files |= _files_near(getattr(config, "name_or_path", ""))
+        return Description(files, meaning=files)
     settings = json.loads(config.to_json_string())
     settings["architectures"] = settings.get("architectures") or [type(model).__name__.removeprefix("FSDP")]
     files["config.json"] = json.dumps(settings, indent=2).encode()
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()
-    return files
+    meaning = {name: json.loads(content, object_hook=_without_use_cache) for name, content in files.items()}
+    return Description(files, getattr(config, "name_or_path", ""), meaning)
+
+
+def _without_use_cache(settings: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "use_cache"}
 
 
 def _files_near(origin: str) -> dict[str, bytes]:

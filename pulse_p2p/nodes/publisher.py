@@ -11,7 +11,7 @@ import torch
 from pulse_p2p.checkpoints import sharded, skeleton
 from pulse_p2p.checkpoints.conversion import Shapes
 from pulse_p2p.checkpoints.live import Saver, piece_specs
-from pulse_p2p.checkpoints.model_files import files_from, files_of
+from pulse_p2p.checkpoints.model_files import Description, describe, files_from
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
 from pulse_p2p.errors import InputError
@@ -76,6 +76,7 @@ class Publisher:
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
         self._saving: tuple[Saver, dict[str, bytes]] | None = None
+        self._described: Description | None = None
         self._sender: TrainerNode | None = None
         if self.rank == sharded.own_rank():
             given = {} if files is None else files_from(files)
@@ -157,8 +158,9 @@ class Publisher:
             return self._sender.publish_source(source, step, files)
 
     def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
-        if self._saving is None or self._saving[0].own != own:
-            files, vetter = files_of(weights, own), self.sender.vetter
+        described = describe(weights, own)
+        if self._saving is None or self._saving[0].own != own or described != self._described:
+            files, vetter = described.all_files(), self.sender.vetter
             # A swarm that began under the module's own names keeps them, or all would be fetched again.
             if vetter.last_names == own.keys():
                 model = None
@@ -166,7 +168,7 @@ class Publisher:
                 model = rules_of(weights) or skeleton.for_names(
                     own, None, vetter.last_files | files | vetter.given
                 )
-            self._saving = Saver(model, own), files
+            self._saving, self._described = (Saver(model, own), files), described
         return self._saving
 
     def submit(

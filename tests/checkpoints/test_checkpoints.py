@@ -65,6 +65,21 @@ def with_lora(folder, tied=False, resized=None, **settings):
     return model
 
 
+def test_a_config_that_changes_under_the_same_shapes_is_published(swarm):
+    first = tiny_model()
+    swarm.publisher.publish(first).result(LONG)
+    swarm.assert_serves(first)
+    files = swarm.publisher.sender.vetter.last_files
+    first.config.use_cache = not first.config.use_cache  # as trainers do; it is worth no reload
+    swarm.publisher.publish(first).result(LONG)
+    assert swarm.publisher.sender.vetter.last_files == files
+    first.config.rms_norm_eps = 0.5
+    (second := type(first)(first.config).eval()).load_state_dict(first.state_dict())
+    assert not torch.allclose(logits(first), logits(second), atol=1e-2)
+    swarm.publisher.publish(second).result(LONG)
+    swarm.assert_serves(second)
+
+
 def test_the_file_of_one_rank_waits_for_the_others(swarm, caplog):
     model, step = tiny_model(tied=False), swarm.run / "step_1"
     model.config.save_pretrained(step)

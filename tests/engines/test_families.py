@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import pulse_p2p
-from pulse_p2p.checkpoints.model_files import files_from, files_of
+from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf import TransformersEngine
 from pulse_p2p.engines.hf_decoder import logits_along
@@ -153,7 +153,7 @@ def test_a_swarm_under_a_modules_own_names_keeps_them(nodes, tmp_path):
     """The first release published those."""
     model, first = family_model("qwen3_moe"), nodes.publisher()
     own = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    first.sender.publish_source(TensorSource(own), 0, files_of(model, own)).result(LONG)
+    first.sender.publish_source(TensorSource(own), 0, describe(model, own).all_files()).result(LONG)
     first.close(0)
     publisher = nodes.publisher()
     volunteer = nodes.volunteer(publisher.invite, "a")
