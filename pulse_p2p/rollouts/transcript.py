@@ -34,22 +34,33 @@ class Transcript:
         """`context` is the prompt, or its end: some tokenizers drop the space that a text begins with."""
         self.stopped = False
         self._decode, self._stop, self._stray_byte = decode, stop, stray_byte
+        self._held = ""  # settled text that may be the start of a stop string
         self._start_after(context)
 
     def add(self, *tokens: int, last: bool) -> str:
         self._tokens += tokens
-        text, released = self._text()
-        stops = [place for stop in self._stop if (place := text.find(stop, released)) >= 0]
-        self.stopped = bool(stops)
-        end = max(min(stops) if stops else len(text) if last else self._settled(text), released)
-        self._released = text[:end]
+        text, start = self._text()
+        ahead = self._held + text[start:]
+        if stops := [place for stop in self._stop if (place := ahead.find(stop)) >= 0]:
+            self.stopped = True
+            return ahead[: min(stops)]
+        if last:
+            return ahead
+        end = max(self._settled_length(text), start)
+        self._settled = text[:end]
         if len(self._tokens) > _WINDOW_TOKENS and end == len(text) and self._decode(self._tail(self._tokens)):
             self._start_after(self._tokens)
-        return text[released:end]
+        return self._hold_back(self._held + text[start:end])
+
+    def _hold_back(self, text: str) -> str:
+        begun = [n for stop in self._stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
+        end = len(text) - max(begun, default=0)
+        self._held = text[end:]
+        return text[:end]
 
     def _start_after(self, tokens: Sequence[int]) -> None:
         self._tokens = self._tail(tokens)
-        self._context, self._released = len(self._tokens), self._decode(self._tokens)
+        self._context, self._settled = len(self._tokens), self._decode(self._tokens)
 
     def _tail(self, tokens: Sequence[int]) -> list[int]:
         """The last few, beginning with a whole character if they can."""
@@ -57,21 +68,20 @@ class Transcript:
         return next((tail for tail in tails if not self._decode(tail).startswith(_BROKEN)), tails[0])
 
     def _text(self) -> tuple[str, int]:
-        """With how much of it has been released."""
+        """With how much of it was settled before."""
         text = self._decode(self._tokens)
-        if text.startswith(whole := self._released.rstrip(_BROKEN)):
-            return text, len(self._released if text.startswith(self._released) else whole)
+        if text.startswith(whole := self._settled.rstrip(_BROKEN)):
+            return text, len(self._settled if text.startswith(self._settled) else whole)
         # The context ends in a run of bytes, which the new ones do not complete yet, or never will.
-        return self._released + self._decode(self._tokens[self._context :]), len(self._released)
+        return self._settled + self._decode(self._tokens[self._context :]), len(self._settled)
 
-    def _settled(self, text: str) -> int:
+    def _settled_length(self, text: str) -> int:
         excess = len(self._tokens) - _LONGEST_RUN
         if excess <= 0 and self._stray_byte is not None:
             text = os.path.commonprefix([text, self._decode([*self._tokens, self._stray_byte])])  # noqa: RUF071
         if excess <= _CHARACTER_BYTES:
             text = text.rstrip(_BROKEN)  # the first bytes of a character
-        begun = [n for stop in self._stop for n in range(1, len(stop)) if text.endswith(stop[:n])]
-        return len(text) - max(begun, default=0)
+        return len(text)
 
 
 class Narrator:

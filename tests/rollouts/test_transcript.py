@@ -5,6 +5,7 @@ from random import Random
 import pytest
 
 from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.limits import MAX_STOP_CHARS
 from pulse_p2p.records.work import Row, Sampling
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.transcript import Narrator, Transcript
@@ -41,6 +42,15 @@ def test_characters_of_several_tokens_are_whole(tokenizer, language, prompt, tex
     tokens = tokenizer(prompt + text).input_ids[len(before) :]
     assert told(language, before, tokens)[0] == text
     assert told(language, before, tokens, ("垚",))[0] == text.partition("垚")[0]
+
+
+@pytest.mark.parametrize("length", [80, 90, 200, MAX_STOP_CHARS])
+def test_a_stop_string_of_hundreds_of_tokens_is_found(tokenizer, language, length):
+    text = "".join(Random(length).choices(RARE + "a", k=300))
+    tokens, stop = tokenizer(text, add_special_tokens=False).input_ids, text[20 : 20 + length]
+    whole = language.decode(tokens)
+    assert told(language, [97], tokens, (stop,), continues=False)[0] == whole.partition(stop)[0] != whole
+    assert told(language, [97], tokens, (stop[:-1] + "b",), continues=False)[0] == whole
 
 
 def test_random_tokens_give_the_tokenizers_text(tokenizer, language):
