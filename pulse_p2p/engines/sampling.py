@@ -29,7 +29,9 @@ def sample(logits: torch.Tensor, sampling: Sampling, chances: list[float]) -> to
         ranked, order = weights.sort(dim=-1, descending=True, stable=True)
         if sampling.top_k > 0:
             ranked[:, sampling.top_k :] = 0
-        ranked[ranked.cumsum(-1) - ranked >= sampling.top_p * ranked.sum(-1, keepdim=True)] = 0
+        beyond = ranked.cumsum(-1) - ranked >= sampling.top_p * ranked.sum(-1, keepdim=True)
+        beyond[:, 0] = False  # a tiny top_p is 0 in fp32
+        ranked[beyond] = 0
         weights = torch.zeros_like(weights).scatter_(-1, order, ranked)
     # In fp32 the sum would swallow unlikely tokens. Apple's GPUs have no fp64.
     sums = (weights.cpu() if weights.is_mps else weights).cumsum(-1, dtype=torch.float64)

@@ -76,7 +76,7 @@ def test_a_changed_layout_is_followed(rig):
 
 def test_sampling_follows_the_request(rig):
     (greedy,), (narrow,) = rig.generate(temperature=0), rig.generate(top_k=1)
-    for rollout in (greedy, narrow, *rig.generate(top_p=1e-6)):
+    for rollout in (greedy, narrow, *rig.generate(top_p=1e-6), *rig.generate(top_p=1e-50)):
         assert (rig.expected(rollout).amax(-1) - torch.tensor(rollout.logprobs)).abs().max() < 2 * NOISE
     assert len({tuple(rollout.token_ids) for rollout in rig.generate(n=8)}) == 8
     assert rig.generate(max_tokens=2)[0].token_ids == rig.generate(max_tokens=2)[0].token_ids
