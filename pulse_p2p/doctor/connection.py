@@ -14,8 +14,8 @@ from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
 from pulse_p2p.monitoring.observer import Observer, first_look, observing
 from pulse_p2p.monitoring.swarm_view import SwarmView
-from pulse_p2p.net import clock, dialback, hivemind_api, loop, upnp
-from pulse_p2p.net.daemon import claim, run_daemon
+from pulse_p2p.net import clock, dialback, hivemind_api, interfaces, loop, upnp
+from pulse_p2p.net.daemon import claim, is_open, run_daemon
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
@@ -53,7 +53,7 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
             server = await asyncio.start_server(lambda _, writer: writer.close(), listen.host, listen.port)
             stack.callback(server.close)
         except NetworkError as error:
-            link.is_running = listen.port == known.port != 0 and await dialback.is_open(listen.from_here)
+            link.is_running = listen.port == known.port != 0 and await is_open(listen.from_here)
             if not link.is_running:
                 problem, _, remedy = str(error).rpartition(". ")
                 reach = Finding("reachability", FAIL, f"{problem}.", f"{remedy.rstrip('.')} with --listen.")
@@ -70,10 +70,11 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
             if FAIL not in (swarm.verdict, reach.verdict):
                 port = next((each.port for each in options.announce if each.port), listen.port)
                 others = sorted(observer.met - {known.own.id if known.own else ""})
-                reach = _reachability(await _dial_back(observer, invite, others, port), listen, port)
+                answer = _most_telling(await _dial_back(observer, invite, others, port), listen)
+                reach = _reachability(answer, listen, port)
                 records = [r for r in observer.view.present(clock.now()) if r.contact.id in others]
                 router = await nat.examine(invite.membership, listen, _as_dialled(records, invite, contacts))
-                if router.verdict == WARN and reach.verdict == OK:
+                if router.verdict == WARN and answer and answer[1] and _is_from_outside(answer[0], listen):
                     router = Finding("nat", OK, "The port is open, so the kind of router does not matter.")
     link.findings += [time_kept, reach, router]
     return link
@@ -150,12 +151,20 @@ def _own_clock() -> Finding:
     return Finding("clock", OK, "A time server keeps it right.")
 
 
-def _reachability(answers: list[tuple[Endpoint, bool]], listen: Endpoint, port: int) -> Finding:
-    if not answers:
+def _most_telling(answers: list[tuple[Endpoint, bool]], listen: Endpoint) -> tuple[Endpoint, bool] | None:
+    """A peer on the same network says little about the rest."""
+    return max(answers, key=lambda a: (_is_public(a[0]), _is_from_outside(a[0], listen), a[1]), default=None)
+
+
+def _is_from_outside(seen: Endpoint, listen: Endpoint) -> bool:
+    return _is_public(seen) or seen.host not in {own.host for own in interfaces.endpoints(listen)}
+
+
+def _reachability(answer: tuple[Endpoint, bool] | None, listen: Endpoint, port: int) -> Finding:
+    if not answer:
         return Finding("reachability", SKIP, "No other peer would try to dial this machine.")
-    # A peer on the same network says little about the rest.
-    seen, is_open = max(answers, key=lambda answer: (_is_public(answer[0]), answer[1]))
-    if is_open:
+    seen, got_through = answer
+    if got_through:
         limit = "" if _is_public(seen) else " That address is not public, so others may not get through."
         return Finding("reachability", OK, f"A peer has dialled this machine at {seen}.{limit}")
     return Finding(
@@ -163,8 +172,8 @@ def _reachability(answers: list[tuple[Endpoint, bool]], listen: Endpoint, port: 
         WARN,
         f"A peer could not dial this machine at {seen}."
         " A volunteer works all the same, over the connections that it makes.",
-        f"To take connections too, add --upnp. Or forward TCP port {port} on the router, allow it in the"
-        f" firewall, and add --listen 0.0.0.0:{listen.port} --announce {seen}.",
+        f"To take connections too, add --upnp. Or forward port {port} on the router, for TCP and UDP,"
+        f" allow it in the firewall, and add --listen 0.0.0.0:{listen.port} --announce {seen}.",
     )
 
 

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from pulse_p2p.errors import NetworkError
-from pulse_p2p.limits import MAX_ADDRESSES, MAX_VOLUNTEERS
+from pulse_p2p.limits import MAX_ADDRESSES, MAX_KNOWN_PEERS, MAX_VOLUNTEERS
 from pulse_p2p.machine import allow_open_files
 from pulse_p2p.net import hivemind_api, interfaces
 from pulse_p2p.net.loop import tick
@@ -31,7 +31,8 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.text import plain
 
 _START_SECONDS = 120  # slow machines miss hivemind's 15
-_CONNECT_SECONDS = 15
+_CONNECT_SECONDS, _KNOCK_SECONDS = 15, 4
+_MISSES = 3  # dials that fail in a row before a node knocks first
 _CHECK_TICKS, _HUNG_SECONDS = 40, 30.0
 _STARTS = 3
 _CONNECTIONS = MAX_VOLUNTEERS + 512
@@ -50,6 +51,7 @@ class Daemon:
     process: subprocess.Popen[bytes]
     identity: SigningKey
     probing: dict[str, asyncio.Event] = field(default_factory=dict)  # peers that must not be dialled just now
+    _misses: dict[Contact, int] = field(default_factory=dict)
 
     def reachable(self, contact: Contact) -> Contact | None:
         """The part of a contact that this node may dial."""
@@ -66,6 +68,8 @@ class Daemon:
         addresses += [] if self.loopback_only else [endpoint.quic_multiaddr for endpoint in udp]
         if not addresses:
             raise NetworkError("it has no loopback address, and this node listens on loopback alone")
+        if allowed and not udp:
+            await self._knock_if_gone(allowed)
         try:
             async with asyncio.timeout(_CONNECT_SECONDS):
                 if not udp and (probe := self.probing.get(contact.id)):
@@ -73,6 +77,18 @@ class Daemon:
                 await hivemind_api.connect(self.p2p, contact.id, addresses)
         except TimeoutError:
             raise NetworkError("no answer") from None
+        self._misses.pop(allowed or contact, None)
+
+    async def _knock_if_gone(self, contact: Contact) -> None:
+        """Each dial that fails makes the daemon refuse that address for longer, up to five minutes.
+
+        So a peer that has been away for a while is left to the daemon only once its port answers.
+        """
+        self._misses[contact] = (misses := self._misses.pop(contact, 0)) + 1
+        if len(self._misses) > MAX_KNOWN_PEERS:
+            del self._misses[next(iter(self._misses))]
+        if misses >= _MISSES and not any(await asyncio.gather(*map(is_open, contact.endpoints))):
+            raise NetworkError("no answer")
 
     async def disconnect(self, peer: str) -> None:
         """Ends every stream to that peer."""
@@ -86,6 +102,17 @@ class Daemon:
                 return
             if ticks % _CHECK_TICKS == 0 and not await hivemind_api.answers(self.p2p, _HUNG_SECONDS):
                 return
+
+
+async def is_open(endpoint: Endpoint) -> bool:
+    try:
+        _, writer = await asyncio.wait_for(
+            asyncio.open_connection(endpoint.host, endpoint.port), _KNOCK_SECONDS
+        )
+    except OSError:
+        return False
+    writer.close()
+    return True
 
 
 def claim(listen: Endpoint) -> Endpoint:

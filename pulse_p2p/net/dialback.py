@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.limits import MAX_ADDRESS, MAX_HELLO_BYTES
 from pulse_p2p.net import hivemind_api
-from pulse_p2p.net.daemon import Daemon
+from pulse_p2p.net.daemon import Daemon, is_open
 from pulse_p2p.net.stream import FORMAT, Stream, framed
 from pulse_p2p.records import peers, wire
 from pulse_p2p.records.address import Contact, Endpoint
@@ -16,7 +16,7 @@ from pulse_p2p.records.keys import Membership
 
 PROTOCOL = f"/pulse-p2p/dialback/{FORMAT}"
 
-_DIAL_SECONDS, _TALK_SECONDS = 4.0, 10.0
+_TALK_SECONDS = 10.0
 _PROBES = 3  # the daemon tries TCP a moment after UDP, and on a busy machine TCP may win
 _AT_ONCE = 32  # a closed port takes the whole time, and most newcomers have one
 
@@ -96,14 +96,3 @@ async def _exchange(daemon: Daemon, membership: Membership, stream: Stream, port
     stream.greet(membership, peers.PeerRecord(peers.FORMAT, daemon.contact, "", "", 0, ""))
     stream.write(framed([wire.pack(Question(FORMAT, port))]))
     return wire.unpack(Answer, await stream.receive(MAX_HELLO_BYTES), format=FORMAT)
-
-
-async def is_open(endpoint: Endpoint) -> bool:
-    try:
-        _, writer = await asyncio.wait_for(
-            asyncio.open_connection(endpoint.host, endpoint.port), _DIAL_SECONDS
-        )
-    except OSError:
-        return False
-    writer.close()
-    return True

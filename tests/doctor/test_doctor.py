@@ -11,6 +11,7 @@ import torch
 from pulse_p2p.doctor import connection, resources
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.nodes.node import Options
+from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.store.home import Network
 from tests.support.models import tiny_model, tiny_tokenizer
@@ -67,7 +68,13 @@ def test_a_port_that_leads_nowhere_is_found_out(invite):
         closed.bind(("127.0.0.1", 0))
         port = closed.getsockname()[1]
         found = examined(invite, announce=[f"127.0.0.1:{port}"])["reachability"]
-    assert found.verdict == "warn" and f"forward TCP port {port}" in found.remedy
+    assert found.verdict == "warn" and f"forward port {port}" in found.remedy
+
+
+def test_a_housemate_that_gets_through_does_not_make_the_port_open():
+    listen = Endpoint("192.168.1.2", 4001)
+    housemate, beyond_two_routers = (listen, True), (Endpoint("100.64.0.7", 4001), False)
+    assert connection._most_telling([housemate, beyond_two_routers], listen) == beyond_two_routers
 
 
 def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatch, tmp_path):

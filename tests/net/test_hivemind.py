@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from types import SimpleNamespace
 from uuid import uuid4
 
@@ -11,11 +12,12 @@ import pytest
 
 from pulse_p2p.errors import Malformed, NetworkError
 from pulse_p2p.limits import MAX_MESSAGE_BURST, MAX_MESSAGE_RATE
-from pulse_p2p.net import daemon
+from pulse_p2p.net import daemon, hivemind_api
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.throttle import Pacer
-from pulse_p2p.records.address import Endpoint
-from tests.support.nodes import eventually
+from pulse_p2p.records.address import Contact, Endpoint, peer_id_of
+from pulse_p2p.records.keys import SigningKey
+from tests.support.nodes import LONG, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +72,28 @@ def test_a_start_that_fails_once_is_tried_again(nodes, monkeypatch):
     monkeypatch.setattr(daemon, "_spawn", lambda flags, output: spawn(flags + extra.pop(), output))
     assert nodes.publisher().addresses
     assert not extra
+
+
+def test_the_daemon_does_not_learn_to_shun_a_peer_that_is_away(monkeypatch):
+    connect, dials = hivemind_api.connect, []
+    monkeypatch.setattr(hivemind_api, "connect", lambda *given: dials.append(given) or connect(*given))
+    place, identity = daemon.claim(Endpoint("127.0.0.1", 0)), b"a" * 32
+    away = Contact(peer_id_of(SigningKey(identity).public), (place,))
+
+    async def dial():
+        async with daemon.run_daemon(b"b" * 32, Endpoint("127.0.0.1", 0), None, accept=False) as own:
+            for _ in range(20):
+                with pytest.raises(NetworkError):
+                    await own.connect(away)
+            assert len(dials) == 3
+            async with daemon.run_daemon(identity, place, None), asyncio.timeout(LONG):
+                while True:  # for the 5 s that the first failure costs
+                    with suppress(NetworkError):
+                        return await own.connect(away)
+                    await asyncio.sleep(0.2)
+
+    hivemind_api.load()
+    asyncio.run(dial())
 
 
 def test_no_node_maps_ports_or_calls_public_bootstrap_peers():

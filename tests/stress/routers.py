@@ -132,7 +132,8 @@ def kinds(case):
     assert "trainer is carrying the swarm" in str(case.ask(hosts[0], "status", invite, "none")[0]["warnings"])
     case.node(case.hosts[0], "seed", "seed", invite, listen="0.0.0.0:4001").wait("ready")
     time.sleep(3)
-    assert "a symmetric NAT" in case.doctor(hosts[1], invite, "none")["nat"]["text"]
+    found = case.doctor(hosts[1], invite, "none")  # the volunteer on that machine can dial it
+    assert "a symmetric NAT" in found["nat"]["text"] and found["reachability"]["verdict"] == "warn"
 
 
 def upnp(case):
