@@ -98,6 +98,12 @@ def test_sampling_follows_the_request_and_not_the_checkpoint(node):
     assert set(drawn(seed=1, top_p=1e-6)) == {best[0]}
 
 
+@pytest.mark.parametrize("stop", ["x" * 257, ["x" * 257]])
+def test_a_stop_string_that_is_too_long_is_called_so(node, stop):
+    with pytest.raises(openai.BadRequestError, match="stop: String should have at most 256 characters"):
+        node.complete("one", stop=stop)
+
+
 def test_several_prompts_and_stop_strings(node):
     whole = node.complete(["one", "two"], max_tokens=40, n=2, seed=3)
     assert [choice.index for choice in whole.choices] == [0, 1, 2, 3]

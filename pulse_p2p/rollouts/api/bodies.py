@@ -29,7 +29,9 @@ _Natural = Annotated[int, Field(ge=0, lt=1 << 62)]
 
 
 def refusal(error: ValidationError) -> InputError:
-    first = error.errors()[0]
+    errors = error.errors()
+    # A field that takes several types has an error for each. The one for the type that was given says most.
+    first = min(errors, key=lambda e: (e["loc"][:1] != errors[0]["loc"][:1], e["type"].endswith("_type")))
     is_unknown = first["type"] == "extra_forbidden"
     problem = "This field is not supported" if is_unknown else first["msg"].removeprefix("Value error, ")
     return InputError(f"{plain(first['loc'][0], 80) if first['loc'] else 'The request'}: {problem}.")

@@ -130,7 +130,8 @@ class Scheduler:
         if trusted := sum(w.connected and not w.set_aside for w in self.workers.values()):
             held = max((kind.version for kind, _ in self._pools), default=0)
             state = f"the newest that one serves is {held}" if held else "none has loaded the model yet"
-            return f"no volunteer has version {needed} ({trusted} connected, and {state})"
+            why = "; rollouts that are running can hold up an update" if self._running else ""
+            return f"no volunteer has version {needed} ({trusted} connected, and {state}{why})"
         if aside := [worker for worker in self.workers.values() if worker.set_aside]:
             return f"the only volunteers have been set aside ({plain(aside[-1].name)}: {aside[-1].set_aside})"
         return "no volunteer is connected; each runs `pulse serve INVITE`"
