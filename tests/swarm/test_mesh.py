@@ -3,6 +3,7 @@
 from dataclasses import replace
 from ipaddress import ip_network
 from random import Random
+from statistics import mean
 
 import pytest
 
@@ -156,6 +157,14 @@ def test_homes_alone_spread_a_patch_without_leaning_on_the_trainer():
     swarm, patch = settled([HOME] * 8, 10), 2 * 10**6
     assert max(swarm.spread(patch)) < 1.5 * bound(patch, OPEN, [HOME] * 8)
     assert swarm.trainer.host.sent < 1.5 * patch
+
+
+def test_the_trainers_later_copies_go_to_peers_that_few_can_reach():
+    swarm = settled([OPEN] * 2 + [HOME] * 11 + [STRICT] * 3, 10)
+    swarm.spread(8 * 10**6)
+    given = [swarm.trainer.host.core.neighbours[p.host.name].exchange(2).given for p in swarm.followers]
+    homes, strict = (mean(chunks.bit_count() for chunks in group) for group in (given[2:13], given[13:]))
+    assert strict > homes
 
 
 def test_the_mesh_heals_without_the_trainer():

@@ -7,7 +7,8 @@ it sends.
 
 A follower serves whoever lacks its rarest chunks and, of those, whoever lacks most. The trainer names a
 single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves it
-twice. It deals them out in proportion to its neighbours' uplinks, since each must pass its chunks on.
+twice. It deals the first copies out in proportion to its neighbours' uplinks, since each must pass its chunks
+on. Later copies go to whoever lacks most, which is often a peer that few others can reach.
 """
 
 import statistics
@@ -21,6 +22,7 @@ from pulse_p2p.swarm.gossip.uplink import Uplink
 from pulse_p2p.swarm.neighbour import Neighbour
 
 _HOARD = 4  # chunks
+_UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 
 
@@ -65,8 +67,9 @@ class Offers:
             neighbour, version, chunks = entry
             rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
             # A joiner's downlink is full of blocks, so what goes through it spreads late.
-            if not self._is_trainer:
-                return rarity, not neighbour.whole, -chunks.bit_count(), self._random.random()
+            if not self._is_trainer or rarity >= _UNSENT_TIERS:
+                lacking = chunks.bit_count()
+                return rarity, neighbour.hoards, not neighbour.whole, -lacking, self._random.random()
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
