@@ -91,7 +91,7 @@ class Core:
         self._relay = Relay(self.cache, tuning.stall) if is_seed else None
         self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer, is_seed=is_seed)
         self.overload = Overload()
-        self.places = Places(tuning, is_trainer=is_trainer)
+        self.places = Places(tuning, random, is_trainer=is_trainer)
         self.introductions = Introductions(self.places, random)
         self._out: list[Command] = []
         self._wants = Wants()

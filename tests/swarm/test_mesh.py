@@ -153,6 +153,15 @@ def settled(links, seconds=30, **options):
     return swarm
 
 
+def test_a_crowded_node_gives_notice_to_old_neighbours_as_well_as_new():
+    node = Node(most_neighbours=96)
+    for number in range(10, 105):
+        node.link(number, f"11.0.1.{number}")
+    asked = {command.peer for command in node.poll(messages.Crowded)}
+    assert len(asked) == 32
+    assert 8 <= len(asked & {name(number) for number in range(10, 57)}) <= 24
+
+
 def test_homes_alone_spread_a_patch_without_leaning_on_the_trainer():
     swarm, patch = settled([HOME] * 8, 10), 2 * 10**6
     assert max(swarm.spread(patch)) < 1.5 * bound(patch, OPEN, [HOME] * 8)

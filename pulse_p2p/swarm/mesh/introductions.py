@@ -18,7 +18,7 @@ from pulse_p2p.swarm.mesh.places import Places
 from pulse_p2p.swarm.mesh.whereabouts import Route, Whereabouts
 from pulse_p2p.swarm.messages import Card, Found, Seek
 
-_MOST_SKIPPED = 4
+_MOST_SKIPPED = 6
 _FIRST_WAIT, _LONGEST_WAIT = 1.0, 60.0
 
 

@@ -9,6 +9,7 @@ for long enough to introduce them.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from random import Random
 
 from pulse_p2p.limits import GUEST_SECONDS, MAX_GUESTS
 from pulse_p2p.swarm.commands import Send
@@ -28,10 +29,10 @@ class _Place:
 
 
 class Places:
-    def __init__(self, tuning: Tuning, *, is_trainer: bool) -> None:
+    def __init__(self, tuning: Tuning, random: Random, *, is_trainer: bool) -> None:
         self.wanted, self._most = tuning.neighbours, tuning.most_neighbours
         self._mark = max(self._most - self._most // 3, min(self.wanted, self._most))
-        self._is_trainer = is_trainer
+        self._random, self._is_trainer = random, is_trainer
         self._taken: dict[str, _Place] = {}
 
     def __contains__(self, peer: str) -> bool:
@@ -78,10 +79,13 @@ class Places:
         ]
 
     def give_notice(self, now: float) -> Iterator[Send]:
-        """To the newest neighbours first, and to the others in turn while those stay."""
-        movable = [(peer, p) for peer, p in reversed(self._taken.items()) if p.can_move and not p.is_trainer]
+        """In random order. If the newest always left, a swarm's first peers would link only to each other."""
+        movable = [(peer, p) for peer, p in self._taken.items() if p.can_move and not p.is_trainer]
         unasked = [(peer, place) for peer, place in movable if place.asked_at < now - _NOTICE_SECONDS]
         excess = len(self._taken) - self._mark - (len(movable) - len(unasked))
-        for peer, place in sorted(unasked, key=lambda entry: entry[1].asked_at)[: max(excess, 0)]:
+        if excess <= 0:
+            return
+        self._random.shuffle(unasked)
+        for peer, place in sorted(unasked, key=lambda entry: entry[1].asked_at)[:excess]:
             place.asked_at = now
             yield Send(peer, Crowded())
