@@ -171,6 +171,8 @@ def _direct(model: Any, folder: Path, asked: _Asked) -> float:
                 ask([1, 2, 3], 4)
                 break
             time.sleep(1)
+        else:
+            raise SystemExit(f"vLLM did not start. Its log is {log.name}.")
         pending = [pool.submit(ask, *each) for each in asked]
         rate = _rate(drawn, lambda: not (pending[-1].running() or pending[-1].done()))
         pool.shutdown(wait=False, cancel_futures=True)

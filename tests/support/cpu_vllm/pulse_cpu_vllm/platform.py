@@ -9,6 +9,7 @@ from pulse_cpu_vllm import batching, layers
 class TorchOnlyCpu(cpu.CpuPlatform):
     @classmethod
     def import_kernels(cls):
+        torch.cpu._is_amx_tile_supported = lambda: False  # or small layers need vLLM's compiled kernels
         for module in (batching, layers):
             for name, function in vars(module).items():
                 if getattr(function, "__module__", None) == module.__name__ and name[0] != "_":
