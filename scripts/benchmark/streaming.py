@@ -4,7 +4,9 @@ The model has SmolLM2's shape and random weights, so that it draws no end token,
 vLLM is measured too, once `scripts/check-engines.sh vllm` has installed it.
 """
 
+import os
 import re
+import signal
 import socket
 import statistics
 import subprocess
@@ -149,11 +151,9 @@ def _direct(model: Any, folder: Path, asked: _Asked) -> float:
     command += ["--host", "127.0.0.1", "--port", str(port), "--skip-tokenizer-init", "--enable-scale-out"]
     with ExitStack() as stack:
         log = stack.enter_context((folder.parent / "vllm.log").open("wb"))
-        server = stack.enter_context(
-            subprocess.Popen([*command, *_VLLM_ARGUMENTS.split()], stdout=log, stderr=log)
-        )
+        command += _VLLM_ARGUMENTS.split()
+        server = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, process_group=0))
         pool = stack.enter_context(ThreadPoolExecutor(64))
-        stack.callback(server.terminate)
         client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
 
         def ask(prompt: list[int], length: int) -> None:
@@ -173,6 +173,7 @@ def _direct(model: Any, folder: Path, asked: _Asked) -> float:
             time.sleep(1)
         else:
             raise SystemExit(f"vLLM did not start. Its log is {log.name}.")
+        stack.callback(os.killpg, server.pid, signal.SIGKILL)  # asked nicely, it waits for its clients
         pending = [pool.submit(ask, *each) for each in asked]
         rate = _rate(drawn, lambda: not (pending[-1].running() or pending[-1].done()))
         pool.shutdown(wait=False, cancel_futures=True)
