@@ -1,6 +1,7 @@
 """How full a volunteer stays when rollouts differ in length, and how soon a new version draws a token.
 
 The model has SmolLM2's shape and random weights, so that it draws no end token, and lengths are as asked.
+Rates that are compared are taken at once, on a core each: a shared host can halve its speed in minutes.
 vLLM is measured too, once `scripts/check-engines.sh vllm` has installed it.
 """
 
@@ -17,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import httpx2
@@ -29,6 +30,7 @@ from benchmark import table
 from benchmark.runs import SMOL
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.catalog import make_engine
+from pulse_p2p.engines.servers import vllm
 from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.scheduling.bundles import Worker
@@ -40,9 +42,14 @@ _ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the other core is the trainer's
 _VLLM = _ROOT / "build" / "engines" / "vllm"
 _VLLM_ARGUMENTS = "--enforce-eager --kv-cache-memory-bytes 2G --max-num-seqs 32 --max-model-len 1024"
 _ROLLOUTS, _MEDIAN, _LONGEST, _PROMPT = 512, 32, 20, 16
-_MOST_SECONDS, _UPDATES = 150, 9
+_WARMING_SECONDS, _MOST_SECONDS, _UPDATES = 10, 100, 9
 
 _Asked = list[tuple[list[int], int]]
+
+
+class _Meter(NamedTuple):
+    drawn: Callable[[], float]
+    is_queued: Callable[[], bool]
 
 
 def report(work: Path) -> None:
@@ -76,17 +83,19 @@ def _lengths(model: Any, folder: Path) -> None:
     subprocess.run(["tar", "-x", "-C", folder / _RELEASE], input=archive, check=True)
     table.heading("volunteer", "equal lengths", "log-normal lengths", "of equal", "8 tokens beside 300")
     for name, prefix in ("today's", []), (_RELEASE, ["env", "-C", str(folder / _RELEASE), "PYTHONPATH=."]):
-        with _swarm(model, folder, prefix=prefix) as publisher:
-            beside = _beside(publisher)
-            even, uneven = (_through(publisher, _asked(is_even=is_even)) for is_even in (True, False))
+        with _swarm(model, folder, prefix=prefix) as one, _swarm(model, folder, prefix=prefix) as other:
+            beside = _beside(one)
+            with _through(one, _asked(is_even=True)) as first, _through(other, _asked()) as second:
+                even, uneven = _rates(first, second)
         table.row(name, f"{even:.0f}", f"{uneven:.0f}", f"**{uneven / even:.0%}**", f"**{beside:.2f}**")
 
 
 def _on_vllm(model: Any, folder: Path) -> None:
-    direct = _direct(model, folder, _asked())
     options = ["--engine", "vllm", "--engine-python", str(_VLLM), f"--engine-args={_VLLM_ARGUMENTS}"]
     with _swarm(model, folder, [*options, "--device", "cpu"]) as publisher:
-        beside, through = _beside(publisher), _through(publisher, _asked())
+        beside = _beside(publisher)
+        with _direct(model, folder, _asked()) as first, _through(publisher, _asked()) as second:
+            direct, through = _rates(first, second)
     table.heading("vLLM, directly", "through the swarm", "of direct", "8 tokens beside 300")
     table.row(f"{direct:.0f}", f"{through:.0f}", f"**{through / direct:.0%}**", f"**{beside:.2f}**")
 
@@ -115,25 +124,25 @@ def _beside(publisher: pulse_p2p.Publisher) -> float:
     return short / (time.monotonic() - started)
 
 
-def _through(publisher: pulse_p2p.Publisher, asked: _Asked) -> float:
+@contextmanager
+def _through(publisher: pulse_p2p.Publisher, asked: _Asked) -> Iterator[_Meter]:
     """Counts tokens as they reach the trainer."""
     counts: list[int] = []
-    drew, lanes = Worker.drew, publisher.sender.gateway.dispatcher.scheduler._lanes
+    drew, scheduler = Worker.drew, publisher.sender.gateway.dispatcher.scheduler
 
     def counting(worker: Worker, tokens: int, *more: Any) -> None:
-        counts.append(tokens)
+        counts.append(tokens * any(worker is own for own in scheduler.workers.values()))
         drew(worker, tokens, *more)
 
     with patch.object(Worker, "drew", counting):
         pending = [publisher.submit(prompt, max_tokens=length, seed=1) for prompt, length in asked]
-        rate = _rate(lambda: sum(counts), lambda: lanes.rows > 0)
+        yield _Meter(lambda: sum(counts), lambda: scheduler._lanes.rows > 0)
     for each in pending:
         each.cancel()
-    publisher.generate([1], max_tokens=1, batch_size=1)  # it needs an empty engine
-    return rate
 
 
-def _direct(model: Any, folder: Path, asked: _Asked) -> float:
+@contextmanager
+def _direct(model: Any, folder: Path, asked: _Asked) -> Iterator[_Meter]:
     """Counts tokens by vLLM's own metrics. Replies have log-probabilities, and are not streamed."""
     model.save_pretrained(folder / "model")
     with socket.socket() as probe:
@@ -175,20 +184,18 @@ def _direct(model: Any, folder: Path, asked: _Asked) -> float:
             raise SystemExit(f"vLLM did not start. Its log is {log.name}.")
         stack.callback(os.killpg, server.pid, signal.SIGKILL)  # asked nicely, it waits for its clients
         pending = [pool.submit(ask, *each) for each in asked]
-        rate = _rate(drawn, lambda: not (pending[-1].running() or pending[-1].done()))
-        pool.shutdown(wait=False, cancel_futures=True)
-    return rate
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        yield _Meter(drawn, lambda: not (pending[-1].running() or pending[-1].done()))
 
 
-def _rate(drawn: Callable[[], float], is_queued: Callable[[], bool]) -> float:
-    """From the first tokens until nothing waits any more."""
-    before = drawn()
-    while (first := drawn()) == before:
-        time.sleep(0.05)
-    started = time.monotonic()
-    while is_queued() and time.monotonic() < started + _MOST_SECONDS:
+def _rates(*meters: _Meter) -> list[float]:
+    """Tokens a second, while every queue lasts."""
+    time.sleep(_WARMING_SECONDS)
+    started, before = time.monotonic(), [meter.drawn() for meter in meters]
+    while all(meter.is_queued() for meter in meters) and time.monotonic() < started + _MOST_SECONDS:
         time.sleep(0.1)
-    return (drawn() - first) / (time.monotonic() - started)
+    seconds = time.monotonic() - started
+    return [(meter.drawn() - first) / seconds for meter, first in zip(meters, before, strict=True)]
 
 
 def _first_token(model: Any, folder: Path, name: str) -> None:
@@ -218,6 +225,7 @@ def _first_token(model: Any, folder: Path, name: str) -> None:
     engine.step, engine.sync = timed_step, timed_sync
     with tempfile.TemporaryDirectory(dir=folder) as home, ExitStack() as stack:
         stack.enter_context(patch.dict("os.environ", _ONE_THREAD))
+        stack.enter_context(patch.object(vllm, "TOKENS_AT_ONCE", 1))  # so that each is seen as it is drawn
         publisher = stack.enter_context(pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, files=SMOL))
         follower = pulse_p2p.Follower(
             publisher.invite, f"{home}/v", _LOOPBACK, on_event=note, role="volunteer"
