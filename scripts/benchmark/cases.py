@@ -59,6 +59,14 @@ CASES = {
         [link(20)] * 2 + [home(20)] * 11 + [home(20, SYMMETRIC)] * 3,
         [],
     ),
+    # At 20 Mbit/s, QUIC for 16 peers takes all of two cores.
+    "homes16-8mbit": Case("16 behind port-restricted NATs, 8 Mbit/s", link(8), [home(8)] * 16, []),
+    "routers-8mbit": Case(
+        "2 open, 11 port-restricted, 3 symmetric, 8 Mbit/s",
+        link(8),
+        [link(8)] * 2 + [home(8)] * 11 + [home(8, SYMMETRIC)] * 3,
+        [],
+    ),
     "falling": Case(
         "8 that fall from 2 Gbit/s to 1 Mbit/s", link(1), [link(1)] * 8, [], real=True, falls_from=2000
     ),

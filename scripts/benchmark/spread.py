@@ -96,6 +96,7 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
         "CPU seconds a GB",
     )
     for case in (CASES[name] for name in names or CASES):
+        model_bytes = checkpoints(work, real=case.real)[0].stat().st_size
         with tempfile.TemporaryDirectory(dir=work) as name, lab(case.links) as hosts:
             ours, torrent, direct = measure(case, hosts, work, Path(name)), None, None
             if rivals:
@@ -103,7 +104,6 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
                 torrent = rival_swarms.torrent(hosts, len(case.peers), ours.patch, Path(name))
                 direct = rival_swarms.direct(hosts, ours.patch) if case.direct else None
         bound = case.bound(ours.patch)
-        model_bytes = checkpoints(work, real=case.real)[0].stat().st_size
         simulated = None if case.seed or case.falls_from else predict(case, ours.patch, model_bytes)
         ratios = [seconds / bound for seconds in ours.seconds]
         table.row(
