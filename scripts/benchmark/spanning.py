@@ -15,7 +15,7 @@ from pulse_p2p.demo.process import NodeProcess
 
 _EXAMPLE = Path(__file__).parents[1] / "examples" / "torch_loop.py"
 _LOOPBACK = "127.0.0.1:0"
-_STEPS, _TOKENS, _WINDOW = 30, 192, 10
+_STEPS, _TOKENS, _WINDOW = 20, 192, 10
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
 
