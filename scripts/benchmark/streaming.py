@@ -38,7 +38,7 @@ from pulse_p2p.rollouts.scheduling.bundles import Worker
 _ROOT = Path(__file__).parents[2]
 _RELEASE = "3fd2c36"
 _LOOPBACK = "127.0.0.1:0"
-_ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # the other core is the trainer's
+_ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 _VLLM = _ROOT / "build" / "engines" / "vllm"
 _VLLM_ARGUMENTS = "--enforce-eager --kv-cache-memory-bytes 2G --max-num-seqs 32 --max-model-len 1024"
 _ROLLOUTS, _MEDIAN, _LONGEST, _PROMPT = 512, 32, 20, 16
