@@ -1,4 +1,4 @@
-"""Sparse diffs, updates and checksums on any device: Triton kernels on a GPU, torch indexing elsewhere.
+"""Sparse diffs, updates, checksums and draws on any device: Triton kernels on a GPU, torch elsewhere.
 
 This package imports only torch and, when a kernel is first needed, Triton.
 """
@@ -6,6 +6,7 @@ This package imports only torch and, when a kernel is first needed, Triton.
 from cuda_ops.changes import Changes, pack
 from cuda_ops.checksum import checksum
 from cuda_ops.diff import diff
+from cuda_ops.gumbel import gumbel_argmax
 from cuda_ops.scatter import scatter
 
-__all__ = ["Changes", "checksum", "diff", "pack", "scatter"]
+__all__ = ["Changes", "checksum", "diff", "gumbel_argmax", "pack", "scatter"]

@@ -1,6 +1,6 @@
 """The Triton kernels. With TRITON_INTERPRET=1 set before the import, they run on CPU tensors.
 
-Each takes a table of addresses, so that a single launch reaches every tensor of a model.
+Those for weights take a table of addresses, so that a single launch reaches every tensor of a model.
 """
 
 import triton
@@ -72,3 +72,31 @@ def checksum_kernel(
     mixed = (((tl.load(row + 2) + at) * STEP) >> 32) & 0xFFFFFFFF
     slot = sums + tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     tl.store(slot, tl.sum(bits * ((mixed ^ (mixed >> 15)) | 1), 0))
+
+
+@triton.jit
+def gumbel_kernel(
+    scores: tl.tensor,
+    states: tl.tensor,
+    best: tl.tensor,
+    tokens: tl.tensor,
+    vocabulary: int,
+    TILE: tl.constexpr,
+) -> None:
+    """Stores each tile's highest score with noise, and its token. The grid is (tiles, rows)."""
+    row = tl.program_id(1).to(tl.int64)
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    word = at.to(tl.uint32) * 0xCC9E2D51
+    mixed = tl.load(states + row).to(tl.uint32) ^ (((word << 15) | (word >> 17)) * 0x1B873593)
+    mixed = (((mixed << 13) | (mixed >> 19)) * 5 + 0xE6546B64) ^ 16
+    mixed = (mixed ^ (mixed >> 16)) * 0x85EBCA6B
+    mixed = (mixed ^ (mixed >> 13)) * 0xC2B2AE35
+    uniform = ((mixed ^ (mixed >> 16)).to(tl.float32) + 0.5) * 2.0**-32
+    # The winners are the smallest, of which 1 - uniform would keep no digits. A series does.
+    series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3 + uniform * 0.25)))
+    waited = tl.where(uniform < 0.03, series, -tl.log(tl.maximum(1 - uniform, 2.0**-24)))
+    score = tl.load(scores + row * vocabulary + at, mask=at < vocabulary, other=float("-inf"))
+    highest, place = tl.max(score - tl.log(waited), 0, return_indices=True)
+    slot = row * tl.num_programs(0) + tl.program_id(0)
+    tl.store(best + slot, highest)
+    tl.store(tokens + slot, tl.program_id(0) * TILE + place)

@@ -77,18 +77,23 @@ MAX_ROWS = 128  # rollouts in one batch or HTTP request; each has its own attent
 MAX_WAITING_GENERATIONS = 1024  # on a volunteer: eight for each place of its engine
 MAX_WAITING_REQUESTS = 4096  # on the trainer's API; as single rows, they fill 32 volunteers' batches
 MAX_STOPS, MAX_STOP_CHARS, MAX_END_TOKENS, MAX_TOP_LOGPROBS = 16, 256, 64, 20  # OpenAI allows 4 stops and 20
+MAX_LOGIT_BIAS, MAX_SALT_CHARS = 1024, 1024  # as vLLM
+MAX_PROMPT_LOGPROBS = 1 << 17  # of one prompt: its tokens, and their alternatives
+MAX_MESSAGES, MAX_TOOLS = 10_000, 1024  # of a chat
+MAX_ABILITIES = 64  # that a volunteer may declare
+EPISODES = 1 << 16  # finished rollouts whose volunteer is remembered, for the next turn
 
 MAX_VOLUNTEERS = 2048  # channels that a node answers or passes on; each is a connection and an open file
 MAX_RELAYED_FOR_ONE = 4  # a volunteer needs one, and another while the last is found to be dead
 # One record on a rollout channel. It crosses the slowest allowed link in 3 s, which is not yet silence.
 MAX_LINE_RECORD_BYTES = 32 * KIB
 MAX_TASK_TOKENS = 1 << 20  # of the distinct prompts in one batch
-MAX_TASK_BYTES = 8 * MIB  # those tokens, and each row's stop strings
+MAX_TASK_BYTES = 9 * MIB  # those tokens, and each row's stop strings and biases
 MAX_OPEN_TASKS = 4  # fixed batches on a volunteer; the trainer sends one ahead of the one that runs
 MAX_OPEN_ROWS = 4 * MAX_ROWS  # of its other tasks; the trainer sends its places and a quarter more
 MAX_REPORT_SECONDS = 10.0  # that the trainer may ask a volunteer to keep tokens back
 MAX_RESULT_TOKENS = 4096  # a volunteer sends what it has at this many
-MAX_RESULT_BYTES = MIB  # those, each with 20 alternatives
+MAX_RESULT_BYTES = 3 * MIB  # those, each with 20 alternatives, and one prompt's log-probabilities
 MAX_REASON = 400
 AUDITED_VERSIONS = 32  # before the newest; rollouts that are staler are not audited
 

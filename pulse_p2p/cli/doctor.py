@@ -31,12 +31,11 @@ from pulse_p2p.cli.options import (
     StartFrom,
     Upnp,
     Verify,
-    api_endpoint,
-    http_endpoint,
 )
 from pulse_p2p.cli.output import Events
 from pulse_p2p.errors import HomeError, MachineError
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.ports import api_endpoint, http_endpoint
 from pulse_p2p.text import counted, plain
 
 _INDENT = 20

@@ -16,11 +16,11 @@ from pulse_p2p.cli.options import (
     Listen,
     Name,
     Peers,
-    http_endpoint,
     option,
 )
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.ports import http_endpoint
 
 if TYPE_CHECKING:
     from pulse_p2p.monitoring.swarm_view import State

@@ -27,12 +27,12 @@ from pulse_p2p.cli.options import (
     StartFrom,
     Upnp,
     Verify,
-    api_endpoint,
     option,
 )
 from pulse_p2p.cli.output import Events, start_logging
-from pulse_p2p.cli.running import Ports, watch
+from pulse_p2p.cli.running import watch
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.ports import Ports, api_endpoint
 
 
 def join(

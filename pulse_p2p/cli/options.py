@@ -6,9 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from pulse_p2p.cli.config import load_config
-from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_ROWS
-from pulse_p2p.records.address import Endpoint
 
 
 def option(flag: str, metavar: str | None, text: str, *short: str, **more: Any) -> Any:
@@ -81,14 +79,3 @@ BatchSize = Annotated[
     ),
 ]
 Device = Annotated[str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")]
-
-
-def http_endpoint(text: str | None) -> Endpoint | None:
-    return None if text is None else Endpoint.parse(text, default_host="127.0.0.1")
-
-
-def api_endpoint(api: str | None, key: str | None) -> Endpoint | None:
-    endpoint = http_endpoint(api)
-    if endpoint and not endpoint.is_loopback and not key:
-        raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
-    return endpoint

@@ -22,13 +22,13 @@ from pulse_p2p.cli.options import (
     Name,
     Peers,
     Upnp,
-    api_endpoint,
     option,
 )
 from pulse_p2p.cli.output import Events, start_logging
-from pulse_p2p.cli.running import Ports, watch
+from pulse_p2p.cli.running import watch
 from pulse_p2p.errors import IncompleteCheckpoint, InputError, MissingCheckpoint
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.ports import api_endpoint
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -123,7 +123,6 @@ def publish(
     from pulse_p2p.checkpoints.vetting import Vetter
     from pulse_p2p.nodes.folder_publisher import FolderPublisher
     from pulse_p2p.nodes.publisher import Publisher
-    from pulse_p2p.rollouts.front import Front
 
     if is_checkpoint(watched):
         # So that a bad one is an error before a swarm is made. What it lacks may still come.
@@ -132,7 +131,6 @@ def publish(
 
     events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype), dtype)
     with ExitStack() as stack:
-        ports = Ports(stack, metrics, endpoint)
         publisher = Publisher(
             home,
             listen,
@@ -144,6 +142,11 @@ def publish(
             audit=audit,
             audit_tolerance=audit_tolerance,
             audit_device=audit_device,
+            api=api,
+            api_key=api_key,
+            api_timeout=api_timeout,
+            max_staleness=max_staleness,
+            metrics=metrics,
             rank=None,
             peers=peer or (),
             name=name,
@@ -155,12 +158,7 @@ def publish(
             on_event=events,
         )
         stack.callback(publisher.close, _LINGER_SECONDS)
-        app = None
-        if endpoint:
-            from pulse_p2p.rollouts.api.routes import make_app
-
-            app = make_app(Front(publisher.sender.gateway, api_timeout, max_staleness), api_key)
-        opened = ports.open(publisher.sender.node, app)
+        opened = {key: url for key, url in (("api", publisher.api), ("metrics", publisher.metrics)) if url}
         with suppress(KeyboardInterrupt):
             events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
             log.info("Watching %s for checkpoints.", watched)

@@ -1,14 +1,12 @@
-"""What every node does while it runs: opens its ports for HTTP, and says what it does and has given."""
+"""What every node does while it runs: says what it does and has given."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.meter import Meter
-from pulse_p2p.cli.options import http_endpoint
-from pulse_p2p.records.address import Endpoint
 from pulse_p2p.text import counted, size
 
 if TYPE_CHECKING:
@@ -19,29 +17,6 @@ log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _LINE_SECONDS = 60.0
-
-
-class Ports:
-    """They are taken before the node starts, so that a busy one is an error at once."""
-
-    def __init__(self, stack: ExitStack, metrics: str | None, api: Endpoint | None = None) -> None:
-        wanted = {"api": api, "metrics": http_endpoint(metrics)}
-        self._endpoints = {name: endpoint for name, endpoint in wanted.items() if endpoint}
-        self._servers = {}
-        for name, endpoint in self._endpoints.items():
-            from pulse_p2p.net.http import HttpServer
-
-            self._servers[name] = stack.enter_context(HttpServer(endpoint))
-
-    def open(self, node: "Node", api: Any = None) -> dict[str, str]:
-        """Returns their URLs."""
-        if api:
-            self._servers["api"].serve(api)
-        if endpoint := self._endpoints.get("metrics"):
-            from pulse_p2p.monitoring.routes import node_app
-
-            self._servers["metrics"].serve(node_app(endpoint, node.activity))
-        return {name: server.url for name, server in self._servers.items()}
 
 
 def watch(node: "Node", stack: ExitStack) -> Iterator["Activity"]:

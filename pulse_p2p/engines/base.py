@@ -53,6 +53,7 @@ class Engine(Protocol):
     device_name: str
     version: int  # 0 while it holds no whole version
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
+    abilities: frozenset[str]  # see `pulse_p2p.records.work.SETTINGS`
 
     @property
     def batch_size(self) -> int:

@@ -7,19 +7,26 @@ the queue with their tokens, and are read again later.
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
-from random import Random
 from typing import Any
 
 import torch
 
 from pulse_p2p.engines import hf_caches
-from pulse_p2p.engines.hf_decoder import Decoder, batch_key, rope_switch
-from pulse_p2p.engines.sampling import NOT_FINITE, log_probabilities, sample
+from pulse_p2p.engines.hf_decoder import Decoder, batch_key, logits_in_pieces, rope_switch
+from pulse_p2p.engines.sampling import (
+    NOT_FINITE,
+    Place,
+    add_scores,
+    alternatives,
+    choose,
+    log_probabilities,
+    scores_of,
+)
 from pulse_p2p.errors import EngineError
 from pulse_p2p.machine import free_memory
-from pulse_p2p.records.work import Failure, Part, Row
+from pulse_p2p.records.work import Failure, Part, PromptScores, Row
 
 _READ_TOKENS = 4096  # in one pass, unless one prompt is longer; running rows wait meanwhile
 _READ_EVERY = 4  # steps. A pass over prompts costs a whole step or more, however few they are.
@@ -35,10 +42,13 @@ class _Going:
 
     def __init__(self, number: int, row: Row) -> None:
         self.number, self.sampling, self.tokens = number, row.sampling, [*row.prompt]
-        self.left, self.dice = row.sampling.max_tokens, Random(row.seed)
-        for _ in range(row.drawn):
-            self.dice.random()
-        self.chance = self.dice.random()  # for its next token
+        self.left, self.seed, self.start = row.sampling.max_tokens, row.seed, len(row.prompt) - row.drawn
+        # Equal for rows that sample alike.
+        self.kind = repr(replace(row.sampling, max_tokens=1, stop=(), cache_salt=b"", prompt_logprobs=None))
+
+    @property
+    def place(self) -> Place:
+        return Place(self.seed, self.tokens, self.start, len(self.tokens))
 
 
 @dataclass(eq=False)
@@ -123,12 +133,25 @@ class Batcher:
             fresh.append(group := _Group(Decoder(self.model), own))
             logits.append(group.decoder.start([tuple(row.tokens) for row in own]))
             rows += own
+        scores = {row.number: self._score(row) for row in self._tried}
         self._groups += fresh
         news = _draw(torch.cat(logits), rows, running) if rows else []
         for each in news:
+            if isinstance(each, Part):
+                each.prompt = scores.get(each.row)
             if isinstance(each, Failure) or each.last:
                 self.abort(each.row)
         return news
+
+    def _score(self, row: _Going) -> PromptScores | None:
+        """In a pass of its own, since the one that fills the cache keeps only its last logits."""
+        if (count := row.sampling.prompt_logprobs) is None or len(row.tokens) > row.start:
+            return None
+        scores = PromptScores([], [], [])
+        for logits in logits_in_pieces(self.model, row.tokens[:1], row.tokens[1:]):
+            done = 1 + len(scores.ranks)
+            add_scores(scores, logits, row.tokens[done : done + len(logits)], count)
+        return scores
 
     def _running(self) -> set[int]:
         return {row.number for group in self._groups for row in group.rows}
@@ -251,26 +274,25 @@ def _draw(logits: torch.Tensor, rows: list[_Going], first_fresh: int) -> list[Pa
     alike: dict[object, list[int]] = defaultdict(list)
     for place, (row, is_finite) in enumerate(zip(rows, logits.amax(-1).isfinite().tolist(), strict=True)):
         if is_finite:
-            own = row.sampling
-            alike[own.temperature, own.top_p, own.top_k, own.scale_logprobs, own.top_logprobs].append(place)
+            alike[row.kind].append(place)
         else:
             news.append(Failure(row.number, EngineError(NOT_FINITE)))
     parts: dict[int, Part] = {}
     for places in alike.values():
         chosen, sampling = logits if len(places) == len(rows) else logits[places], rows[places[0]].sampling
-        tokens = sample(chosen, sampling, [rows[place].chance for place in places])
+        chosen, at = chosen.float(), [rows[place].place for place in places]
+        tokens = choose(scores_of(chosen, sampling, at), sampling, at)
         logprobs = log_probabilities(chosen, sampling)
         drawn = zip(places, tokens.tolist(), logprobs.gather(1, tokens[:, None]).tolist(), strict=True)
         for place, token, logprob in drawn:
             parts[place] = Part(rows[place].number, [token], logprob, reread=place >= first_fresh)
         if sampling.top_logprobs:
-            top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[-1]))
-            for place, others, values in zip(places, top.indices.tolist(), top.values.tolist(), strict=True):
-                parts[place].alternatives = [list(zip(others, values, strict=True))]
+            for place, others in zip(places, alternatives(logprobs, sampling.top_logprobs), strict=True):
+                parts[place].alternatives = [others]
     for place, part in sorted(parts.items()):  # only now, so that a step that fails has changed no row
         row = rows[place]
         row.tokens += part.tokens
-        row.left, row.chance = row.left - 1, row.dice.random()
+        row.left -= 1
         part.last = part.tokens[0] in row.sampling.end_tokens or not row.left
         news.append(part)
     return news

@@ -9,7 +9,7 @@ length. So rows on either side of that length are kept apart, and one that reach
 import inspect
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ import torch
 from pulse_p2p.checkpoints.skeleton import family, model_class
 from pulse_p2p.errors import Unservable
 
+_PIECE_LOGITS = 1 << 23  # 32 MB in fp32
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 # Their recurrent layers have no biases, so the zeros that transformers puts for padding leave no trace.
@@ -106,15 +107,12 @@ class Decoder:
         self.grow(tokens.shape[1])
         return self._forward(tokens)[:, -1]
 
-    def logits_after_each(self, tokens: Sequence[int]) -> torch.Tensor:
+    def logits_after_each(self, tokens: Sequence[int]) -> Iterator[torch.Tensor]:
         """For a single sequence. Recurrent layers go on from their state only one token at a time."""
-        logits = []
-        for some in torch.tensor([tokens], device=self.model.device).split(
-            1 if _has_state(self.model) else len(tokens), dim=1
-        ):
+        rows = 1 if _has_state(self.model) else _piece_rows(self.model)
+        for some in torch.tensor([tokens], device=self.model.device).split(rows, dim=1):
             self.grow(count := some.shape[1])
-            logits.append(self._forward(some, count)[0, -count:])
-        return torch.cat(logits)
+            yield self._forward(some, count)[0, -count:]
 
     def grow(self, count: int) -> None:
         self.lengths, self.width = [length + count for length in self.lengths], self.width + count
@@ -144,13 +142,39 @@ class Decoder:
         return logits
 
 
-def logits_along(model: Any, prompt: Sequence[int], tokens: Sequence[int]) -> torch.Tensor:
-    """The logits that `tokens` were drawn from: in one pass, or two if longrope switched on the way."""
+def logits_in_pieces(model: Any, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[torch.Tensor]:
+    """The logits that `tokens` were drawn from, a few rows at a time, since all can take many gigabytes.
+
+    The layers run once, or twice if longrope switched on the way. Each family finishes its logits in its own
+    way, so for each piece the model is called again, and is given the output that its layers had.
+    """
     early = rope_switch(model) + 1 - len(prompt)
     if 0 < early < len(tokens):
-        before, after = tokens[: int(early)], tokens[int(early) :]
-        return torch.cat(
-            [logits_along(model, prompt, before), logits_along(model, [*prompt, *before], after)]
-        )
+        yield from logits_in_pieces(model, prompt, tokens[: int(early)])
+        yield from logits_in_pieces(model, [*prompt, *tokens[: int(early)]], tokens[int(early) :])
+        return
     ids = torch.tensor([[*prompt, *tokens[:-1]]], device=model.device)
-    return model(input_ids=ids, use_cache=False, logits_to_keep=len(tokens)).logits[0, -len(tokens) :]
+    layers, outputs = model.get_decoder(), list[Any]()
+    forward, was_set = layers.forward, "forward" in vars(layers)
+
+    def once(*given: Any, **named: Any) -> Any:
+        outputs[:] = outputs or [forward(*given, **named)]
+        return outputs[0]
+
+    for start in range(0, len(tokens), rows := _piece_rows(model)):
+        kept = torch.arange(start, min(start + rows, len(tokens)), device=ids.device) + len(prompt) - 1
+        layers.forward = forward if layers is model else once
+        try:
+            logits = model(input_ids=ids, use_cache=False, logits_to_keep=kept).logits[0]
+        finally:
+            layers.forward = forward
+            if not was_set:
+                del layers.forward
+        if len(logits) > len(kept):  # this family always makes all of them
+            yield from logits[len(prompt) - 1 :].split(rows)
+            return
+        yield logits
+
+
+def _piece_rows(model: Any) -> int:
+    return max(_PIECE_LOGITS // model.config.get_text_config().vocab_size, 1)

@@ -22,8 +22,6 @@ from pulse_p2p.nodes.publisher import Publisher
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.interface import Rollout, check_fixed
 
-# Settings of `GRPOConfig` that volunteers do not follow, with the value that switches each off.
-_UNSUPPORTED = {"min_p": 0, "repetition_penalty": 1, "generation_kwargs": {}}
 _TRL_GAP = "sampling/sampling_logp_difference/mean"
 
 
@@ -48,7 +46,8 @@ class PulseCallback(TrainerCallback):
         **options: Any,
     ) -> None:
         check_fixed(span_versions, batch_size)
-        self.publisher = Publisher(home, listen, "keep" if dtype is None else dtype, **options)
+        cast = "keep" if dtype is None else dtype
+        self.publisher = Publisher(home, listen, cast, max_staleness=max_staleness, **options)
         self._settings: dict[str, Any] = {
             "max_staleness": max_staleness,
             "span_versions": span_versions,
@@ -86,25 +85,19 @@ class PulseCallback(TrainerCallback):
         """Reward functions also get each rollout's `policy_version`, `token_versions` and `volunteer`."""
         _check(trainer)
         self._attach(trainer)
-        state, mode = trainer.state, _mode(trainer)
+        state = trainer.state
         if self._at != state.global_step:
             self._publish(trainer.model, state, state.global_step, trainer.processing_class)
         elif self._may_differ and not trainer.is_in_train:
             self._publish(trainer.model, state, self._step, trainer.processing_class)
-        self._calls[mode] += 1
-        asked, own = ranks.gather(_encode(prompts, trainer))
-        began = time.monotonic()
-        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer), self.publisher.rank)
-        figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
-        for name, value in ranks.broadcast(figures, self.publisher.rank).items():
-            trainer._metrics[mode][f"swarm/{name}"].append(value)
+        rollouts = self._turn(_encode(prompts, trainer), trainer, is_first=True) or []
         return {
-            "prompt_ids": [rollout.prompt_ids for rollout in rollouts[own]],
-            "completion_ids": [rollout.token_ids for rollout in rollouts[own]],
-            "logprobs": [rollout.logprobs for rollout in rollouts[own]],
-            "policy_version": [rollout.version for rollout in rollouts[own]],
-            "token_versions": [rollout.token_versions for rollout in rollouts[own]],
-            "volunteer": [rollout.volunteer for rollout in rollouts[own]],
+            "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
+            "completion_ids": [rollout.token_ids for rollout in rollouts],
+            "logprobs": [rollout.logprobs for rollout in rollouts],
+            "policy_version": [rollout.version for rollout in rollouts],
+            "token_versions": [rollout.token_versions for rollout in rollouts],
+            "volunteer": [rollout.volunteer for rollout in rollouts],
         }
 
     def close(self) -> None:
@@ -116,6 +109,34 @@ class PulseCallback(TrainerCallback):
             trainer.add_callback(self)
         if not isinstance(trainer.compute_loss, _WeightedLoss):
             trainer.compute_loss = _WeightedLoss(trainer)
+            # `rollout_func` gets only an episode's first turn. TRL would draw the later ones itself.
+            trainer._generate_single_turn = partial(self._later_turn, trainer)
+            trainer._tool_call_loop = partial(self._tool_calls, trainer, trainer._tool_call_loop)
+
+    def _turn(self, prompts: list[list[int]], trainer: Any, *, is_first: bool) -> list[Rollout] | None:
+        """Every rank calls it together. None if none of them had a prompt."""
+        asked, own = ranks.gather(prompts)
+        if not asked:
+            return None
+        mode, began, sender = _mode(trainer), time.monotonic(), self.publisher.rank
+        self._calls[mode] += 1
+        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer, is_first=is_first), sender)
+        figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
+        for name, value in ranks.broadcast(figures, sender).items():
+            trainer._metrics[mode][f"swarm/{name}"].append(value)
+        return rollouts[own]
+
+    def _later_turn(self, trainer: Any, prompts: list[list[int]], *_: Any, **given: Any) -> tuple[Any, ...]:
+        if given.get("has_tool_images"):
+            raise InputError("Volunteers take text alone, and a tool has returned an image.")
+        rollouts = self._turn(prompts, trainer, is_first=False) or []
+        return [each.token_ids for each in rollouts], [each.logprobs for each in rollouts], None
+
+    def _tool_calls(self, trainer: Any, loop: Any, *given: Any) -> Any:
+        result = loop(*given)
+        while self._turn([], trainer, is_first=False) is not None:  # other ranks' episodes go on
+            pass
+        return result
 
     def _publish(self, model: Any, state: Any, step: int, tokenizer: Any) -> None:
         if self._at is None and self.publisher.is_sender:
@@ -127,17 +148,23 @@ class PulseCallback(TrainerCallback):
         self._at, self._step, self._may_differ = state.global_step, step, False
         self._calls.clear()
 
-    def _submit(self, prompts: list[list[int]], trainer: Any) -> Future[list[Rollout]]:
+    def _submit(self, prompts: list[list[int]], trainer: Any, *, is_first: bool) -> Future[list[Rollout]]:
         args, mode = trainer.args, _mode(trainer)
         # An evaluation takes no stale rollouts. It has its own seeds, since a resumed run does not repeat it.
         is_eval = mode == "eval"
         settings: dict[str, Any] = self._settings | ({"max_staleness": None} if is_eval else {})
+        most = args.max_completion_length
+        if most and not is_first:  # as TRL, which lets a tool's output take an episode near the context's end
+            context = trainer.model.config.get_text_config().max_position_embeddings
+            most = [min(most, context - len(prompt)) for prompt in prompts]
         return self.publisher.submit(
             prompts,
-            max_tokens=args.max_completion_length,
+            max_tokens=most,
             temperature=args.temperature,
             top_p=args.top_p,
             top_k=args.top_k or 0,
+            min_p=args.min_p or 0.0,
+            repetition_penalty=args.repetition_penalty,
             seed=derive_seed(args.seed, trainer.state.global_step, self._calls[mode], *[0] * is_eval),
             stop_token_ids=[token for token in trainer.eos_token_ids if token is not None],
             scale_logprobs=True,
@@ -181,11 +208,10 @@ def _mode(trainer: Any) -> str:
 
 def _check(trainer: Any) -> None:
     args = trainer.args
-    for key, off in _UNSUPPORTED.items():
-        if getattr(args, key, None) not in (None, off):
-            raise InputError(f"Volunteers do not sample with {key}. Leave it out of the GRPOConfig.")
-    if getattr(trainer, "tools", None) or args.use_vllm:
-        raise InputError("Rollouts from a swarm cannot be combined with tools or with use_vllm.")
+    if args.generation_kwargs:
+        raise InputError("Volunteers do not sample with generation_kwargs. Leave it out of the GRPOConfig.")
+    if args.use_vllm:
+        raise InputError("Rollouts from a swarm cannot be combined with use_vllm.")
     is_by_sequence = (
         args.vllm_importance_sampling_correction and "sequence" in args.vllm_importance_sampling_mode
     )

@@ -1,9 +1,9 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any, Self
 
 import torch
@@ -18,9 +18,11 @@ from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.node import Options
+from pulse_p2p.nodes.ports import Ports, api_endpoint
 from pulse_p2p.nodes.trainer_node import KEEP, TrainerNode
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.rollouts.auditor import Audit
+from pulse_p2p.rollouts.front import Front
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, check_fixed, make_request
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
@@ -40,6 +42,7 @@ class Publisher:
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
 
     `audit` is the share of rollouts whose log-probabilities are recomputed, by a model on `audit_device`.
+    `api` and `metrics` are ports or addresses to serve HTTP on. `max_staleness` is for the API's requests.
     In a torch.distributed run only `rank` runs a node; with None, this process does, whatever its rank.
     """
 
@@ -57,6 +60,11 @@ class Publisher:
         audit: float = 0.0,
         audit_tolerance: float | None = None,
         audit_device: str | torch.device | None = None,
+        api: str | int | None = None,
+        api_key: str | None = None,
+        api_timeout: float = 300.0,
+        max_staleness: int | None = None,
+        metrics: str | int | None = None,
         rank: int | None = 0,
         peers: Iterable[str] = (),
         name: str | None = None,
@@ -78,9 +86,17 @@ class Publisher:
         self._saving: tuple[Saver, dict[str, bytes]] | None = None
         self._described: Description | None = None
         self._sender: TrainerNode | None = None
-        if self.rank == sharded.own_rank():
-            given = {} if files is None else files_from(files)
-            self._sender = TrainerNode(
+        self._urls: dict[str, str] = {}
+        self._ports, self.api_needs_key = ExitStack(), bool(api_key)
+        endpoint = api_endpoint(api, api_key)
+        _check_seconds(api_timeout, "api_timeout")
+        make_request("", None, None, None, max_staleness=max_staleness)
+        if self.rank != sharded.own_rank():
+            return
+        given = {} if files is None else files_from(files)
+        with ExitStack() as stack:
+            ports = Ports(stack, metrics, endpoint)
+            self._sender = sender = TrainerNode(
                 home,
                 options,
                 entry_points,
@@ -91,7 +107,22 @@ class Publisher:
                 audit=Audit.of(audit, audit_tolerance, audit_device),
                 on_event=on_event,
             )
-            self._sender.vetter.given = given
+            sender.vetter.given, app = given, None
+            if endpoint:
+                from pulse_p2p.rollouts.api.routes import make_app
+
+                app = make_app(Front(sender.gateway, api_timeout, max_staleness), api_key)
+            self._urls, self._ports = ports.open(sender.node, app), stack.pop_all()
+
+    @property
+    def api(self) -> str | None:
+        """The base URL of the HTTP API, if it is open. An OpenAI client wants `/v1` after it."""
+        return self._urls.get("api")
+
+    @property
+    def metrics(self) -> str | None:
+        """The base URL of `/metrics`, if that is open."""
+        return self._urls.get("metrics")
 
     @property
     def is_sender(self) -> bool:
@@ -176,15 +207,28 @@ class Publisher:
         prompts: Any,
         *,
         n: int = 1,
-        max_tokens: int | None = 256,
+        max_tokens: int | Sequence[int] | None = 256,
         temperature: float = 1.0,
         top_p: float = 1.0,
         top_k: int = 0,
         seed: int | Sequence[int] | None = None,
+        min_p: float = 0.0,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
+        min_tokens: int = 0,
+        ignore_eos: bool = False,
+        include_stop_str_in_output: bool = False,
+        skip_special_tokens: bool = True,
+        cache_salt: str | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         stop: str | Sequence[str] = (),
         stop_token_ids: Sequence[int] = (),
         scale_logprobs: bool = False,
         min_version: int | None = None,
+        min_step: int | None = None,
         max_staleness: int | None = None,
         span_versions: bool = False,
         batch_size: int | None = None,
@@ -200,12 +244,24 @@ class Publisher:
         self.sender.check()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
             raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
-        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-            raise InputError(f"timeout must be a number of seconds above 0, or None, not {timeout!r}.")
+        _check_seconds(timeout, "timeout")
         request = make_request(
             prompts,
             seed,
+            tools,
+            chat_template_kwargs,
             n=n,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            presence_penalty=presence_penalty,
+            frequency_penalty=frequency_penalty,
+            logit_bias=logit_bias,
+            min_tokens=min_tokens,
+            ignore_eos=ignore_eos,
+            include_stop_str_in_output=include_stop_str_in_output,
+            skip_special_tokens=skip_special_tokens,
+            cache_salt=cache_salt,
+            min_step=min_step,
             max_tokens=max_tokens,
             temperature=temperature,
             top_p=top_p,
@@ -230,11 +286,17 @@ class Publisher:
 
     def close(self, linger: float = 60.0) -> None:
         """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds."""
-        if self._sender:
-            self._sender.close(linger)
+        with self._ports:
+            if self._sender:
+                self._sender.close(linger)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
         self.close(0.0) if error else self.close()
+
+
+def _check_seconds(seconds: object, name: str) -> None:
+    if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+        raise InputError(f"{name} must be a number of seconds above 0, or None, not {seconds!r}.")

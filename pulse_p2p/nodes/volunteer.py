@@ -28,6 +28,7 @@ from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.follower import Follower
 from pulse_p2p.nodes.node import as_pulse_error
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.messages import Ready
@@ -96,6 +97,8 @@ class Volunteer:
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
+        self._abilities = tuple(sorted(engine.abilities))
+        self._served: Manifest | None = None  # of the engine's version, or of one just before it
         self._voids, self._is_draining = 0, False
         self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.telemetry.work
@@ -113,6 +116,10 @@ class Volunteer:
     @property
     def model_name(self) -> str:
         return plain(info.announcement.swarm_name) if (info := self._supply.newest) else "pulse"
+
+    @property
+    def info(self) -> VersionInfo | None:
+        return self._engine.built_from or self._supply.newest
 
     def take(self, order: Order) -> None:
         """Queues it, from any thread. Whatever happens is reported to it."""
@@ -133,20 +140,19 @@ class Volunteer:
         if head and request.max_staleness is not None:
             needed = max(needed, head.version - request.max_staleness)
         reports, is_started = Mailbox[Report](), False
-        order = Order(
-            lambda language: language.rows(request), needed, reports.put, spans=request.span_versions
-        )
+        order = Order(lambda language: language.rows(request), needed, reports.put)
+        order.spans, order.min_step = request.span_versions, request.min_step
         self.take(order)
         try:
             while (report := await reports.get()) is not None:
                 if isinstance(report, PulseError):
                     raise report
                 if isinstance(report, Begun):
-                    rows, narrators = report.rows, [Narrator(report.language, row) for row in report.rows]
+                    begun, narrators = report, [Narrator(report.language, row) for row in report.rows]
                     continue
                 if not is_started:
                     is_started = True
-                    yield Started(report[0].version, [list(row.prompt) for row in rows])
+                    yield Started(report[0].version, begun.language, begun.rows)
                 for part in report:
                     for token in narrators[part.row].tell(part.row, part, repeat(part.version)):
                         yield token
@@ -201,7 +207,11 @@ class Volunteer:
             except Unloadable as error:
                 self._pass_over(newest.version, str(error))
             else:
-                self._refused = 0, ""
+                latest = self._supply.newest or newest
+                self._refused, self._served = (
+                    (0, ""),
+                    (latest if latest.version == self.version else newest).manifest,
+                )
                 self._on_event(event("serving", version=self.version, **more))
             self._offer(self.version)
             if not self.version or self._would_cut(self._engine.built_from, before):
@@ -222,7 +232,9 @@ class Volunteer:
     def _offer(self, version: int) -> None:
         self._work.serving = version
         places = self._engine.batch_size if version else 0
-        self._client.offer(Ready(version, places, self._runner.is_continuous, self._is_draining))
+        self._client.offer(
+            Ready(version, places, self._runner.is_continuous, self._is_draining, self._abilities)
+        )
 
     def _next_order(self) -> Order | None:
         """The first that may start now. With nothing to do, it waits a moment for one."""
@@ -232,7 +244,7 @@ class Volunteer:
                 if refusal := self._refusal(order, deadline):
                     del self._orders[order]
                     order.report(refusal)
-                elif not is_blocked and max(order.min_version, 1) <= self.version and self._is_welcome(order):
+                elif not is_blocked and not self._awaited(order) and self._is_welcome(order):
                     if not load or (not order.is_fixed and load < self._engine.batch_size):
                         del self._orders[order]
                         return order
@@ -240,6 +252,12 @@ class Volunteer:
             if not load:
                 self._changed.wait(_IDLE_SECONDS)
             return None
+
+    def _awaited(self, order: Order) -> str | None:
+        if (needed := max(order.min_version, 1)) > self.version:
+            return f"version {needed}"
+        is_reached = order.min_step is None or (self._served and self._served.has_reached(order.min_step))
+        return None if is_reached else f"step {order.min_step}"
 
     def _is_welcome(self, order: Order) -> bool:
         if not self._is_draining or order.pinned:
@@ -251,9 +269,9 @@ class Volunteer:
         is_hopeless = (order.pinned and needed != self.version) or not self._is_welcome(order)
         if order.is_abandoned or (order.is_shared and is_hopeless):
             return Returned("It was handed back.")
-        if needed > self.version and time.monotonic() > deadline:
+        if time.monotonic() > deadline and (awaited := self._awaited(order)):
             held = f"version {self.version}" if self.version else "no version yet"
-            reason = f"The request needs version {needed}, and this node serves {held}."
+            reason = f"The request needs {awaited}, and this node serves {held}."
             return WaitTimeout(f"{reason} {self._refused[1]}".strip())
         return None
 

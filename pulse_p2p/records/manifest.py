@@ -103,6 +103,9 @@ class Manifest:
     def refs(self) -> list[Ref]:
         return [ref for ref in (self.layout, self.table, self.files, self.origin) if ref]
 
+    def has_reached(self, step: int) -> bool:
+        return self.step is not None and self.step >= step
+
 
 @dataclass(frozen=True)
 class Table:

@@ -3,6 +3,7 @@
 A record is an array of its fields in order. Its annotations are its schema: `int` means 0 to 2^63 - 1, and
 `Annotated[..., Length(...)]` bounds a string, bytes or tuple. A reader ignores fields past the ones it knows
 and fills in missing ones that have defaults, so a later release can append fields without a new format.
+Where both ends hash a record, such a field is made with `appended`, and is left out while it has its default.
 
 msgspec does not fit here. It writes dataclasses as maps, which are other bytes than the released formats. Its
 own Structs would replace every dataclass, some of which are public.
@@ -32,6 +33,10 @@ class Length:
 
 
 Hash = Annotated[bytes, Length(32, 32)]
+
+
+def appended(default: T) -> T:
+    return dataclasses.field(default=default, metadata={"appended": True})
 
 
 def pack(record: object) -> bytes:
@@ -85,7 +90,11 @@ class Messages(Generic[T]):
 
 
 def _fields(record: Any) -> list[object]:
-    return [getattr(record, field.name) for field in dataclasses.fields(record)]
+    fields = dataclasses.fields(record)
+    values = [getattr(record, field.name) for field in fields]
+    while values and (last := fields[len(values) - 1]).metadata and values[-1] == last.default:
+        values.pop()
+    return values
 
 
 @functools.cache

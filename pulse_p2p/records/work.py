@@ -2,15 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from math import inf
+from math import inf, isfinite
 from typing import Annotated
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Malformed, PulseError
 from pulse_p2p.records import blobs
-from pulse_p2p.records.wire import Length
+from pulse_p2p.records.wire import Length, appended
 
 _Stop = Annotated[str, Length(limits.MAX_STOP_CHARS, 1)]
+
+# Settings that not every volunteer follows, each with the value that switches it off. A volunteer declares
+# those that it does follow, by these names, as its *abilities*.
+SETTINGS: dict[str, object] = {
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "min_tokens": 0,
+    "logit_bias": (),
+    "prompt_logprobs": None,
+    "cache_salt": b"",
+    "skip_special_tokens": True,
+}
+COUNTS_DRAWN = "counts drawn"  # a further ability: its penalties can tell a row's prompt from `Row.drawn`
+
+
+@dataclass(frozen=True)
+class Bias:
+    token: int
+    nats: float
 
 
 @dataclass(frozen=True)
@@ -24,11 +45,42 @@ class Sampling:
     top_logprobs: int = 0
     scale_logprobs: bool = False  # divide the logits by the temperature before the log-softmax
     continues: bool = True  # the text carries on from the prompt's, which a chat's answer does not
+    min_p: float = appended(0.0)
+    repetition_penalty: float = appended(1.0)
+    presence_penalty: float = appended(0.0)
+    frequency_penalty: float = appended(0.0)
+    min_tokens: int = appended(0)  # of the whole rollout, so `Row.drawn` counts towards it
+    early_ends: Annotated[tuple[int, ...], Length(limits.MAX_END_TOKENS)] = appended(())  # barred until then
+    logit_bias: Annotated[tuple[Bias, ...], Length(limits.MAX_LOGIT_BIAS)] = appended(())
+    prompt_logprobs: int | None = appended(None)  # alternatives for each token of the prompt
+    cache_salt: Annotated[bytes, Length(32)] = appended(b"")
+    skip_special_tokens: bool = appended(True)  # in the text in which stop strings are looked for
 
     def __post_init__(self) -> None:
         in_range = self.max_tokens and 0 <= self.temperature < inf and 0 < self.top_p <= 1
-        if not in_range or self.top_logprobs > limits.MAX_TOP_LOGPROBS:
+        in_range = in_range and 0 <= self.min_p <= 1 and 0 < self.repetition_penalty < inf
+        shifts = [self.presence_penalty, self.frequency_penalty, *(bias.nats for bias in self.logit_bias)]
+        ranked = max(self.top_logprobs, self.prompt_logprobs or 0)
+        if not (in_range and all(map(isfinite, shifts))) or ranked > limits.MAX_TOP_LOGPROBS:
             raise Malformed("a sampling setting is out of range")
+
+    @property
+    def needs(self) -> frozenset[str]:
+        """The abilities that it takes."""
+        return frozenset(name for name, off in SETTINGS.items() if getattr(self, name) != off)
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether it matters which of a row's tokens it has drawn itself."""
+        return bool(self.presence_penalty or self.frequency_penalty)
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a rollout's text is written. It changes no token, so volunteers are not told."""
+
+    keeps_stop: bool = False
+    shows_special: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,19 +91,32 @@ class Row:
     seed: int
     sampling: Sampling
     drawn: int = 0  # tokens at the end of `prompt` that this rollout has drawn already
+    style: Style = Style()
 
     def after(self, tokens: Sequence[int]) -> "Row":
         """What is left to do once it has drawn these."""
         if not tokens:
             return self
-        sampling = replace(self.sampling, max_tokens=self.sampling.max_tokens - len(tokens))
-        return Row((*self.prompt, *tokens), self.seed, sampling, self.drawn + len(tokens))
+        left = self.sampling.max_tokens - len(tokens)
+        sampling = replace(self.sampling, max_tokens=left, prompt_logprobs=None)
+        return Row((*self.prompt, *tokens), self.seed, sampling, self.drawn + len(tokens), self.style)
 
     def anew(self) -> "Row":
         """For an engine that cannot go on with a seed, and would use the same random numbers again."""
         if not self.drawn:
             return self
-        return Row(self.prompt, derive_seed(self.seed, self.drawn), replace(self.sampling, continues=True))
+        least = max(self.sampling.min_tokens - self.drawn, 0)
+        sampling = replace(self.sampling, continues=True, min_tokens=least)
+        return Row(self.prompt, derive_seed(self.seed, self.drawn), sampling)
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """For each token of a prompt but the first."""
+
+    logprobs: list[float]
+    ranks: list[int]  # 1 for the likeliest
+    alternatives: list[list[tuple[int, float]]]
 
 
 @dataclass
@@ -65,8 +130,10 @@ class Part:
     last: bool = False
     version: int = 0
     reread: bool = False  # this version has read all earlier tokens again, so the old cache is gone
+    prompt: PromptScores | None = None  # with a row's first token, if asked for
 
     def extend(self, more: "Part") -> None:
+        self.prompt = self.prompt or more.prompt
         self.tokens += more.tokens
         self.logprobs += more.logprobs
         self.alternatives += more.alternatives

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.engines.hf_decoder import Decoder, logits_along
+from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
 from pulse_p2p.engines.sampling import log_probabilities
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.version import VersionInfo
@@ -46,7 +46,7 @@ class Audit:
 def gaps(model: Any, row: Row, part: Part) -> list[float]:
     """How far each log-probability is from the model's, at temperature 1, if it read everything itself."""
     with torch.inference_mode():
-        return _gaps(logits_along(model, row.prompt, part.tokens), row, part)
+        return _gaps(torch.cat([*logits_in_pieces(model, row.prompt, part.tokens)]), row, part)
 
 
 def stretch_gaps(
@@ -64,7 +64,9 @@ def stretch_gaps(
             if decoder and not stretch.reread:
                 decoder.model = model
                 found = _gaps(
-                    decoder.logits_after_each(whole.tokens[stretch.start - 1 : stop - 1]), row, part
+                    torch.cat([*decoder.logits_after_each(whole.tokens[stretch.start - 1 : stop - 1])]),
+                    row,
+                    part,
                 )
             else:
                 found, decoder = gaps(model, row.after(whole.tokens[: stretch.start]), part), None

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from pulse_p2p.errors import WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_REQUESTS
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.gateway import Gateway
 from pulse_p2p.rollouts.requests import Request, Started, Token
 
@@ -21,6 +22,10 @@ class Front:
     @property
     def version(self) -> int:
         return self._gateway.version
+
+    @property
+    def info(self) -> VersionInfo | None:
+        return self._gateway.last()
 
     async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
         if self._open >= MAX_WAITING_REQUESTS:

@@ -20,6 +20,7 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.auditor import Auditor
 from pulse_p2p.rollouts.dispatcher import Dispatcher
+from pulse_p2p.rollouts.episodes import Episodes
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
@@ -48,16 +49,17 @@ class Gateway:
         self.name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.floor = 0  # the first version since training last started or went back; none before it is stale
-        self._node, self._ledger, self._last, self._auditor = node, ledger, last, auditor
+        self._node, self._ledger, self.last, self._auditor = node, ledger, last, auditor
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), credentials, key)
         self.requests = PendingRequests(node, self.dispatcher, lambda: self.version)
         self._manifest = functools.lru_cache(HISTORY)(self._find_manifest)
+        self._episodes = Episodes()
         self._auditing = ThreadPoolExecutor(1, "pulse-auditor")
         self._background = Background("pulse-gateway")
 
     @property
     def version(self) -> int:
-        return info.version if (info := self._last()) else 0
+        return info.version if (info := self.last()) else 0
 
     def volunteers(self) -> list[VolunteerInfo]:
         return self._node.read(
@@ -71,36 +73,39 @@ class Gateway:
 
     def settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
-        is_bound = request.min_version is not None or request.max_staleness is not None
+        is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
         return request if is_bound else replace(request, min_version=max(self.version, self.promised))
 
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
     ) -> list[Rollout]:
         with PendingRequest(self.requests, timeout) as pending:
-            language, rows = await self._rows(request, pending)
-            size = batch_size or 1
+            request, language, rows, peers = await self._rows(request, pending)
+            size, alone = batch_size or 1, batch_size is not None
             bundles = [
-                _bundle(rows[start : start + size], language, request, alone=batch_size is not None)
+                _bundle(rows[start : start + size], language, request, peers[start // request.n], alone=alone)
                 for start in range(0, len(rows), size)
             ]
-            return [
-                rollout
-                for _, rollouts in await self._finish(bundles, language, pending)
-                for rollout in rollouts
-            ]
+            finished = await self._finish(bundles, language, pending)
+        self._remember(request, [answer.bundle for answer, _ in finished])
+        return [rollout for _, rollouts in finished for rollout in rollouts]
 
     async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
         """All of a reply's choices make one bundle, so that its version holds for each."""
         with PendingRequest(self.requests, timeout) as pending:
-            language, rows = await self._rows(request, pending)
-            bundle = _bundle(rows, language, request, streamed=request.stream)
+            request, language, rows, peers = await self._rows(request, pending)
+            bundle = _bundle(rows, language, request, peers[0], streamed=request.stream)
             if request.stream:
+                unfinished = len(rows)
                 async for item in self._stream(bundle, language, pending):
+                    unfinished -= isinstance(item, Token) and bool(item.finish_reason)
+                    if not unfinished:  # now, since a client may act on the last token at once
+                        self._remember(request, [bundle])
                     yield item
                 return
             ((answer, _),) = await self._finish([bundle], language, pending)
-        yield self._started(answer.bundle.oldest, answer.peer, rows)
+        self._remember(request, [answer.bundle])
+        yield self._started(answer.bundle.oldest, answer.peer, language, rows)
         for choice, (row, draft) in enumerate(zip(rows, answer.bundle.drafts, strict=True)):
             for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
                 yield token
@@ -124,17 +129,47 @@ class Gateway:
         head = self.version
         return Versions(head, max(head, self.promised), model, self.floor)
 
-    async def _rows(self, request: Request, pending: PendingRequest) -> tuple[Language, list[Row]]:
+    async def _rows(
+        self, request: Request, pending: PendingRequest
+    ) -> tuple[Request, Language, list[Row], list[str | None]]:
+        """With `min_step` turned into a version, and the volunteer that each prompt prefers."""
+        if (step := request.min_step) is not None:
+            await pending.until(lambda: self._has_reached(step), f"step {step}")
+            first = await asyncio.to_thread(self._node.read, lambda: self._first_at(step))
+            request = replace(request, min_version=max(first, request.min_version or 0))
         # The step that is waited for may bring another tokenizer.
         needed = max(min(request.min_version or 0, self.promised), 1)
         await pending.until_published(needed)
-        info = self._last()
+        info = self.last()
         assert info is not None
 
-        def make() -> tuple[Language, list[Row]]:
-            return (language := Language.of(info)), language.rows(request)
+        def make() -> tuple[Request, Language, list[Row], list[str | None]]:
+            rows = (language := Language.of(info)).rows(request)
+            turns = zip(request.prompts, rows[:: request.n], strict=True)
+            peers = [self._episodes.recall(request.episode, prompt, row.prompt) for prompt, row in turns]
+            return request, language, rows, peers
 
         return await asyncio.to_thread(make)
+
+    def _has_reached(self, step: int) -> bool:
+        info = self.last()
+        return bool(info and info.version >= self.floor and info.manifest.has_reached(step))
+
+    def _first_at(self, step: int) -> int:
+        """The version since which this run has been at that step or beyond."""
+        version = self.version
+        line = (head := self._ledger.get(version)) and head.manifest.line
+        while version > self.floor and (before := self._ledger.get(version - 1)):
+            if before.manifest.line != line or not before.manifest.has_reached(step):
+                break
+            version -= 1
+        return version
+
+    def _remember(self, request: Request, bundles: list[Bundle]) -> None:
+        drawn = (pair for bundle in bundles for pair in zip(bundle.rows, bundle.drafts, strict=True))
+        for place, (row, draft) in enumerate(drawn):
+            prompt, tokens = request.prompts[place // request.n], [*row.prompt, *draft.tokens()]
+            self._episodes.remember(request.episode, prompt, tokens, draft.stretches[-1].peer)
 
     async def _finish(
         self, bundles: list[Bundle], language: Language, pending: PendingRequest
@@ -144,7 +179,7 @@ class Gateway:
         done: dict[int, tuple[Answer, list[Rollout]]] = {}
 
         def again(old: Bundle) -> None:
-            bundle = replace(old, failed_on=())
+            bundle = replace(old, failed_on=(), prefers=None)
             bundle.start_again()
             places[bundle] = places.pop(old)
             pending.add([bundle])
@@ -204,7 +239,7 @@ class Gateway:
             assert isinstance(more, More), "each row's last token ends its narrator, or is caught below"
             if more.peer != peer:
                 peer, oldest = more.peer, oldest or more.version
-                yield self._started(oldest, peer, list(bundle.rows))
+                yield self._started(oldest, peer, language, list(bundle.rows))
             narrator = narrators[more.place]
             for token in narrator.tell(more.place, more.part.unpacked(), repeat(more.version)):
                 yield token
@@ -225,14 +260,14 @@ class Gateway:
         return await asyncio.wrap_future(self._auditing.submit(self._auditor.check, row, draft))
 
     def _find_manifest(self, version: int) -> Manifest:
-        if (last := self._last()) and last.version == version:
+        if (last := self.last()) and last.version == version:
             return last.manifest
         announcement = self._node.read(lambda: self._ledger.get(version))
         if announcement is None:
             raise WaitTimeout(f"Version {version} has been forgotten while this request waited.")
         return announcement.manifest
 
-    def _started(self, version: int, peer: str, rows: list[Row]) -> Started:
+    def _started(self, version: int, peer: str, language: Language, rows: list[Row]) -> Started:
         manifest = self._manifest(version)
         more = {
             "policy_step": manifest.step,
@@ -240,14 +275,21 @@ class Gateway:
             "superseded": manifest.line != self._manifest(self.version).line,
             "volunteer": peer,
         }
-        return Started(version, [list(row.prompt) for row in rows], more)
+        return Started(version, language, rows, more)
 
 
 def _bundle(
-    rows: list[Row], language: Language, request: Request, *, alone: bool = False, streamed: bool = False
+    rows: list[Row],
+    language: Language,
+    request: Request,
+    peer: str | None,
+    *,
+    alone: bool = False,
+    streamed: bool = False,
 ) -> Bundle:
     bounds = request.min_version or 0, request.max_staleness
     bundle = Bundle(tuple(rows), language.vocabulary, *bounds, alone, streamed, request.span_versions)
+    bundle.prefers = peer
     if bundle.prompt_tokens > MAX_TASK_TOKENS:
         raise InputError(f"The prompts of one batch may have {MAX_TASK_TOKENS} tokens at most.")
     return bundle

@@ -8,7 +8,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.rollouts.api.bodies import Body, refusal
+from pulse_p2p.rollouts.api.bodies import Settings
+from pulse_p2p.rollouts.api.fields import refusal
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
 from pulse_p2p.text import plain
 
@@ -45,14 +46,26 @@ class VolunteerInfo:
     set_aside: str | None  # why it gets no more work
 
 
-def make_request(prompts: Any, seed: Any, **settings: Any) -> Request:
+def make_request(prompts: Any, seed: Any, tools: Any, variables: Any, **settings: Any) -> Request:
     """Holds Python's arguments to the rules of the HTTP API."""
-    seed = _plain(seed)
+    seed, most = _plain(seed), _plain(settings.pop("max_tokens", None))
     try:
-        body = Body(**settings, seed=None if _is_list(seed) else seed)
+        lengths = [Settings(max_tokens=each).max_tokens for each in (most if _is_list(most) else [most])]
+        body = Settings(**settings, seed=None if _is_list(seed) else seed)
     except ValidationError as error:
         raise refusal(error) from None
-    request = body.about(_prompts(_plain(prompts)), body.max_tokens, 0)
+    given = _prompts(_plain(prompts))
+    if tools or variables:
+        if not all(isinstance(prompt, Chat) for prompt in given):
+            raise InputError("tools and chat_template_kwargs need every prompt to be chat messages.")
+        if not (_is_list(tools or []) and isinstance(variables or {}, Mapping)):
+            raise InputError("tools must be a list, and chat_template_kwargs a dict.")
+        given = [
+            Chat(p.messages, list(tools or ()), dict(variables or {})) for p in given if isinstance(p, Chat)
+        ]
+    if _is_list(most) and len(lengths) != len(given):
+        raise InputError(f"max_tokens must be a whole number, or one for each of the {len(given)} prompts.")
+    request = body.about(given, max_tokens=tuple(lengths) if _is_list(most) else lengths[0])
     if not _is_list(seed):
         return request
     if len(seed) != (count := len(request.prompts) * request.n) or not all(map(_is_number, seed)):

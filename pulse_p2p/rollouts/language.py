@@ -4,30 +4,32 @@ import functools
 import json
 import secrets
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import jinja2
 
 from pulse_p2p.checkpoints.config import IMPORTING, OFFLINE, defuse
 from pulse_p2p.engines.model_config import ModelConfig, unreadable
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_END_TOKENS
+from pulse_p2p.limits import MAX_END_TOKENS, MAX_PROMPT_LOGPROBS
+from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Row, Sampling, derive_seed
+from pulse_p2p.records.work import Bias, Row, Sampling, Style, derive_seed
+from pulse_p2p.rollouts.chats import Chats
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
-from pulse_p2p.text import plain
+from pulse_p2p.rollouts.spelling import Spelling
 
 
 class Language:
     def __init__(self, files: dict[str, bytes]) -> None:
         config = ModelConfig(files)
         self.vocabulary, self.context = config.vocabulary, config.context
+        self._family: str = config.text.model_type
         try:
-            self._tokenizer = _tokenizer(files)
-            self.stray_byte = _stray_byte(self._tokenizer)
-            self._end_tokens = _end_tokens(config.text, self._tokenizer, files)
+            self.tokenizer: Any = _tokenizer(files)
+            self.stray_byte = _stray_byte(self.tokenizer)
+            self.end_tokens = _end_tokens(config.text, self.tokenizer, files)
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
             raise unreadable(error) from None
 
@@ -38,76 +40,109 @@ class Language:
 
     def rows(self, request: Request) -> list[Row]:
         """n for each prompt, in order."""
-        ends = tuple(sorted(self._end_tokens.union(request.stop_token_ids)))
-        if len(ends) > MAX_END_TOKENS:
-            raise InputError(f"There may be {MAX_END_TOKENS} end tokens at most, with the model's own.")
-        if max(request.stop_token_ids, default=0) >= self.vocabulary:
-            raise InputError(f"Each of stop_token_ids must be below {self.vocabulary}.")
-        if request.stop and self._tokenizer is None:
-            raise InputError("This swarm has no tokenizer, so stop strings cannot be found.")
+        sampling = self._sampling(request)
+        style = Style(request.include_stop_str_in_output, not request.skip_special_tokens)
         count, seeds = len(request.prompts) * request.n, request.seed
         if not isinstance(seeds, tuple):
             first = secrets.randbits(63) if seeds is None else seeds
             seeds = tuple(derive_seed(first, place) for place in range(count))
         rows: list[Row] = []
-        for prompt in request.prompts:
-            ids = self._encode(prompt)
+        for number, prompt in enumerate(request.prompts):
+            ids = self.encode(prompt, request.add_special_tokens)
             if not isinstance(prompt, list) and max(ids, default=0) >= self.vocabulary:
                 raise InputError(
                     f"The swarm's tokenizer does not fit its model: it gives the token {max(ids)}, and the"
                     f" model has {self.vocabulary}. Publish the model's own tokenizer, or send token ids."
                 )
-            sampling = Sampling(
-                request.max_tokens or max(self.context - len(ids), 1),
-                float(request.temperature),
-                float(request.top_p),
-                max(request.top_k, 0),
-                ends,
-                request.stop,
-                request.top_logprobs,
-                request.scale_logprobs,
-                continues=not isinstance(prompt, Chat),
+            asked = (
+                request.max_tokens[number] if isinstance(request.max_tokens, tuple) else request.max_tokens
             )
-            rows += [
-                Row(ids, seed % (1 << 63), sampling) for seed in seeds[len(rows) : len(rows) + request.n]
-            ]
-            self.check(rows[-1])
+            most = asked or max(self.context - len(ids), 1)
+            continues = not isinstance(prompt, Chat) or prompt.continue_final_message
+            others = replace(sampling, max_tokens=most, continues=continues)
+            own = replace(others, prompt_logprobs=request.prompt_logprobs)
+            for place, seed in enumerate(seeds[len(rows) : len(rows) + request.n]):
+                rows.append(Row(ids, seed % (1 << 63), others if place else own, style=style))
+            self.check(rows[-request.n])
         return rows
+
+    def _sampling(self, request: Request) -> Sampling:
+        """What its prompts share. A setting that changes nothing is left off, so that anyone can follow."""
+        ends = self.end_tokens.union(request.stop_token_ids)
+        if len(ends) > MAX_END_TOKENS:
+            raise InputError(f"There may be {MAX_END_TOKENS} end tokens at most, with the model's own.")
+        for name, tokens in (("stop_token_ids", request.stop_token_ids), ("logit_bias", request.logit_bias)):
+            if max(tokens, default=0) >= self.vocabulary:
+                raise InputError(f"Each token of {name} must be below {self.vocabulary}.")
+        if request.stop and self.tokenizer is None:
+            raise InputError("This swarm has no tokenizer, so stop strings cannot be found.")
+        biases = sorted((token, min(max(nats, -100.0), 100.0)) for token, nats in request.logit_bias.items())
+        early = sorted(token for token in ends if token < self.vocabulary)
+        return Sampling(
+            1,
+            float(request.temperature),
+            float(request.top_p),
+            max(request.top_k, 0),
+            tuple(sorted(set(request.stop_token_ids) if request.ignore_eos else ends)),
+            request.stop,
+            request.top_logprobs,
+            request.scale_logprobs,
+            min_p=float(request.min_p),
+            repetition_penalty=float(request.repetition_penalty),
+            presence_penalty=float(request.presence_penalty),
+            frequency_penalty=float(request.frequency_penalty),
+            min_tokens=request.min_tokens,
+            early_ends=tuple(early) if request.min_tokens else (),
+            logit_bias=tuple(Bias(token, float(nats)) for token, nats in biases if nats),
+            cache_salt=hash_of(request.cache_salt.encode()) if request.cache_salt else b"",
+            skip_special_tokens=request.skip_special_tokens or not request.stop,
+        )
 
     def check(self, row: Row) -> None:
         if not row.prompt or min(row.prompt) < 0 or max(row.prompt) >= self.vocabulary:
             raise InputError(
                 f"A prompt needs at least one token, and each token id must be below {self.vocabulary}."
             )
-        if len(row.prompt) + row.sampling.max_tokens > self.context:
+        sampling, length = row.sampling, len(row.prompt)
+        if length + sampling.max_tokens > self.context:
             raise InputError(
-                f"{len(row.prompt)} prompt tokens and {row.sampling.max_tokens} more"
-                f" exceed the model's context of {self.context}. Lower max_tokens."
+                f"{length} prompt tokens and {sampling.max_tokens} more exceed the model's context of"
+                f" {self.context}, its maximum context length. Lower max_tokens."
+            )
+        if sampling.min_tokens > row.drawn + sampling.max_tokens:
+            raise InputError(f"min_tokens may not be above max_tokens, which is {sampling.max_tokens}.")
+        if max([0, *sampling.early_ends, *(bias.token for bias in sampling.logit_bias)]) >= self.vocabulary:
+            raise InputError(f"Each token id must be below {self.vocabulary}.")
+        count = sampling.prompt_logprobs
+        if count is not None and length * (count + 1) > MAX_PROMPT_LOGPROBS:
+            raise InputError(
+                f"prompt_logprobs would be {length * (count + 1):,} numbers, and the limit for a prompt is"
+                f" {MAX_PROMPT_LOGPROBS:,}. Ask for fewer alternatives."
             )
 
     def decode(self, tokens: list[int], *, special: bool = False) -> str:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             return ""
-        return self._tokenizer.decode(
+        return self.tokenizer.decode(
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
-    def _encode(self, prompt: Prompt) -> tuple[int, ...]:
-        tokenizer = self._tokenizer
+    def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> tuple[int, ...]:
         if isinstance(prompt, list):
             return tuple(prompt)
-        if tokenizer is None:
+        if self.tokenizer is None:
             raise InputError("This swarm has no tokenizer. Send the prompt as token ids.")
-        if not isinstance(prompt, Chat):
-            return tuple(tokenizer(prompt)["input_ids"])
-        if not tokenizer.chat_template:
-            raise InputError("This model has no chat template. Send the prompt as plain text.")
-        try:
-            return tuple(
-                tokenizer.apply_chat_template(prompt.messages, add_generation_prompt=True, return_dict=False)
-            )
-        except jinja2.TemplateError as error:
-            raise InputError(f"The model's chat template refuses these messages: {plain(error)}") from None
+        adds = not isinstance(prompt, Chat) if add_special_tokens is None else add_special_tokens
+        text = self.chats.render(prompt) if isinstance(prompt, Chat) else prompt
+        return tuple(self.tokenizer(text, add_special_tokens=adds)["input_ids"])
+
+    @functools.cached_property
+    def chats(self) -> Chats:
+        return Chats(self.tokenizer, self._family)
+
+    @functools.cached_property
+    def spelling(self) -> Spelling:
+        return Spelling(self.tokenizer, falls_back_on_bytes=self.stray_byte is not None)
 
 
 @functools.lru_cache(maxsize=2)  # one version after another has the same

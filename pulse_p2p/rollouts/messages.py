@@ -11,8 +11,10 @@ from pulse_p2p import limits
 from pulse_p2p.errors import Malformed
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.keys import Signed
-from pulse_p2p.records.wire import Length
-from pulse_p2p.records.work import Part, Row, Sampling
+from pulse_p2p.records.wire import Length, appended
+from pulse_p2p.records.work import Part, PromptScores, Row, Sampling
+
+_Ability = Annotated[str, Length(limits.MAX_NAME)]
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,34 @@ class Ready:
     batch_size: int
     continuous: bool = False  # it takes `OpenTask`
     draining: bool = False  # a newer version waits for rollouts that must end on this one
+    abilities: Annotated[tuple[_Ability, ...], Length(limits.MAX_ABILITIES)] = ()
+
+
+@dataclass(frozen=True)
+class PackedScores:
+    logprobs: bytes
+    ranks: bytes
+    other_tokens: bytes
+    other_logprobs: bytes
+
+    @classmethod
+    def of(cls, scores: PromptScores) -> "PackedScores":
+        return cls(_pack("f", scores.logprobs), _pack("I", scores.ranks), *_pack_others(scores.alternatives))
+
+    def unpacked(self) -> PromptScores:
+        logprobs = list(_unpack("f", self.logprobs))
+        others = _unpack_others(self.other_tokens, self.other_logprobs, len(logprobs))
+        return PromptScores(logprobs, list(_unpack("I", self.ranks)), others or [[] for _ in logprobs])
+
+    def check(self, count: int, each: int, vocabulary: int) -> None:
+        sizes = map(len, (self.logprobs, self.ranks, self.other_tokens, self.other_logprobs))
+        if list(sizes) != [4 * count, 4 * count, 4 * count * each, 4 * count * each]:
+            raise Malformed("a result does not have its log-probabilities for each token of the prompt")
+        logprobs = _unpack("f", self.logprobs + self.other_logprobs)
+        if max(_unpack("I", self.other_tokens), default=0) >= vocabulary:
+            raise Malformed("a result has a token that the model does not")
+        if isnan(sum(logprobs)) or max(logprobs, default=0) > 0:
+            raise Malformed("a result has a log-probability that is positive or not a number")
 
 
 @dataclass(frozen=True)
@@ -98,18 +128,18 @@ class PackedPart:
     other_logprobs: bytes
     last: bool
     reread: bool = False
+    prompt: PackedScores | None = appended(None)
 
     @classmethod
     def of(cls, part: Part) -> "PackedPart":
-        others = list(chain.from_iterable(part.alternatives))
         return cls(
             part.row,
             _pack("I", part.tokens),
             _pack("f", part.logprobs),
-            _pack("I", [token for token, _ in others]),
-            _pack("f", [logprob for _, logprob in others]),
+            *_pack_others(part.alternatives),
             part.last,
             part.reread,
+            PackedScores.of(part.prompt) if part.prompt else None,
         )
 
     @property
@@ -117,14 +147,18 @@ class PackedPart:
         return len(self.tokens) // 4
 
     def unpacked(self) -> Part:
-        others = list(zip(_unpack("I", self.other_tokens), _unpack("f", self.other_logprobs), strict=True))
-        each = len(others) // self.count
-        alternatives = [others[start : start + each] for start in range(0, len(others), each or 1)]
+        alternatives = _unpack_others(self.other_tokens, self.other_logprobs, self.count)
         tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
-        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last)
+        scores = self.prompt.unpacked() if self.prompt else None
+        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last, prompt=scores)
 
-    def check(self, sampling: Sampling, vocabulary: int, before: int) -> None:
+    def check(self, row: Row, vocabulary: int, before: int) -> None:
         """`before` is how many tokens the row has already. Whether a stop string was met is not checked."""
+        sampling = row.sampling
+        if (self.prompt is None) != (sampling.prompt_logprobs is None or before > 0):
+            raise Malformed("a result has the prompt's log-probabilities in the wrong place")
+        if self.prompt:
+            self.prompt.check(len(row.prompt) - 1, min(sampling.prompt_logprobs or 0, vocabulary), vocabulary)
         tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
         other_tokens, other_logprobs = _unpack("I", self.other_tokens), _unpack("f", self.other_logprobs)
         count, each = len(tokens), min(sampling.top_logprobs, vocabulary)
@@ -140,6 +174,8 @@ class PackedPart:
             raise Malformed("a result has a log-probability that is positive or not a number")
         if before + count > sampling.max_tokens or not set(sampling.end_tokens).isdisjoint(tokens[:-1]):
             raise Malformed("a result goes on past its end")
+        if not set(sampling.early_ends).isdisjoint(tokens[: max(sampling.min_tokens - before, 0)]):
+            raise Malformed("a result ends before min_tokens")
         has_ended = before + count == sampling.max_tokens or tokens[-1] in sampling.end_tokens
         if self.last != has_ended and (has_ended or not sampling.stop):
             raise Malformed("a result ends in the wrong place")
@@ -189,6 +225,17 @@ Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Prog
 
 # Append only.
 MESSAGES = wire.Messages[Message](Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Progress)
+
+
+def _pack_others(alternatives: list[list[tuple[int, float]]]) -> tuple[bytes, bytes]:
+    others = list(chain.from_iterable(alternatives))
+    return _pack("I", [token for token, _ in others]), _pack("f", [logprob for _, logprob in others])
+
+
+def _unpack_others(tokens: bytes, logprobs: bytes, count: int) -> list[list[tuple[int, float]]]:
+    others = list(zip(_unpack("I", tokens), _unpack("f", logprobs), strict=True))
+    each = len(others) // max(count, 1)
+    return [others[start : start + each] for start in range(0, len(others), each or 1)]
 
 
 def _pack(code: str, values: Iterable[float]) -> bytes:

@@ -33,6 +33,7 @@ class Order:
     spans: bool = False  # it goes on across updates
     pinned: bool = False  # to `min_version`
     is_shared: bool = False  # the trainer's: it can be returned, and a row that fails leaves the others be
+    min_step: int | None = None
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
 
     @property

@@ -21,7 +21,7 @@ class PendingRequests:
     def __init__(self, node: NetworkThread, dispatcher: Dispatcher, version: Callable[[], int]) -> None:
         self.node, self.dispatcher, self.version = node, dispatcher, version
         self._all: set[Mailbox[_News]] = set()
-        self._early: dict[Mailbox[_News], int] = {}  # those that wait for a version, with its number
+        self._early: dict[Mailbox[_News], str] = {}  # those that wait for a version, and its description
         self._lock, self._stopped = threading.Lock(), list[PulseError]()
         node.when_stopped(self._stop)
         dispatcher.other_obstacle = self._obstacle
@@ -32,7 +32,7 @@ class PendingRequests:
         for mailbox in early:
             mailbox.put(None)
 
-    def enter(self, mailbox: Mailbox[_News], needed: int = 0) -> None:
+    def enter(self, mailbox: Mailbox[_News], needed: str = "") -> None:
         """With `needed`, it hears of each version until it enters again."""
         with self._lock:
             self._all.add(mailbox)
@@ -82,9 +82,12 @@ class PendingRequest:
         return news
 
     async def until_published(self, version: int) -> None:
-        self._requests.enter(self._mailbox, version)
-        while self._requests.version() < version:
-            await self._wait(lambda: _unpublished(version))
+        await self.until(lambda: self._requests.version() >= version, f"version {version}")
+
+    async def until(self, is_published: Callable[[], object], needed: str) -> None:
+        self._requests.enter(self._mailbox, needed)
+        while not is_published():
+            await self._wait(lambda: _unpublished(needed))
         self._requests.enter(self._mailbox)
 
     def __enter__(self) -> Self:
@@ -114,5 +117,5 @@ class PendingRequest:
         return found or f"volunteers still had {left} to make. Allow more time, or add volunteers"
 
 
-def _unpublished(version: int) -> str:
-    return f"version {version} has not been published"
+def _unpublished(needed: str) -> str:
+    return f"{needed} has not been published"

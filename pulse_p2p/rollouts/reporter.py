@@ -92,7 +92,7 @@ class Reporter:
         self._holding[batch] = self._holding.get(batch, 0) + len(part.tokens)
         self._tokens += len(part.tokens)
         self._results += len(batch.unsent) - before
-        if self._tokens >= limits.MAX_RESULT_TOKENS or self._results >= limits.MAX_OPEN_ROWS:
+        if self._tokens >= limits.MAX_RESULT_TOKENS or self._results >= limits.MAX_OPEN_ROWS or part.prompt:
             self.flush()
 
     def _flush(self, batches: list[Batch]) -> None:

@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from pulse_p2p.records.work import PromptScores, Row
+
+if TYPE_CHECKING:
+    from pulse_p2p.rollouts.language import Language
 
 
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+    variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
 
 
 Prompt = str | list[int] | Chat
@@ -18,7 +27,7 @@ class Request:
     """Sampling follows these fields alone, never the checkpoint's defaults."""
 
     prompts: list[Prompt]
-    max_tokens: int | None  # None for as many as the context has room for
+    max_tokens: int | tuple[int, ...] | None  # or one for each prompt; None for the rest of the context
     n: int = 1
     temperature: float = 1.0
     top_p: float = 1.0
@@ -32,6 +41,20 @@ class Request:
     max_staleness: int | None = None
     stream: bool = False
     span_versions: bool = False
+    min_step: int | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    prompt_logprobs: int | None = None
+    cache_salt: str | None = None
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # by default to text, and not to a chat, whose template has them
+    episode: str | None = None  # the client's name for the conversation that this is a turn of
 
 
 @dataclass(frozen=True)
@@ -39,7 +62,8 @@ class Started:
     """The first answer to a request, repeated if its volunteer changes. No token is of an older version."""
 
     version: int
-    prompt_ids: list[list[int]]  # of each choice
+    language: "Language"
+    rows: list[Row]  # one for each choice
     more: Mapping[str, object] = field(default_factory=dict)  # further fields of the reply
 
 
@@ -47,9 +71,10 @@ class Started:
 class Token:
     choice: int  # n for each prompt, in order
     id: int
-    piece: str
     logprob: float
-    alternatives: list[tuple[str, float]]
+    alternatives: list[tuple[int, float]]
     text: str  # what the choice's text grows by; it lags while a stop string or a character is unfinished
     finish_reason: str | None
     version: int
+    stop_reason: str | int | None = None  # the stop string, or an end token that the request added
+    prompt: PromptScores | None = None  # with a choice's first token, if asked for

@@ -8,6 +8,7 @@ then, and a model that is being trained does draw such bytes.) So text is held b
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.records.work import Part, Row
@@ -30,20 +31,25 @@ class Transcript:
         context: Sequence[int],
         stop: tuple[str, ...],
         stray_byte: int | None = None,
+        *,
+        keeps_stop: bool = False,
     ) -> None:
         """`context` is the prompt, or its end: some tokenizers drop the space that a text begins with."""
-        self.stopped = False
+        self.stopped: str | None = None  # by this string
+        self._keeps_stop = keeps_stop
         self._decode, self._stop, self._stray_byte = decode, stop, stray_byte
         self._held = ""  # settled text that may be the start of a stop string
         self._start_after(context)
 
-    def add(self, *tokens: int, last: bool) -> str:
+    def add(self, *tokens: int, last: bool, may_stop: bool = True) -> str:
         self._tokens += tokens
         text, start = self._text()
         ahead = self._held + text[start:]
-        if stops := [place for stop in self._stop if (place := ahead.find(stop)) >= 0]:
-            self.stopped = True
-            return ahead[: min(stops)]
+        # One that ends within the text that was held has been passed over already.
+        places = {stop: ahead.find(stop, max(len(self._held) - len(stop) + 1, 0)) for stop in self._stop}
+        if may_stop and (found := [stop for stop, place in places.items() if place >= 0]):
+            self.stopped = stop = min(found, key=lambda stop: places[stop] + len(stop))
+            return ahead[: places[stop] + self._keeps_stop * len(stop)]
         if last:
             return ahead
         end = max(self._settled_length(text), start)
@@ -87,12 +93,22 @@ class Transcript:
 class Narrator:
     """Follows one row, and is the judge of where and why it ends."""
 
-    def __init__(self, language: Language, row: Row) -> None:
+    def __init__(
+        self, language: Language, row: Row, decode: Callable[[list[int]], str] | None = None
+    ) -> None:
         self.reason: str | None = None
         self.count, self._most = 0, row.drawn + row.sampling.max_tokens  # tokens
         self._language, self._sampling, start = language, row.sampling, len(row.prompt) - row.drawn
         context = row.prompt[:start] if row.sampling.continues else ()
-        self._transcript = Transcript(language.decode, context, row.sampling.stop, language.stray_byte)
+        special = row.style.shows_special or not row.sampling.skip_special_tokens
+        self._keeps_stop = row.style.keeps_stop
+        self._transcript = Transcript(
+            decode or partial(language.decode, special=special),
+            context,
+            row.sampling.stop,
+            language.stray_byte,
+            keeps_stop=self._keeps_stop,
+        )
         for token in row.prompt[start:]:  # a stop string may begin among these
             self.add(token)
 
@@ -100,7 +116,11 @@ class Narrator:
         """What the text grows by."""
         self.count += len(tokens)
         ended, is_full = tokens[-1] in self._sampling.end_tokens, self.count >= self._most
-        text = self._transcript.add(*(tokens[:-1] if ended else tokens), last=ended or is_full)
+        text = self._transcript.add(
+            *(tokens[:-1] if ended and not self._keeps_stop else tokens),
+            last=ended or is_full,
+            may_stop=self.count > self._sampling.min_tokens,
+        )
         self.reason = "stop" if ended or self._transcript.stopped else "length" if is_full else None
         return text
 
@@ -119,18 +139,15 @@ class Narrator:
             if self.reason:
                 return
             text = self.add(token)
-            others = part.alternatives[place] if part.alternatives else []
-            alternatives = [(self._piece(other), logprob) for other, logprob in others]
+            is_added = token in self._sampling.end_tokens and token not in self._language.end_tokens
             yield Token(
                 choice,
                 token,
-                self._piece(token),
                 part.logprobs[place],
-                alternatives,
+                part.alternatives[place] if part.alternatives else [],
                 text,
                 self.reason,
                 version,
+                self._transcript.stopped or (token if is_added else None),
+                None if place else part.prompt,
             )
-
-    def _piece(self, token: int) -> str:
-        return self._language.decode([token], special=True)

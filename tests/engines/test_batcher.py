@@ -9,7 +9,7 @@ import torch
 from pulse_p2p.engines import hf_batcher
 from pulse_p2p.engines.hf_batcher import Batcher
 from pulse_p2p.engines.hf_caches import Traits
-from pulse_p2p.engines.hf_decoder import Decoder, logits_along
+from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
 from pulse_p2p.records.work import Failure, Row, Sampling
 from pulse_p2p.rollouts.auditor import stretch_gaps
 from pulse_p2p.rollouts.messages import PackedPart
@@ -49,7 +49,7 @@ def assert_as_alone(model, drafts):
     for each, draft in drafts.items():
         part = draft.part()
         assert len(part.tokens) == each.sampling.max_tokens
-        expected = logits_along(model, each.prompt, part.tokens).log_softmax(-1)
+        expected = torch.cat([*logits_in_pieces(model, each.prompt, part.tokens)]).log_softmax(-1)
         assert part.logprobs == pytest.approx(expected[range(draft.count), part.tokens].tolist(), abs=1e-3)
 
 

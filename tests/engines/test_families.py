@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import pulse_p2p
 from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
+from pulse_p2p.engines import hf_decoder
 from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.hf_decoder import logits_along
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from tests import ROOT
 from tests.support.families import FAMILIES, family_model, load_like, nudge
@@ -99,8 +99,11 @@ def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
     for rollout in rollouts:
         prompt, tokens = rollout.prompt_ids, rollout.token_ids
         assert rollout.logprobs == pytest.approx(alone(model, prompt, tokens), abs=1e-3)
-        with torch.no_grad():
-            audited = logits_along(model, prompt, tokens).log_softmax(-1)[range(len(tokens)), tokens]
+        with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(hf_decoder, "_PIECE_LOGITS", 1000)
+            pieces = list(hf_decoder.logits_in_pieces(model, prompt, tokens))
+        assert max(map(len, pieces)) <= 3
+        audited = torch.cat(pieces).log_softmax(-1)[range(len(tokens)), tokens]
         assert rollout.logprobs == pytest.approx(audited.tolist(), abs=1e-3)
         said = tokens[:-1] if rollout.finish_reason == "stop" else tokens
         assert rollout.text == tokenizer.decode(said, skip_special_tokens=True)

@@ -80,8 +80,10 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
     assert log["swarm/seconds_waited"] > 0 and log["swarm/patch_bytes"] > 0
     assert 0 < log["swarm/logprob_gap"] < 0.1  # bf16 against fp32, at the same temperature
 
-    trainer.args.min_p = 0.1
-    with pytest.raises(pulse_p2p.InputError, match="min_p"):
+    trainer.args.min_p = 1  # which leaves one token
+    assert len({tuple(ids) for ids in swarm.rollout_func(["a"] * 4, trainer)["completion_ids"]}) == 1
+    trainer.args.generation_kwargs = {"typical_p": 0.5}
+    with pytest.raises(pulse_p2p.InputError, match="generation_kwargs"):
         swarm.rollout_func(["a"], trainer)
 
 

@@ -100,7 +100,7 @@ def test_sampling_follows_the_request_and_not_the_checkpoint(node):
 
 @pytest.mark.parametrize("stop", ["x" * 257, ["x" * 257]])
 def test_a_stop_string_that_is_too_long_is_called_so(node, stop):
-    with pytest.raises(openai.BadRequestError, match="stop: String should have at most 256 characters"):
+    with pytest.raises(openai.BadRequestError, match=r"stop(\[0\])?: String should have at most 256 characters"):
         node.complete("one", stop=stop)
 
 
@@ -147,8 +147,11 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(node):
         ({"max_tokens": 125}, "context of 128"),
         ({"temperature": -1}, "temperature"),
         ({"n": 129}, "128 choices"),
-        ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
-        ({"extra": {"min_p": 0.1}}, "min_p"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"echo": True}, "echo: This field is not supported"),
+        ({"logit_bias": {"257": 1}}, "logit_bias must be below 257"),
+        ({"extra": {"min_tokens": 17}}, "min_tokens may not be above max_tokens"),
+        ({"extra": {"prompt_logprobs": 1}, "stream": True}, "prompt_logprobs"),
     ],
 )
 def test_a_bad_request_is_a_400_that_says_why(node, options, words):

@@ -16,7 +16,6 @@ from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts.front import Front
-from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.rollouts.sealing import Handshake
 from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
@@ -230,7 +229,7 @@ def test_an_audit_finds_a_volunteer_that_only_says_it_took_a_version_midway(node
 
 @pytest.mark.parametrize("spans", [False, True])
 def test_another_volunteer_goes_on_from_the_tokens_that_the_trainer_has(nodes, monkeypatch, spans):
-    monkeypatch.setattr(Scheduler, "_report_seconds", 0.0)
+    monkeypatch.setattr("pulse_p2p.limits.MAX_REPORT_SECONDS", 0.0)  # so each token is sent at once
     publisher, model = trainer(nodes, audit=1)
     first = paused(nodes, publisher)
     pending = publisher.submit(PROMPT, max_tokens=12, seed=1, span_versions=spans)

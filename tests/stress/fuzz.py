@@ -154,7 +154,7 @@ def rollouts():
     def parse(data):
         with suppress(kinds.Malformed):
             for each in wire.unpack(kinds.Results, data).results[0].parts:
-                each.check(sampling, 10, 0)
+                each.check(work.Row((1, 2), 0, sampling), 10, 0)
                 each.unpacked()
         if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task | kinds.OpenTask):
             assert message.digest and message.rows()

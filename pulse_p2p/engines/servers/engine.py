@@ -45,7 +45,7 @@ class ServerEngine:
     ) -> None:
         """With `verify`, each `serving` event has the engine's own checksums."""
         self.name, self.device_name = installation.kind.package, installation.device_name
-        self._most = batch_size or MAX_ROWS
+        self._most, self.abilities = batch_size or MAX_ROWS, installation.kind.abilities
         self.built_from: VersionInfo | None = None
         self.obstacle: str | None = None  # to sparse updates
         self.server: Server | None = None
@@ -137,7 +137,9 @@ class ServerEngine:
         news: list[Part | Failure] = []
         try:
             for number, row in list(self._waiting.items()):
-                if refusal := server.refusal(row.sampling, is_sparse=not self.obstacle):
+                lacking = row.sampling.needs - self.abilities
+                refusal = f"follow {min(lacking)}" if lacking else None
+                if refusal := refusal or server.refusal(row.sampling, is_sparse=not self.obstacle):
                     news.append(Failure(number, InputError(f"{self._title} cannot {refusal}.")))
                 elif self._streams and (
                     len(self._streams) >= most or is_scaled(row.sampling) != self._is_scaled

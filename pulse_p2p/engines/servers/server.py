@@ -12,7 +12,7 @@ import httpx2
 
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.errors import EngineError
-from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.records.work import PromptScores, Row, Sampling
 from pulse_p2p.text import plain
 
 # Guesses. The longer one is for whatever reads all weights, perhaps from a slow disk.
@@ -37,6 +37,8 @@ class Server(ABC):
     environment: ClassVar[dict[str, str]]
     generate_route: ClassVar[str]
     keeps_streams: ClassVar[bool] = False  # through an update; see `hold`, `label` and `version_at`
+    # The node sees to these itself. A subclass adds those that mean to its engine what they mean to vLLM.
+    abilities: ClassVar[frozenset[str]] = frozenset({"cache_salt", "skip_special_tokens"})
     ranks: int  # that run the plug-in
 
     def __init__(self, workspace: Workspace, port: int) -> None:
@@ -124,6 +126,13 @@ class Server(ABC):
     @abstractmethod
     def request(self, row: Row, salt: str) -> dict[str, Any]:
         """The body that streams a rollout. Requests share a prefix cache only if they have the same salt."""
+
+    def scoring(self, row: Row, salt: str) -> dict[str, Any]:
+        """With the ability `prompt_logprobs`, the body that gets them in one reply."""
+        raise NotImplementedError
+
+    def scores(self, row: Row, reply: Any) -> PromptScores:
+        raise NotImplementedError
 
     @abstractmethod
     def read(self, event: Any) -> Iterator[Drawn]:

@@ -149,6 +149,14 @@ class Streams:
 
     async def _read(self, number: int, stream: _Stream, salt: str) -> None:
         server, row = self._server, stream.row
+        if row.drawn and row.sampling.counts_tokens:
+            raise EngineError(f"{server.title} cannot resume a rollout with a presence or frequency penalty.")
+        salt, scores = salt + row.sampling.cache_salt.hex(), None
+        if row.sampling.prompt_logprobs is not None:
+            reply = await self._client.post(server.generate_route, json=server.scoring(row, salt))
+            if reply.is_error:
+                raise self._refused(reply.text, reply.status_code)
+            scores = server.scores(row, reply.json())
         body = server.request(row.anew(), salt)
         async with self._client.stream("POST", server.generate_route, json=body) as reply:
             if reply.is_error:
@@ -161,6 +169,7 @@ class Streams:
                         data, isinstance(error, dict) and not stream.tokens and error.get("code")
                     )
                 for part in self._parts(number, stream, event):
+                    part.prompt, scores = scores, None
                     self._tell(part)
                     if part.last:
                         return

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
-from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.records.work import SETTINGS, PromptScores, Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
 _EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
@@ -19,6 +19,7 @@ class Vllm(Server):
     title, package, release = "vLLM", "vllm", "0.35.0"
     generate_route = "/inference/v1/generate"
     keeps_streams = True
+    abilities = frozenset(SETTINGS)
     modest = (
         *("--enforce-eager", "--max-num-seqs", "16", "--max-model-len", "128"),
         *("--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", "0.2"),
@@ -102,6 +103,8 @@ class Vllm(Server):
             return f"sample at a temperature of {sampling.temperature:g}"
         if is_scaled(sampling) and (sampling.top_k or sampling.top_p < 1):
             return "scale log-probabilities together with top_k or top_p"  # it would renormalise them
+        if is_scaled(sampling) and (changing := sampling.needs - Server.abilities - {"prompt_logprobs"}):
+            return f"scale log-probabilities together with {min(changing)}"
         return None
 
     def request(self, row: Row, salt: str) -> dict[str, Any]:
@@ -115,6 +118,13 @@ class Vllm(Server):
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k,
+                "min_p": sampling.min_p,
+                "repetition_penalty": sampling.repetition_penalty,
+                "presence_penalty": sampling.presence_penalty,
+                "frequency_penalty": sampling.frequency_penalty,
+                "logit_bias": {bias.token: bias.nats for bias in sampling.logit_bias} or None,
+                "min_tokens": max(sampling.min_tokens - row.drawn, 0),
+                "_all_stop_token_ids": sampling.early_ends,  # it has no tokenizer to learn them from
                 "seed": row.seed,
                 "stop_token_ids": sampling.end_tokens,
                 "ignore_eos": True,
@@ -123,6 +133,19 @@ class Vllm(Server):
                 "stream_interval": TOKENS_AT_ONCE,
             },
         }
+
+    def scoring(self, row: Row, salt: str) -> dict[str, Any]:
+        settings = {"max_tokens": 1, "detokenize": False, "prompt_logprobs": row.sampling.prompt_logprobs}
+        return {"token_ids": row.prompt, "cache_salt": salt, "sampling_params": settings}
+
+    def scores(self, row: Row, reply: Any) -> PromptScores:
+        scores = PromptScores([], [], [])
+        for token, entries in zip(row.prompt[1:], reply["prompt_logprobs"][1:], strict=True):
+            ranked = sorted(entries.items(), key=lambda item: item[1]["rank"])[: row.sampling.prompt_logprobs]
+            scores.logprobs.append(min(entries[str(token)]["logprob"], 0.0))
+            scores.ranks.append(entries[str(token)]["rank"])
+            scores.alternatives.append([(int(other), min(entry["logprob"], 0.0)) for other, entry in ranked])
+        return scores
 
     def read(self, event: Any) -> Iterator[Drawn]:
         for choice in event["choices"]:

@@ -1,140 +1,185 @@
-"""The bodies that the OpenAI-compatible API takes. A field that would change the result is never ignored."""
+"""The bodies that the API takes, in the dialects of OpenAI and vLLM."""
 
-from typing import Annotated, Any, Literal
+from dataclasses import fields, replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, model_validator
+from pydantic import Field, StrictInt
 
+from pulse_p2p import limits
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_END_TOKENS, MAX_ROWS, MAX_STOP_CHARS, MAX_STOPS, MAX_TOP_LOGPROBS
-from pulse_p2p.rollouts.requests import Chat, Prompt, Request
-from pulse_p2p.text import plain
+from pulse_p2p.rollouts.api.conversation import Conversation
+from pulse_p2p.rollouts.api.fields import Fields
+from pulse_p2p.rollouts.requests import Prompt, Request
 
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-# Accepted only with the value that switches them off, which clients often send.
-_UNSUPPORTED: dict[str, object] = {
-    "best_of": 1,
-    "echo": False,
-    "frequency_penalty": 0,
-    "logit_bias": {},
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "response_format": {"type": "text"},
-    "tools": [],
-}
-
-_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
-_Top = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+_Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
+_Top = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]
 _Count = Annotated[int, Field(ge=1, lt=1 << 31)]
 _Natural = Annotated[int, Field(ge=0, lt=1 << 62)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Salt = Annotated[str, Field(min_length=1, max_length=limits.MAX_SALT_CHARS)]
 
 
-def refusal(error: ValidationError) -> InputError:
-    errors = error.errors()
-    # A field that takes several types has an error for each. The one for the type that was given says most.
-    first = min(errors, key=lambda e: (e["loc"][:1] != errors[0]["loc"][:1], e["type"].endswith("_type")))
-    is_unknown = first["type"] == "extra_forbidden"
-    problem = "This field is not supported" if is_unknown else first["msg"].removeprefix("Value error, ")
-    return InputError(f"{plain(first['loc'][0], 80) if first['loc'] else 'The request'}: {problem}.")
+class Settings(Fields):
+    """Of sampling. Those that `Request` has too go there as they are."""
 
+    harmless = frozenset({"detokenize", "routed_experts_prompt_start"})  # about what no reply here has
+    off: ClassVar = {
+        "bad_words": [],
+        "best_of": 1,
+        "length_penalty": 1,
+        "spaces_between_special_tokens": True,
+        "use_beam_search": False,
+    }
 
-class StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    model: str = ""  # a node serves one model, whatever this says
     max_tokens: _Count | None = None
     n: _Count = 1
     temperature: Annotated[float, Field(ge=0)] = 1.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Annotated[int, Field(ge=-1, lt=1 << 31)] = 0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    logit_bias: Annotated[dict[_Natural, float], Field(max_length=limits.MAX_LOGIT_BIAS)] = Field(default={})
+    min_tokens: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
+    ignore_eos: bool = False
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=MAX_STOPS)] = []
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    stop_token_ids: Annotated[list[_Natural], Field(max_length=MAX_END_TOKENS)] = []
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.MAX_STOPS)] = Field(default=[])
+    stop_token_ids: Annotated[list[_Natural], Field(max_length=limits.MAX_END_TOKENS)] = Field(default=[])
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    prompt_logprobs: _Top | None = None
+    cache_salt: _Salt | None = None
+    scale_logprobs: bool = False
     min_version: _Natural | None = None
+    min_step: _Natural | None = None
     max_staleness: _Natural | None = None
     span_versions: bool = False
+
+    def about(self, prompts: list[Prompt], **more: Any) -> Request:
+        own = {f.name: getattr(self, f.name) for f in fields(Request) if f.name in type(self).model_fields}
+        own["stop"] = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+        own["stop_token_ids"] = tuple(self.stop_token_ids)
+        return Request(prompts, **own | more)
+
+
+class StreamOptions(Fields):
+    harmless = frozenset({"include_obfuscation"})
+    off: ClassVar = {"continuous_usage_stats": False}
+
+    include_usage: bool = False
+
+
+class Body(Fields):
+    """Of a request for tokens."""
+
+    harmless = Settings.harmless | {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_retention"),
+        "request_id",
+    }
+    off: ClassVar = Settings.off | {
+        "echo": False,
+        "include_reasoning": True,
+        "modalities": ["text"],
+        "parallel_tool_calls": True,
+        "priority": 0,
+        "response_format": {"type": "text"},
+        "suffix": "",
+    }
+
+    model: str = ""  # a node serves one model, whatever this says
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
-    scale_logprobs: bool = False
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_means_nothing(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        fields = {key: value for key, value in fields.items() if value is not None and key not in _HARMLESS}
-        for key, off in _UNSUPPORTED.items():
-            if fields.pop(key, off) != off:
-                raise ValueError(f"{key} is not supported")
-        return fields
-
-    def _request(self, prompts: list[Prompt], max_tokens: int | None, top_logprobs: int) -> Request:
-        if len(prompts) * self.n > MAX_ROWS:
-            raise InputError(f"A request may have {MAX_ROWS} choices at most, over all its prompts.")
-        return self.about(prompts, max_tokens, top_logprobs)
-
-    def about(self, prompts: list[Prompt], max_tokens: int | None, top_logprobs: int) -> Request:
-        return Request(
-            prompts,
-            max_tokens,
-            n=self.n,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            top_k=self.top_k,
-            seed=self.seed,
-            stop=(self.stop,) if isinstance(self.stop, str) else tuple(self.stop),
-            top_logprobs=top_logprobs,
-            scale_logprobs=self.scale_logprobs,
-            stop_token_ids=tuple(self.stop_token_ids),
-            min_version=self.min_version,
-            max_staleness=self.max_staleness,
-            stream=self.stream,
-            span_versions=self.span_versions,
-        )
-
-
-class CompletionBody(Body):
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
-    logprobs: _Top | None = None
+    return_tokens_as_token_ids: bool = False
+    prompt_cache_key: str | None = None
 
     @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs is not None
+    def ranked(self) -> int | None:
+        """How many alternatives each token is to have; None for no log-probabilities."""
+        raise NotImplementedError
 
-    def request(self) -> Request:
+    def request(self, session: str | None = None) -> Request:
+        request = self._request()
+        if len(request.prompts) * request.n > limits.MAX_ROWS:
+            raise InputError(f"A request may have {limits.MAX_ROWS} choices at most, over all its prompts.")
+        if self.stream and request.prompt_logprobs is not None:
+            raise InputError("prompt_logprobs: This field is not supported together with stream.")
+        episode = session or self.prompt_cache_key
+        return replace(request, stream=self.stream, top_logprobs=self.ranked or 0, episode=episode)
+
+    def _request(self) -> Request:
+        raise NotImplementedError
+
+
+class CompletionBody(Body, Settings):
+    off: ClassVar = Body.off | {"tools": [], "tool_choice": "none"}
+
+    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    logprobs: _Top | None = None
+    add_special_tokens: bool = True
+
+    @property
+    def ranked(self) -> int | None:
+        return self.logprobs
+
+    def _request(self) -> Request:
         given: Any = self.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
-        return self._request(given if several else [given], self.max_tokens or 16, self.logprobs or 0)
+        return self.about(given if several else [given], max_tokens=self.max_tokens or 16)
 
 
-class TextPart(BaseModel):
-    type: Literal["text"]
-    text: str
-
-
-class ChatMessage(BaseModel):
-    role: str
-    content: str | list[TextPart]
-
-    def as_text(self) -> dict[str, str]:
-        text = self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": text}
-
-
-class ChatBody(Body):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+class ChatBody(Body, Settings, Conversation):
     max_completion_tokens: _Count | None = None
     logprobs: bool = False
     top_logprobs: _Top = 0
+    tool_choice: Literal["auto", "none"] = "auto"
+    add_special_tokens: bool = False
 
     @property
-    def wants_logprobs(self) -> bool:
-        return self.logprobs
+    def ranked(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise InputError("top_logprobs: This field needs logprobs to be true.")
+        return self.top_logprobs if self.logprobs else None
 
-    def request(self) -> Request:
-        chat = Chat([message.as_text() for message in self.messages])
-        return self._request([chat], self.max_completion_tokens or self.max_tokens, self.top_logprobs)
+    def _request(self) -> Request:
+        return self.about([self.chat()], max_tokens=self.max_completion_tokens or self.max_tokens)
+
+
+class SamplingParams(Settings):
+    logprobs: _Top | None = None
+
+
+class GenerateBody(Body):
+    """Token ids in, token ids out."""
+
+    token_ids: list[StrictInt]
+    sampling_params: SamplingParams
+    cache_salt: _Salt | None = None
+
+    @property
+    def ranked(self) -> int | None:
+        return self.sampling_params.logprobs
+
+    def _request(self) -> Request:
+        salt = self.cache_salt or self.sampling_params.cache_salt
+        return self.sampling_params.about([self.token_ids], cache_salt=salt)
+
+
+class TokenizeBody(Fields):
+    model: str = ""
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+
+class TokenizeText(TokenizeBody):
+    prompt: str
+
+
+class TokenizeChat(TokenizeBody, Conversation):
+    pass
+
+
+class DetokenizeBody(Fields):
+    model: str = ""
+    tokens: list[Annotated[StrictInt, Field(ge=0)]]

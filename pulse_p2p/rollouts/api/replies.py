@@ -1,26 +1,30 @@
-"""An engine's tokens in the shapes of OpenAI's replies."""
+"""An engine's tokens in the shapes of OpenAI's and vLLM's replies.
 
-import math
+A whole reply is made from the same parts as a stream's chunks, so the two always add up to the same.
+"""
+
 import secrets
 import time
-from collections import defaultdict
-from itertools import accumulate
-from typing import Any
+from typing import Any, ClassVar
 
-from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody
-from pulse_p2p.rollouts.requests import Started, Token
-
-Json = dict[str, Any]
-
-_IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
+from pulse_p2p.rollouts.api.bodies import Body, ChatBody
+from pulse_p2p.rollouts.api.logprobs import Json, Logprobs
+from pulse_p2p.rollouts.api.parsing import Delta, Parsing
+from pulse_p2p.rollouts.requests import Chat, Request, Started, Token
 
 
 class Reply:
-    def __init__(self, body: CompletionBody | ChatBody, started: Started, model: str) -> None:
-        self._body, self._started, self._chat = body, started, isinstance(body, ChatBody)
-        self._tokens: dict[int, list[Token]] = defaultdict(list)
-        self._head = {
-            "id": ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12),
+    prefix: ClassVar[str] = "cmpl-"
+    kinds: ClassVar[tuple[str, str]] = ("text_completion", "text_completion")  # whole, and in chunks
+
+    def __init__(self, body: Body, request: Request, started: Started, model: str) -> None:
+        self._body, self._request, self._rows = body, request, started.rows
+        self._tokens: list[list[Token]] = [[] for _ in started.rows]
+        self._logprobs = [
+            Logprobs(started.language.spelling, as_ids=body.return_tokens_as_token_ids) for _ in started.rows
+        ]
+        self._head: Json = {
+            "id": self.prefix + secrets.token_hex(12),
             "created": int(time.time()),
             "model": model,
             "policy_version": started.version,
@@ -35,75 +39,120 @@ class Reply:
         self._tokens[token.choice].append(token)
 
     def whole(self) -> Json:
-        choices = [self._choice(tokens, 0, "message") for _, tokens in sorted(self._tokens.items())]
-        return self._wrap("chat.completion", choices) | {"usage": self._usage()}
+        choices = [self._choice(index, tokens, is_whole=True) for index, tokens in enumerate(self._tokens)]
+        return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
 
     def chunk(self, token: Token) -> Json:
         """For a stream: the token that was added last."""
-        tokens = self._tokens[token.choice]
-        return self._wrap("chat.completion.chunk", [self._choice(tokens, len(tokens) - 1, "delta")])
+        choice = self._choice(token.choice, [token], is_whole=False)
+        return self._head | {"object": self.kinds[1], "choices": [choice]}
 
     def usage_chunk(self) -> Json:
-        return self._wrap("chat.completion.chunk", []) | {"usage": self._usage()}
+        return self._head | {"object": self.kinds[1], "choices": [], "usage": self._usage()}
 
-    def _wrap(self, chat_kind: str, choices: list[Json]) -> Json:
-        return self._head | {"object": chat_kind if self._chat else "text_completion", "choices": choices}
-
-    def _choice(self, all_tokens: list[Token], first: int, chat_key: str) -> Json:
-        tokens, index = all_tokens[first:], all_tokens[0].choice
-        text = "".join(token.text for token in tokens)
-        choice: Json = {"index": index, "finish_reason": tokens[-1].finish_reason, "logprobs": None}
-        choice["token_versions"] = [token.version for token in tokens]
-        if self._chat:
-            choice[chat_key] = ({} if first else {"role": "assistant"}) | {"content": text}
-        else:
-            choice["text"] = text
-        if self._body.wants_logprobs:
-            offset = sum(len(token.piece) for token in all_tokens[:first])
-            choice["logprobs"] = (
-                _chat_logprobs(tokens) if self._chat else _completion_logprobs(tokens, offset)
-            )
+    def _choice(self, index: int, tokens: list[Token], *, is_whole: bool) -> Json:
+        choice: Json = {
+            "index": index,
+            "finish_reason": tokens[-1].finish_reason,
+            "stop_reason": tokens[-1].stop_reason,
+            "logprobs": None if self._body.ranked is None else self._shape(self._logprobs[index], tokens),
+            "token_versions": [token.version for token in tokens],
+        }
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
-            if not first:
-                choice["prompt_token_ids"] = self._started.prompt_ids[index]
-        return choice
+            if len(tokens) == len(self._tokens[index]):
+                choice["prompt_token_ids"] = self._rows[index].prompt
+        return choice | self._said(index, tokens, is_whole=is_whole)
+
+    def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
+        return logprobs.of_completion(tokens)
+
+    def _said(self, index: int, tokens: list[Token], *, is_whole: bool) -> Json:
+        text = {"text": "".join(token.text for token in tokens)}
+        return text | ({"prompt_logprobs": self._prompt_logprobs(index)} if is_whole else {})
+
+    def _prompt_logprobs(self, index: int) -> list[Json | None] | None:
+        scores = self._tokens[index - index % self._request.n][0].prompt  # a prompt's first choice has them
+        return self._logprobs[index].of_prompt(self._rows[index].prompt, scores) if scores else None
 
     def _usage(self) -> Json:
-        prompt = sum(map(len, self._started.prompt_ids[:: self._body.n]))
-        completion = sum(map(len, self._tokens.values()))
+        prompt = sum(len(row.prompt) for row in self._rows[:: self._request.n])
+        completion = sum(map(len, self._tokens))
         return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+class OnePrompt(Reply):
+    """vLLM has what concerns a single prompt beside the choices."""
+
+    def whole(self) -> Json:
+        return super().whole() | self._prompt_ids() | {"prompt_logprobs": self._prompt_logprobs(0)}
+
+    def chunk(self, token: Token) -> Json:
+        return super().chunk(token) | (self._prompt_ids() if sum(map(len, self._tokens)) == 1 else {})
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self._rows[0].prompt if self._body.return_token_ids else None}
+
+
+class GenerateReply(OnePrompt):
+    prefix, kinds = "generate-", ("generate", "generate.chunk")
+
+    def __init__(self, body: Body, request: Request, started: Started, model: str) -> None:
+        super().__init__(body, request, started, model)
+        self._head["request_id"] = self._head["id"]
+
+    def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
+        return logprobs.of_ids(tokens)
+
+    def _said(self, index: int, tokens: list[Token], *, is_whole: bool) -> Json:
+        return {"token_ids": [token.id for token in tokens]}
+
+
+class ChatReply(OnePrompt):
+    prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, body: Body, request: Request, started: Started, model: str) -> None:
+        super().__init__(body, request, started, model)
+        language, chat = started.language, request.prompts[0]
+        assert isinstance(body, ChatBody) and isinstance(chat, Chat)
+        tools = chat.tools if body.tool_choice == "auto" else None
+        if warnings := language.chats.warnings(chat, parses_tools=bool(tools)):
+            self._head["warnings"] = warnings
+        self._parsings: list[Parsing] = []
+        if language.chats.response_template:
+            prompt = language.decode(list(self._rows[0].prompt), special=True)
+            self._parsings = [Parsing(language, row, prompt, tools) for row in self._rows]
+        self._deltas: list[list[Delta]] = [[] for _ in self._rows]  # that have not been sent
+        self._calls = [0] * len(self._rows)  # that have
+
+    def add(self, token: Token) -> None:
+        super().add(token)
+        parsing = self._parsings[token.choice] if self._parsings else None
+        self._deltas[token.choice] += parsing.add(token) if parsing else [("content", token.text)]
+
+    def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
+        return logprobs.of_chat(tokens)
+
+    def _said(self, index: int, tokens: list[Token], *, is_whole: bool) -> Json:
+        deltas, self._deltas[index] = self._deltas[index], []
+
+        def parts(field: str) -> list[Any]:
+            return [part for name, part in deltas if name == field]
+
+        message: Json = {"role": "assistant"} if len(tokens) == len(self._tokens[index]) else {}
+        message["content"] = "".join(parts("content"))
+        if reasoning := "".join(parts("reasoning_content")):
+            message["reasoning_content"] = message["reasoning"] = reasoning
+        if calls := parts("tool_calls"):
+            numbered = [call | {"index": n} for n, call in enumerate(calls, self._calls[index])]
+            message |= {"tool_calls": calls if is_whole else numbered, "content": message["content"] or None}
+            self._calls[index] += len(calls)
+        has_called = self._calls[index] and tokens[-1].finish_reason == "stop"
+        return {"message" if is_whole else "delta": message} | (
+            {"finish_reason": "tool_calls"} if has_called else {}
+        )
 
 
 def error(message: str, status: int) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": message, "type": kind, "param": None, "code": None}}
-
-
-def _finite(logprob: float) -> float:
-    return logprob if math.isfinite(logprob) else _IMPOSSIBLE
-
-
-def _completion_logprobs(tokens: list[Token], offset: int) -> Json:
-    return {
-        "tokens": [token.piece for token in tokens],
-        "token_logprobs": [_finite(token.logprob) for token in tokens],
-        "top_logprobs": [
-            {piece: _finite(value) for piece, value in [(t.piece, t.logprob), *reversed(t.alternatives)]}
-            for t in tokens
-        ],
-        "text_offset": list(accumulate((len(token.piece) for token in tokens[:-1]), initial=offset)),
-    }
-
-
-def _chat_logprobs(tokens: list[Token]) -> Json:
-    def entry(piece: str, logprob: float) -> Json:
-        return {"token": piece, "logprob": _finite(logprob), "bytes": list(piece.encode())}
-
-    return {
-        "content": [
-            entry(token.piece, token.logprob)
-            | {"top_logprobs": [entry(*other) for other in token.alternatives]}
-            for token in tokens
-        ]
-    }

@@ -3,25 +3,47 @@
 import asyncio
 import hmac
 import json
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Protocol, TypeVar
 
 import fastapi
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 
-from pulse_p2p.errors import Closed, InputError, PulseError, WaitTimeout
+from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, WaitTimeout
 from pulse_p2p.limits import MAX_HTTP_BODY_BYTES
+from pulse_p2p.records.layout import DTYPES
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.api import replies
-from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody, refusal
-from pulse_p2p.rollouts.api.replies import Reply
+from pulse_p2p.rollouts.api.bodies import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerateBody,
+    TokenizeChat,
+    TokenizeText,
+)
+from pulse_p2p.rollouts.api.fields import refusal
+from pulse_p2p.rollouts.api.replies import ChatReply, GenerateReply, Reply
+from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.requests import Request, Started, Token
 
 T = TypeVar("T")
+Model = TypeVar("Model", bound=BaseModel)
 
 Answers = AsyncGenerator[Started | Token, None]
+
+_FIRST_VERSION_SECONDS, _PAUSE_SECONDS = 60, 600
+
+
+class _Anything(BaseModel, extra="allow"):
+    pass
 
 
 class Backend(Protocol):
@@ -31,6 +53,10 @@ class Backend(Protocol):
     @property
     def version(self) -> int: ...
 
+    @property
+    def info(self) -> VersionInfo | None:
+        """A version with the config and tokenizer that requests get now."""
+
     def answer(self, request: Request) -> Answers:
         """Closing the generator abandons the request."""
 
@@ -38,34 +64,118 @@ class Backend(Protocol):
 def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     async def authorise(http: fastapi.Request) -> None:
         given = http.headers.get("authorization", "").encode("latin-1")
-        if api_key and not hmac.compare_digest(given, f"Bearer {api_key}".encode()):
+        is_open = not api_key or http.scope["path"] == "/health"
+        if not is_open and not hmac.compare_digest(given, f"Bearer {api_key}".encode()):
             raise HTTPException(401, "The API key is missing or wrong.")
 
     app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(authorise)])
     app.add_exception_handler(HTTPException, _failure)
     app.add_exception_handler(PulseError, _failure)
+    _add_model_routes(app, backend)
+    _add_text_routes(app, backend)
+    _add_generating_routes(app, backend)
+    return app
+
+
+def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
+    """Those that are not coroutines run on a thread, since reading a config can take seconds."""
 
     def described() -> dict[str, object]:
         model = {"id": backend.model_name, "object": "model", "created": 0, "owned_by": "pulse-p2p"}
-        return model | {"policy_version": backend.version}
+        context = None
+        with suppress(EngineError):  # it has no config
+            context = ModelConfig.of(info).context if (info := backend.info) else None
+        return model | {"policy_version": backend.version, "max_model_len": context}
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response()
 
     @app.get("/v1/models")
-    async def models() -> Response:
+    def models() -> Response:
         return JSONResponse({"object": "list", "data": [described()]})
 
     @app.get("/v1/models/{name:path}")
-    async def model() -> Response:
+    def model() -> Response:
         return JSONResponse(described())
+
+    @app.get("/server_info")
+    def server_info() -> Response:
+        """What trainers look up in vLLM's."""
+        code = main_dtype(info.layout) if (info := backend.info) else None
+        model = {"model": backend.model_name, "max_model_len": described()["max_model_len"]}
+        model |= {"dtype": code and f"torch.{DTYPES[code][1]}", "logprobs_mode": "raw_logprobs"}
+        return JSONResponse({"vllm_config": {"model_config": model, "lora_config": None}})
+
+
+def _add_text_routes(app: fastapi.FastAPI, backend: Backend) -> None:
+    async def language() -> Language:
+        deadline = time.monotonic() + _FIRST_VERSION_SECONDS
+        while (info := backend.info) is None:
+            if time.monotonic() > deadline:
+                raise WaitTimeout("This node has no version yet, and so no tokenizer.")
+            await asyncio.sleep(0.1)
+        if (found := await asyncio.to_thread(Language.of, info)).tokenizer is None:
+            raise InputError("This swarm has no tokenizer.")
+        return found
+
+    @app.post("/tokenize")
+    async def tokenize(http: fastapi.Request) -> Response:
+        given = _parse(_Anything, raw := await _read(http)).model_extra or {}
+        body = _parse(TokenizeChat, raw) if "messages" in given else _parse(TokenizeText, raw)
+        prompt, words = body.chat() if isinstance(body, TokenizeChat) else body.prompt, await language()
+        ids = await asyncio.to_thread(words.encode, prompt, body.add_special_tokens)
+        pieces = words.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
+        counts = {"count": len(ids), "max_model_len": words.context}
+        return JSONResponse(counts | {"tokens": ids, "token_strs": pieces})
+
+    @app.post("/detokenize")
+    async def detokenize(http: fastapi.Request) -> Response:
+        tokens, words = _parse(DetokenizeBody, await _read(http)).tokens, await language()
+        if max(tokens, default=0) >= words.vocabulary:
+            raise InputError(f"tokens: Each must be below {words.vocabulary}.")
+        return JSONResponse({"prompt": await asyncio.to_thread(words.decode, tokens, special=True)})
+
+
+def _add_generating_routes(app: fastapi.FastAPI, backend: Backend) -> None:
+    resumed = asyncio.Event()
+    resumed.set()
+
+    async def answer(http: fastapi.Request, kind: type[Body], shape: type[Reply]) -> Response:
+        body = _parse(kind, await _read(http))
+        request = body.request(http.headers.get("x-session-id"))
+        try:
+            if not resumed.is_set():
+                await _unless_gone(http, asyncio.wait_for(resumed.wait(), _PAUSE_SECONDS))
+        except TimeoutError:
+            raise WaitTimeout(f"The API has been paused for {_PAUSE_SECONDS} s. POST to /resume.") from None
+        return await _answer(backend, http, body, request, shape)
 
     @app.post("/v1/completions")
     async def completions(http: fastapi.Request) -> Response:
-        return await _answer(backend, http, CompletionBody)
+        return await answer(http, CompletionBody, Reply)
 
     @app.post("/v1/chat/completions")
     async def chat_completions(http: fastapi.Request) -> Response:
-        return await _answer(backend, http, ChatBody)
+        return await answer(http, ChatBody, ChatReply)
 
-    return app
+    @app.post("/inference/v1/generate")
+    async def generate(http: fastapi.Request) -> Response:
+        return await answer(http, GenerateBody, GenerateReply)
+
+    @app.post("/pause")
+    async def pause() -> Response:
+        resumed.clear()
+        return JSONResponse({"status": "paused"})
+
+    @app.post("/resume")
+    async def resume() -> Response:
+        resumed.set()
+        return JSONResponse({"status": "resumed"})
+
+    @app.get("/is_paused")
+    async def is_paused() -> Response:
+        return JSONResponse({"is_paused": not resumed.is_set()})
 
 
 def _status(error: Exception) -> int:
@@ -79,24 +189,29 @@ def _failure(_: fastapi.Request, error: Exception) -> Response:
     return JSONResponse(replies.error(message, _status(error)), _status(error))
 
 
-async def _read(http: fastapi.Request, kind: type[CompletionBody | ChatBody]) -> CompletionBody | ChatBody:
+async def _read(http: fastapi.Request) -> bytearray:
     raw = bytearray()
     async for part in http.stream():
         raw += part
         if len(raw) > MAX_HTTP_BODY_BYTES:
             raise HTTPException(413, f"The request is over {MAX_HTTP_BODY_BYTES} bytes.")
+    return raw
+
+
+def _parse(kind: type[Model], raw: bytearray) -> Model:
     try:
         return kind.model_validate_json(raw)
     except ValidationError as error:
         raise refusal(error) from None
 
 
-async def _answer(backend: Backend, http: fastapi.Request, kind: type[CompletionBody | ChatBody]) -> Response:
-    body = await _read(http, kind)
-    answers = backend.answer(body.request())
+async def _answer(
+    backend: Backend, http: fastapi.Request, body: Body, request: Request, shape: type[Reply]
+) -> Response:
+    answers = backend.answer(request)
     started = await _unless_gone(http, anext(answers))
     assert isinstance(started, Started)
-    reply = Reply(body, started, backend.model_name)
+    reply = shape(body, request, started, backend.model_name)
     if body.stream:
         return StreamingResponse(
             _events(answers, reply, body.stream_options.include_usage), media_type="text/event-stream"

@@ -1,6 +1,7 @@
 """Turns bundles into a task for a volunteer, and checks what comes back against it."""
 
 from pulse_p2p.errors import Malformed
+from pulse_p2p.records.work import COUNTS_DRAWN, Sampling
 from pulse_p2p.rollouts.messages import OpenTask, PackedPart, Result, Task
 from pulse_p2p.rollouts.scheduling.bundles import Assignment, Bundle, Slot, Versions, Worker
 from pulse_p2p.rollouts.scheduling.drafts import Draft
@@ -13,11 +14,10 @@ def assign(
     first, rows, slots, wanted = bundles[0], [], [], {}
     is_fixed = first.alone or not worker.continuous
     for bundle in bundles:
-        # A released volunteer would miss a stop string that lies across the handover.
-        if is_fixed and not bundle.streamed and any(row.sampling.stop for row in bundle.rows):
+        if not bundle.streamed and not all(_goes_on(worker, row.sampling) for row in bundle.rows):
             bundle.start_again()
         for place in (places := bundle.unfinished):
-            tokens = bundle.drafts[place].part().tokens if bundle.drafts else []
+            tokens = bundle.drafts[place].tokens() if bundle.drafts else ()
             row = bundle.rows[place].after(tokens)
             rows.append(row.anew() if is_fixed else row)
             slots.append(Slot(bundle, place, len(tokens)))
@@ -52,7 +52,7 @@ def check(assignment: Assignment, result: Result, versions: Versions) -> None:
             raise Malformed("it sent a rollout that was not asked for")
         if version < slot.version:
             raise Malformed(f"it cannot have gone back to version {version}")
-        part.check(slot.bundle.rows[slot.place].sampling, slot.bundle.vocabulary, slot.count)
+        part.check(slot.bundle.rows[slot.place], slot.bundle.vocabulary, slot.count)
 
 
 def record(slot: Slot, part: PackedPart, peer: str, version: int) -> None:
@@ -61,3 +61,9 @@ def record(slot: Slot, part: PackedPart, peer: str, version: int) -> None:
     bundle.drafts = bundle.drafts or tuple(Draft() for _ in bundle.rows)
     bundle.drafts[slot.place].add(part, peer, version, is_first=not slot.version)
     bundle.oldest, bundle.latest = min(bundle.oldest or version, version), max(bundle.latest, version)
+
+
+def _goes_on(worker: Worker, sampling: Sampling) -> bool:
+    """From another's tokens. A released volunteer would miss a stop string that lies across the handover."""
+    is_counted = COUNTS_DRAWN in worker.abilities or not sampling.counts_tokens
+    return is_counted and (worker.continuous or not sampling.stop)

@@ -29,6 +29,7 @@ class Terms(NamedTuple):
     alone: bool
     begun_on: int  # the version of its latest token; 0 if it has none
     avoid: frozenset[str]
+    abilities: frozenset[str] = frozenset()
 
     def needs(self, versions: Versions) -> int:
         """Of a rollout's first token."""
@@ -68,10 +69,16 @@ class Bundle:
     avoid: frozenset[str] = frozenset()  # volunteers that failed on it, or were too slow
     failed_on: tuple[str, ...] = ()
     moves: int = 0  # for being late
+    prefers: str | None = None  # the volunteer that drew the episode's last turn, and may have it cached
+    abilities: frozenset[str] = frozenset()  # that its rows take
+
+    def __post_init__(self) -> None:
+        self.abilities = self.abilities.union(*(row.sampling.needs for row in self.rows))
 
     @property
     def terms(self) -> Terms:
-        return Terms(self.min_version, self.max_staleness, self.spans, self.alone, self.latest, self.avoid)
+        bounds = self.min_version, self.max_staleness
+        return Terms(*bounds, self.spans, self.alone, self.latest, self.avoid, self.abilities)
 
     @property
     def unfinished(self) -> list[int]:
@@ -153,6 +160,7 @@ class Worker:
     batch_size: int = 0  # as it says
     continuous: bool = False
     draining: bool = False
+    abilities: frozenset[str] = frozenset()
     limit: float = math.inf  # on its places after a failed batch, which may not have fitted its memory
     assignments: dict[int, Assignment] = field(default_factory=dict)
     load: int = 0  # their rows that have not ended

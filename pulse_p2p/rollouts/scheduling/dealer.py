@@ -31,6 +31,19 @@ class Dealer:
         if version > self._newest:
             self._newest, self._newest_since = version, now
 
+    def preferred(self, bundle: Bundle, versions: Versions, now: float) -> Worker | None:
+        """The volunteer that a new bundle prefers, unless it is full and another could start at once."""
+        worker = self._workers.get(bundle.prefers or "")
+        if not worker or not worker.continuous or worker.fixed or bundle.alone or now < worker.rests_until:
+            return None
+        suiting = self._pools.suiting(bundle.terms, versions)
+        if not any(worker.id in pool.members for pool in suiting):
+            return None
+        best = pools.best(suiting, frozenset())
+        # A turn's place is refilled from the queue as soon as it ends, so the next turn may wait there.
+        most = worker.places * (1 if best and not best.is_full else 2)
+        return worker if worker.load + len(bundle.rows) <= most else None
+
     def deal(self, lane: Lane, versions: Versions, now: float) -> Iterator[tuple[Worker, list[Bundle]]]:
         """The caller starts each assignment before it asks for the next."""
         while lane.count and not lane.head.is_stale(versions):
@@ -63,7 +76,7 @@ class Dealer:
     ) -> int:
         speed, coming = 1 / self._pools.pace_of(worker), 0.0
         if now < self._newest_since + _RESERVED_SECONDS and not lane.terms.begun_on:
-            behind = (pool for kind, pool in self._pools if kind == (self._newest - 1, False))
+            behind = (pool for kind, pool in self._pools if kind[:2] == (self._newest - 1, False))
             coming = sum(pool.speed for pool in behind if all(pool is not each for each in suiting))
         if worker.continuous:
             if coming and worker.load >= lane.rows * speed / coming:

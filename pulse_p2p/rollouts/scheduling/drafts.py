@@ -1,10 +1,11 @@
 """What the trainer has of a rollout, which several volunteers and versions may have drawn in turn."""
 
+import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.messages import PackedPart
+from pulse_p2p.rollouts.messages import PackedPart, PackedScores
 
 
 class Stretch(NamedTuple):
@@ -24,6 +25,7 @@ class Draft:
     last: bool = False
     stretches: list[Stretch] = field(default_factory=list)
     packed: tuple[bytearray, ...] = ()
+    prompt: PackedScores | None = None
 
     def add(self, part: PackedPart, peer: str, version: int, *, is_first: bool) -> None:
         """`is_first` if it is the first that this volunteer sends, which must have read all before it."""
@@ -35,13 +37,18 @@ class Draft:
         more = part.tokens, part.logprobs, part.other_tokens, part.other_logprobs
         for held, new in zip(self.packed, more, strict=True):
             held.extend(new)
-        self.count, self.last = self.count + part.count, part.last
+        self.count, self.last, self.prompt = self.count + part.count, part.last, self.prompt or part.prompt
+
+    def tokens(self) -> tuple[int, ...]:
+        return struct.unpack(f"<{self.count}I", self.packed[0]) if self.count else ()
 
     def part(self, row: int = 0) -> Part:
         if not self.count:
             return Part(row)
         tokens, logprobs, others, other_logprobs = map(bytes, self.packed)
-        return PackedPart(row, tokens, logprobs, others, other_logprobs, self.last).unpacked()
+        return PackedPart(
+            row, tokens, logprobs, others, other_logprobs, self.last, False, self.prompt
+        ).unpacked()
 
     def spans(self) -> list[tuple[Stretch, int]]:
         """Each stretch with its end."""

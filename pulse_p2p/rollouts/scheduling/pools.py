@@ -15,11 +15,12 @@ _FIRST_PACE = 0.05  # only until one has been measured
 class Kind(NamedTuple):
     version: int
     draining: bool
+    abilities: frozenset[str]
 
     def suits(self, terms: Terms, versions: Versions) -> bool:
         """One that drains takes nothing new that would hold its update up further."""
         is_welcome = not self.draining or bool(terms.begun_on) or (terms.spans and not terms.alone)
-        return is_welcome and terms.accepts(self.version, versions)
+        return is_welcome and terms.abilities <= self.abilities and terms.accepts(self.version, versions)
 
 
 class Rank(NamedTuple):
@@ -60,7 +61,7 @@ class Pools:
         self._unfile(worker.id)
         if not (worker.connected and worker.version and worker.places) or worker.set_aside:
             return
-        kind, pace, rank = Kind(worker.version, worker.draining), self.pace_of(worker), None
+        kind, pace, rank = Kind(worker.version, worker.draining, worker.abilities), self.pace_of(worker), None
         if now >= worker.rests_until and room(worker, ahead=True) > 0:
             seconds = (worker.load + 1) * pace * (1 + worker.failures)
             rank = Rank(room(worker, ahead=False) <= 0, seconds, worker.id)

@@ -17,6 +17,7 @@ from itertools import islice
 
 from pulse_p2p.errors import Malformed, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REPORT_SECONDS, MAX_ROWS
+from pulse_p2p.records.work import COUNTS_DRAWN, SETTINGS
 from pulse_p2p.rollouts.messages import Ended, Ready, Result, Results, Withdraw
 from pulse_p2p.rollouts.scheduling import assignments, pools
 from pulse_p2p.rollouts.scheduling.bundles import Assignment, Bundle, Terms, Versions, Worker
@@ -29,6 +30,7 @@ from pulse_p2p.text import plain
 _MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
 _TICK = 0.1
+_ABILITIES = frozenset({*SETTINGS, COUNTS_DRAWN})
 _POLL_WORK, _TOKENS_A_ROW = 96, 256  # in rows that are dealt; so many tokens of a prompt cost as much as one
 _PARTS_A_SECOND = 2000  # that volunteers send in all, unless each is already down to the longest interval
 
@@ -49,7 +51,10 @@ class Scheduler:
         self._dealer.added_at = now
         for bundle in bundles:
             bundle.since = now
-            self._lanes.add(bundle)
+            if bundle.prefers and (worker := self._dealer.preferred(bundle, self._versions(), now)):
+                self._start(worker, [bundle], now)
+            else:
+                self._lanes.add(bundle)
 
     def remove(self, bundles: Iterable[Bundle]) -> None:
         for bundle in bundles:
@@ -125,8 +130,12 @@ class Scheduler:
         needed = terms.begun_on or terms.needs(versions)
         if needed > versions.head:
             return f"version {needed} has not been published"
-        if bundle.assignment or any(terms.accepts(kind.version, versions) for kind, _ in self._pools):
+        able = [kind for kind, _ in self._pools if terms.abilities <= kind.abilities]
+        if bundle.assignment or any(terms.accepts(kind.version, versions) for kind in able):
             return None
+        if len(self._pools) and not able:
+            lacking = min((terms.abilities - kind.abilities for kind, _ in self._pools), key=len)
+            return f"no volunteer can follow {' and '.join(sorted(lacking))}, with its engine and release"
         if trusted := sum(w.connected and not w.set_aside for w in self.workers.values()):
             held = max((kind.version for kind, _ in self._pools), default=0)
             state = f"the newest that one serves is {held}" if held else "none has loaded the model yet"
@@ -200,7 +209,7 @@ class Scheduler:
         if terms.begun_on and not pools.has_other(
             suiting := self._pools.suiting(terms, versions), terms.avoid
         ):
-            held = [kind.version for kind, _ in self._pools]
+            held = [kind.version for kind, _ in self._pools if terms.abilities <= kind.abilities]
             if lane.head.streamed:
                 is_stuck = not suiting and min(held, default=0) > terms.begun_on
             else:
@@ -234,6 +243,7 @@ class Scheduler:
     def _ready(self, worker: Worker, ready: Ready, now: float) -> None:
         worker.version, worker.batch_size = ready.version, min(ready.batch_size, MAX_ROWS)
         worker.continuous, worker.draining = ready.continuous, ready.draining
+        worker.abilities = _ABILITIES.intersection(ready.abilities)
         self._dealer.serves(min(ready.version, self._versions().head), now)
         if not ready.version:  # it loads all weights again, which others need not wait for
             for bundle in [bundle for each in worker.assignments.values() for bundle in each.wanted]:

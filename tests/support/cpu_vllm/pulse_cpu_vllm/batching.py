@@ -67,9 +67,39 @@ def post_update_cpu(rows, computed, last_drawn, tallies, drawn, counts, rejected
         tallies[rows, tokens] += 1
 
 
+def get_prompt_logprobs_token_ids_cpu(_count, bounds, rows, computed, history):
+    owners, places = _tokens(rows, bounds)
+    return history[owners, computed[owners] + places + 1].long()
+
+
+def apply_logit_bias_cpu(
+    logits, rows, positions, allowed, _ids, counts, tokens, biases, least, ends, _, barred, __
+):
+    for place, row in enumerate(rows.tolist()):
+        assert not allowed[row], "no allowed_token_ids"
+        logits[place, tokens[row, : counts[row]].long()] += biases[row, : counts[row]]
+        if positions[place] + 1 < least[row]:
+            logits[place, barred[row, : ends[row]].long()] = -torch.inf
+
+
+def _murmur3(seed, position, vocabulary):
+    def turned(words, bits):
+        return words << bits | words >> 32 - bits
+
+    mixed = np.zeros(vocabulary, np.uint32)
+    for word in (seed % 2**32, seed % 2**64 >> 32, position, np.arange(vocabulary)):
+        word = np.atleast_1d(word).astype(np.uint32)
+        mixed = turned(mixed ^ turned(word * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64
+    mixed ^= 16
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        mixed = (mixed ^ mixed >> shift) * factor
+    return mixed
+
+
 def gumbel_sample_cpu(logits, rows, temperatures, seeds, positions, divides, *_):
-    """The noise depends on the seed and the position alone, as vLLM's does, but is not the same noise."""
+    """With the noise of vLLM's kernel for GPUs, which the other runner's tests meet itself."""
     assert not divides, "the sampler has applied the temperature"
     keys = zip(seeds[rows].tolist(), positions.tolist(), strict=False)
-    noise = [np.random.default_rng([seed % 2**64, at]).gumbel(size=logits.shape[1]) for seed, at in keys]
-    return (logits + torch.from_numpy(np.stack(noise)) * (temperatures[rows, None] > 0)).argmax(-1)
+    uniform = (np.stack([_murmur3(seed, at, logits.shape[1]) for seed, at in keys]) + 0.5) / 2**32
+    noise = torch.from_numpy(-np.log(-np.log1p(-uniform)))
+    return (logits + noise * (temperatures[rows, None] > 0)).argmax(-1)

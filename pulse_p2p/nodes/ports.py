@@ -1,0 +1,44 @@
+"""A node's ports for HTTP: the API, and the metrics."""
+
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.address import Endpoint
+
+if TYPE_CHECKING:
+    from pulse_p2p.nodes.node import Node
+
+
+class Ports:
+    """They are taken before the node starts, so that a busy one is an error at once."""
+
+    def __init__(self, stack: ExitStack, metrics: str | int | None, api: Endpoint | None = None) -> None:
+        wanted = {"api": api, "metrics": http_endpoint(metrics)}
+        self._endpoints = {name: endpoint for name, endpoint in wanted.items() if endpoint}
+        self._servers = {}
+        for name, endpoint in self._endpoints.items():
+            from pulse_p2p.net.http import HttpServer
+
+            self._servers[name] = stack.enter_context(HttpServer(endpoint))
+
+    def open(self, node: "Node", api: Any = None) -> dict[str, str]:
+        """Returns their URLs."""
+        if api:
+            self._servers["api"].serve(api)
+        if endpoint := self._endpoints.get("metrics"):
+            from pulse_p2p.monitoring.routes import node_app
+
+            self._servers["metrics"].serve(node_app(endpoint, node.activity))
+        return {name: server.url for name, server in self._servers.items()}
+
+
+def http_endpoint(given: str | int | None) -> Endpoint | None:
+    return None if given is None else Endpoint.parse(str(given), default_host="127.0.0.1")
+
+
+def api_endpoint(api: str | int | None, key: str | None) -> Endpoint | None:
+    endpoint = http_endpoint(api)
+    if endpoint and not endpoint.is_loopback and not key:
+        raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
+    return endpoint
