@@ -77,7 +77,8 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     blocks = found(r"^```python\n([^`]*(?:`[^`]+)*?)^```")
     publishing, following, patching, kernels = blocks.pop("python")
     (trl, asking, spanning), (http,) = blocks.pop("training"), blocks.pop("http")
-    assert not blocks
+    (asynchronous,) = blocks.pop("agents")  # tests/clients/test_agents.py runs its like
+    assert not blocks and compile(asynchronous, "agents", "exec")
 
     def run(block, **names):
         exec(
@@ -126,6 +127,9 @@ def test_the_python(nodes, tmp_path, monkeypatch):
         indices=torch.tensor([3]).int(),
         values=torch.tensor([7.0]),
         tensors=pair,
+        scores=torch.zeros(1, 3),
+        seeds=[1],
+        positions=[0],
         pairs=[pair],
     )
     assert layer.weight[1, 1] == 7 and pair[1].tolist() == [1, 1, 1]

@@ -22,6 +22,12 @@ class _Loop(asynchronous.AsyncRolloutLoop):
     async def _check_sampling_replay(self) -> None:
         self.sampling_replay = False  # volunteers report log-probabilities over the whole vocabulary
 
+    async def _init_kv_cap(self) -> None:
+        """TRL fits its load to vLLM's cache. A swarm queues what it has no room for."""
+
+    async def _control_loop(self, stop_event: Any) -> None:
+        """Likewise."""
+
     async def _post(self, path: str, payload: dict[str, Any], *more: Any, **named: Any) -> Any:
         as_with_vllm = {"scale_logprobs": True, "span_versions": True}
         return await super()._post(path, payload | as_with_vllm, *more, **named)

@@ -72,7 +72,7 @@ class Chats:
     @functools.cached_property
     def hidden_tokens(self) -> frozenset[int]:
         """The special tokens that the response template has no use for."""
-        marks = json.dumps(self.response_template, ensure_ascii=False).replace("\\", "")
+        marks = json.dumps((self.response_template or {}).get("fields"), ensure_ascii=False).replace("\\", "")
         added = self._tokenizer.added_tokens_decoder.items()
         return frozenset(number for number, token in added if token.special and token.content not in marks)
 

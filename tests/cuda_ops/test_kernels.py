@@ -182,6 +182,36 @@ def test_each_kernel_passes_the_trial_that_a_gpu_is_given(module):
     assert sys.modules[f"cuda_ops.{module}"]._trial(torch.device(DEVICE))
 
 
+@either_way
+def test_a_draw_is_the_argmax_with_the_documented_noise(kernel):
+    def murmur3(*words):
+        def turned(word, bits):
+            return (word << bits | word >> 32 - bits) % 2**32
+
+        state = 0
+        for word in words:
+            state = (
+                turned(state ^ turned(word * 0xCC9E2D51 % 2**32, 15) * 0x1B873593 % 2**32, 13) * 5
+                + 0xE6546B64
+            ) % 2**32
+        state ^= 4 * len(words)
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            state = (state ^ state >> shift) * factor % 2**32
+        return state
+
+    assert murmur3(0x87654321) == 0xF55B516B  # a published test vector
+    seeds, positions = [0, 5, 2**63 - 1, 2**40 + 3] * 3, list(range(0, 120_000, 10_000))
+    scores = torch.randn(12, 1500, generator=torch.Generator().manual_seed(0))
+    scores[:4, 100:] = -torch.inf
+    hashes = [
+        [murmur3(s % 2**32, s >> 32, at, n) for n in range(1500)]
+        for s, at in zip(seeds, positions, strict=True)
+    ]
+    noise = -(-(1 - (torch.tensor(hashes, dtype=torch.float64) + 0.5) / 2**32).log()).log()
+    drawn = cuda_ops.gumbel_argmax(scores.to(DEVICE), seeds, positions, kernel=kernel)
+    assert drawn.tolist() == (scores + noise).argmax(-1).tolist()
+
+
 @needs_triton
 def test_the_benchmark_checks_all_three_kernels():
     command = [sys.executable, "-m", "cuda_ops", "--parameters", "5e4", "--tensors", "3", "--repeats", "1"]
@@ -213,7 +243,7 @@ def test_the_kernels_compile_for_each_architecture(tmp_path):
         for kernel in ("scatter_kernel", "diff_kernel", "checksum_kernel")
         for element in ("u8", "i16", "i32", "i64")
         for architecture in (80, 86, 90, 120)
-    }
+    } | {f"gumbel_kernel i32 sm_{architecture}" for architecture in (80, 86, 90, 120)}
 
 
 def test_the_package_imports_nothing_of_the_project():

@@ -100,7 +100,9 @@ def test_sampling_follows_the_request_and_not_the_checkpoint(node):
 
 @pytest.mark.parametrize("stop", ["x" * 257, ["x" * 257]])
 def test_a_stop_string_that_is_too_long_is_called_so(node, stop):
-    with pytest.raises(openai.BadRequestError, match=r"stop(\[0\])?: String should have at most 256 characters"):
+    with pytest.raises(
+        openai.BadRequestError, match=r"stop(\[0\])?: String should have at most 256 characters"
+    ):
         node.complete("one", stop=stop)
 
 

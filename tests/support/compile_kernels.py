@@ -11,6 +11,7 @@ from cuda_ops import kernels
 from cuda_ops.checksum import STEP
 from cuda_ops.checksum import TILE as CHECKSUM_TILE
 from cuda_ops.diff import TILE as DIFF_TILE
+from cuda_ops.gumbel import TILE as GUMBEL_TILE
 from cuda_ops.scatter import TILE
 
 
@@ -29,6 +30,15 @@ def signatures(element):
         {"tiles": "*i64", "indices": "*i32", "values": f"*{element}"},
         {"TILE": TILE},
     )
+    if element == "i32":  # it has only one type
+        arguments = {
+            "scores": "*fp32",
+            "states": "*i64",
+            "best": "*fp32",
+            "tokens": "*i64",
+            "vocabulary": "i32",
+        }
+        yield kernels.gumbel_kernel, arguments, {"TILE": GUMBEL_TILE}
 
 
 for architecture in (80, 86, 90, 120):

@@ -89,7 +89,9 @@ def logprobs_of(model, prompt, tokens):
     return found.float().log_softmax(-1)[range(len(tokens)), tokens].tolist()
 
 
-def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, processor=None, **settings):
+def grpo_trainer(
+    swarm, model, prompts, reward, folder, peft_config=None, processor=None, tools=None, **settings
+):
     from trl import GRPOConfig, GRPOTrainer
 
     tokenizer = tiny_tokenizer()
@@ -112,6 +114,7 @@ def grpo_trainer(swarm, model, prompts, reward, folder, peft_config=None, proces
         prompts.select([0]),
         processing_class=processor or tokenizer,
         peft_config=peft_config,
+        tools=tools,
         callbacks=[swarm],
         rollout_func=swarm.rollout_func,
     )

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from datasets import Dataset
 from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -20,6 +21,7 @@ from pulse_p2p.checkpoints import sharded
 from pulse_p2p.checkpoints.tensors import named_tensors
 from pulse_p2p.integrations import ranks
 from pulse_p2p.integrations.trl import PulseCallback
+from tests.support.agent import agent_folder, agent_tokenizer, lookup, question, reports_a_three
 from tests.support.models import grpo_trainer, tiny_model, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
 
@@ -107,6 +109,17 @@ def main(rank, folder):
 
         prompts = Dataset.from_list([{"prompt": "ab" * n} for n in range(1, 9)])
         grpo_trainer(swarm, plain, prompts, reward, folder / "trl", ddp_backend="gloo").train()
+
+        # Only rank 0's episodes have a second turn.
+        agent = transformers.AutoModelForCausalLM.from_pretrained(agent_folder())
+        tasks = Dataset.from_list([{"prompt": question("red")}] * 8)
+        settings = {"processor": agent_tokenizer(), "tools": [lookup], "max_completion_length": 50}
+        trainer = grpo_trainer(
+            swarm, agent, tasks, reports_a_three, folder / "agent", ddp_backend="gloo", **settings
+        )
+        trainer.max_tool_calling_iterations = 1 - rank
+        trainer.train()
+        assert trainer.state.log_history[-1]["tools/call_frequency"] == pytest.approx(0.5, abs=0.2)
     dist.destroy_process_group()
 
 

@@ -58,8 +58,11 @@ class Parsing:
         for event in events:
             kind, field = event["type"], event["field"]
             if field != "tool_calls" and kind == "region_chunk":
-                self._unsent = self._unsent.partition(event["text"])[2]
-                yield "reasoning_content" if field in _REASONING else "content", event["text"]
+                text = event["text"]
+                while text not in self._unsent:  # it has held back the prompt's end, as a possible delimiter
+                    text = text[1:]
+                self._unsent = self._unsent[self._unsent.index(text) + len(text) :]
+                yield "reasoning_content" if field in _REASONING else "content", text
             elif field == "tool_calls" and kind == "region_open":
                 self._is_in_call = True
                 if self._opening and (found := self._opening.search(self._unsent)):

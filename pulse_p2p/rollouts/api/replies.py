@@ -119,16 +119,23 @@ class ChatReply(OnePrompt):
         if warnings := language.chats.warnings(chat, parses_tools=bool(tools)):
             self._head["warnings"] = warnings
         self._parsings: list[Parsing] = []
-        if language.chats.response_template:
+        if language.chats.response_template and (chat.add_generation_prompt or chat.continue_final_message):
             prompt = language.decode(list(self._rows[0].prompt), special=True)
             self._parsings = [Parsing(language, row, prompt, tools) for row in self._rows]
         self._deltas: list[list[Delta]] = [[] for _ in self._rows]  # that have not been sent
         self._calls = [0] * len(self._rows)  # that have
+        self._role = "assistant" if chat.add_generation_prompt else chat.messages[-1]["role"]
+        self._reasoning_tokens = 0
 
     def add(self, token: Token) -> None:
         super().add(token)
         parsing = self._parsings[token.choice] if self._parsings else None
-        self._deltas[token.choice] += parsing.add(token) if parsing else [("content", token.text)]
+        self._deltas[token.choice] += (deltas := parsing.add(token) if parsing else [("content", token.text)])
+        self._reasoning_tokens += any(field == "reasoning_content" for field, _ in deltas)
+
+    def _usage(self) -> Json:
+        details = {"completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens}}
+        return super()._usage() | (details if self._parsings else {})
 
     def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
         return logprobs.of_chat(tokens)
@@ -139,7 +146,7 @@ class ChatReply(OnePrompt):
         def parts(field: str) -> list[Any]:
             return [part for name, part in deltas if name == field]
 
-        message: Json = {"role": "assistant"} if len(tokens) == len(self._tokens[index]) else {}
+        message: Json = {"role": self._role} if len(tokens) == len(self._tokens[index]) else {}
         message["content"] = "".join(parts("content"))
         if reasoning := "".join(parts("reasoning_content")):
             message["reasoning_content"] = message["reasoning"] = reasoning
