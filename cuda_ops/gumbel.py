@@ -29,9 +29,11 @@ def states(seeds: Sequence[int], positions: Sequence[int]) -> list[int]:
     ]
 
 
-def noise(seed: int, position: int, vocabulary: int, device: torch.device | None = None) -> torch.Tensor:
-    """For each token id, in fp32."""
-    return _noise(torch.tensor(states([seed], [position]), device=device), vocabulary)[0]
+def noise(
+    seed: int, position: int, vocabulary: int, device: torch.device | None = None, *, mirrored: bool = False
+) -> torch.Tensor:
+    """For each token id, in fp32. `mirrored` inverts the bits of the hash first."""
+    return _noise(torch.tensor(states([seed], [position]), device=device), vocabulary, mirrored * _WORD)[0]
 
 
 def gumbel_argmax(
@@ -50,11 +52,11 @@ def gumbel_argmax(
     return tokens.gather(1, best.argmax(-1, keepdim=True))[:, 0]
 
 
-def _noise(begun: torch.Tensor, vocabulary: int) -> torch.Tensor:
+def _noise(begun: torch.Tensor, vocabulary: int, flipped: int = 0) -> torch.Tensor:
     mixed = _mix(begun[:, None], torch.arange(vocabulary, device=begun.device)) ^ 16
     mixed = (mixed ^ mixed >> 16) * 0x85EBCA6B & _WORD
     mixed = (mixed ^ mixed >> 13) * 0xC2B2AE35 & _WORD
-    uniform = (((mixed ^ mixed >> 16) + 0.5) / 2**32).clamp(max=1 - 2**-24)
+    uniform = (((mixed ^ mixed >> 16 ^ flipped) + 0.5) / 2**32).clamp(max=1 - 2**-24)
     return -(-(-uniform).log1p()).log()
 
 

@@ -27,6 +27,7 @@ from pulse_p2p.errors import (
 if TYPE_CHECKING:
     from pulse_p2p.nodes.follower import Follower
     from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.rollouts.audit.replaying import replay
     from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
     from pulse_p2p.swarm.tuning import Tuning
     from pulse_p2p.weights.inplace import apply, diff
@@ -55,6 +56,7 @@ __all__ = [
     "WrongBase",
     "apply",
     "diff",
+    "replay",
 ]
 
 _MODULES = {
@@ -65,6 +67,7 @@ _MODULES = {
     "Tuning": "swarm.tuning",
     "apply": "weights.inplace",
     "diff": "weights.inplace",
+    "replay": "rollouts.audit.replaying",
 }
 
 

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 import pulse_p2p
-from pulse_p2p.cli import demo, doctor, handover, looking, monitor, nodes, patches, publish
+from pulse_p2p.cli import demo, doctor, handover, looking, monitor, nodes, patches, publish, volunteers
 from pulse_p2p.errors import PulseError
 from pulse_p2p.text import plain, without_secrets
 
@@ -28,6 +28,7 @@ for command in (
     looking.status,
     monitor.monitor,
     doctor.doctor,
+    volunteers.volunteers,
     handover.handover,
     patches.diff,
     patches.apply,

@@ -6,7 +6,7 @@ import sys
 import threading
 
 from pulse_p2p.nodes.events import Event
-from pulse_p2p.text import plain, size, without_secrets
+from pulse_p2p.text import counted, plain, size, without_secrets
 
 _LABELS = {logging.WARNING: "Warning: ", logging.ERROR: "Error: ", logging.CRITICAL: "Error: "}
 
@@ -74,6 +74,8 @@ def _sentence(event: Event) -> str:
             return f"Synced version {version} {how}, digest {event['digest'][:12]}"
         case {"event": "fetched", "version": version}:
             return f"Fetched the patch of version {version}"
+        case {"event": "banned", "name": name, "rollouts": rollouts}:
+            return f"Banned {plain(name)}, which had a part in {counted(len(rollouts), 'returned rollout')}"
         case {"event": "exported", "version": version, "path": path}:
             return f"Exported version {version} to {plain(path)}"
     return f"Serving version {event['version']}"

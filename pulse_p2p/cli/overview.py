@@ -80,7 +80,8 @@ def _peers(peers: list[State], width: int) -> list[list[Text]]:
     headings = ["ROLE*", "STATE*", "DIAL", "REACH*", "VER*", "LAG*", "UP/S*", "DOWN/S*"]
     heading, *rows = _aligned([headings, *map(_cells, peers)], 4)
     uses = Counter(peer["name"] for peer in peers)
-    tags = [f" #{peer['id'][-4:]}" if uses[peer["name"]] > 1 else "" for peer in peers]
+    # A volunteer's is what `pulse volunteers ban` takes.
+    tags = [f" #{peer['id'][-4:]}" if uses[peer["name"]] > 1 or peer["engine"] else "" for peer in peers]
     longest = max(cell_len(peer["name"] + tag) for peer, tag in zip(peers, tags, strict=True))
     room = max(min(longest, width - len("  ".join(["", *heading]))), _LEAST_NAME)
     entries = [[Text("  ".join(["NAME*".ljust(room), *heading]), "bold")]]

@@ -68,13 +68,27 @@ def publish(
         ),
     ] = None,
     audit: Annotated[
-        float, option("--audit", "SHARE", "Recompute this share of the rollouts, like 0.1. By default, none.")
+        float, option("--audit", "SHARE", "Replay this share of the rollouts, like 0.1. By default, none.")
     ] = 0,
     audit_tolerance: Annotated[
         float | None,
         option("--audit-tolerance", "NATS", "The mean error in a log-probability to put up with."),
     ] = None,
     audit_device: Annotated[str | None, option("--audit-device", "DEVICE", "By default, cpu.")] = None,
+    audit_dtype: Annotated[str | None, option("--audit-dtype", "fp32|bf16|fp16", "By default, fp32.")] = None,
+    audit_margin: Annotated[
+        float | None, option("--audit-margin", "NATS", "The score of replayed tokens at which one is banned.")
+    ] = None,
+    audit_calibrate: Annotated[
+        int,
+        option(
+            "--audit-calibrate", "TOKENS", "Set the thresholds by so many of approved volunteers' tokens."
+        ),
+    ] = 0,
+    require_replay: Annotated[
+        bool, option("--require-replay", None, "Refuse volunteers whose tokens cannot be replayed.")
+    ] = False,
+    approve: Annotated[bool, option("--approve", None, "Give prompts only to approved volunteers.")] = False,
     merge: Annotated[
         bool,
         option("--merge/--no-merge", None, "Wait for the swarm between versions, skipping to the newest."),
@@ -106,6 +120,8 @@ def publish(
     start_logging()
     if dtype is not None and dtype not in ("keep", *_DTYPES, *_DTYPES.values()):
         raise InputError(f"--dtype must be bf16, fp16, fp32 or keep, not '{plain(dtype, 20)}'.")
+    if audit_dtype is not None and audit_dtype not in (*_DTYPES, *_DTYPES.values()):
+        raise InputError(f"--audit-dtype must be fp32, bf16 or fp16, not '{plain(audit_dtype, 20)}'.")
     endpoint = api_endpoint(api, api_key)
     if not endpoint and (audit or max_staleness is not None):
         raise InputError("--audit and --max-staleness are about rollouts, which need --api. Add it.")
@@ -142,6 +158,11 @@ def publish(
             audit=audit,
             audit_tolerance=audit_tolerance,
             audit_device=audit_device,
+            audit_dtype=audit_dtype and getattr(torch, _DTYPES.get(audit_dtype, audit_dtype)),
+            audit_margin=audit_margin,
+            audit_calibrate=audit_calibrate,
+            require_replay=require_replay,
+            approve=approve,
             api=api,
             api_key=api_key,
             api_timeout=api_timeout,

@@ -15,7 +15,7 @@ from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import COUNTS_DRAWN, SETTINGS, Failure, Part, Row
+from pulse_p2p.records.work import COUNTS_DRAWN, GUMBEL, SETTINGS, Failure, Part, Row
 from pulse_p2p.text import plain
 from pulse_p2p.weights.feed import replica_tensor
 
@@ -36,7 +36,7 @@ def choose_device(name: str | None, flag: str = "--device") -> torch.device:
 
 class TransformersEngine:
     name = "transformers"
-    abilities = frozenset({*SETTINGS, COUNTS_DRAWN})
+    abilities = frozenset({*SETTINGS, COUNTS_DRAWN, GUMBEL})
 
     def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
         self.device, self._most = device, batch_size or (_CPU_ROWS if device.type == "cpu" else MAX_ROWS)

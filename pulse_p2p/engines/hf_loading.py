@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from cuda_ops.changes import as_bits
 from pulse_p2p.checkpoints import lora
@@ -79,7 +80,7 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
         state = {s.name: _Lazy(partial(read, s.name), device, is_tied=s.name in tied) for s in layout.tensors}
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
         adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
-        with _LOADING, _whole():
+        with _LOADING, _whole(), _own_default_dtype() if dtype else nullcontext():
             model, report = kind.from_pretrained(
                 None,
                 config=config,
@@ -122,6 +123,35 @@ def _whole() -> Iterator[None]:
         yield
     finally:
         deepspeed._hf_deepspeed_config_weak_ref = held
+
+
+class _Making(TorchFunctionMode):
+    """Gives new tensors a dtype, on this thread alone."""
+
+    def __init__(self, dtype: torch.dtype, *_: object) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in (torch.empty, torch.zeros, torch.ones, torch.randn) and kwargs.get("dtype") is None:
+            kwargs = kwargs | {"dtype": self._dtype}
+        return function(*args, **kwargs)
+
+
+@contextmanager
+def _own_default_dtype() -> Iterator[None]:
+    """transformers builds a model under torch's default dtype, which a trainer's threads would get too."""
+    from transformers import modeling_utils
+
+    shared, loader = modeling_utils.local_torch_dtype, threading.current_thread()
+    modeling_utils.local_torch_dtype = lambda *given: (
+        _Making if threading.current_thread() is loader else shared
+    )(*given)
+    try:
+        yield
+    finally:
+        modeling_utils.local_torch_dtype = shared
 
 
 def _is_faithful(model: torch.nn.Module, layout: Layout, read: Read) -> bool:

@@ -1,13 +1,21 @@
 """The seeded draw of `cuda_ops.gumbel`, on any device. On a CPU a kernel skips tokens that cannot win."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 
 from cuda_ops import gumbel
 from pulse_p2p.codec.jit import kernel
+from pulse_p2p.records.work import GUMBEL, MIRRORED_GUMBEL
+
+# That the auditor can follow. SGLang makes its noise from the other end of the same hash.
+NOISES: dict[str, Callable[..., torch.Tensor]] = {
+    GUMBEL: gumbel.noise,
+    MIRRORED_GUMBEL: partial(gumbel.noise, mirrored=True),
+}
 
 _LUCKY = 1 << 22  # one hash in 1,024 is below this
 _UNLUCKY_NOISE = math.log(1024)  # and no other gives more noise than this

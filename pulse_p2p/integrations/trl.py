@@ -82,7 +82,7 @@ class PulseCallback(TrainerCallback):
         self._may_differ = True
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
-        """Reward functions also get each rollout's `policy_version`, `token_versions` and `volunteer`."""
+        """Reward functions also get `policy_version`, `token_versions`, `volunteer` and `rollout_id`."""
         _check(trainer)
         self._attach(trainer)
         state = trainer.state
@@ -97,6 +97,7 @@ class PulseCallback(TrainerCallback):
             "logprobs": [rollout.logprobs for rollout in rollouts],
             "policy_version": [rollout.version for rollout in rollouts],
             "token_versions": [rollout.token_versions for rollout in rollouts],
+            "rollout_id": [rollout.id for rollout in rollouts],
             "volunteer": [rollout.volunteer for rollout in rollouts],
         }
 
@@ -173,7 +174,9 @@ class PulseCallback(TrainerCallback):
 
     def _figures(self, rollouts: list[Rollout], seconds: float) -> dict[str, float]:
         return {
-            "volunteers": sum(each.connected and not each.set_aside for each in self.publisher.volunteers),
+            "volunteers": sum(
+                each.connected and not (each.set_aside or each.waits) for each in self.publisher.volunteers
+            ),
             "seconds_waited": seconds,
             "staleness": fmean(self._step - (rollout.step or 0) for rollout in rollouts),
             "patch_bytes": self.publisher.sender.patch_bytes,

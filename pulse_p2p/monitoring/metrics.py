@@ -1,15 +1,18 @@
 """A swarm or one node in Prometheus's text format. docs/monitoring.md lists the names."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from prometheus_client import PROCESS_COLLECTOR, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from pulse_p2p.monitoring.swarm_view import State
 from pulse_p2p.monitoring.telemetry import Activity
 from pulse_p2p.records.peers import GONE, UNKNOWN
+from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.progress import STATES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -41,6 +44,12 @@ _PEER = (
     ("tokens_per_second", "peer_tokens_per_second", "As it says."),
     ("reachable", "peer_reachable", "1 if the monitor could dial it."),
 )
+_COUNTS = (
+    ("tokens", "That were accepted, over the life of the swarm."),
+    ("rollouts", "That it finished, and were accepted."),
+    ("audits", "Its rollouts that passed an audit."),
+    ("withheld", "Rollouts that it left undone, and another finished."),
+)
 _PEER_LABELS = ("id", "name", "role", "state", "engine", "device")
 
 
@@ -56,8 +65,34 @@ def of_swarm(state: State) -> bytes:
     return generate_latest(_Collected(_swarm(state)))
 
 
-def of_node(activity: Activity) -> bytes:
-    return generate_latest(_Collected([*_node(activity), *PROCESS_COLLECTOR.collect()]))
+def of_node(activity: Activity, more: Iterable[Metric] = ()) -> bytes:
+    return generate_latest(_Collected([*_node(activity), *more, *PROCESS_COLLECTOR.collect()]))
+
+
+def of_volunteers(members: Sequence[Member]) -> Iterator[Metric]:
+    """A trainer's own record."""
+    for name, text in _COUNTS:
+        family = CounterMetricFamily(f"pulse_volunteer_{name}", text, labels=["id"])
+        for member in members:
+            family.add_metric([member.id], getattr(member, name))
+        yield family
+    yield _gauge("volunteer_info", "Its name.", ("id", "name"), [([m.id, m.name], 1) for m in members])
+    yield _gauge("volunteer_banned", "1 if it is.", ("id",), [([m.id], bool(m.banned)) for m in members])
+    yield _gauge("volunteer_approved", "1 if it is.", ("id",), [([m.id], m.approved) for m in members])
+    seen = [([member.id], member.last_contact) for member in members]
+    yield _gauge("volunteer_last_contact_seconds", "Unix time.", ("id",), seen)
+
+
+def of_audit(
+    thresholds: Mapping[str, float], margins: Mapping[float, float], total: float
+) -> Iterator[Metric]:
+    """`margins` has the count of tokens between each bound and the one before it."""
+    yield _gauge(
+        "audit_threshold_nats", "In force.", ("kind",), [([kind], nats) for kind, nats in thresholds.items()]
+    )
+    buckets = list(zip(map(floatToGoString, margins), accumulate(margins.values()), strict=True))
+    text = "Of audited tokens, from volunteers that are not banned."
+    yield HistogramMetricFamily("pulse_audit_margin_nats", text, buckets, total)
 
 
 def _swarm(state: State) -> Iterator[Metric]:
@@ -92,10 +127,13 @@ def _node(activity: Activity) -> Iterator[Metric]:
     for name, text, value in (
         ("node_sent_bytes", "On its streams.", traffic.stream_out),
         ("node_received_bytes", "On its streams.", traffic.stream_in),
-        ("node_rollouts", "That its engine has finished.", work.rollouts),
-        ("node_tokens", "That its engine has drawn.", work.tokens),
+        ("node_rollouts", "That its engine has finished; on a trainer, that it has accepted.", work.rollouts),
+        ("node_tokens", "That its engine has drawn; on a trainer, that it has accepted.", work.tokens),
     ):
         yield CounterMetricFamily(f"pulse_{name}", text, value)
+    yield _gauge(
+        "node_accepted_tokens", "Over the life of the swarm, as the trainer says.", (), [((), work.accepted)]
+    )
 
 
 def _gauge(

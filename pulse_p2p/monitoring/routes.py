@@ -1,7 +1,8 @@
 """The routes of `--web` and `--metrics`. They only read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.middleware import Middleware
@@ -35,10 +36,13 @@ def monitor_app(endpoint: Endpoint, state: Callable[[], State]) -> Starlette:
     return _app(endpoint, pages)
 
 
-def node_app(endpoint: Endpoint, activity: Callable[[], Activity]) -> Starlette:
-    return _app(
-        endpoint, {"/metrics": lambda: Response(metrics.of_node(activity()), media_type=metrics.CONTENT_TYPE)}
-    )
+def node_app(
+    endpoint: Endpoint, activity: Callable[[], Activity], more: Callable[[], Iterable[Any]]
+) -> Starlette:
+    def page() -> Response:
+        return Response(metrics.of_node(activity(), more()), media_type=metrics.CONTENT_TYPE)
+
+    return _app(endpoint, {"/metrics": page})
 
 
 def _file(path: Path) -> Page:

@@ -15,13 +15,14 @@ _RATE_SECONDS = 10
 
 @dataclass
 class Work:
-    """A volunteer's engine writes this, from its own thread."""
+    """A volunteer's engine writes this, from its own thread. A trainer counts what it has accepted."""
 
     engine: str = ""
     device: str = ""
     serving: int = 0
     rollouts: int = 0
     tokens: int = 0
+    accepted: int | None = None  # tokens over the life of the swarm, as the trainer says
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials, Grant
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, Network, read_key
+from pulse_p2p.store.roster import Roster
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +75,7 @@ def hand_over(
             heir.lock()
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
+            Roster(home.path).copy_to(Roster(heir.path))
             heir.remember(Network(peers=contacts))
             heir.appoint(invite.with_contacts(*filter(None, [network.own])), credentials, key)
             home.appoint(invite, credentials, None)

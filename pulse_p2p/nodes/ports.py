@@ -1,5 +1,6 @@
 """A node's ports for HTTP: the API, and the metrics."""
 
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +23,16 @@ class Ports:
 
             self._servers[name] = stack.enter_context(HttpServer(endpoint))
 
-    def open(self, node: "Node", api: Any = None) -> dict[str, str]:
+    def open(
+        self, node: "Node", api: Any = None, metrics: Callable[[], Iterable[Any]] = tuple
+    ) -> dict[str, str]:
         """Returns their URLs."""
         if api:
             self._servers["api"].serve(api)
         if endpoint := self._endpoints.get("metrics"):
             from pulse_p2p.monitoring.routes import node_app
 
-            self._servers["metrics"].serve(node_app(endpoint, node.activity))
+            self._servers["metrics"].serve(node_app(endpoint, node.activity, metrics))
         return {name: server.url for name, server in self._servers.items()}
 
 

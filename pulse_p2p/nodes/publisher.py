@@ -19,11 +19,13 @@ from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.nodes.ports import Ports, api_endpoint
+from pulse_p2p.nodes.rollout_service import Trust
 from pulse_p2p.nodes.trainer_node import KEEP, TrainerNode
 from pulse_p2p.records.address import parse_peers
-from pulse_p2p.rollouts.auditor import Audit
+from pulse_p2p.rollouts.audit.auditor import Audit
 from pulse_p2p.rollouts.front import Front
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, check_fixed, make_request
+from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
 
@@ -35,13 +37,14 @@ class Publisher:
     new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
     they cannot be found from the model itself.
     `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
-    `on_event` gets the `published` events, on a background thread.
+    `on_event` gets the `published` and `banned` events, on background threads.
 
     While the swarm is behind, steps merge into fewer versions. Versions come at least `min_interval` seconds
     apart, and a step waits for the swarm at most until `max_interval` after the last version. With
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
 
-    `audit` is the share of rollouts whose log-probabilities are recomputed, by a model on `audit_device`.
+    `audit` is the share of rollouts that are replayed, by a model on `audit_device`. With `approve`, only
+    approved volunteers get prompts. docs/volunteers.md has the rest.
     `api` and `metrics` are ports or addresses to serve HTTP on. `max_staleness` is for the API's requests.
     In a torch.distributed run only `rank` runs a node; with None, this process does, whatever its rank.
     """
@@ -60,6 +63,11 @@ class Publisher:
         audit: float = 0.0,
         audit_tolerance: float | None = None,
         audit_device: str | torch.device | None = None,
+        audit_margin: float | None = None,
+        audit_dtype: torch.dtype | str | None = None,
+        audit_calibrate: int = 0,
+        require_replay: bool = False,
+        approve: bool = False,
         api: str | int | None = None,
         api_key: str | None = None,
         api_timeout: float = 300.0,
@@ -94,6 +102,7 @@ class Publisher:
         if self.rank != sharded.own_rank():
             return
         given = {} if files is None else files_from(files)
+        checks = Audit.of(audit, audit_tolerance, audit_margin, audit_device, audit_dtype, audit_calibrate)
         with ExitStack() as stack:
             ports = Ports(stack, metrics, endpoint)
             self._sender = sender = TrainerNode(
@@ -104,7 +113,7 @@ class Publisher:
                 tuning=tuning or Tuning(),
                 dtype_code=dtype_code,
                 gpu_copy=gpu_copy,
-                audit=Audit.of(audit, audit_tolerance, audit_device),
+                trust=Trust(checks, approve, require_replay),
                 on_event=on_event,
             )
             sender.vetter.given, app = given, None
@@ -112,7 +121,7 @@ class Publisher:
                 from pulse_p2p.rollouts.api.routes import make_app
 
                 app = make_app(Front(sender.gateway, api_timeout, max_staleness), api_key)
-            self._urls, self._ports = ports.open(sender.node, app), stack.pop_all()
+            self._urls, self._ports = ports.open(sender.node, app, sender.rollouts.metrics), stack.pop_all()
 
     @property
     def api(self) -> str | None:
@@ -158,6 +167,22 @@ class Publisher:
     def volunteers(self) -> list[VolunteerInfo]:
         """Those that have called since this publisher started."""
         return self._sender.gateway.volunteers() if self._sender else []
+
+    @property
+    def roster(self) -> list[Member]:
+        """Every volunteer's record over the life of the swarm, as `pulse volunteers` lists it."""
+        return self._sender.rollouts.members.all() if self._sender else []
+
+    def ban(self, volunteer: str) -> None:
+        """It lasts across restarts. `volunteer` is an id, or its last four letters or more."""
+        self.sender.rollouts.members.decide("ban", volunteer)
+
+    def unban(self, volunteer: str) -> None:
+        self.sender.rollouts.members.decide("unban", volunteer)
+
+    def approve(self, volunteer: str) -> None:
+        """Lets it work where the publisher was made with `approve=True`, or is calibrating its audit."""
+        self.sender.rollouts.members.decide("approve", volunteer)
 
     def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
         """Takes the weights of a module or a mapping as they are now, and returns a future of their version.

@@ -17,18 +17,18 @@ from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.errors import BadCheckpoint, Closed, Halted, InputError, PulseError
-from pulse_p2p.nodes.events import OnEvent, event
+from pulse_p2p.nodes.events import OnEvent, event, guarded
 from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.nodes.rollout_service import RolloutService, Trust
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.auditor import Audit, Auditor
-from pulse_p2p.rollouts.gateway import Gateway
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.restore import restore
+from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
@@ -66,11 +66,11 @@ class TrainerNode:
         tuning: Tuning,
         dtype_code: str | None,
         gpu_copy: bool | None,
-        audit: Audit | None,
+        trust: Trust,
         on_event: OnEvent,
     ) -> None:
         self.vetter = Vetter()
-        self._on_event, self._patience, self._warned = on_event, tuning.patience, False
+        self._on_event, self._patience, self._warned = guarded(on_event), tuning.patience, False
         self._origin: OriginWeights | None = None
         self._last_files: dict[str, bytes] = {}
         self._open_files = ExitStack()
@@ -104,14 +104,19 @@ class TrainerNode:
             self._hear_the_swarm(
                 self._home.network().peers or (self._invite.contacts if self._author.last else ())
             )
-            self._history = History(self._author.replica) if audit else None
-            auditor = (
-                Auditor(audit, self._history, lambda: self._author.last) if audit and self._history else None
+            self._history = History(self._author.replica, lambda: self._author.last) if trust.audit else None
+            self.rollouts = RolloutService(
+                self._node,
+                self._node.call(lambda: self._core.cache.ledger),
+                lambda: self._author.last,
+                (credentials, key),
+                Roster(self._home.path),
+                trust,
+                self._history,
+                self._on_event,
             )
-            ledger = self._node.call(lambda: self._core.cache.ledger)
-            self.gateway = Gateway(self._node, ledger, lambda: self._author.last, credentials, key, auditor)
-            self._node.attach(self.gateway.dispatcher)
-            stack.callback(self.gateway.close)
+            self.gateway = self.rollouts.gateway
+            stack.callback(self.rollouts.close)
             stack.callback(self._node.close)  # first, which ends the requests that the gateway waits for
             self._merger = Merger(pace, self._swarm_is_behind, self._announce)
             atexit.register(self._merger.close)  # before the node closes, so that the last step is not lost

@@ -97,14 +97,15 @@ class Volunteer:
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
         self._stopping = False
-        self._abilities = tuple(sorted(engine.abilities))
         self._served: Manifest | None = None  # of the engine's version, or of one just before it
         self._voids, self._is_draining = 0, False
         self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
         self._runner = Runner(engine, self._work, lambda: self._stopping)
-        self._client = TrainerClient(follower.node, follower.node.setup, follower.node.summary, self.take)
+        self._client = TrainerClient(
+            follower.node, follower.node.setup, follower.node.summary, self.take, self._work
+        )
         follower.node.attach(self._client)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
@@ -152,7 +153,9 @@ class Volunteer:
                     continue
                 if not is_started:
                     is_started = True
-                    yield Started(report[0].version, begun.language, begun.rows)
+                    version, served = report[0].version, self._served
+                    more = {"policy_step": served.step} if served and served.version == version else {}
+                    yield Started(version, begun.language, begun.rows, more)
                 for part in report:
                     for token in narrators[part.row].tell(part.row, part, repeat(part.version)):
                         yield token
@@ -233,7 +236,13 @@ class Volunteer:
         self._work.serving = version
         places = self._engine.batch_size if version else 0
         self._client.offer(
-            Ready(version, places, self._runner.is_continuous, self._is_draining, self._abilities)
+            Ready(
+                version,
+                places,
+                self._runner.is_continuous,
+                self._is_draining,
+                tuple(sorted(self._engine.abilities)),
+            )
         )
 
     def _next_order(self) -> Order | None:

@@ -4,6 +4,7 @@ import functools
 import inspect
 import json
 import logging
+import re
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,8 @@ from pulse_p2p.rollouts.requests import Chat
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
+
+_ROLES = ("system", "user", "assistant")
 
 
 class Chats:
@@ -24,12 +27,21 @@ class Chats:
 
     def render(self, chat: Chat) -> str:
         # As arguments of transformers' own, these could replace the template, or what it returns.
-        taken = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "self"}
+        taken = {
+            *inspect.signature(self._tokenizer.apply_chat_template).parameters,
+            "messages",
+            "conversations",
+            "self",
+        }
         if name := min(taken.intersection(chat.variables) - {"documents"}, default=None):
             raise InputError(f"chat_template_kwargs.{name}: This is not a variable that a request may set.")
         messages = [self._flattened(message) for message in chat.messages]
+        if chat.continue_final_message and messages[-1].get("tool_calls"):
+            raise InputError(
+                f"messages[{len(messages) - 1}].tool_calls: Only a message's text can be continued."
+            )
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 chat.tools or None,  # some templates announce an empty list
                 add_generation_prompt=chat.add_generation_prompt,
@@ -37,8 +49,19 @@ class Chats:
                 tokenize=False,
                 **chat.variables,
             )
+            text.encode()  # a call's arguments can spell half a surrogate pair
         except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way
             raise InputError(f"The model's chat template refuses these messages: {plain(error)}") from None
+        for number, message in enumerate(messages):
+            role, content = message["role"], message.get("content")
+            is_known = role in _ROLES or re.search(f"['\"]{re.escape(str(role))}\\\\?['\"]", self._source)
+            if not is_known and (
+                content.strip() not in text if isinstance(content, str) else role not in text
+            ):
+                raise InputError(
+                    f"messages[{number}].role: The model's chat template has no '{plain(role, 40)}'."
+                )
+        return text
 
     def warnings(self, chat: Chat, *, parses_tools: bool) -> list[str]:
         """What the model's own format has no room for. Each is also logged, once."""

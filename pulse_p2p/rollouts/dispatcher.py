@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from pulse_p2p.errors import PeerError
-from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REASON, MAX_RESULT_BYTES
+from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
 from pulse_p2p.net.loop import NetworkThread
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
@@ -18,8 +18,9 @@ from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.members import Members
 from pulse_p2p.rollouts.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.scheduling.outputs import SetAside, Tell
+from pulse_p2p.rollouts.scheduling.outputs import SetAside, Tell, Withheld
 from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.text import plain
@@ -28,23 +29,32 @@ log = logging.getLogger(__name__)
 
 _AT_ONCE = 256  # bundles that are added or removed before the network has its turn again
 _QUIET_SECONDS, _AGAIN_SECONDS = 3.0, 30.0  # before an obstacle is logged
+_STANDING_SECONDS = 5.0  # between two messages with a volunteer's totals
 
 
 class Dispatcher:
     """Any thread may call the methods above `run`. What becomes of a bundle goes to its `owner`."""
 
     def __init__(
-        self, node: NetworkThread, scheduler: Scheduler, credentials: Credentials, key: SigningKey
+        self,
+        node: NetworkThread,
+        scheduler: Scheduler,
+        members: Members,
+        credentials: Credentials,
+        key: SigningKey,
     ) -> None:
         self.scheduler = scheduler
         self.other_obstacle: Callable[[], str | None] = lambda: None
+        self.on_withheld: Callable[[str], None] = lambda _: None
+        self._members = members
         self._node, self._credentials, self._key = node, credentials, key
         self._channels: dict[str, Channel] = {}
         self._changes: deque[tuple[Callable[[], None], int]] = deque()  # with their bundles
         self._wake, self._is_roused = asyncio.Event(), False
         self._due: dict[str, float] = {}  # when each present obstacle is next logged
         self._looked_at = 0.0
-        self._aside: set[str] = set()  # for other threads, which may not look at the scheduler
+        self._told: dict[str, tuple[messages.Dismissed | None, messages.Standing | None]] = {}
+        self._round: deque[tuple[float, str, Channel]] = deque()  # when each is next told its totals
 
     def add(self, bundles: list[Bundle]) -> None:
         self._change(lambda some: self.scheduler.add(some, _now()), bundles)
@@ -52,13 +62,11 @@ class Dispatcher:
     def remove(self, bundles: list[Bundle]) -> None:
         self._change(lambda some: self.scheduler.remove(some), bundles)
 
-    def set_aside(self, peer: str, reason: str) -> None:
-        self._aside.add(peer)
-        self._changes.append((lambda: self.scheduler.set_aside(peer, reason, _now()), 1))
+    def review(self, peer: str | None) -> None:
+        """After a ban or an approval of this one, or a change of the rules for all."""
+        for each in [peer] if peer else list(self._channels):
+            self._changes.append((partial(self._review, each), 1))
         self._rouse()
-
-    def any_set_aside(self, peers: Iterable[str]) -> bool:
-        return not self._aside.isdisjoint(peers)
 
     async def run(self, board: Switchboard) -> None:
         while True:
@@ -82,11 +90,19 @@ class Dispatcher:
             match output:
                 case Tell(peer, message):
                     self._channels[peer].send(message)
-                case SetAside(peer, name, reason):
-                    log.warning("Set aside volunteer %s (%s): %s.", plain(name), peer, plain(reason))
-                    self._dismiss(peer)
+                case SetAside():
+                    pass  # `_receive` has told the members, or they had told the scheduler
+                case Withheld(peer, rollouts):
+                    self._members.count(peer, withheld=rollouts)
+                    self.on_withheld(peer)
                 case _:
                     output.bundle.owner(output)
+        while self._round and self._round[0][0] <= now and (room := room - 1) > 0:
+            _, peer, channel = self._round.popleft()
+            if self._channels.get(peer) is channel:
+                self._members.count(peer, self.scheduler.workers[peer].name)
+                self._tell_standing(peer)
+                self._round.append((now + _STANDING_SECONDS, peer, channel))
         if now - self._looked_at >= min(_QUIET_SECONDS, 1):
             self._looked_at = now
             self._complain(now)
@@ -100,8 +116,11 @@ class Dispatcher:
             earlier.close()
         self._channels[peer] = channel = Channel(stream, board, handshake, MAX_RESULT_BYTES)
         self.scheduler.connected(peer, name, _now())
-        self._dismiss(peer)
+        self._members.count(peer, name)
+        self._told[peer] = None, None
+        self._round.append((_now() + _STANDING_SECONDS, peer, channel))
         log.info("Volunteer %s connected%s.", name, "" if peer == stream.peer else f" through {stream.peer}")
+        self._review(peer)
 
         def receive(message: messages.Message) -> None:
             if self._channels.get(peer) is channel:
@@ -111,7 +130,8 @@ class Dispatcher:
             await channel.run(receive)
         finally:
             if self._channels.get(peer) is channel:
-                del self._channels[peer]
+                del self._channels[peer], self._told[peer]
+                self._members.count(peer, name)
                 self.scheduler.disconnected(peer, _now())
                 self._wake.set()
                 log.info("Volunteer %s left.", name)
@@ -134,27 +154,45 @@ class Dispatcher:
             self._due[obstacle] = now + _AGAIN_SECONDS
             log.warning("Rollouts are waiting: %s.", obstacle)
 
-    def _dismiss(self, peer: str) -> None:
-        reason = worker.set_aside if (worker := self.scheduler.workers.get(peer)) else None
-        (self._aside.add if reason else self._aside.discard)(peer)
-        if len(self._aside) > MAX_KNOWN_PEERS:
-            self._aside.intersection_update(self.scheduler.workers)
-        if reason and (channel := self._channels.get(peer)):
-            channel.send(messages.Dismissed(plain(reason, MAX_REASON)))
+    def _review(self, peer: str) -> None:
+        if not (worker := self.scheduler.workers.get(peer)):
+            return
+        if reason := self._members.get(peer).banned:
+            self.scheduler.set_aside(peer, reason, _now())
+        else:  # what its engine can do is known only once that serves
+            replays = bool(worker.noise or not worker.version)
+            self.scheduler.admit(peer, self._members.why_waiting(peer, replays=replays), _now())
+        self._tell_standing(peer)
+
+    def _tell_standing(self, peer: str) -> None:
+        if not (channel := self._channels.get(peer)):
+            return
+        worker, member = self.scheduler.workers[peer], self._members.get(peer)
+        reason = plain(worker.set_aside or worker.waits or "", MAX_REASON)
+        dismissal = messages.Dismissed(reason, waits=not worker.set_aside) if reason else None
+        now = dismissal, messages.Standing(member.tokens, member.rollouts, works=not reason)
+        for message, before in zip(now, self._told[peer], strict=True):
+            if message and message != before:
+                channel.send(message)
+        if dismissal and dismissal.waits and dismissal != self._told[peer][0]:
+            log.info("Volunteer %s gets no work, since %s.", worker.name, reason)
+        self._told[peer] = now
 
     def _receive(self, peer: str, identity: bytes, message: messages.Message) -> None:
         """A record that fails its seal never gets here, since a peer in between may have spoilt it."""
+        was_aside = (worker := self.scheduler.workers[peer]).set_aside
         try:
             if isinstance(message, Signed):
                 body = message.open(identity, messages.RESULT, "the volunteer's")
                 self.scheduler.received(peer, wire.unpack(messages.Result, body), _now())
-            elif isinstance(message, messages.Progress):
-                body = message.results.open(identity, messages.RESULTS, "the volunteer's")
-                self.scheduler.received(peer, wire.unpack(messages.Results, body), _now())
-            elif isinstance(message, messages.Ready | messages.Ended):
+            elif isinstance(message, messages.Ready | messages.Results | messages.Ended):
                 self.scheduler.received(peer, message, _now())
         except PeerError as error:
             self.scheduler.set_aside(peer, str(error), _now())
+        if worker.set_aside and not was_aside:
+            self._members.ban(peer, worker.set_aside)
+        elif isinstance(message, messages.Ready):
+            self._review(peer)
         self._wake.set()
 
 

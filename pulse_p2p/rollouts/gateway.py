@@ -6,11 +6,11 @@ Text is made here from token ids, so no volunteer can send text that its log-pro
 import asyncio
 import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import repeat
 
-from pulse_p2p.errors import EngineError, InputError, Malformed, WaitTimeout
+from pulse_p2p.errors import EngineError, InputError, WaitTimeout
 from pulse_p2p.limits import HISTORY, MAX_TASK_TOKENS
 from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
@@ -18,18 +18,18 @@ from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials, Manifest
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row
-from pulse_p2p.rollouts.auditor import Auditor
+from pulse_p2p.rollouts.audit.suspicion import Caught
 from pulse_p2p.rollouts.dispatcher import Dispatcher
 from pulse_p2p.rollouts.episodes import Episodes
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.members import Members
 from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
 from pulse_p2p.rollouts.requests import Request, Started, Token
-from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
-from pulse_p2p.rollouts.scheduling.drafts import Draft
+from pulse_p2p.rollouts.returns import Returns
+from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions, Worker
 from pulse_p2p.rollouts.scheduling.outputs import Answer, More
 from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
-from pulse_p2p.rollouts.suspicion import Caught
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
 
@@ -44,17 +44,18 @@ class Gateway:
         last: Callable[[], VersionInfo | None],
         credentials: Credentials,
         key: SigningKey,
-        auditor: Auditor | None,
+        members: Members,
+        returns: Returns,
     ) -> None:
         self.name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.floor = 0  # the first version since training last started or went back; none before it is stale
-        self._node, self._ledger, self.last, self._auditor = node, ledger, last, auditor
-        self.dispatcher = Dispatcher(node, Scheduler(self._versions), credentials, key)
+        self._node, self._ledger, self.last, self._members = node, ledger, last, members
+        self.returns = returns
+        self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
         self.requests = PendingRequests(node, self.dispatcher, lambda: self.version)
         self._manifest = functools.lru_cache(HISTORY)(self._find_manifest)
         self._episodes = Episodes()
-        self._auditing = ThreadPoolExecutor(1, "pulse-auditor")
         self._background = Background("pulse-gateway")
 
     @property
@@ -62,14 +63,14 @@ class Gateway:
         return info.version if (info := self.last()) else 0
 
     def volunteers(self) -> list[VolunteerInfo]:
-        return self._node.read(
-            lambda: [
-                VolunteerInfo(
-                    w.id, w.name, w.connected, w.version, w.tokens_per_second, w.rollouts, w.set_aside
-                )
-                for w in self.dispatcher.scheduler.workers.values()
-            ]
-        )
+        def described(worker: Worker) -> VolunteerInfo:
+            member, speed = self._members.get(worker.id), worker.tokens_per_second
+            now = worker.id, worker.name, worker.connected, worker.version, speed, worker.rollouts
+            return VolunteerInfo(
+                *now, member.banned, member.tokens, member.approved, worker.waits, bool(worker.noise)
+            )
+
+        return self._node.read(lambda: list(map(described, self.dispatcher.scheduler.workers.values())))
 
     def settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
@@ -103,9 +104,9 @@ class Gateway:
                         self._remember(request, [bundle])
                     yield item
                 return
-            ((answer, _),) = await self._finish([bundle], language, pending)
+            ((answer, rollouts),) = await self._finish([bundle], language, pending)
         self._remember(request, [answer.bundle])
-        yield self._started(answer.bundle.oldest, answer.peer, language, rows)
+        yield self._started(answer.bundle.oldest, answer.peer, language, rows, [each.id for each in rollouts])
         for choice, (row, draft) in enumerate(zip(rows, answer.bundle.drafts, strict=True)):
             for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
                 yield token
@@ -119,7 +120,7 @@ class Gateway:
     def close(self) -> None:
         """After the node has closed, which ends every request."""
         self._background.close()
-        self._auditing.shutdown(cancel_futures=True)
+        self.returns.close()
 
     def _versions(self) -> Versions:
         def model(version: int) -> object:
@@ -179,85 +180,68 @@ class Gateway:
         done: dict[int, tuple[Answer, list[Rollout]]] = {}
 
         def again(old: Bundle) -> None:
-            bundle = replace(old, failed_on=(), prefers=None)
+            bundle = replace(old, failed_on=(), prefers=None, withheld_by=frozenset())
             bundle.start_again()
             places[bundle] = places.pop(old)
             pending.add([bundle])
 
         pending.add(bundles)
-        while len(done) < len(bundles):
-            answer = await pending.next()
-            assert isinstance(answer, Answer)
-            try:
-                done[places[answer.bundle]] = answer, await self._read(answer.bundle, language)
-            except Caught as caught:
-                self.dispatcher.set_aside(caught.peer, caught.reason)
-                again(answer.bundle)
+        while len(done) < len(bundles) or not self.returns.accept(
+            r for _, some in done.values() for r in some
+        ):
             if len(done) == len(bundles):
                 for place, (earlier, _) in list(done.items()):
-                    if self.dispatcher.any_set_aside(earlier.bundle.peers):
+                    if any(map(self._members.is_banned, earlier.bundle.peers)):
                         again(done.pop(place)[0].bundle)
+                continue
+            answer = await pending.next()
+            assert isinstance(answer, Answer)
+            bundle, new_id = answer.bundle, self.returns.new_id
+            try:
+                rollouts = [await self._read(new_id(), bundle, n, language) for n in range(len(bundle.rows))]
+                done[places[bundle]] = answer, rollouts
+            except Caught as caught:
+                self._members.ban(caught.peer, caught.reason)
+                again(bundle)
         line = self._manifest(self.version).line
         return [
             (answer, [replace(rollout, superseded=rollout.line != line) for rollout in rollouts])
             for _, (answer, rollouts) in sorted(done.items())
         ]
 
-    async def _read(self, bundle: Bundle, language: Language) -> list[Rollout]:
-        rollouts = []
-        for row, draft in zip(bundle.rows, bundle.drafts, strict=True):
-            part, narrator = draft.part(), Narrator(language, row)
-            try:
-                text = narrator.read(part.tokens)
-            except Malformed as error:
-                raise Caught(draft.peer_at(narrator.count - 1), str(error)) from None
-            manifest = self._manifest(draft.stretches[0].version)
-            rollout = Rollout(
-                text,
-                list(row.prompt),
-                part.tokens,
-                part.logprobs,
-                str(narrator.reason),
-                manifest.version,
-                manifest.step,
-                manifest.line,
-                superseded=False,
-                volunteer=draft.stretches[-1].peer,
-                audited=await self._audit(row, draft),
-                token_versions=draft.versions(),
-            )
-            rollouts.append(rollout)
-        return rollouts
+    async def _read(self, id: int, bundle: Bundle, place: int, language: Language) -> Rollout:
+        draft = bundle.drafts[place]
+        manifest = self._manifest(draft.stretches[0].version)
+        return await self.returns.read(id, bundle.rows[place], draft, language, manifest)
 
     async def _stream(
         self, bundle: Bundle, language: Language, pending: PendingRequest
     ) -> AsyncIterator[Started | Token]:
         narrators, peer, oldest = [Narrator(language, row) for row in bundle.rows], None, 0
+        ids = [self.returns.new_id() for _ in bundle.rows]
         pending.add([bundle])
         while not all(narrator.reason for narrator in narrators):
             more = await pending.next()
             assert isinstance(more, More), "each row's last token ends its narrator, or is caught below"
             if more.peer != peer:
                 peer, oldest = more.peer, oldest or more.version
-                yield self._started(oldest, peer, language, list(bundle.rows))
+                yield self._started(oldest, peer, language, list(bundle.rows), ids)
             narrator = narrators[more.place]
-            for token in narrator.tell(more.place, more.part.unpacked(), repeat(more.version)):
-                yield token
+            tokens = list(narrator.tell(more.place, more.part.unpacked(), repeat(more.version)))
             try:
-                if more.part.last and not narrator.reason:
+                if more.part.last != bool(narrator.reason):
                     raise Caught(more.peer, "a result ends in the wrong place")
-                if more.part.last:
-                    await self._audit(bundle.rows[more.place], bundle.drafts[more.place])
+                if more.part.last:  # its last token waits for the checks, so no client takes a lie for whole
+                    rollout = await self._read(ids[more.place], bundle, more.place, language)
+                    if not self.returns.accept([rollout]):
+                        raise EngineError("A volunteer behind this reply has been banned.")
             except Caught as caught:
-                self.dispatcher.set_aside(caught.peer, caught.reason)
+                self._members.ban(caught.peer, caught.reason)
                 raise EngineError(
                     f"The volunteer behind this reply was set aside: {caught.reason}."
                 ) from None
-
-    async def _audit(self, row: Row, draft: Draft) -> bool:
-        if self._auditor is None:
-            return False
-        return await asyncio.wrap_future(self._auditing.submit(self._auditor.check, row, draft))
+            for token in tokens:
+                yield token
 
     def _find_manifest(self, version: int) -> Manifest:
         if (last := self.last()) and last.version == version:
@@ -267,7 +251,9 @@ class Gateway:
             raise WaitTimeout(f"Version {version} has been forgotten while this request waited.")
         return announcement.manifest
 
-    def _started(self, version: int, peer: str, language: Language, rows: list[Row]) -> Started:
+    def _started(
+        self, version: int, peer: str, language: Language, rows: list[Row], ids: list[int]
+    ) -> Started:
         manifest = self._manifest(version)
         more = {
             "policy_step": manifest.step,
@@ -275,7 +261,7 @@ class Gateway:
             "superseded": manifest.line != self._manifest(self.version).line,
             "volunteer": peer,
         }
-        return Started(version, language, rows, more)
+        return Started(version, language, rows, more, ids)
 
 
 def _bundle(

@@ -1,6 +1,7 @@
 """What `Publisher.generate` takes and returns."""
 
 import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.records.work import Bias, Row, Sampling
 from pulse_p2p.rollouts.api.bodies import Settings
 from pulse_p2p.rollouts.api.fields import refusal
+from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
 from pulse_p2p.text import plain
 
@@ -26,13 +29,48 @@ class Rollout:
     line: int  # goes up each time that training goes back to an earlier step
     superseded: bool  # training has gone back since that version
     volunteer: str  # the peer id of the one that finished it
-    audited: bool  # the trainer has recomputed `logprobs`
+    audited: bool  # the trainer has recomputed `logprobs`, and replayed the tokens if it can
     token_versions: list[int] = field(default_factory=list)  # one for each of `token_ids`
+    id: int = field(default=0, compare=False)  # by which a `banned` event names it
+    seed: int = 0
+    # What a replay needs, in types that JSON has.
+    sampling: dict[str, Any] = field(default_factory=dict, repr=False)
+    stretches: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    signatures: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
     @property
     def policy_version(self) -> int:
         """`version`, by its name in the HTTP API."""
         return self.version
+
+    def row(self) -> Row:
+        """As volunteers were given it."""
+        given: dict[str, Any] = {k: tuple(v) if _is_list(v) else v for k, v in self.sampling.items()}
+        given["logit_bias"] = tuple(Bias(**bias) for bias in given["logit_bias"])
+        given["cache_salt"] = bytes.fromhex(given["cache_salt"])
+        return Row(tuple(self.prompt_ids), self.seed, Sampling(**given))
+
+    def tokens_by_volunteer(self) -> dict[str, int]:
+        counts = Counter[str]()
+        for signed, stop in self._stints():
+            counts[signed["volunteer"]] += stop - signed["start"]
+        return dict(counts)
+
+    def check_signatures(self) -> list[bool]:
+        """For each of `signatures`, whether that volunteer has signed exactly its part of this rollout."""
+        found = []
+        for signed, stop in self._stints():
+            receipt, own = (
+                Receipt(self.row().after(self.token_ids[: signed["start"]])),
+                slice(signed["start"], stop),
+            )
+            receipt.add(self.token_ids[own], self.logprobs[own], self.token_versions[own])
+            found.append(receipt.is_signed(signed["volunteer"], bytes.fromhex(signed["signature"] or "")))
+        return found
+
+    def _stints(self) -> list[tuple[dict[str, Any], int]]:
+        stops = [*(signed["start"] for signed in self.signatures[1:]), len(self.token_ids)]
+        return list(zip(self.signatures, stops, strict=False))
 
 
 @dataclass(frozen=True)
@@ -42,8 +80,12 @@ class VolunteerInfo:
     connected: bool
     version: int
     tokens_per_second: float | None  # as the trainer measures it; None before its first batch
-    rollouts: int
-    set_aside: str | None  # why it gets no more work
+    rollouts: int  # since this publisher started
+    set_aside: str | None  # why it is banned
+    tokens: int = 0  # that were accepted, over the life of the swarm
+    approved: bool = False
+    waits: str | None = None  # why it gets no work, although it is not banned
+    replays: bool = False  # whether its tokens can be replayed
 
 
 def make_request(prompts: Any, seed: Any, tools: Any, variables: Any, **settings: Any) -> Request:

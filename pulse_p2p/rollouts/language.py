@@ -107,7 +107,8 @@ class Language:
         if length + sampling.max_tokens > self.context:
             raise InputError(
                 f"{length} prompt tokens and {sampling.max_tokens} more exceed the model's context of"
-                f" {self.context}, its maximum context length. Lower max_tokens."
+                f" {self.context}, its maximum context length."
+                f" {'Lower max_tokens' if length < self.context else 'Shorten the prompt'}."
             )
         if sampling.min_tokens > row.drawn + sampling.max_tokens:
             raise InputError(f"min_tokens may not be above max_tokens, which is {sampling.max_tokens}.")

@@ -129,9 +129,10 @@ class PackedPart:
     last: bool
     reread: bool = False
     prompt: PackedScores | None = appended(None)
+    receipt: Annotated[bytes, Length(64)] = appended(b"")  # the signature of `receipts.Receipt`
 
     @classmethod
-    def of(cls, part: Part) -> "PackedPart":
+    def of(cls, part: Part, receipt: bytes = b"") -> "PackedPart":
         return cls(
             part.row,
             _pack("I", part.tokens),
@@ -140,6 +141,7 @@ class PackedPart:
             part.last,
             part.reread,
             PackedScores.of(part.prompt) if part.prompt else None,
+            receipt,
         )
 
     @property
@@ -183,7 +185,7 @@ class PackedPart:
 
 @dataclass(frozen=True)
 class Result:
-    """Sent as `Signed` by the volunteer's own key. The digest ties it to the prompts and settings."""
+    """The digest ties it to the prompts and settings. For a fixed batch, it is sent as `Signed`."""
 
     task: int
     digest: wire.Hash
@@ -193,17 +195,12 @@ class Result:
 
 @dataclass(frozen=True)
 class Results:
-    """Of open tasks, under one signature."""
+    """Of open tasks."""
 
     results: Annotated[tuple[Result, ...], Length(limits.MAX_OPEN_ROWS, 1)]
 
 
-@dataclass(frozen=True)
-class Progress:
-    results: Signed
-
-
-RESULT, RESULTS = "result", "results"  # what their signatures are for
+RESULT = "result"  # what its signature is for
 
 
 @dataclass(frozen=True)
@@ -216,15 +213,27 @@ class Ended:
 
 @dataclass(frozen=True)
 class Dismissed:
-    """The trainer has set this volunteer aside."""
+    """The trainer gives this volunteer no work."""
 
     reason: Annotated[str, Length(limits.MAX_REASON)]
+    waits: bool = False  # rather than being banned
 
 
-Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Progress
+@dataclass(frozen=True)
+class Standing:
+    """What the trainer has accepted from this volunteer, over the life of the swarm."""
+
+    tokens: int
+    rollouts: int
+    works: bool
+
+
+Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Results | Standing
 
 # Append only.
-MESSAGES = wire.Messages[Message](Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Progress)
+MESSAGES = wire.Messages[Message](
+    Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Results, Standing
+)
 
 
 def _pack_others(alternatives: list[list[tuple[int, float]]]) -> tuple[bytes, bytes]:

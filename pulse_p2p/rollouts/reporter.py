@@ -1,6 +1,6 @@
-"""Gathers what a volunteer's engine draws for the trainer into signed messages.
+"""Gathers what a volunteer's engine draws for the trainer into messages.
 
-Each message costs the trainer a signature to check, so tokens are kept back and sent together. A rollout that
+Each message costs the trainer time, so tokens are kept back and sent together. A rollout that
 ends, and every token of a streamed one, goes at once.
 """
 
@@ -15,8 +15,9 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.messages import Ended, Message, OpenTask, PackedPart, Progress, Result, Results, Task
+from pulse_p2p.rollouts.messages import Ended, Message, OpenTask, PackedPart, Result, Results, Task
 from pulse_p2p.rollouts.orders import Begun, Order, Report, Returned
+from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ class Batch:
         self.is_fixed, self._rows, self._digest = isinstance(message, Task), message.rows(), message.digest
         self.task = message if isinstance(message, Task) else message.task
         self.left = len(self._rows)
+        self._receipts: dict[int, Receipt] = {}
         self.order = Order(
             self._checked, self.task.min_version, lambda news: report(self, news), self.is_fixed
         )
@@ -48,12 +50,24 @@ class Batch:
         parts.setdefault(part.row, Part(part.row, reread=part.reread)).extend(part)
         self.left -= part.last
 
-    def take(self) -> list[Result]:
+    def take(self, key: SigningKey) -> list[Result]:
         unsent, self.unsent = self.unsent, []
         return [
-            Result(self.task.id, self._digest, version, tuple(map(PackedPart.of, parts.values())))
+            Result(
+                self.task.id,
+                self._digest,
+                version,
+                tuple(self._signed(p, version, key) for p in parts.values()),
+            )
             for version, parts in unsent
         ]
+
+    def _signed(self, part: Part, version: int, key: SigningKey) -> PackedPart:
+        receipt = self._receipts.get(part.row) or self._receipts.setdefault(
+            part.row, Receipt(self._rows[part.row])
+        )
+        receipt.add(part.tokens, part.logprobs, [version] * len(part.tokens))
+        return PackedPart.of(part, receipt.sign(key))
 
     def _checked(self, language: Language) -> list[Row]:
         for row in self._rows:
@@ -99,14 +113,14 @@ class Reporter:
         shared: list[Result] = []
         for batch in (batch for batch in batches if batch.unsent):
             self._tokens -= self._holding.pop(batch)
-            self._results -= len(results := batch.take())
+            self._results -= len(results := batch.take(self._key))
             for result in results:
                 if batch.is_fixed:
                     self._send(self._key.sign(messages.RESULT, wire.pack(result)))
                 else:
                     shared.append(result)
         if shared:
-            self._send(Progress(self._key.sign(messages.RESULTS, wire.pack(Results(tuple(shared))))))
+            self._send(Results(tuple(shared)))
 
     def _ending(self, batch: Batch, error: PulseError | None) -> Ended:
         reason, now = plain(error or "", limits.MAX_REASON), time.monotonic()

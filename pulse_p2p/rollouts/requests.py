@@ -65,6 +65,7 @@ class Started:
     language: "Language"
     rows: list[Row]  # one for each choice
     more: Mapping[str, object] = field(default_factory=dict)  # further fields of the reply
+    ids: list[int] = field(default_factory=list)  # of each choice's rollout, on a trainer
 
 
 @dataclass(frozen=True)

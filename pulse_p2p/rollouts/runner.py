@@ -18,6 +18,7 @@ from pulse_p2p.text import plain
 class Counts(Protocol):
     tokens: int
     rollouts: int
+    accepted: int | None
 
 
 @dataclass(eq=False)

@@ -11,7 +11,8 @@ class Spelling:
         from transformers.convert_slow_tokenizer import bytes_to_unicode
 
         self._tokenizer, self._falls_back = tokenizer, falls_back_on_bytes
-        self._added = set() if tokenizer is None else set(tokenizer.added_tokens_decoder)
+        self._added = {} if tokenizer is None else tokenizer.added_tokens_decoder
+        self.special = frozenset(number for number, token in self._added.items() if token.special)
         is_byte_level = tokenizer is not None and tokenizer.convert_tokens_to_string(["aĠb"]) == "a b"
         self._bytes = {letter: byte for byte, letter in bytes_to_unicode().items()} if is_byte_level else {}
 

@@ -12,14 +12,16 @@ from pulse_p2p.net.driver import Setup
 from pulse_p2p.net.loop import NetworkThread, tick
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
+from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.rollouts.channel import Channel
-from pulse_p2p.rollouts.messages import Dismissed, Ended, Message, OpenTask, Ready, Task, Withdraw
+from pulse_p2p.rollouts.messages import Dismissed, Ended, Message, OpenTask, Ready, Standing, Task, Withdraw
 from pulse_p2p.rollouts.orders import Order
 from pulse_p2p.rollouts.reporter import Batch, Reporter
+from pulse_p2p.rollouts.runner import Counts
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.swarm.summary import Summary
-from pulse_p2p.text import plain
+from pulse_p2p.text import counted, plain
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +32,11 @@ _LEAVING_SECONDS = 2.0  # for the last tokens to go out
 
 class TrainerClient:
     def __init__(
-        self, node: NetworkThread, setup: Setup, summary: Summary, take: Callable[[Order], None]
+        self, node: NetworkThread, setup: Setup, summary: Summary, take: Callable[[Order], None], work: Counts
     ) -> None:
         self._node, self._summary, self._take = node, summary, take
         self._key, self._name = SigningKey(setup.identity), setup.name
-        self._ready = Ready(0, 0)
+        self._ready, self._counts, self._is_dismissed = Ready(0, 0), work, False
         self._channel: Channel | None = None
         self._reporter: Reporter | None = None
         self._epoch = 0  # of the trainer at its other end
@@ -65,6 +67,26 @@ class TrainerClient:
 
     def _is_deposed(self) -> bool:
         return self._epoch < self._summary.latest.epoch
+
+    def _dismiss(self, message: Dismissed) -> None:
+        self._is_dismissed, reason, own = True, plain(message.reason), peer_id_of(self._key.public)
+        if message.waits:
+            log.warning("This node waits for work, since %s. Its id is %s.", reason, own)
+        else:
+            log.warning(
+                "The trainer has set this node aside, and gives it no work: %s. Its id is %s.", reason, own
+            )
+
+    def _stand(self, standing: Standing) -> None:
+        if standing.works and self._is_dismissed:
+            self._is_dismissed = False
+            log.info("The trainer now takes this node's work.")
+        if standing.tokens and self._counts.accepted is None:
+            log.info(
+                "In all its runs, the trainer has accepted %s from this node.",
+                counted(standing.tokens, "token"),
+            )
+        self._counts.accepted = standing.tokens
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         await board.pass_on(stream)
@@ -117,10 +139,10 @@ class TrainerClient:
                 self._take(batch.order)
             elif isinstance(message, Withdraw) and message.task in batches:
                 batches[message.task].order.dropped.update(n for n in message.rows if n < limits.MAX_ROWS)
+            elif isinstance(message, Standing):
+                self._stand(message)
             elif isinstance(message, Dismissed):
-                log.warning(
-                    "The trainer has set this node aside, and gives it no work: %s.", plain(message.reason)
-                )
+                self._dismiss(message)
                 for batch in batches.values():
                     batch.order.abandon()
 

@@ -1,31 +1,38 @@
 """Lets a trainer read its last few versions, by keeping what each one overwrote."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from pulse_p2p.checkpoints.tensors import to_torch
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.limits import AUDITED_VERSIONS
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.feed import replica_tensor
 from pulse_p2p.weights.replica import Replica
 
 
-class History:
-    """It takes a quarter of the model's size at most, or one version if that is more."""
+class Forgotten(Exception):
+    pass
 
-    def __init__(self, replica: Replica) -> None:
-        self.lock = threading.Lock()  # held by whoever calls `reaches` and `tensor`
-        self._replica = replica
+
+class History:
+    """It takes a quarter of the model's size at most, or one version if that is more.
+
+    A reader holds a new version up for one block at most, and may go on with its own version afterwards.
+    """
+
+    def __init__(self, replica: Replica, last: Callable[[], VersionInfo | None]) -> None:
+        self._lock = threading.Lock()
+        self._replica, self._last = replica, last
         self._undos: dict[int, dict[bytes, Change]] = {}  # by the version that each restores, newest first
 
     @contextmanager
     def committing(self, capture: Capture, version: int, *, is_same_model: bool) -> Iterator[None]:
         """Around the write that moves the replica on from `version`."""
-        with self.lock:
+        with self._lock:
             undos = {}
             if is_same_model and not capture.fresh:
                 undos = {version: self._undo(capture)} | self._undos
@@ -36,21 +43,28 @@ class History:
                 if room >= 0 or earlier == version:
                     self._undos[earlier] = undo
 
-    def reaches(self, version: int) -> bool:
-        """For a version before the replica's."""
-        return version in self._undos
+    def described(self, version: int) -> VersionInfo:
+        """A version with this one's layout and files."""
+        with self._lock:
+            return self._reaching(version)
 
     def tensor(self, version: int, name: str) -> torch.Tensor:
-        """May be a view of the replica."""
-        if version not in self._undos:
-            return replica_tensor(self._replica, name)
-        spec = self._replica.layout.specs[name]
-        bits = self._replica.tensor(spec).copy()
+        spec = self.described(version).layout.specs[name]
+        tensor = torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
+        bits = to_numpy(tensor.view(-1))
         for block in spec.blocks():
-            for earlier, undo in self._undos.items():
-                if earlier >= version:
-                    undo[block.key].write(bits[block.start : block.stop])
-        return to_torch(bits, spec.dtype).view(spec.shape)
+            with self._lock:
+                self._reaching(version)
+                bits[block.start : block.stop] = self._replica.read(block)
+                undos = [undo[block.key] for earlier, undo in self._undos.items() if earlier >= version]
+            for undo in undos:
+                undo.write(bits[block.start : block.stop])
+        return tensor
+
+    def _reaching(self, version: int) -> VersionInfo:
+        if (info := self._last()) is None or not (version == info.version or version in self._undos):
+            raise Forgotten
+        return info
 
     def _undo(self, capture: Capture) -> dict[bytes, Change]:
         undo = {}

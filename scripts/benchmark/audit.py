@@ -1,13 +1,16 @@
-"""What the audit catches, and how often it blames an honest volunteer.
+"""What the audit catches, and how near an honest volunteer comes to a ban.
 
-Each kind of volunteer generates real rollouts with the engine, and the auditor's own code recomputes them.
-Volunteers are then drawn from those rollouts at random, with replacement, and judged by the auditor's rule.
+The engines generate real rollouts, and the auditor's own code measures and judges them. The measures are kept
+in the work folder, so that other thresholds can be judged without generating again.
 """
 
 import copy
-import math
+import json
 import statistics
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -15,22 +18,18 @@ from typing import Any
 import torch
 import transformers
 
-from benchmark import table
-from benchmark.runs import SMOL, Run
-from pulse_p2p.checkpoints.model_files import files_from
-from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.hf_loading import Loaded
-from pulse_p2p.records.work import Part, Row
-from pulse_p2p.rollouts.auditor import gaps
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Chat, Request
-from pulse_p2p.rollouts.suspicion import DEFAULT_TOLERANCE, Suspicion
+from benchmark import cheats, table
+from benchmark.cheats import Draw, Drawn
+from benchmark.runs import SMOL, cast, last_step
+from pulse_p2p.engines import sampling
+from pulse_p2p.records.work import GUMBEL, Row, Sampling, derive_seed
+from pulse_p2p.rollouts.audit.margins import sensitivity
+from pulse_p2p.rollouts.audit.replaying import measure
+from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.scheduling.drafts import Stretch
 
-_RUN = Run(SMOL, 3e-6, 30)
-_BEHIND = (1, 30)
-_TOKENS, _GROUP = 48, 8
-_TOLERANCES = (DEFAULT_TOLERANCE, DEFAULT_TOLERANCE / 2)
-_TRIALS, _AUDITS = 1000, 100
+_HONEST_TOKENS, _CALIBRATION_TOKENS, _LENGTH, _CHEATS = 100_000, 10_000, 128, 200
+_TRIALS, _PATIENCE = 1000, 500  # volunteers that are drawn from a kind's rollouts, and the tokens of each
 _TEXTS = [
     "The sum of 17 and 26 is",
     "It was late in the evening when",
@@ -39,101 +38,194 @@ _TEXTS = [
 ]
 _QUESTIONS = [
     "What is 12 times 7? Show your work.",
-    "Write a short poem.",
+    "Write a short story.",
     "Why is the sky blue?",
-    "Name five fruits.",
+    "How do I sort a list?",
+]
+_SETTINGS: list[dict[str, Any]] = [
+    {},
+    {"temperature": 0.7, "top_p": 0.9},
+    {"top_k": 20, "repetition_penalty": 1.1},
+    {"temperature": 1.2, "min_p": 0.05},
 ]
 
-_Rollouts = list[tuple[Row, Part]]
+_Measures = list[tuple[list[float], list[float]]]  # the gaps and margins of each rollout
+_Kinds = Iterator[tuple[str, Callable[[], _Measures]]]
 
 
 def report(work: Path) -> None:
     transformers.logging.disable_progress_bar()
-    prompts: list[Any] = [*_TEXTS, *(Chat([{"role": "user", "content": text}]) for text in _QUESTIONS)]
-    rows = Language(files_from(SMOL)).rows(Request(prompts, _TOKENS, _GROUP, seed=0))
-    versions = {
-        _RUN.steps - step: _model({name: tensor.bfloat16() for name, tensor in weights.items()})
-        for step, weights in enumerate(_RUN.masters())
-        if _RUN.steps - step in (0, *_BEHIND)
-    }
-    auditor = copy.deepcopy(versions[0]).float()
-    table.heading(
-        "the volunteer", "mean gap", *(f"set aside at a tolerance of {each}" for each in _TOLERANCES)
-    )
-    for name, rollouts in _volunteers(versions, rows):
-        found = [gaps(auditor, row, part) for row, part in rollouts]
-        mean = statistics.mean(abs(gap) for each in found for gap in each)
-        table.row(name, f"{mean:.3f}", *(_verdicts(found, tolerance) for tolerance in _TOLERANCES))
+    for name, kinds, default in (("SmolLM2", _smol, Thresholds()), ("experts", _experts, WITH_EXPERTS)):
+        path = work / f"audit-{name}.json"
+        found: dict[str, _Measures] = json.loads(path.read_text()) if path.exists() else {}
+        for kind, measured in kinds(work) if "done" not in found else ():
+            found[kind] = found.get(kind) or measured()
+            path.write_text(json.dumps(found))
+        path.write_text(json.dumps(found | {"done": []}))
+        _judge(name, {kind: each for kind, each in found.items() if each}, default)
+    _cost()
 
 
-def _verdicts(found: list[list[float]], tolerance: float) -> str:
-    needed = [_audits_needed(found, tolerance, Random(trial)) for trial in range(_TRIALS)]
-    caught = list(filter(math.isfinite, needed))
-    return f"{len(caught)}, after {statistics.median(caught):.0f}" if caught else "0"
+def _judge(name: str, found: dict[str, _Measures], default: Thresholds) -> None:
+    first = next(iter(found.values()))
+    gaps, margins = ([value for each in first for value in each[n]][:_CALIBRATION_TOKENS] for n in (0, 1))
+    both = default, default.calibrated(gaps, margins)
+    print(f"\n{name}: by default {both[0]}; calibrated {both[1]}")
+    table.heading("honest", "tokens", "same token", "largest margin", "bans, highest score", "calibrated")
+    for kind, rollouts in ((k, each) for k, each in found.items() if k.startswith("honest")):
+        margins = [margin for _, each in rollouts for margin in each]
+        same = f"{margins.count(0) / len(margins):.1%}"
+        table.row(
+            kind, f"{len(margins):,}", same, f"{max(margins):.2f}", *(_nearest(rollouts, t) for t in both)
+        )
+    table.heading("cheat", "rollouts", f"caught in the first, within {_PATIENCE} tokens", "calibrated")
+    for kind, rollouts in ((k, each) for k, each in found.items() if not k.startswith("honest")):
+        table.row(kind, str(len(rollouts)), *(_caught(rollouts, limits) for limits in both))
 
 
-def _volunteers(versions: dict[int, Any], rows: list[Row]) -> Iterator[tuple[str, _Rollouts]]:
-    true = versions[0]
-    yield "honest", (honest := _generate(true, rows, 32))
-    eager = _changed(true, lambda weight: weight)
-    eager.set_attn_implementation("eager")
-    yield "honest, with another attention kernel and batch size", _generate(eager, rows, 8)
-    for behind in _BEHIND:
-        yield f"{behind} {'step' if behind == 1 else 'steps'} behind", _generate(versions[behind], rows, 32)
-    yield (
-        "8-bit weights, a scale for each row",
-        _generate(_changed(true, lambda w: _rounded(w, 127, w.shape[1])), rows, 32),
-    )
-    yield (
-        "4-bit weights, a scale for each 32",
-        _generate(_changed(true, lambda w: _rounded(w, 7, 32)), rows, 32),
-    )
-    other = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
-    del other.model.layers[20:24]
-    other.config.num_hidden_layers = len(other.model.layers)
-    for number, layer in enumerate(other.model.layers):
-        layer.self_attn.layer_idx = number
-    yield "another model: 26 of the 30 layers", _generate(other, rows, 32)
-    pool, random = [value for _, part in honest for value in part.logprobs], Random(0)
-    made_up = [(row, Part(0, part.tokens, random.choices(pool, k=len(part.tokens)))) for row, part in honest]
-    yield "true tokens, made-up numbers of the right distribution", made_up
+def _nearest(rollouts: _Measures, limits: Thresholds) -> str:
+    """The score is the higher of the two, as a share of its limit."""
+    suspicion, bans, highest = Suspicion(), 0, 0.0
+    for gap, margin in (pair for each in rollouts for pair in zip(*each, strict=True)):
+        is_proved = suspicion.add([gap], [margin], limits)
+        highest = max(highest, suspicion.gaps / limits.gap_limit, suspicion.margins / limits.margin_limit)
+        suspicion, bans = (Suspicion(), bans + 1) if is_proved else (suspicion, bans)
+    return f"{bans}, {highest:.0%}"
 
 
-def _model(weights: dict[str, torch.Tensor]) -> Any:
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
-    for name, parameter in model.named_parameters():
-        parameter.data = weights[name]
-    return model
+def _caught(rollouts: _Measures, limits: Thresholds) -> str:
+    def is_caught(random: Random) -> bool:
+        suspicion = Suspicion()
+        while (left := _PATIENCE - suspicion.tokens) > 0:
+            gaps, margins = random.choice(rollouts)
+            if suspicion.add(gaps[:left], margins[:left], limits):
+                return True
+        return False
+
+    first = statistics.mean(bool(Suspicion().add(*each, limits)) for each in rollouts)
+    return f"{first:.1%}, {statistics.mean(is_caught(Random(n)) for n in range(_TRIALS)):.1%}"
 
 
-def _changed(model: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    model = copy.deepcopy(model)
-    for layer in model.model.layers.modules():
-        if isinstance(layer, torch.nn.Linear):
-            layer.weight.data = change(layer.weight.data)
-    return model
+def _smol(work: Path) -> _Kinds:
+    words = transformers.AutoTokenizer.from_pretrained(SMOL)
+    chats = [[{"role": "user", "content": text}] for text in _QUESTIONS]
+    prompts = words(_TEXTS).input_ids + words.apply_chat_template(chats, add_generation_prompt=True).input_ids
+    hub = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
+    behind, model = copy.deepcopy(hub), copy.deepcopy(hub)
+    for each, weights in zip((behind, model), last_step(work), strict=True):
+        each.load_state_dict(cast(weights), strict=False)
+    trial = _Trial(model, prompts, words.eos_token_id, words.encode(" The answer is 4"))
+    yield from trial.on_transformers(0.35, 0.15, 0.2)
+    for name, other in (
+        ("1 step behind", behind),
+        ("16 steps behind", hub),
+        ("4-bit", cheats.rounded(model, 7, 32)),
+    ):
+        yield name, partial(trial.drawn_by, other)
+    with cheats.by_vllm(model, work) as draw:
+        yield "honest: vLLM", lambda: trial.measured(trial.honest(draw, 0.5, mixed=True))
+        yield from trial.cheating("vLLM", draw)
 
 
-def _rounded(weight: torch.Tensor, levels: int, group: int) -> torch.Tensor:
-    groups = weight.float().reshape(-1, group)
-    scale = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / levels
-    return ((groups / scale).round() * scale).reshape(weight.shape).to(weight.dtype)
+def _experts(work: Path) -> _Kinds:
+    pages = sorted((Path(__file__).parents[2] / "docs").rglob("*.md"))
+    paragraphs = [
+        list(each) for page in pages for each in page.read_bytes().split(b"\n\n") if each[:1].isalpha()
+    ]
+    model = cheats.mixture_of_experts(paragraphs).bfloat16()
+    trial = _Trial(model, [each[:24] for each in paragraphs[:40]], cheats.END, list(b" 42.\n"))
+    yield from trial.on_transformers(0.5, 0.5, 0.5)
 
 
-def _generate(model: Any, rows: list[Row], size: int) -> _Rollouts:
-    engine, wholes = TransformersEngine(torch.device("cpu")), [Part(0) for _ in rows]
-    engine.version, engine.loaded = 1, Loaded(model, True)
-    for start in range(0, len(rows), size):
-        for parts in engine.generate(rows[start : start + size], ()):
-            for part in parts:
-                wholes[start + part.row].extend(part)
-    return list(zip(rows, wholes, strict=True))
+class _Trial:
+    def __init__(self, model: Any, prompts: list[list[int]], end: int, answer: list[int]) -> None:
+        assert len(answer) == 5
+        self._model, self._auditor = model, copy.deepcopy(model).float()
+        self._prompts, self._end, self._answer, self._seeds = prompts, end, answer, 0
+
+    def on_transformers(self, usual: float, other: float, in_bf16: float) -> _Kinds:
+        """The arguments are shares of the honest tokens."""
+        draw, eager = cheats.by_transformers(self._model, 32), copy.deepcopy(self._model)
+        eager.set_attn_implementation("eager")
+        few = cheats.by_transformers(eager, 11)
+        yield "honest: 32 places", lambda: self.measured(self.honest(draw, usual))
+        yield (
+            "honest: 11 places, eager, truncated",
+            lambda: self.measured(self.honest(few, other, mixed=True)),
+        )
+        yield "honest: audited in bf16", lambda: self.measured(self.honest(draw, in_bf16, mixed=True), eager)
+        yield from self.cheating("transformers", draw)
+        yield "8-bit", partial(self.drawn_by, cheats.rounded(self._model, 127))
+
+    def cheating(self, engine: str, draw: Draw) -> _Kinds:
+        random, cache = Random(0), list[Drawn]()
+
+        def changed(change: Callable[[Drawn], Drawn]) -> _Measures:
+            cache[:] = cache or [each for each in draw(self._rows(_CHEATS, 48)) if len(each[1].tokens) > 5]
+            return self.measured(map(change, cache))
+
+        def heated(factor: float) -> _Measures:
+            return self.measured(cheats.at_another_temperature(draw, self._rows(_CHEATS // 2, 48), factor))
+
+        changes: dict[str, Callable[[Drawn], Drawn]] = {
+            "its own seed": cheats.with_its_own_seed,
+            "a forced answer": partial(cheats.with_an_answer, answer=self._answer),
+            "an early end": partial(cheats.ended_early, end=self._end, random=random),
+            "a third choice": partial(cheats.with_a_third_choice, model=self._model, random=random),
+        }
+        yield from ((f"{name}: {engine}", partial(changed, change)) for name, change in changes.items())
+        yield from (
+            (f"temperature {factor:.2f}: {engine}", partial(heated, factor)) for factor in (2 / 3, 4 / 3)
+        )
+
+    def drawn_by(self, model: Any) -> _Measures:
+        return self.measured(cheats.by_transformers(model, 32)(self._rows(64, 48)))
+
+    def honest(self, draw: Draw, share: float, *, mixed: bool = False) -> list[Drawn]:
+        drawn: list[Drawn] = []
+        while (left := int(share * _HONEST_TOKENS) - sum(len(part.tokens) for _, part in drawn)) > 0:
+            drawn += draw(self._rows(max(left // _LENGTH, 16), _LENGTH, mixed=mixed))
+        return drawn
+
+    def measured(self, rollouts: Iterable[Drawn], auditor: Any = None) -> _Measures:
+        found = []
+        for row, part in rollouts:
+            told = replace(part, logprobs=part.logprobs or [0.0] * len(part.tokens))
+            (each,) = measure(
+                lambda _: auditor or self._auditor, row, told, [Stretch(0, "", 1, True, GUMBEL)]
+            )
+            gaps = each.gaps if part.logprobs else [0.0] * len(part.tokens)
+            found.append((gaps, [margin / sensitivity(row.sampling) for margin in each.margins]))
+        return found
+
+    def _rows(self, count: int, length: int, *, mixed: bool = False) -> list[Row]:
+        rows = []
+        for number in range(self._seeds, self._seeds + count):
+            settings = _SETTINGS[number // len(self._prompts) % len(_SETTINGS)] if mixed else {}
+            prompt = tuple(self._prompts[number % len(self._prompts)])
+            rows.append(
+                Row(prompt, derive_seed(number), Sampling(length, end_tokens=(self._end,), **settings))
+            )
+        self._seeds += count
+        return rows
 
 
-def _audits_needed(found: list[list[float]], tolerance: float, random: Random) -> float:
-    suspicion = Suspicion(tolerance)
-    for count in range(1, _AUDITS + 1):
-        suspicion.add(random.choice(found))
-        if suspicion.is_proved:
-            return count
-    return math.inf
+def _cost() -> None:
+    """The share of an engine's time that goes into the noise and its argmax."""
+    model, draw, spent = transformers.AutoModelForCausalLM.from_pretrained(SMOL).eval(), sampling.draw, []
+
+    def timed(*given: Any) -> torch.Tensor:
+        began = time.perf_counter()
+        tokens = draw(*given)
+        spent.append(time.perf_counter() - began)
+        return tokens
+
+    sampling.draw = timed  # type: ignore[assignment]
+    table.heading("rows", "a step", "its draw", "share")
+    for count in (1, 1, 32, 128):  # the first loads the kernel
+        spent.clear()
+        began = time.perf_counter()
+        cheats.by_transformers(model, count)([Row((504, 2), seed, Sampling(24)) for seed in range(count)])
+        step, drawing = (time.perf_counter() - began) / len(spent), statistics.mean(spent)
+        table.row(str(count), f"{1000 * step:.0f} ms", f"{1000 * drawing:.2f} ms", f"{drawing / step:.1%}")
+    sampling.draw = draw

@@ -1,6 +1,6 @@
 """The trainer's scheduler under a large swarm. The volunteers and the clock are simulated; its work is real.
 
-Each call that the network thread would make is timed, with the decoding and the signature check of a result.
+Each call that the network thread would make is timed, with the decoding of a result.
 """
 
 import gc
@@ -17,8 +17,6 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from benchmark.fleet import Said, World
-from pulse_p2p.records import wire
-from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.scheduling.outputs import Answer, Output
 
@@ -35,7 +33,7 @@ class _Swarm(World):
         super().__init__(delay=0.05)
         self.seconds: list[float] = []
         self.capacity = self.answered = 0.0
-        self._random, self._key, self._spans = random.Random(1), SigningKey(bytes(32)), spans
+        self._random, self._spans = random.Random(1), spans
         self._is_counting, self._wanted, self._asked = False, waiting, 0
         for _ in range(volunteers):
             self.at(self.now + self._random.uniform(0, 60), self._come)
@@ -63,13 +61,9 @@ class _Swarm(World):
 
     def hear(self, name: str, message: Said) -> None:
         if isinstance(message, messages.Results):
-            raw = messages.MESSAGES.encode(
-                messages.Progress(self._key.sign(messages.RESULTS, wire.pack(message)))
-            )
-            started = time.thread_time()
-            progress: Any = messages.MESSAGES.decode(raw)
-            body = progress.results.open(self._key.public, messages.RESULTS, "its")
-            super().hear(name, wire.unpack(messages.Results, body))
+            raw, started = messages.MESSAGES.encode(message), time.thread_time()
+            decoded: Any = messages.MESSAGES.decode(raw)
+            super().hear(name, decoded)
             self.seconds[-1] = time.thread_time() - started
         else:
             super().hear(name, message)

@@ -39,8 +39,8 @@ _ROOT = Path(__file__).parents[2]
 _RELEASE = "3fd2c36"
 _LOOPBACK = "127.0.0.1:0"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
-_VLLM = _ROOT / "build" / "engines" / "vllm"
-_VLLM_ARGUMENTS = "--enforce-eager --kv-cache-memory-bytes 2G --max-num-seqs 32 --max-model-len 1024"
+VLLM = _ROOT / "build" / "engines" / "vllm"
+VLLM_ARGUMENTS = "--enforce-eager --kv-cache-memory-bytes 2G --max-num-seqs 32 --max-model-len 1024"
 _ROLLOUTS, _MEDIAN, _LONGEST, _PROMPT = 512, 32, 20, 16
 _WARMING_SECONDS, _MOST_SECONDS, _UPDATES = 10, 100, 9
 
@@ -57,7 +57,7 @@ def report(work: Path) -> None:
     torch.set_num_threads(1)
     config = transformers.AutoConfig.from_pretrained(SMOL)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    has_vllm = (_VLLM / "installed").exists()
+    has_vllm = (VLLM / "installed").exists()
     with tempfile.TemporaryDirectory(dir=work) as name:
         _lengths(model, Path(name))
         if has_vllm:
@@ -91,7 +91,7 @@ def _lengths(model: Any, folder: Path) -> None:
 
 
 def _on_vllm(model: Any, folder: Path) -> None:
-    options = ["--engine", "vllm", "--engine-python", str(_VLLM), f"--engine-args={_VLLM_ARGUMENTS}"]
+    options = ["--engine", "vllm", "--engine-python", str(VLLM), f"--engine-args={VLLM_ARGUMENTS}"]
     with _swarm(model, folder, [*options, "--device", "cpu"]) as publisher:
         beside = _beside(publisher)
         with _direct(model, folder, _asked()) as first, _through(publisher, _asked()) as second:
@@ -153,14 +153,14 @@ def _direct(model: Any, folder: Path, asked: _Asked) -> Iterator[_Meter]:
         "env",
         *quiet,
         "OMP_NUM_THREADS=1",
-        str(_VLLM / "bin" / "vllm"),
+        str(VLLM / "bin" / "vllm"),
         "serve",
         str(folder / "model"),
     ]
     command += ["--host", "127.0.0.1", "--port", str(port), "--skip-tokenizer-init", "--enable-scale-out"]
     with ExitStack() as stack:
         log = stack.enter_context((folder.parent / "vllm.log").open("wb"))
-        command += _VLLM_ARGUMENTS.split()
+        command += VLLM_ARGUMENTS.split()
         server = stack.enter_context(subprocess.Popen(command, stdout=log, stderr=log, process_group=0))
         pool = stack.enter_context(ThreadPoolExecutor(64))
         client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
@@ -201,7 +201,7 @@ def _rates(*meters: _Meter) -> list[float]:
 def _first_token(model: Any, folder: Path, name: str) -> None:
     """Medians over several updates, each while eight rollouts run."""
     is_server = name == "vllm"
-    engine: Any = make_engine(name, "cpu", None, *((_VLLM, _VLLM_ARGUMENTS) if is_server else ()))
+    engine: Any = make_engine(name, "cpu", None, *((VLLM, VLLM_ARGUMENTS) if is_server else ()))
     synced: dict[int, float] = {}
     updates: list[float] = []
     tokens: dict[int, list[float]] = {}  # when the first row got each, by version

@@ -26,6 +26,10 @@ def agent():
     return transformers.AutoModelForCausalLM.from_pretrained(agent_folder())
 
 
+def called(arguments):
+    return {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+
+
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
     with Nodes(tmp_path_factory.mktemp("agents")) as nodes:
@@ -112,7 +116,7 @@ def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
 
 def test_a_request_goes_only_to_a_volunteer_that_follows_its_settings(swarm, monkeypatch):
     def declare(volunteer, *abilities):
-        monkeypatch.setattr(volunteer.volunteer, "_abilities", abilities)
+        monkeypatch.setattr(volunteer.engine, "abilities", frozenset(abilities))
         workers = swarm.publisher.sender.gateway.dispatcher.scheduler.workers
         while workers[volunteer.id].abilities != set(abilities):
             swarm.publisher.generate("a", max_tokens=1)
@@ -140,6 +144,12 @@ def test_a_request_goes_only_to_a_volunteer_that_follows_its_settings(swarm, mon
                 ]
             },
             r"messages\[0\].tool_calls\[0\].function.arguments: This is not JSON",
+        ),
+        ({"messages": [{"role": "User", "content": "Hello"}]}, r"messages\[0\].role: .* has no 'User'"),
+        ({"messages": [*question("red"), called('{"a": "\\ud800"}')]}, "surrogates"),
+        (
+            {"messages": [called("{}")], "extra_body": {"continue_final_message": True}},
+            "text can be continued",
         ),
         ({"tool_choice": "required"}, "tool_choice: Input should be 'auto' or 'none'"),
         ({"response_format": {"type": "json_object"}}, "response_format: This field is not supported"),

@@ -10,8 +10,8 @@ from pulse_p2p.engines import hf_batcher
 from pulse_p2p.engines.hf_batcher import Batcher
 from pulse_p2p.engines.hf_caches import Traits
 from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
-from pulse_p2p.records.work import Failure, Row, Sampling
-from pulse_p2p.rollouts.auditor import stretch_gaps
+from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
+from pulse_p2p.rollouts.audit.replaying import measure
 from pulse_p2p.rollouts.messages import PackedPart
 from pulse_p2p.rollouts.scheduling.drafts import Draft
 from tests.support.families import FAMILIES, family_model, nudge
@@ -39,7 +39,7 @@ def run(batcher, arrivals, before_step=lambda step: 1):
             if isinstance(part, Failure):
                 found[part.row] = part.error
             else:
-                found[part.row].add(PackedPart.of(part), "a", version, is_first=False)
+                found[part.row].add(PackedPart.of(part), "a", version, is_first=False, noise=GUMBEL)
         assert step < 500
     return {each: found[number] for number, each in enumerate(arrivals)}
 
@@ -78,8 +78,9 @@ def test_an_audit_agrees_with_rows_that_kept_their_caches_across_versions(family
     drafts = run(batcher, STAGGERED, update)
     assert drafts[row(3, 24)].versions()[3:6] == [1, 2, 3]
     for each, draft in drafts.items():
-        gaps = [gap for _, found in stretch_gaps(models.get, each, draft) for gap in found]
-        assert gaps == pytest.approx([0] * draft.count, abs=1e-3)
+        found = list(measure(models.get, each, draft.part(), draft.stretches))
+        assert [gap for some in found for gap in some.gaps] == pytest.approx([0] * draft.count, abs=1e-3)
+        assert [m for some in found for m in some.margins] == pytest.approx([0] * draft.count, abs=1e-3)
 
 
 def test_rows_wait_for_memory_and_are_put_back_with_their_tokens(monkeypatch):

@@ -3,11 +3,12 @@
 import copy
 import itertools
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
-from pulse_p2p import EngineError
+from pulse_p2p import EngineError, replay
 from pulse_p2p.checkpoints.vetting import Vetter
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
 from tests.support.models import spanning_logprobs
@@ -83,6 +84,17 @@ def test_sampling_follows_the_request(rig):
     assert all(rig.gap(each) < NOISE for each in rig.generate([PROMPT[:3], PROMPT, PROMPT[5:]], top_k=5))
 
 
+def test_tokens_replay_whatever_else_is_in_the_batch(rig):
+    kinds = [{}, {"top_k": 5, "top_p": 0.6}, {"temperature": 0.5, "top_p": 0.9}]
+    if "min_p" in rig.engine.abilities:
+        kinds += [{"min_p": 0.5, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "min_tokens": 20}]
+    pending = [rig.publisher.submit(PROMPT, n=2, max_tokens=20, seed=1, **settings) for settings in kinds]
+    cold = copy.deepcopy(rig.trainer).float()
+    for rollout in (rollout for each in pending for rollout in each.result(rig.patience)):
+        assert max(replay(cold, rollout)) < 4 * NOISE
+        assert max(replay(cold, replace(rollout, seed=1))) > 4 * NOISE or len(rollout.token_ids) < 10
+
+
 def test_logprobs_are_raw_unless_scaling_is_asked_for(rig):
     for scaled in (False, True, False):
         (rollout,) = rig.generate(temperature=1.8, scale_logprobs=scaled)
@@ -146,6 +158,7 @@ def test_each_token_of_a_spanning_rollout_names_the_version_that_drew_it(rig):
         drawn = rollout.prompt_ids, rollout.token_ids, rollout.token_versions
         expected = spanning_logprobs(models, *drawn, keeps_cache=rig.engine.name != "sglang")
         assert rollout.logprobs == pytest.approx(expected, abs=NOISE)
+        assert max(replay(models, rollout)) < 2 * NOISE
     rig.assert_right()  # nothing of those caches is left in the prefix cache
 
 

@@ -75,6 +75,16 @@ def parsed(language, text, **fields):
         ("<think>cut short", {}, ("cut short", "", [], "length")),
         ("a<|im_start|>b<|im_end|>", {}, (None, "ab", [], "stop")),
         ("\na", {"chat_template_kwargs": {"enable_thinking": False}}, (None, "\na", [], "length")),
+        (
+            "<tool_call>{</tool_call><|im_end|>b",
+            {"ignore_eos": True},
+            (None, "<tool_call>{</tool_call>b", [], "length"),
+        ),
+        (
+            f"{CALL}{CALL}<|im_end|>",
+            {"parallel_tool_calls": False},
+            (None, None, [{"colour": "鑫"}], "tool_calls"),
+        ),
         ("a <tool", {}, (None, "a <tool", [], "length")),
         (f"b{CALL}c", {"stop": "</tool_call>"}, (None, "b", [{"colour": "鑫"}], "tool_calls")),
         (f"b\n{CALL}<|im_end|>", {"tool_choice": "none"}, (None, f"b\n{CALL}", [], "stop")),

@@ -240,6 +240,11 @@ def test_another_volunteer_goes_on_from_the_tokens_that_the_trainer_has(nodes, m
     (rollout,) = pending.result(LONG)
     assert (rollout.volunteer, rollout.audited, second.volunteer._work.tokens) == (second.id, True, 9)
     assert rollout.logprobs == pytest.approx(logprobs_of(model, PROMPT, rollout.token_ids), abs=0.4)
+    assert (rollout.tokens_by_volunteer(), rollout.check_signatures()) == (
+        {first.id: 3, second.id: 9},
+        [True] * 2,
+    )
+    assert max(pulse_p2p.replay(model, rollout)) < 0.5
     assert rollout.token_ids == publisher.generate(PROMPT, max_tokens=12, seed=1)[0].token_ids
 
 

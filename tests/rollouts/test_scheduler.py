@@ -10,9 +10,8 @@ from benchmark import fleet
 from benchmark.fleet import END
 
 from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.messages import PackedPart, Result, Results
-from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, SetAside
-from pulse_p2p.rollouts.suspicion import Suspicion
+from pulse_p2p.rollouts.messages import Ended, PackedPart, Result, Results
+from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, SetAside, Withheld
 
 both_kinds = pytest.mark.parametrize("released", [False, True], ids=["continuous", "released"])
 
@@ -288,11 +287,22 @@ def test_under_any_churn_each_bundle_is_answered_once_and_whole(seed):
     assert not any(isinstance(output, SetAside) for output in world.outputs)
 
 
-def test_honest_work_buys_no_credit_and_one_token_proves_nothing():
-    suspicion = Suspicion(0.1)
-    suspicion.add([0.05] * 1000)
-    assert not suspicion.is_watched
-    suspicion.add([math.nan])
-    assert suspicion.is_watched and not suspicion.is_proved
-    suspicion.add([-0.3] * 11)
-    assert suspicion.is_proved
+@pytest.mark.parametrize("how", ["silently", "with an error"])
+def test_a_withheld_rollout_is_drawn_elsewhere_and_counts_against_its_volunteer(world, how):
+    picky = world.join("picky")
+    take = picky._take
+
+    def unless_unwanted(message):
+        if message.task.entries[0].sampling.max_tokens != 13:
+            take(message)
+        elif how == "with an error":
+            world.say(picky, Ended(message.task.id, "no"))
+
+    picky._take = unless_unwanted
+    unwanted = world.ask(4, tokens=13)
+    world.run(0.01)
+    world.join("other")
+    others = [world.ask(1, tokens=40)[0] for _ in range(1200)]  # so that nobody is ever idle
+    assert world.finish(unwanted, 80) == {"other": 4}
+    assert [each for each in world.outputs if isinstance(each, Withheld)] == [Withheld("picky", 1)] * 4
+    assert world.scheduler.workers["picky"].places < 8 and len(world.answers(others)) < 1000

@@ -265,7 +265,15 @@ class ServerEngine:
                     log.warning("%s will reload each version in full: %s.", self._title, self.obstacle)
                 else:
                     log.info("%s takes sparse updates of this model exactly.", self._title)
-            (self.server or server).label(info.version)
+            (server := self.server or server).label(info.version)
+            server.noise = (
+                probe.noise(server, info) if server.steady_noise(is_sparse=not self.obstacle) else None
+            )
+            self.abilities = server.abilities.union(filter(None, [server.noise]))
+            if not server.noise:
+                log.warning(
+                    "%s draws with noise that a trainer cannot replay, and some refuse that.", self._title
+                )
         except EngineError as error:
             self._stop_process()
             self.process, fatal = None, self._fatal(error)

@@ -16,17 +16,19 @@ import torch
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.engines.noise import NOISES
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.records.work import Row, Sampling, derive_seed
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed, Packer
 
 _SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8
+_DRAWS, _RIVALS, _HOT = 16, 20, 2.0
 _NOISE = 0.02  # nats; a guess at kernels that add in another order each time
 
 
@@ -85,6 +87,35 @@ def scales(server: Server, info: VersionInfo) -> bool:
     """Whether log-probabilities are now divided by the temperature."""
     raw, halved = (np.diff(_answer(server, info, temperature)) for temperature in (1.0, 2.0))
     return len(raw) == len(halved) > 0 and np.allclose(raw, 2 * halved, 0, _NOISE)
+
+
+def noise(server: Server, info: VersionInfo) -> str | None:
+    """Which of the known kinds it draws with. That is no part of any engine's interface, so it is tried.
+
+    With the right noise, each token that it draws beats the likeliest others. They are drawn hot, since any
+    noise would explain a sure token.
+    """
+    config, totals = ModelConfig.of(info), dict.fromkeys(NOISES, 0)
+    for draw in range(_DRAWS):
+        prompt = tuple(np.random.default_rng(draw).integers(config.vocabulary, size=1 + draw % 3).tolist())
+        row = Row(
+            prompt,
+            derive_seed(draw),
+            Sampling(1, _HOT, top_k=draw % 2 * _RIVALS, top_logprobs=min(_RIVALS, config.vocabulary)),
+        )
+        try:
+            part = streams.first_token(server, row)
+        except streams.NotFinite:
+            return None
+        tokens, logprobs = zip((part.tokens[0], part.logprobs[0]), *part.alternatives[0], strict=True)
+        for name, noise_of in NOISES.items():
+            scores = (
+                torch.tensor(logprobs) / _HOT
+                + noise_of(row.seed, len(prompt) - 1, config.vocabulary)[[*tokens]]
+            )
+            totals[name] += int(scores[0] >= scores.max() - _NOISE)
+    fitting = [name for name, wins in totals.items() if wins == _DRAWS]
+    return fitting[0] if len(fitting) == 1 else None
 
 
 def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool) -> None:

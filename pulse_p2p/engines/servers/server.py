@@ -43,6 +43,7 @@ class Server(ABC):
 
     def __init__(self, workspace: Workspace, port: int) -> None:
         self.workspace, self.port = workspace, port
+        self.noise: str | None = None  # that it has been seen to draw with
         self.client_options: dict[str, Any] = {
             "base_url": f"http://127.0.0.1:{port}",
             "headers": {"Authorization": f"Bearer {workspace.key}"},
@@ -118,6 +119,10 @@ class Server(ABC):
     @abstractmethod
     def scale_logprobs(self, is_scaled: bool) -> None:
         """Both engines have one setting for all requests, which the plug-in changes."""
+
+    def steady_noise(self, *, is_sparse: bool) -> bool:
+        """Makes a token's noise independent of the rest of the batch, and says whether it is."""
+        return True
 
     def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
         """What it cannot do of this."""

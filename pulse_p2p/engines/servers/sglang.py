@@ -13,6 +13,7 @@ from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Row, Sampling
 
 _UPDATE, _RAW, _SCALED = (f"{PLUGIN}.in_sglang.{n}" for n in ("update", "raw_logprobs", "scaled_logprobs"))
+_BY_TOKEN = f"{PLUGIN}.in_sglang.draw_by_token"
 _NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
 _FLUSH_SECONDS = 30  # it cannot flush until the requests that the pause has ended are gone
 _PROMPT_MARGIN = 6  # by which the longest prompt is shorter than the context
@@ -51,7 +52,7 @@ class Sglang(Server):
             *("--skip-tokenizer-init", "--incremental-streaming-output", "--log-level-http", "warning"),
             "--sleep-on-idle",  # or it spins on a whole core of the volunteer's while there is no work
             "--disable-multimodal",  # whose processor needs files that a swarm does not carry
-            *("--custom-weight-loader", _UPDATE, _RAW, _SCALED),
+            *("--custom-weight-loader", _UPDATE, _RAW, _SCALED, _BY_TOKEN),
         ]
 
     def meet(self) -> None:
@@ -88,6 +89,11 @@ class Sglang(Server):
 
     def scale_logprobs(self, is_scaled: bool) -> None:
         self._run(_SCALED if is_scaled else _RAW)
+
+    def steady_noise(self, *, is_sparse: bool) -> bool:
+        if is_sparse:  # as for `refusal`
+            self._run(_BY_TOKEN)
+        return is_sparse
 
     def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
         # The plug-in runs only in an update, whose end might repack weights that are packed already.

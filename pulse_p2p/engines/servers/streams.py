@@ -157,7 +157,7 @@ class Streams:
             if reply.is_error:
                 raise self._refused(reply.text, reply.status_code)
             scores = server.scores(row, reply.json())
-        body = server.request(row.anew(), salt)
+        body = server.request(row if server.noise else row.anew(), salt)
         async with self._client.stream("POST", server.generate_route, json=body) as reply:
             if reply.is_error:
                 raise self._refused((await reply.aread()).decode(errors="replace"), reply.status_code)

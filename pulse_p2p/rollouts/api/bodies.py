@@ -81,7 +81,6 @@ class Body(Fields):
         "echo": False,
         "include_reasoning": True,
         "modalities": ["text"],
-        "parallel_tool_calls": True,
         "priority": 0,
         "response_format": {"type": "text"},
         "suffix": "",
@@ -113,7 +112,7 @@ class Body(Fields):
 
 
 class CompletionBody(Body, Settings):
-    off: ClassVar = Body.off | {"tools": [], "tool_choice": "none"}
+    off: ClassVar = Body.off | {"tools": [], "tool_choice": "none", "parallel_tool_calls": True}
 
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: _Top | None = None
@@ -134,6 +133,7 @@ class ChatBody(Body, Settings, Conversation):
     logprobs: bool = False
     top_logprobs: _Top = 0
     tool_choice: Literal["auto", "none"] = "auto"
+    parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 
     @property

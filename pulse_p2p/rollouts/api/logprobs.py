@@ -16,15 +16,18 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
 class Logprobs:
     """For one choice, whose tokens are passed in order."""
 
-    def __init__(self, spelling: Spelling, *, as_ids: bool) -> None:
+    def __init__(self, spelling: Spelling, *, as_ids: bool, shows_special: bool) -> None:
         self._spelling, self._name = spelling, by_id if as_ids else spelling.name
-        self._offset = 0
+        self._offset, self._hidden = 0, frozenset() if shows_special else spelling.special
 
     def of_completion(self, tokens: list[Token]) -> Json:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
-            self._offset += sum(byte >> 6 != 2 for byte in self._spelling.bytes_of(token.id))  # characters
+            if token.id not in self._hidden:
+                self._offset += sum(
+                    byte >> 6 != 2 for byte in self._spelling.bytes_of(token.id)
+                )  # characters
         return {
             "tokens": [self._name(token.id) for token in tokens],
             "token_logprobs": [_finite(token.logprob) for token in tokens],

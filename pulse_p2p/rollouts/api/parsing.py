@@ -30,6 +30,8 @@ class Parsing:
         self._narrator = Narrator(
             language, row, lambda ids: language.decode([n for n in ids if n not in hidden], special=True)
         )
+        ends = [] if row.style.shows_special else [n for n in language.end_tokens if not language.decode([n])]
+        self._ends = [language.decode([token], special=True) for token in ends]
         self._tools, self._unsent = tools, ""  # text that has been fed, and is in no delta yet
         self._parser, self._is_in_call = None, False
         try:
@@ -81,6 +83,8 @@ class Parsing:
 
     def _as_content(self) -> Delta:
         text, self._unsent = self._unsent, ""
+        for end in self._ends:  # which the parser would have taken
+            text = text.replace(end, "")
         return "content", text
 
 

@@ -4,6 +4,7 @@ A whole reply is made from the same parts as a stream's chunks, so the two alway
 """
 
 import secrets
+import sys
 import time
 from typing import Any, ClassVar
 
@@ -19,9 +20,15 @@ class Reply:
 
     def __init__(self, body: Body, request: Request, started: Started, model: str) -> None:
         self._body, self._request, self._rows = body, request, started.rows
+        self._ids = started.ids
         self._tokens: list[list[Token]] = [[] for _ in started.rows]
         self._logprobs = [
-            Logprobs(started.language.spelling, as_ids=body.return_tokens_as_token_ids) for _ in started.rows
+            Logprobs(
+                started.language.spelling,
+                as_ids=body.return_tokens_as_token_ids,
+                shows_special=not request.skip_special_tokens,
+            )
+            for _ in started.rows
         ]
         self._head: Json = {
             "id": self.prefix + secrets.token_hex(12),
@@ -58,6 +65,8 @@ class Reply:
             "logprobs": None if self._body.ranked is None else self._shape(self._logprobs[index], tokens),
             "token_versions": [token.version for token in tokens],
         }
+        if self._ids:
+            choice["rollout_id"] = self._ids[index]
         if self._body.return_token_ids:
             choice["token_ids"] = [token.id for token in tokens]
             if len(tokens) == len(self._tokens[index]):
@@ -125,7 +134,7 @@ class ChatReply(OnePrompt):
         self._deltas: list[list[Delta]] = [[] for _ in self._rows]  # that have not been sent
         self._calls = [0] * len(self._rows)  # that have
         self._role = "assistant" if chat.add_generation_prompt else chat.messages[-1]["role"]
-        self._reasoning_tokens = 0
+        self._reasoning_tokens, self._most_calls = 0, sys.maxsize if body.parallel_tool_calls else 1
 
     def add(self, token: Token) -> None:
         super().add(token)
@@ -150,7 +159,7 @@ class ChatReply(OnePrompt):
         message["content"] = "".join(parts("content"))
         if reasoning := "".join(parts("reasoning_content")):
             message["reasoning_content"] = message["reasoning"] = reasoning
-        if calls := parts("tool_calls"):
+        if calls := parts("tool_calls")[: self._most_calls - self._calls[index]]:
             numbered = [call | {"index": n} for n, call in enumerate(calls, self._calls[index])]
             message |= {"tool_calls": calls if is_whole else numbered, "content": message["content"] or None}
             self._calls[index] += len(calls)

@@ -20,7 +20,7 @@ def assign(
             tokens = bundle.drafts[place].tokens() if bundle.drafts else ()
             row = bundle.rows[place].after(tokens)
             rows.append(row.anew() if is_fixed else row)
-            slots.append(Slot(bundle, place, len(tokens)))
+            slots.append(Slot(bundle, place, len(tokens), now))
         wanted[bundle] = range(len(slots) - len(places), len(slots))
     task = Task.of(number, worker.version, any(bundle.streamed for bundle in bundles), rows)
     spans, pinned = first.spans and not is_fixed, bool(first.latest) and not first.spans
@@ -31,6 +31,7 @@ def assign(
     assignment = Assignment(
         worker, number, task.digest, worker.version, is_fixed, spans, slots, wanted, read, now, now, is_queued
     )
+    assignment.noise, assignment.signs = worker.noise, worker.continuous
     for bundle in bundles:
         bundle.assignment = assignment
     drawn = tuple(row.drawn for row in rows)
@@ -55,11 +56,12 @@ def check(assignment: Assignment, result: Result, versions: Versions) -> None:
         part.check(slot.bundle.rows[slot.place], slot.bundle.vocabulary, slot.count)
 
 
-def record(slot: Slot, part: PackedPart, peer: str, version: int) -> None:
+def record(assignment: Assignment, slot: Slot, part: PackedPart, version: int) -> None:
     """Adds the part to its bundle."""
     bundle = slot.bundle
     bundle.drafts = bundle.drafts or tuple(Draft() for _ in bundle.rows)
-    bundle.drafts[slot.place].add(part, peer, version, is_first=not slot.version)
+    draft, peer = bundle.drafts[slot.place], assignment.worker.id
+    draft.add(part, peer, version, is_first=not slot.version, noise=assignment.noise, signs=assignment.signs)
     bundle.oldest, bundle.latest = min(bundle.oldest or version, version), max(bundle.latest, version)
 
 

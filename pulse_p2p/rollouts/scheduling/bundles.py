@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pulse_p2p.records.work import Row
+from pulse_p2p.records.work import NOISE_NAMES, Row
 from pulse_p2p.rollouts.scheduling.drafts import Draft
 
 _SPEED_SECONDS, _PACE_SECONDS = 20.0, 4.0  # of work, over which a volunteer's figures are averaged
@@ -68,6 +68,7 @@ class Bundle:
     assignment: "Assignment | None" = None  # while it runs
     avoid: frozenset[str] = frozenset()  # volunteers that failed on it, or were too slow
     failed_on: tuple[str, ...] = ()
+    withheld_by: frozenset[str] = frozenset()
     moves: int = 0  # for being late
     prefers: str | None = None  # the volunteer that drew the episode's last turn, and may have it cached
     abilities: frozenset[str] = frozenset()  # that its rows take
@@ -110,6 +111,7 @@ class Slot:
     bundle: Bundle
     place: int  # in the bundle
     count: int  # tokens that the row has, whether or not they are still wanted
+    moved_at: float
     version: int = 0  # of the last that this volunteer sent
     last: bool = False
 
@@ -132,6 +134,8 @@ class Assignment:
     was_queued: bool  # it was sent ahead, to wait for a place
     version: int = 0  # of its first tokens
     steps: int = 0  # tokens that its longest row has drawn
+    noise: str = ""  # as the volunteer had declared when it was sent
+    signs: bool = False
 
 
 @dataclass(slots=True)
@@ -169,14 +173,23 @@ class Worker:
     rollouts: int = 0
     failures: int = 0  # in a row
     rests_until: float = 0.0
-    set_aside: str | None = None  # why
+    set_aside: str | None = None  # why it is banned
+    waits: str | None = None  # why it gets no work otherwise
+    withholding: float = 0.0  # the share of its latest bundles that others had to finish
+    begun: int = 0  # the latest task that it has sent tokens for
+    forgotten: int = 0  # tasks up to this one were taken from it, and its answers may still be on their way
     checked_at: float = 0.0
     _speed: Ratio = field(default_factory=Ratio)
     _pace: Ratio = field(default_factory=Ratio)
 
     @property
     def places(self) -> int:
-        return int(min(self.batch_size, self.limit))
+        most = int(min(self.batch_size, self.limit))
+        return min(math.ceil(most * max(1 - 2 * self.withholding, 0.0)) or 1, most)
+
+    @property
+    def noise(self) -> str:
+        return min(self.abilities.intersection(NOISE_NAMES), default="") if self.continuous else ""
 
     @property
     def tokens_per_second(self) -> float | None:

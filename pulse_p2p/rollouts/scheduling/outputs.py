@@ -39,10 +39,18 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class Withheld:
+    """Another volunteer has finished rollouts that this one left undone."""
+
+    peer: str
+    rollouts: int
+
+
+@dataclass(frozen=True)
 class GaveUp:
     bundle: Bundle
     reason: str
     refused: bool = False
 
 
-Output = Tell | SetAside | More | Answer | GaveUp
+Output = Tell | SetAside | Withheld | More | Answer | GaveUp

@@ -59,7 +59,7 @@ class Pools:
     def file(self, worker: Worker, now: float) -> None:
         """After anything about it has changed."""
         self._unfile(worker.id)
-        if not (worker.connected and worker.version and worker.places) or worker.set_aside:
+        if not (worker.connected and worker.version and worker.places) or worker.set_aside or worker.waits:
             return
         kind, pace, rank = Kind(worker.version, worker.draining, worker.abilities), self.pace_of(worker), None
         if now >= worker.rests_until and room(worker, ahead=True) > 0:

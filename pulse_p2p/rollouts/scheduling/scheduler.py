@@ -17,20 +17,21 @@ from itertools import islice
 
 from pulse_p2p.errors import Malformed, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REPORT_SECONDS, MAX_ROWS
-from pulse_p2p.records.work import COUNTS_DRAWN, SETTINGS
+from pulse_p2p.records.work import COUNTS_DRAWN, NOISE_NAMES, SETTINGS
 from pulse_p2p.rollouts.messages import Ended, Ready, Result, Results, Withdraw
 from pulse_p2p.rollouts.scheduling import assignments, pools
 from pulse_p2p.rollouts.scheduling.bundles import Assignment, Bundle, Terms, Versions, Worker
 from pulse_p2p.rollouts.scheduling.dealer import QUIET_SECONDS, Dealer
 from pulse_p2p.rollouts.scheduling.lanes import Lane, Lanes
-from pulse_p2p.rollouts.scheduling.lateness import is_late
-from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, Output, SetAside, Tell
+from pulse_p2p.rollouts.scheduling.lateness import is_late, is_passed_over
+from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, Output, SetAside, Tell, Withheld
 from pulse_p2p.text import plain
 
 _MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
 _TICK = 0.1
-_ABILITIES = frozenset({*SETTINGS, COUNTS_DRAWN})
+_REMEMBERED_BUNDLES = 50  # over which a volunteer's withholding is averaged
+_ABILITIES = frozenset({*SETTINGS, *NOISE_NAMES, COUNTS_DRAWN})
 _POLL_WORK, _TOKENS_A_ROW = 96, 256  # in rows that are dealt; so many tokens of a prompt cost as much as one
 _PARTS_A_SECOND = 2000  # that volunteers send in all, unless each is already down to the longest interval
 
@@ -88,16 +89,24 @@ class Scheduler:
             self._release(worker, now)
             self._out.append(SetAside(peer, worker.name, reason))
 
+    def admit(self, peer: str, waits: str | None, now: float) -> None:
+        """It is not set aside, or no longer. With `waits`, it gets no work all the same."""
+        if (worker := self.workers.get(peer)) and (worker.set_aside or worker.waits != waits):
+            worker.set_aside, worker.waits = None, waits
+            self._release(worker, now) if waits else self._pools.file(worker, now)
+
     def received(self, peer: str, message: Ready | Result | Results | Ended, now: float) -> None:
-        if (worker := self.workers[peer]).set_aside:
-            return
+        worker = self.workers[peer]
         try:
             if isinstance(message, Ready):
                 self._ready(worker, message, now)
             elif isinstance(message, Ended):
-                self._ended(_assignment(worker, message.task), message, now)
+                if message.task > worker.forgotten:
+                    self._ended(_assignment(worker, message.task), message, now)
             else:
-                self._results(worker, message.results if isinstance(message, Results) else (message,), now)
+                results = message.results if isinstance(message, Results) else (message,)
+                if results := tuple(result for result in results if result.task > worker.forgotten):
+                    self._results(worker, results, now)
         except PeerError as error:
             self.set_aside(peer, str(error), now)
         self._pools.file(worker, now)
@@ -136,11 +145,13 @@ class Scheduler:
         if len(self._pools) and not able:
             lacking = min((terms.abilities - kind.abilities for kind, _ in self._pools), key=len)
             return f"no volunteer can follow {' and '.join(sorted(lacking))}, with its engine and release"
-        if trusted := sum(w.connected and not w.set_aside for w in self.workers.values()):
+        if trusted := sum(w.connected and not (w.set_aside or w.waits) for w in self.workers.values()):
             held = max((kind.version for kind, _ in self._pools), default=0)
             state = f"the newest that one serves is {held}" if held else "none has loaded the model yet"
             why = "; rollouts that are running can hold up an update" if self._running else ""
             return f"no volunteer has version {needed} ({trusted} connected, and {state}{why})"
+        if waiting := [worker for worker in self.workers.values() if worker.connected and worker.waits]:
+            return f"{plain(waiting[0].name)} gets no work, since {waiting[0].waits}"
         if aside := [worker for worker in self.workers.values() if worker.set_aside]:
             return f"the only volunteers have been set aside ({plain(aside[-1].name)}: {aside[-1].set_aside})"
         return "no volunteer is connected; each runs `pulse serve INVITE`"
@@ -172,7 +183,8 @@ class Scheduler:
                 if bundle.is_stale(versions):
                     self._requeue(bundle, again=True)
                     continue
-                if is_on_time:  # which spares the search for another volunteer
+                is_withheld = is_passed_over(assignment, bundle, self._report_seconds)
+                if is_on_time and not is_withheld:  # which spares the search for another volunteer
                     continue
                 if (terms := bundle.terms) not in helpers:
                     helpers[terms] = self._helper(bundle, bundle.avoid | {worker.id}, versions)
@@ -181,9 +193,11 @@ class Scheduler:
                 helper, again = helpers[terms]
                 is_idle = bool(helper and pools.room(helper, ahead=False) > self._lanes.rows)
                 pace = helper.pace if helper and helper.pace and is_idle else self._pools.pace
-                if helper and is_late(
-                    assignment, pace, bundle.moves, self._report_seconds, now, is_idle=is_idle
+                if helper and (
+                    is_withheld
+                    or is_late(assignment, pace, bundle.moves, self._report_seconds, now, is_idle=is_idle)
                 ):
+                    bundle.withheld_by |= {worker.id} if is_withheld else set()
                     bundle.moves, bundle.avoid = bundle.moves + 1, (bundle.avoid - {helper.id}) | {worker.id}
                     self._requeue(bundle, again=again)
                     moved += 1
@@ -259,6 +273,7 @@ class Scheduler:
                 steps, seconds = steps + max(counts), seconds + now - assignment.moved_at
             tokens, assignment.steps = tokens + sum(counts), assignment.steps + max(counts)
             assignment.version, assignment.moved_at = assignment.version or result.version, now
+            worker.begun = max(worker.begun, assignment.id)
             self._result(assignment, result, versions)
         worker.drew(tokens, steps, seconds, now)
         if pace := worker.pace:  # weighed by tokens, of which a slow volunteer has few
@@ -273,12 +288,13 @@ class Scheduler:
                 # The rows of one bundle may reach an update in different messages.
                 is_behind = assignment.spans and slot.version and version < bundle.latest
                 if version == bundle.latest or is_behind or bundle.terms.accepts(version, versions):
-                    assignments.record(slot, part, worker.id, version)
+                    assignments.record(assignment, slot, part, version)
                     if bundle.streamed:
                         self._out.append(More(bundle, slot.place, worker.id, version, part))
                 else:
                     self._requeue(bundle)
             slot.count, slot.version, slot.last = slot.count + part.count, version, part.last
+            slot.moved_at = assignment.moved_at
             if part.last:
                 self._carry(worker, -1)
             if part.last and bundle.assignment is assignment and not bundle.unfinished:
@@ -288,6 +304,14 @@ class Scheduler:
                     worker.rollouts += len(bundle.rows)
                     self._withdraw(bundle)
                     self._out.append(Answer(bundle, worker.id))
+                    self._blame(bundle, worker)
+
+    def _blame(self, bundle: Bundle, finisher: Worker) -> None:
+        """Only now is it plain that the work could be done."""
+        finisher.withholding -= finisher.withholding / _REMEMBERED_BUNDLES
+        for worker in filter(None, map(self.workers.get, bundle.withheld_by - {finisher.id})):
+            worker.withholding += (1 - worker.withholding) / _REMEMBERED_BUNDLES
+            self._out.append(Withheld(worker.id, len(bundle.rows)))
 
     def _ended(self, assignment: Assignment, ended: Ended, now: float) -> None:
         worker, unfinished = assignment.worker, list(assignment.wanted)
@@ -302,6 +326,9 @@ class Scheduler:
         for bundle in reversed(unfinished):
             if not ended.returned:
                 bundle.failed_on, bundle.avoid = (*bundle.failed_on, worker.id), bundle.avoid | {worker.id}
+            # An engine refuses a setting before it has drawn anything, and work is handed back unstarted.
+            if not ended.returned and (assignment.steps or not ended.refused):
+                bundle.withheld_by |= {worker.id}
             by_all = sum(peer in self._pools for peer in set(bundle.failed_on)) == len(self._pools)
             if by_all and not ended.returned and (ended.refused or len(bundle.failed_on) >= _MOST_FAILURES):
                 said = f"{plain(worker.name)} said: {plain(ended.error) or 'nothing'}"
@@ -319,6 +346,7 @@ class Scheduler:
             worker.failures += 1
 
     def _release(self, worker: Worker, now: float) -> None:
+        worker.forgotten = self._tasks
         for assignment in reversed(list(worker.assignments.values())):
             self._forget(assignment)
             for bundle in reversed(list(assignment.wanted)):

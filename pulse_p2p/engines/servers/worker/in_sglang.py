@@ -47,3 +47,22 @@ def _spread(patch: job.Patch) -> torch.Tensor:
 def _copy_changes(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
     source = source.to(target.device)
     return _copy(target, source.to(target.dtype).where(~source.isnan(), target), non_blocking)
+
+
+def draw_by_token(_model: Any, _tensors: object) -> None:
+    """With truncation, SGLang gives noise to ranks instead of tokens, and no auditor can repeat the ranks."""
+    from sglang.srt.layers import sampler
+
+    def draw(
+        probs: Any, top_ks: Any, top_ps: Any, _min_ps: Any, _: Any, seeds: Any, positions: Any, **__: Any
+    ) -> Any:
+        ranked, order = probs.sort(dim=-1, descending=True)
+        last = ranked.gather(1, top_ks.long().clamp(1, probs.shape[1])[:, None] - 1)
+        ranked = ranked.masked_fill(ranked < last, 0)
+        before, share = ranked.cumsum(-1) - ranked, top_ps[:, None]
+        is_cut = (before > 0) & (share < 1) & (before >= share * ranked.sum(-1, keepdim=True))
+        kept = torch.zeros_like(probs).scatter(1, order, ranked.masked_fill(is_cut, 0))
+        return sampler.sampling_from_probs_torch(kept, seeds, positions)
+
+    with job.reporting():
+        sampler.top_k_top_p_min_p_sampling_from_probs_torch = draw

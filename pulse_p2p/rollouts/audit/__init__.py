@@ -1,0 +1,1 @@
+"""Whether volunteers' rollouts are what the model would have drawn."""

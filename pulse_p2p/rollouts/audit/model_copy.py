@@ -1,0 +1,41 @@
+"""The auditor's own model, since the trainer's has moved on, and is not what was published."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from pulse_p2p.weights.history import Forgotten, History
+
+
+class ModelCopy:
+    """For one thread."""
+
+    def __init__(self, history: History, device: torch.device, dtype: torch.dtype) -> None:
+        self._history, self._device, self._dtype = history, device, dtype
+        self._loaded: Any = None
+        self._version, self._recipe = 0, object()
+
+    def at(self, version: int) -> Any:
+        """None if that version has been forgotten."""
+        from pulse_p2p.engines.hf_loading import load, recipe, targets_in
+
+        if version == self._version:
+            return self._loaded.model
+        try:
+            info, read = self._history.described(version), partial(self._history.tensor, version)
+            self._version = 0
+            if self._recipe == recipe(info) and self._loaded and self._loaded.sparse:
+                for name, tensor in targets_in(self._loaded.model, info.layout):
+                    tensor.copy_(read(name))
+            else:
+                self._loaded = None
+                self._loaded = load(info, read, self._device, self._dtype)
+        except Exception:
+            try:  # loading wraps errors in its own
+                self._history.described(version)
+            except Forgotten:
+                return None
+            raise
+        self._version, self._recipe = version, recipe(info)
+        return self._loaded.model

@@ -1,0 +1,174 @@
+"""Who may work for a running trainer, and what each has done. A thread keeps the home's roster up to date."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import replace
+
+from pulse_p2p.errors import HomeError
+from pulse_p2p.limits import MAX_MEMBERS, MAX_REASON
+from pulse_p2p.store import roster
+from pulse_p2p.store.roster import Member, Roster
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 1.0
+
+
+class Members:
+    """For any thread. Only `decide`, `calibrated` and `close` wait for the disk."""
+
+    def __init__(self, stored: Roster, *, needs_approval: bool, needs_replay: bool) -> None:
+        self.is_calibrating = False
+        self.on_change: Callable[[str | None], None] = lambda _: None  # of one's standing, or of everyone's
+        self.on_ban: Callable[[Member], None] = lambda _: None  # on this object's thread
+        self._roster, self._needs_approval, self._needs_replay = stored, needs_approval, needs_replay
+        self._members, self._calibrations = stored.members(), stored.calibrations()
+        self._stored = stored.verdicts()
+        self._counted: set[str] = set()  # since the last save
+        self._dropped: set[str] = set()
+        self._caught: set[str] = set()  # whose bans are not on disk yet
+        self._unannounced: list[str] = []
+        self._lock, self._saving = threading.Lock(), threading.Lock()
+        self._wake, self._is_closed, self._has_failed = threading.Event(), False, False
+        self._thread = threading.Thread(target=self._run, name="pulse-roster", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def get(self, peer: str) -> Member:
+        return self._members.get(peer) or Member(peer)
+
+    def all(self) -> list[Member]:
+        with self._lock:
+            members = list(self._members.values())
+        return sorted(map(replace, members), key=lambda member: (-member.tokens, member.id))
+
+    def is_banned(self, peer: str) -> bool:
+        return bool((member := self._members.get(peer)) and member.banned)
+
+    def why_waiting(self, peer: str, *, replays: bool) -> str | None:
+        """In words for the volunteer and for the trainer's user alike."""
+        if (self._needs_approval or self.is_calibrating) and not self.get(peer).approved:
+            until = "" if self._needs_approval else " until its audit is calibrated"
+            remedy = f"it can run `pulse volunteers approve {peer}`"
+            return f"the trainer takes only approved volunteers{until}; {remedy}"
+        if self._needs_replay and not replays:
+            return "the trainer takes only tokens that it can replay; upgrade pulse-p2p, or change the engine"
+        return None
+
+    def count(self, peer: str, name: str | None = None, **more: int) -> None:
+        """With `name`, it has just been heard from."""
+        with self._lock:
+            member = self._entered(peer)
+            if name is not None:
+                member.name, member.last_contact = name, time.time()
+            for field, count in more.items():
+                setattr(member, field, getattr(member, field) + count)
+            self._counted.add(peer)
+
+    def ban(self, peer: str, reason: str) -> None:
+        """It holds at once, and is stored a moment later."""
+        with self._lock:
+            if (member := self._entered(peer)).banned:
+                return
+            member.approved, member.banned = False, plain(reason, MAX_REASON)
+            self._caught.add(peer)
+            self._unannounced.append(peer)
+        self.on_change(peer)
+        self._wake.set()
+
+    def decide(self, action: str, text: str) -> str:
+        """As `pulse volunteers ACTION ID`. Returns the whole id."""
+        self._save()
+        with self._saving:
+            peer = roster.find(text, list(self._members))
+            approved, banned = roster.verdict(action, self.get(peer))
+            self._roster.decide(peer, approved=approved, banned=banned)
+        self._save()
+        self._wake.set()
+        return peer
+
+    def calibration(self, model: str) -> Collection[float] | None:
+        return self._calibrations.get(model)
+
+    def calibrated(self, model: str, thresholds: Collection[float]) -> None:
+        self._calibrations[model], self.is_calibrating = list(thresholds), False
+        self.on_change(None)
+        try:
+            self._roster.save_calibration(model, thresholds)
+        except HomeError as error:
+            log.warning("%s", error)
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._wake.set()
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _entered(self, peer: str) -> Member:
+        if peer not in self._members and len(self._members) >= MAX_MEMBERS:
+            for member in sorted(self._members.values(), key=_worth)[: MAX_MEMBERS // 10]:
+                self._dropped.add(self._members.pop(member.id).id)
+        self._dropped.discard(peer)
+        return self._members.get(peer) or self._members.setdefault(peer, Member(peer))
+
+    def _run(self) -> None:
+        is_last = False
+        while not is_last:
+            self._wake.wait(_SAVE_SECONDS)
+            self._wake.clear()
+            is_last = self._is_closed
+            try:
+                self._save()
+                self._has_failed = False
+            except HomeError as error:
+                if not self._has_failed:
+                    log.warning("%s", error)
+                self._has_failed = True
+            while self._unannounced:
+                self.on_ban(self.get(self._unannounced.pop(0)))
+
+    def _save(self) -> None:
+        with self._saving:
+            with self._lock:
+                counted, dropped, caught = set(self._counted), set(self._dropped), set(self._caught)
+                members = [replace(self._members[peer]) for peer in counted if peer in self._members]
+                self._counted.clear()
+            try:
+                for peer in caught:
+                    self._roster.decide(peer, approved=False, banned=self.get(peer).banned)
+                    self._stored[peer] = False, self.get(peer).banned
+                if members or dropped:
+                    self._roster.save_counts(members, dropped)
+            except HomeError:
+                with self._lock:
+                    self._counted |= counted
+                raise
+            with self._lock:
+                self._caught -= caught
+                self._dropped -= dropped
+            self._follow(self._roster.verdicts())
+
+    def _follow(self, verdicts: dict[str, tuple[bool, str | None]]) -> None:
+        """Takes on what `pulse volunteers` has changed."""
+        for peer in {peer for peer, _ in verdicts.items() ^ self._stored.items()}:
+            with self._lock:
+                if peer in self._caught:
+                    continue
+                member = self._entered(peer)
+                was_banned, (member.approved, member.banned) = (
+                    member.banned,
+                    verdicts.get(peer, (False, None)),
+                )
+                self._unannounced += [peer] * bool(member.banned and not was_banned)
+            self.on_change(peer)
+        self._stored = verdicts
+
+
+def _worth(member: Member) -> tuple[object, ...]:
+    """Identities cost nothing, so a flood of them must not push out anyone who matters."""
+    is_chosen = member.approved or member.banned == roster.BY_HAND
+    return is_chosen, member.tokens > 0, bool(member.banned), member.tokens, member.last_contact or 0

@@ -1,0 +1,138 @@
+"""The trainer's record of its volunteers, over the life of the swarm.
+
+It is an SQLite file, so that `pulse volunteers` can read and change it beside a running trainer. Only the
+trainer writes the counts, and both write verdicts.
+"""
+
+import json
+import sqlite3
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+from pulse_p2p.errors import HomeError, InputError, Malformed
+from pulse_p2p.records.address import public_key_of
+from pulse_p2p.text import plain
+
+FORMAT = 1
+BY_HAND = "the trainer's operator has banned it"
+
+_SHORTEST_ID = 4
+_TABLES = f"""
+    BEGIN IMMEDIATE;
+    CREATE TABLE IF NOT EXISTS volunteers (
+        id TEXT PRIMARY KEY, name TEXT DEFAULT '', tokens INTEGER DEFAULT 0, rollouts INTEGER DEFAULT 0,
+        audits INTEGER DEFAULT 0, withheld INTEGER DEFAULT 0, last_contact REAL,
+        approved INTEGER DEFAULT 0, banned TEXT
+    );
+    CREATE TABLE IF NOT EXISTS calibrations (model TEXT PRIMARY KEY, thresholds TEXT);
+    PRAGMA user_version = {FORMAT};
+    COMMIT;
+"""
+
+
+@dataclass
+class Member:
+    id: str
+    name: str = ""
+    tokens: int = 0  # that were accepted
+    rollouts: int = 0  # that it finished
+    audits: int = 0
+    withheld: int = 0  # rollouts that it left undone, and another then finished
+    last_contact: float | None = None  # Unix seconds
+    approved: bool = False
+    banned: str | None = None  # why
+
+
+class Roster:
+    """Each call is one transaction, from any thread or process."""
+
+    def __init__(self, home: Path) -> None:
+        self.path = home / "volunteers.sqlite"
+
+    def members(self) -> dict[str, Member]:
+        with self._open() as database:
+            rows = database.execute("SELECT * FROM volunteers ORDER BY tokens DESC, id").fetchall()
+        return {row[0]: Member(*row[:7], approved=bool(row[7]), banned=row[8]) for row in rows}  # type: ignore[misc]
+
+    def verdicts(self) -> dict[str, tuple[bool, str | None]]:
+        """Of those that are approved or banned."""
+        with self._open() as database:
+            rows = database.execute(
+                "SELECT id, approved, banned FROM volunteers WHERE approved OR banned NOT NULL"
+            )
+            return {peer: (bool(approved), banned) for peer, approved, banned in rows}
+
+    def decide(self, peer: str, *, approved: bool, banned: str | None) -> None:
+        with self._open() as database:
+            database.execute("INSERT OR IGNORE INTO volunteers (id) VALUES (?)", [peer])
+            database.execute(
+                "UPDATE volunteers SET approved = ?, banned = ? WHERE id = ?", [approved, banned, peer]
+            )
+
+    def save_counts(self, members: Iterable[Member], dropped: Iterable[str] = ()) -> None:
+        columns = "name, tokens, rollouts, audits, withheld, last_contact"
+        with self._open() as database:
+            database.executemany("DELETE FROM volunteers WHERE id = ?", ([peer] for peer in dropped))
+            database.executemany(
+                f"INSERT INTO volunteers (id, {columns}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)"
+                f" ON CONFLICT (id) DO UPDATE SET ({columns}) = (?2, ?3, ?4, ?5, ?6, ?7)",
+                (astuple(member)[:7] for member in members),
+            )
+
+    def calibrations(self) -> dict[str, list[float]]:
+        with self._open() as database:
+            return {model: json.loads(text) for model, text in database.execute("SELECT * FROM calibrations")}
+
+    def save_calibration(self, model: str, thresholds: Collection[float]) -> None:
+        with self._open() as database:
+            database.execute(
+                "INSERT OR REPLACE INTO calibrations VALUES (?, ?)", [model, json.dumps(thresholds)]
+            )
+
+    def copy_to(self, other: "Roster") -> None:
+        with self._open() as own, other._open() as theirs:
+            own.backup(theirs)
+
+    @contextmanager
+    def _open(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self.path, timeout=10)) as database, database:
+                (found,) = database.execute("PRAGMA user_version").fetchone()
+                if found > FORMAT:
+                    raise HomeError(f"{self.path} is from a later release. Upgrade pulse-p2p.")
+                if not found:
+                    database.executescript(_TABLES)
+                yield database
+        except sqlite3.Error as error:
+            raise HomeError(
+                f"{self.path}, which holds the volunteers' totals and bans, cannot be used: {error}."
+                " See that its folder can be written, or restore it."
+            ) from None
+
+
+def find(text: str, known: Collection[str]) -> str:
+    """A whole peer id, from itself or from its end, which is the short form that `pulse status` shows."""
+    short = str(text).strip().removeprefix("#").removeprefix("…")
+    try:
+        public_key_of(short)
+    except Malformed:
+        matches = [peer for peer in known if len(short) >= _SHORTEST_ID and peer.endswith(short)]
+    else:
+        return short
+    if len(matches) != 1:
+        problem = (
+            f"{len(matches)} volunteers have an id that ends" if matches else "No volunteer's id is, or ends,"
+        )
+        raise InputError(f"{problem} '{plain(text, 80)}'. `pulse volunteers` lists the whole ids.")
+    return matches[0]
+
+
+def verdict(action: str, member: Member) -> tuple[bool, str | None]:
+    """Whether it is approved, and why it is banned, after `ban`, `unban` or `approve`."""
+    if action == "approve" and member.banned:
+        raise InputError(f"{member.id} is banned, since {plain(member.banned)}. Unban it first.")
+    if action == "ban":
+        return False, member.banned or BY_HAND
+    return action == "approve" or member.approved, None
