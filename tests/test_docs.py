@@ -1,5 +1,6 @@
 """The manual's examples, run as they are written but on loopback; and its links and lists."""
 
+import math
 import re
 import shlex
 
@@ -50,7 +51,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
     last = commands.pop("internet")  # it starts the trainer again
     for line in [*(line for lines in commands.values() for line in lines if line not in last), *last]:
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
-        rest += ["--listen", LOOPBACK, "--home", "publish" if name == "invite" else name]
+        rest += ["--home", "publish" if name in ("invite", "volunteers") else name]
+        rest += [] if name == "volunteers" else ["--listen", LOOPBACK]
         rest += ["--device", "cpu"] if name == "serve" else []
         if name not in SIGNS or "--help" in rest:
             done = pulse(name, *rest)
@@ -78,6 +80,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     publishing, following, patching, kernels = blocks.pop("python")
     (trl, asking, spanning), (http,) = blocks.pop("training"), blocks.pop("http")
     (asynchronous,) = blocks.pop("agents")  # tests/clients/test_agents.py runs its like
+    hearing, checking = blocks.pop("volunteers")
     assert not blocks and compile(asynchronous, "agents", "exec")
 
     def run(block, **names):
@@ -98,6 +101,9 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     names = run(asking, publisher=publisher, model=model, step=3, prompts=["a" * 120])
     names["pending"].cancel()
     assert len(names["rollouts"]) == 16
+    assert max(run(checking, model=model, rollout=names["rollouts"][0])["margins"]) < 1
+    run(hearing, poisoned=(poisoned := set()))["on_event"]({"event": "banned", "rollouts": [4]})
+    assert poisoned == {4}
     names = run(spanning.replace("4096", "4"), publisher=publisher, prompts=["a"])
     assert set(names["pending"].result()[0].token_versions) == {publisher.version}
     version = publisher.publish(model).result(LONG)
@@ -154,7 +160,9 @@ def test_every_flag_key_and_metric_is_listed():
     }
     assert [flag for flag in flags if flag.replace("--merge", "--no-merge") not in TEXTS["commands"]] == []
     state = Scene().state
-    exposed = metrics.of_swarm(state) + metrics.of_node(Telemetry(Swarm().trainer.core).activity())
+    exposed = metrics.of_swarm(state)
+    trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0)]
+    exposed += metrics.of_node(Telemetry(Swarm().trainer.core).activity(), trainers)
     names = [
         *state,
         *state["peers"][0],

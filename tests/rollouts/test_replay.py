@@ -21,7 +21,7 @@ SETTINGS = [
     {"temperature": 0.6, "top_p": 0.7},
     {"top_k": 4, "top_p": 0.8},
     {"min_p": 0.2},
-    {"repetition_penalty": 1.5, "presence_penalty": -1.0, "frequency_penalty": 0.4},
+    {"repetition_penalty": 1.5, "presence_penalty": -4.0, "frequency_penalty": 0.4},
     {"min_tokens": 9, "early_ends": (7,), "logit_bias": (Bias(7, 6.0),)},
 ]
 
