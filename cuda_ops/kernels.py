@@ -100,3 +100,71 @@ def gumbel_kernel(
     slot = row * tl.num_programs(0) + tl.program_id(0)
     tl.store(best + slot, highest)
     tl.store(tokens + slot, tl.program_id(0) * TILE + place)
+
+
+@triton.jit
+def _widened(row: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, TO_BF16: tl.constexpr) -> tl.tensor:
+    """The fp32 bits of some elements, which are stored as those of bf16 or fp32."""
+    bits = tl.load(row + at, mask=at < WIDTH, other=0).to(tl.int32)
+    if row.dtype.element_ty.primitive_bitwidth == 16:
+        bits = bits << 16
+    if TO_BF16:
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        bits = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, bits, rounded)
+    return bits
+
+
+@triton.jit
+def grid_kernel(
+    new: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    counts: tl.tensor,
+    indices: tl.tensor,
+    values: tl.tensor,
+    WIDTH: tl.constexpr,
+    LARGEST: tl.constexpr,
+    RENEWED: tl.constexpr,
+    SMALLEST: tl.constexpr,
+    TINY: tl.constexpr,
+    TO_BF16: tl.constexpr,
+    WRITE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program for each row. WRITE and `counts` are as in `diff_kernel`, but `counts` begins with a 0.
+
+    The launch that counts also settles the row's scale. The one that writes skips a row without changes.
+    """
+    row = tl.program_id(0)
+    own, old, scale = new + row * WIDTH, codes + row * WIDTH, tl.load(scales + row)
+    count = 0
+    if WRITE:
+        count = tl.load(counts + row)
+        is_needed = tl.load(counts + row + 1) > count
+    else:
+        most = tl.zeros([], tl.int32)
+        for start in range(0, WIDTH, TILE):
+            bits = _widened(own, start + tl.arange(0, TILE), WIDTH, TO_BF16)
+            most = tl.maximum(most, tl.max(bits & 0x7FFFFFFF, 0))
+        peak = most.to(tl.float32, bitcast=True)
+        fresh = tl.where(peak < TINY, 0.0, peak * RENEWED).to(tl.int32, bitcast=True)
+        fresh = tl.where(most < 0x7F800000, fresh, 0x7FC00000).to(tl.float32, bitcast=True)
+        scale = tl.where((SMALLEST * scale <= peak) & (peak <= LARGEST * scale), scale, fresh)
+        tl.store(scales + row, scale)
+        is_needed = row >= 0
+    if is_needed:
+        for start in range(0, WIDTH, TILE):
+            at = start + tl.arange(0, TILE)
+            wide = _widened(own, at, WIDTH, TO_BF16).to(tl.float32, bitcast=True)
+            ratio = tl.where(scale > 0, tl.div_rn(wide, tl.where(scale > 0, scale, 1.0)), 0.0)
+            # Beside 1.5 * 2^23, fp32 has no fractions, so the sum rounds to the nearest even code.
+            code = ((ratio + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.int8)
+            differs = code != tl.load(old + at, mask=at < WIDTH, other=0)
+            if WRITE:
+                place = count + tl.cumsum(differs.to(tl.int32), 0) - 1
+                tl.store(indices + place, row * WIDTH + at, mask=differs)
+                tl.store(values + place, code, mask=differs)
+                tl.store(old + at, code, mask=differs)
+            count += tl.sum(differs.to(tl.int32), 0)
+    if not WRITE:
+        tl.store(counts + row + 1, count)

@@ -104,3 +104,8 @@ AUDITED_VERSIONS = 32  # before the newest; rollouts that are staler are not aud
 def block_bytes_coming(model_bytes: int) -> int:
     """Asked for or arrived, and not in the replica yet: enough for many suppliers, in little memory."""
     return min(max(model_bytes // 32, 4 * BLOCK_BYTES), 32 * BLOCK_BYTES)
+
+
+def undo_bytes(model_bytes: int) -> int:
+    """Overwritten values that a replica may keep: four steps that change 1% of bf16 weights."""
+    return max(model_bytes // 8, MIB)

@@ -26,7 +26,7 @@ def safetensors_places(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str
     # Widest first, so that every tensor is aligned.
     for name, spec in sorted(specs.items(), key=lambda item: (-item[1].width, item[0])):
         header[name] = {
-            "dtype": spec.dtype,
+            "dtype": spec.file_dtype,
             "shape": spec.shape,
             "data_offsets": [offset, offset + spec.nbytes],
         }

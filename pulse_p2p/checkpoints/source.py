@@ -25,7 +25,7 @@ class Source(Protocol):
 def base_of(source: Source, block: Block) -> np.ndarray | None:
     """What `source` has for a block of another layout, if it has that tensor in that dtype and shape."""
     spec = source.layout.specs.get(block.tensor.name)
-    if spec is None or (spec.dtype, spec.shape) != (block.tensor.dtype, block.tensor.shape):
+    if spec is None or (spec.file_dtype, spec.shape) != (block.tensor.file_dtype, block.tensor.shape):
         return None
     return source.read(block)
 

@@ -48,6 +48,9 @@ def publish(
         str | None,
         option("--dtype", "bf16|fp16|fp32|keep", "Cast floating-point tensors to this. It is remembered."),
     ] = None,
+    quantize: Annotated[
+        str | None, option("--quantize", "int8|none", "Publish matrices as 8-bit codes. It is remembered.")
+    ] = None,
     files: Annotated[
         str | None,
         option("--files", "MODEL", "A folder or hub id with the config and tokenizer, if PATH has none."),
@@ -152,6 +155,7 @@ def publish(
             listen,
             cast or None,
             files=files,
+            quantize=quantize,
             merge=merge,
             min_interval=min_interval,
             max_interval=max_interval,

@@ -21,6 +21,12 @@ def difference(old: np.ndarray, change: Change, start: int) -> int:
     return int(_of_changes(old, change.positions, change.values, start))
 
 
+def between(positions: np.ndarray, old: np.ndarray, new: np.ndarray, start: int) -> int:
+    """As `difference`, from the old values at those positions alone."""
+    mixed = (positions.astype(np.uint64) + uint64(start)) * uint64(STEP) >> uint64(32)
+    return int(((new.astype(np.uint64) - old) * (mixed ^ mixed >> uint64(15) | uint64(1))).sum())
+
+
 @kernel
 def _factor(product: uint64) -> uint64:
     mixed = product >> uint64(32)

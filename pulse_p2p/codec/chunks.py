@@ -1,5 +1,6 @@
 """The patch as a swarm carries it: the version's block table, then its segments, cut into chunks."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -56,6 +57,16 @@ class Segments:
     @cached_property
     def _starts(self) -> list[int]:
         return list(accumulate(self._info.table.segment_sizes, initial=self._info.manifest.table.size))
+
+    def touching(self, indices: Iterable[int]) -> list[Block]:
+        """The blocks whose segments have a part in these chunks."""
+        patch, places = self._info.manifest.patch, set[int]()
+        for start in (index * patch.chunk_size for index in indices) if patch else ():
+            assert patch is not None
+            first = max(bisect_right(self._starts, start) - 1, 0)
+            places.update(range(first, bisect_left(self._starts, start + patch.chunk_size)))
+        blocks = self._info.layout.blocks
+        return [blocks[place] for place in sorted(places) if place < len(blocks)]
 
     def get(self, block: Block) -> bytes | None:
         patch, place = self._info.manifest.patch, self._info.layout.index.get(block.key)

@@ -6,9 +6,10 @@ import struct
 import numpy as np
 import xxhash
 
-from pulse_p2p.codec import classes, planes
+from pulse_p2p.codec import classes, grid, planes
 from pulse_p2p.codec.change import Change, compare, no_change
 from pulse_p2p.errors import Malformed, NewerFormat, WrongBase
+from pulse_p2p.records.layout import GRID_DTYPES
 
 
 class Mode(enum.IntEnum):
@@ -16,6 +17,7 @@ class Mode(enum.IntEnum):
     CLASSES = 1  # see classes.py
     PLAIN = 2  # byte planes of old XOR new
     WHOLE = 3  # byte planes of new; needs no base
+    STEPS = 4  # see grid.py
 
 
 _HEAD = struct.Struct("<BQ")  # the mode, and xxh3 of the new block
@@ -27,6 +29,8 @@ def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, 
         return _join(Mode.WHOLE, new, planes.pack(new)), len(new)
     if dtype in classes.EXPONENTS:
         body, changed = classes.encode(old, new, dtype)
+    elif dtype in GRID_DTYPES:
+        body, changed = grid.encode(old, new)
     else:
         body, changed = None, int(np.count_nonzero(old != new))
     if not changed:
@@ -35,7 +39,7 @@ def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, 
         plain = planes.pack(old ^ new)
         if body is None or len(plain) < len(body):
             return _join(Mode.PLAIN, new, plain), changed
-    return _join(Mode.CLASSES, new, body), changed
+    return _join(Mode.STEPS if dtype in GRID_DTYPES else Mode.CLASSES, new, body), changed
 
 
 def needs_base(segment: bytes) -> bool:
@@ -56,8 +60,8 @@ def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Chang
     mode, body = segment[0], memoryview(segment)[_HEAD.size :]
     if mode == Mode.SAME and not len(body):
         return no_change(block), no_change(block)
-    if mode == Mode.CLASSES and dtype in classes.EXPONENTS:
-        decoded = classes.decode(block, body, dtype)
+    if (mode == Mode.CLASSES and dtype in classes.EXPONENTS) or (mode == Mode.STEPS and dtype in GRID_DTYPES):
+        decoded = grid.decode(block, body) if mode == Mode.STEPS else classes.decode(block, body, dtype)
         if decoded is None:
             raise WrongBase("the segment does not fit the block")
         return decoded[0], decoded[1].compact(block)

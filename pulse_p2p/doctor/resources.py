@@ -92,11 +92,11 @@ def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str 
     text += f", which has {size(free)} free"
     if manifest is None or is_running:
         return Finding("gpu", OK, f"{text}.")
-    text += f", and this swarm needs about {size(needed := _GPU_MODELS * manifest.model_bytes)}."
+    text += f", and this swarm needs about {size(needed := _GPU_MODELS * manifest.engine_bytes)}."
     if free >= needed:
         return Finding("gpu", OK, text)
     remedy = "Close what else uses the card, choose another with --device, or help with `pulse join`."
-    return Finding("gpu", FAIL if free < manifest.model_bytes else WARN, text, remedy)
+    return Finding("gpu", FAIL if free < manifest.engine_bytes else WARN, text, remedy)
 
 
 def _size(path: Path) -> int:

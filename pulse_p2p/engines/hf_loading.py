@@ -68,7 +68,7 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
 
     Tensors go from `read` straight to the device, so a GPU's model takes no host memory.
     """
-    (kind, config), layout = model_class(info.files()), info.layout
+    (kind, config), layout = model_class(info.files()), info.served
     transformers.logging.disable_progress_bar()
     if device.type == "cpu" and (free := free_memory()) < layout.nbytes:
         raise EngineError(

@@ -20,11 +20,11 @@ def check_version(info: VersionInfo) -> None:
     """Raises `Unloadable`. The trainer checks this too, but it may run an older release."""
     try:
         ModelConfig.of(info)
-        fit = Fit(shapes_of(info.layout.specs), info.files())
-        fit.check(info.layout.specs)
+        fit = Fit(shapes_of(info.served.specs), info.files())
+        fit.check(info.served.specs)
     except (BadCheckpoint, EngineError) as error:
         raise Unloadable(str(error)) from None
     # A quantised model's tensors are not compared, and loading allocates whatever the config calls for.
     count = sum(tensor.numel() for tensor in (*fit.model.parameters(), *fit.model.buffers()))
-    if count > 2 * info.layout.count + _SPARE_ELEMENTS:
-        raise Unloadable(f"The config calls for {count} values, and the weights have {info.layout.count}.")
+    if count > 2 * info.served.count + _SPARE_ELEMENTS:
+        raise Unloadable(f"The config calls for {count} values, and the weights have {info.served.count}.")

@@ -17,7 +17,7 @@ from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tens
 from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
-from pulse_p2p.nodes.events import OnEvent, event, ignore
+from pulse_p2p.nodes.events import OnEvent, event, guarded, ignore
 from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node, Options
 from pulse_p2p.records import peers as roles
@@ -35,6 +35,7 @@ from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import size
 from pulse_p2p.versions.replica_writer import Commit, ReplicaWriter
 from pulse_p2p.weights import transitions
+from pulse_p2p.weights.grid import Served
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +73,7 @@ class Follower(Member):
     ) -> None:
         self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
         options = Options.parse(listen, name, max_upload, max_download, announce, max_disk, upnp)
+        on_event = guarded(on_event)
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
         self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models
@@ -143,7 +145,7 @@ class Follower(Member):
             like = (
                 None
                 if rules_of(model)
-                else skeleton.for_names(named_tensors(model), info.layout, info.files())
+                else skeleton.for_names(named_tensors(model), info.served, info.files())
             )
             self.writer.feed.copy(model, self.writer.replica, info.version, like)
             return info.version
@@ -152,13 +154,15 @@ class Follower(Member):
         """Writes the newest whole version as a model folder, hashing it first. Returns the version."""
         path, replica = Path(folder).expanduser(), self.writer.replica
         check_destination(path)
-        with self.writer.frozen(timeout) as info, model_folder(path, info.layout, info.files()) as writer:
-            pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
+        with self.writer.frozen(timeout) as info, model_folder(path, info.served, info.files()) as writer:
+            served = Served.of(replica)
+            pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
             return info.version
 
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
         self.store = store = FollowerStore(self._home.path, self._invite.swarm, max_disk)
         self.writer = ReplicaWriter(store, self._committed, verify=self._verify)
+        stack.callback(self.writer.close)
         self.writer.on_damage = self._recheck
         restored = store.restore(self.writer.replica)
         if not restored.versions and not start and (snapshot := store.archive.snapshot()):

@@ -20,7 +20,7 @@ from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.nodes.ports import Ports, api_endpoint
 from pulse_p2p.nodes.rollout_service import Trust
-from pulse_p2p.nodes.trainer_node import KEEP, TrainerNode
+from pulse_p2p.nodes.trainer_node import INT8, KEEP, TrainerNode
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.rollouts.audit.auditor import Audit
 from pulse_p2p.rollouts.front import Front
@@ -28,6 +28,7 @@ from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, check_fixed, ma
 from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.text import plain
 
 
 class Publisher:
@@ -36,6 +37,7 @@ class Publisher:
     `dtype` is what floating-point weights are cast to, or "keep" for no cast. The home remembers it, and a
     new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
     they cannot be found from the model itself.
+    `quantize="int8"` publishes matrices as 8-bit codes, which is lossy; the home remembers it until "none".
     `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
     `on_event` gets the `published` and `banned` events, on background threads.
 
@@ -56,6 +58,7 @@ class Publisher:
         dtype: torch.dtype | str | None = None,
         *,
         files: Any = None,
+        quantize: str | None = None,
         gpu_copy: bool | None = None,
         merge: bool = True,
         min_interval: float = 0.0,
@@ -89,6 +92,12 @@ class Publisher:
             Options.parse(listen, name, max_upload, max_download, announce, max_disk, upnp),
             parse_peers(peers),
         )
+        if quantize not in (None, INT8, "none"):
+            raise InputError(f"quantize must be int8 or none, not {plain(repr(quantize), 40)}.")
+        if quantize == INT8 and dtype_code in ("F32", "F64"):
+            raise InputError(
+                "The 8-bit grid is for weights that are served in bf16 or fp16. Change the dtype."
+            )
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
         self._saving: tuple[Saver, dict[str, bytes]] | None = None
@@ -112,6 +121,7 @@ class Publisher:
                 pace=pace,
                 tuning=tuning or Tuning(),
                 dtype_code=dtype_code,
+                quantize=quantize,
                 gpu_copy=gpu_copy,
                 trust=Trust(checks, approve, require_replay),
                 on_event=on_event,

@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -44,6 +44,7 @@ from pulse_p2p.weights.history import History
 log = logging.getLogger(__name__)
 
 KEEP = "keep"  # in place of a dtype to cast to
+INT8 = "int8"
 
 _HEARING_SECONDS = 4.0
 
@@ -65,6 +66,7 @@ class TrainerNode:
         pace: Pace,
         tuning: Tuning,
         dtype_code: str | None,
+        quantize: str | None,
         gpu_copy: bool | None,
         trust: Trust,
         on_event: OnEvent,
@@ -72,7 +74,6 @@ class TrainerNode:
         self.vetter = Vetter()
         self._on_event, self._patience, self._warned = guarded(on_event), tuning.patience, False
         self._origin: OriginWeights | None = None
-        self._last_files: dict[str, bytes] = {}
         self._open_files = ExitStack()
         self._closed, self._last_step = False, 0
         self._earlier_dtype: str | None = None
@@ -87,9 +88,11 @@ class TrainerNode:
             )
             stack.push(self._open_files)
             self._author = Author(credentials, key, archive, gpu_copy)
+            stack.callback(self._author.close)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
             self._recall_dtype(dtype_code)
+            self._recall_grid(quantize)
             self._node = Node(
                 self._core,
                 Summary(self._core),
@@ -104,7 +107,7 @@ class TrainerNode:
             self._hear_the_swarm(
                 self._home.network().peers or (self._invite.contacts if self._author.last else ())
             )
-            self._history = History(self._author.replica, lambda: self._author.last) if trust.audit else None
+            self._history = History(self._author.replica, self._author.last) if trust.audit else None
             self.rollouts = RolloutService(
                 self._node,
                 self._node.call(lambda: self._core.cache.ledger),
@@ -163,6 +166,8 @@ class TrainerNode:
         if self._earlier_dtype and main_dtype(specs) == "F32":
             self._recall_dtype(self._earlier_dtype)
             log.info("Casting to %s, which is what this swarm has.", DTYPES[self.vetter.dtype or ""][1])
+        elif self._author.is_on_grid and not self._home.dtype() and main_dtype(specs) == "F32":
+            self._recall_dtype("BF16")
         self._earlier_dtype = None
         return self.vetter.cast(specs, files)
 
@@ -227,7 +232,7 @@ class TrainerNode:
             )
             self._open_origin(info)
             self._hold(info, (), Holdings(missing, not missing), 0.0)
-            self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.layout.specs)
+            self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.served.specs)
 
     def _hold(self, info: VersionInfo, chunks: Sequence[bytes], holdings: Holdings, now: float) -> None:
         self._core.planner.start.is_origin = self._origin is not None
@@ -239,12 +244,19 @@ class TrainerNode:
             self._home.remember_dtype(given)
         chosen, last = given or self._home.dtype(), self._author.last
         self.vetter.dtype = None if chosen == KEEP else chosen
-        held = main_dtype(last.layout) if last and chosen is None else None
+        held = main_dtype(last.served) if last and chosen is None else None
         self._earlier_dtype = held if held in ("BF16", "F16") else None
         if given is None and self.vetter.dtype:
             log.info(
                 "Casting to %s, as at the last start. --dtype keep ends that.", DTYPES[self.vetter.dtype][1]
             )
+
+    def _recall_grid(self, given: str | None) -> None:
+        """The last version remembers it, so it also lasts through a handover."""
+        was_on_grid = bool((last := self._author.last) and last.layout.is_on_grid)
+        self._author.is_on_grid = was_on_grid if given is None else given == INT8
+        if given is None and was_on_grid:
+            log.info("Publishing on the 8-bit grid, as before. --quantize none ends that.")
 
     def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
         """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
@@ -281,12 +293,13 @@ class TrainerNode:
         try:
             capture.mend()
             seen = node.call(lambda: self._core.head)
-            with self._remembering(capture, files):
-                written = self._author.write(capture, step, files, seen)
+            written = self._author.write(capture, step, files, seen)
         except Exception as error:
             self.gateway.promised = 0
             log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
             raise
+        if self._history:
+            self._history.add(written.info)
         manifest, traffic = written.info.manifest, node.summary.latest.traffic
         if manifest.version == 1:
             self._open_origin(written.info)
@@ -305,14 +318,6 @@ class TrainerNode:
         self.gateway.requests.published()
         self._on_event(published)
         return manifest.version
-
-    def _remembering(self, capture: Capture, files: dict[str, bytes]) -> AbstractContextManager[None]:
-        if self._history is None:
-            return nullcontext()
-        last = self._author.last
-        is_same = bool(last and last.layout == capture.layout and files == self._last_files)
-        self._last_files = files
-        return self._history.committing(capture, self.version, is_same_model=is_same)
 
     def _linger(self, deadline: float) -> None:
         core, sent, moved_at = self._core, -1, 0.0

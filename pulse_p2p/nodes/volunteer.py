@@ -80,6 +80,7 @@ class _Supply:
         return None if info is None or changes is None else (info, changes)
 
     def folder(self, nbytes: int) -> Path:
+        self._follower.writer.finish_saving()
         return self._follower.store.lend(nbytes)
 
     def withdraw(self) -> None:

@@ -1,9 +1,10 @@
 """The names, dtypes, shapes and ties of a model's tensors, and their division into blocks."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Annotated
 
 from pulse_p2p.errors import Malformed
@@ -20,6 +21,7 @@ from pulse_p2p.records.wire import Length
 from pulse_p2p.text import plain
 
 FORMAT = 1
+GRID_FORMAT = 2  # of a layout with codes, which the first release must never take for weights
 
 # Dtypes go by their safetensors names: the width in bytes, and torch's name.
 DTYPES: dict[str, tuple[int, str]] = {
@@ -44,6 +46,10 @@ DTYPES: dict[str, tuple[int, str]] = {
     "C64": (8, "complex64"),
 }
 
+# Tensors of 8-bit codes, each with the dtype that it is served in. Another has all their rows' scales.
+GRID_DTYPES = {"Q8_BF16": "BF16", "Q8_F16": "F16"}
+SCALES = "#scales"
+
 _Name = Annotated[str, Length(MAX_TENSOR_NAME)]
 
 
@@ -54,12 +60,25 @@ class TensorSpec:
     shape: Annotated[tuple[int, ...], Length(MAX_DIMENSIONS)]
 
     def __post_init__(self) -> None:
-        if self.dtype not in DTYPES:
+        if self.dtype not in DTYPES and not self.is_codes:
             raise Malformed(f"tensor {plain(self.name)} has the unsupported dtype {plain(self.dtype, 20)}")
 
     @property
     def width(self) -> int:
-        return DTYPES[self.dtype][0]
+        return DTYPES[self.file_dtype][0]
+
+    @property
+    def is_codes(self) -> bool:
+        return self.dtype in GRID_DTYPES
+
+    @property
+    def file_dtype(self) -> str:
+        """As safetensors knows it."""
+        return "I8" if self.is_codes else self.dtype
+
+    @property
+    def served(self) -> "TensorSpec":
+        return replace(self, dtype=GRID_DTYPES[self.dtype]) if self.is_codes else self
 
     @property
     def count(self) -> int:
@@ -118,16 +137,51 @@ class Layout:
             raise Malformed("the layout repeats a name, or uses a reserved one")
         if sum(-(-spec.nbytes // BLOCK_BYTES) for spec in self.tensors) > MAX_BLOCKS:
             raise Malformed(f"the layout has over {MAX_BLOCKS} blocks")
+        codes = [spec for spec in self.tensors if spec.is_codes]
+        if (self.format == GRID_FORMAT) != bool(codes) or not all(s.shape and s.count for s in codes):
+            raise Malformed("the layout's codes do not fit its format")
+        if codes and (
+            self.specs.get(SCALES) != _scales_for(codes) or any(t.target == SCALES for t in self.ties)
+        ):
+            raise Malformed("the layout does not have a scale for each row of codes")
 
     @classmethod
     def of(cls, specs: Iterable[TensorSpec], ties: Mapping[str, str]) -> "Layout":
         """The one layout for these tensors, whatever their order. `specs` may include the aliases."""
         stored = sorted((spec for spec in specs if spec.name not in ties), key=lambda spec: spec.name)
-        return cls(FORMAT, tuple(stored), tuple(Tie(*tie) for tie in sorted(ties.items())))
+        format = GRID_FORMAT if any(spec.is_codes for spec in stored) else FORMAT
+        return cls(format, tuple(stored), tuple(Tie(*tie) for tie in sorted(ties.items())))
 
     @classmethod
     def from_blob(cls, blob: bytes) -> "Layout":
-        return wire.unpack(cls, blobs.decompress(blob, MAX_LAYOUT_BYTES), format=FORMAT)
+        return wire.unpack(cls, blobs.decompress(blob, MAX_LAYOUT_BYTES), format=GRID_FORMAT, oldest=FORMAT)
+
+    def with_codes(self, names: Container[str]) -> "Layout":
+        """With these tensors on the grid."""
+        kinds = {served: code for code, served in GRID_DTYPES.items()}
+        specs = [replace(s, dtype=kinds[s.dtype]) if s.name in names else s for s in self.tensors]
+        codes = [spec for spec in specs if spec.is_codes]
+        return (
+            Layout.of([*specs, _scales_for(codes)], {t.alias: t.target for t in self.ties}) if codes else self
+        )
+
+    @property
+    def is_on_grid(self) -> bool:
+        return self.format == GRID_FORMAT
+
+    @cached_property
+    def served(self) -> "Layout":
+        """What engines and exports get."""
+        if not self.is_on_grid:
+            return self
+        return Layout(FORMAT, tuple(spec.served for spec in self.tensors if spec.name != SCALES), self.ties)
+
+    @cached_property
+    def first_rows(self) -> dict[str, int]:
+        """Where the scales of each tensor of codes begin."""
+        codes = [spec for spec in self.tensors if spec.is_codes]
+        starts = accumulate((spec.count // spec.shape[-1] for spec in codes), initial=0)
+        return dict(zip((spec.name for spec in codes), starts, strict=False))
 
     @cached_property
     def blob(self) -> bytes:
@@ -149,6 +203,11 @@ class Layout:
         return {block.key: place for place, block in enumerate(self.blocks)}
 
     @cached_property
+    def block_starts(self) -> list[int]:
+        """The bytes before each block, and last those of all."""
+        return list(accumulate((block.nbytes for block in self.blocks), initial=0))
+
+    @cached_property
     def nbytes(self) -> int:
         return sum(spec.nbytes for spec in self.tensors)
 
@@ -156,10 +215,10 @@ class Layout:
     def count(self) -> int:
         return sum(spec.count for spec in self.tensors)
 
-    def batches(self, nbytes: int) -> Iterator[list[Block]]:
-        """The blocks in order, in runs that end as soon as they have this many bytes."""
+    def batches(self, nbytes: int, blocks: Iterable[Block] | None = None) -> Iterator[list[Block]]:
+        """These blocks or all, in runs that end as soon as they have this many bytes."""
         batch, held = [], 0
-        for block in self.blocks:
+        for block in self.blocks if blocks is None else blocks:
             batch.append(block)
             if (held := held + block.nbytes) >= nbytes:
                 yield batch
@@ -170,3 +229,7 @@ class Layout:
     def digest(self, block_hashes: bytes) -> bytes:
         """The digest of the weights that have this layout and these blocks."""
         return blobs.hash_of(blobs.hash_of(wire.pack(self)) + block_hashes)
+
+
+def _scales_for(codes: list[TensorSpec]) -> TensorSpec:
+    return TensorSpec(SCALES, "F32", (sum(spec.count // spec.shape[-1] for spec in codes),))

@@ -84,6 +84,7 @@ class Manifest:
     files: Ref | None
     patch: PatchInfo | None
     origin: Ref | None = None  # the block hashes of version 1
+    served_bytes: int | None = wire.appended(None)  # on the 8-bit grid, the size in an engine
 
     def __post_init__(self) -> None:
         if self.version < 1:
@@ -102,6 +103,10 @@ class Manifest:
     @property
     def refs(self) -> list[Ref]:
         return [ref for ref in (self.layout, self.table, self.files, self.origin) if ref]
+
+    @property
+    def engine_bytes(self) -> int:
+        return self.served_bytes or self.model_bytes
 
     def has_reached(self, step: int) -> bool:
         return self.step is not None and self.step >= step

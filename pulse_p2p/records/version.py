@@ -27,7 +27,7 @@ class VersionInfo:
             layout = other.layout
         else:
             layout = Layout.from_blob(blobs[manifest.layout.hash])
-        if layout.nbytes != manifest.model_bytes:
+        if (layout.nbytes, layout.served.nbytes) != (manifest.model_bytes, manifest.engine_bytes):
             raise Malformed("the layout does not have the size that the manifest states")
         table = Table.from_blob(blobs[manifest.table.hash], manifest, layout)
         return cls(announcement, layout, table, {ref.hash: blobs[ref.hash] for ref in manifest.refs})
@@ -39,6 +39,11 @@ class VersionInfo:
     @property
     def version(self) -> int:
         return self.announcement.version
+
+    @property
+    def served(self) -> Layout:
+        """The layout of the weights as an engine holds them."""
+        return self.layout.served
 
     def origin(self) -> dict[bytes, bytes]:
         """Version 1's hashes, by block key."""

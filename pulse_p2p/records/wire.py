@@ -43,11 +43,11 @@ def pack(record: object) -> bytes:
     return msgpack.packb(record, default=_fields)
 
 
-def unpack(kind: type[T], raw: bytes, *, format: int | None = None) -> T:
-    """Parses one record. With `format`, its first field must be that version."""
+def unpack(kind: type[T], raw: bytes, *, format: int | None = None, oldest: int | None = None) -> T:
+    """Parses one record. With `format`, its first field must be that version, or from `oldest` to it."""
     value = parse(raw)
     if format is not None and type(value) is tuple and value and type(value[0]) is int:
-        check_format(kind.__name__, value[0], format)
+        check_format(kind.__name__, value[0], min(max(value[0], oldest or format), format))
     return convert(kind, value)
 
 

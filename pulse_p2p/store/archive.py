@@ -9,9 +9,12 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from pulse_p2p.checkpoints import atomic
 from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
@@ -55,6 +58,9 @@ class Archive:
         self._folder, self._quota = folder, quota
         self._swarm = swarm
         self._stored: set[Ref] = set()  # blobs that this run has written, and so knows to be sound
+        self.is_renewal_due = False
+        self._later: set[Ref] | None = None  # during a renewal, the blobs of its version and those after it
+        self._lock = threading.Lock()
         folder.mkdir(exist_ok=True)
         for leftover in folder.glob(f"{atomic.TEMPORARY}*"):
             leftover.unlink()
@@ -97,22 +103,47 @@ class Archive:
 
     def save(self, info: VersionInfo, chunks: Chunks, weights: Source, *, by_patch: bool) -> None:
         """Stores a whole version. `by_patch` says that its patch leads to it from the last one saved."""
-        records = self._record_bytes(info, chunks)
-        renew = not by_patch or self._snapshot_is_due(info) or records > self._room()
-        snapshot = self._folder / f"{info.version}.safetensors"
-        if renew:
-            chunks = self._make_room(info, chunks)
-            with atomic.replacing(snapshot) as file:
-                writer = SafetensorsWriter(file, _stored_specs(info))
-                pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, None)
-        else:
-            snapshot.unlink(missing_ok=True)  # a crash may have left one of other weights under this number
+        if by_patch and self.save_patch(info, chunks):
+            if self.is_renewal_due:
+                self.renew(info, weights)
+            return
+        chunks = self._make_room(info, chunks)
+        with atomic.replacing(snapshot := self._folder / f"{info.version}.safetensors") as file:
+            _write_snapshot(file, info, weights, None)
         has_room = self._quota is None or self._quota >= _ORIGIN_MODELS * self.least_room(info)
         if self._keeps_origin and info.version == 1 and has_room:
             atomic.duplicate(snapshot, self.origin)
         self.save_records(info, chunks)
-        if renew:
-            self.prune(info)
+        self.prune(info)
+
+    def save_patch(self, info: VersionInfo, chunks: Chunks) -> bool:
+        """Unless there is no room for it, and for a snapshot that is then due. It may run beside `renew`."""
+        with self._lock:
+            is_due = self._later is None and self._snapshot_is_due(info)
+            needed = self._record_bytes(info, chunks) + is_due * self.least_room(info)
+            if self.snapshot() is None or needed > self._room():
+                return False
+            # A crash may have left one of other weights under this number.
+            (self._folder / f"{info.version}.safetensors").unlink(missing_ok=True)
+            self.save_records(info, chunks)
+            self.is_renewal_due = is_due
+            if is_due or self._later is not None:
+                self._later = {*(self._later or ()), *info.manifest.refs}
+            return True
+
+    def renew(self, info: VersionInfo, weights: Source) -> None:
+        """Writes the snapshot that `save_patch` has found due, on one thread, and drops all before it."""
+        try:
+            with ExitStack() as stack:
+                for old in self._numbered(_SNAPSHOT_FILE).values():  # so its space is freed outside the lock
+                    stack.enter_context(old.open("rb"))
+                with atomic.replacing(self._folder / f"{info.version}.safetensors") as file:
+                    _write_snapshot(file, info, weights, 1)
+                    os.fsync(file.fileno())
+                    stack.enter_context(self._lock)
+                self._remove(lambda version: version < info.version, self._later or ())
+        finally:
+            self._later = None
 
     def used(self) -> int:
         return (
@@ -208,13 +239,16 @@ class Archive:
     def prune(self, info: VersionInfo | None) -> None:
         """Removes every other version, once the weights are stored at this one."""
         self._stored = self._stored if info else set()
+        self._remove(
+            lambda version: info is None or version != info.version, info.manifest.refs if info else ()
+        )
+
+    def _remove(self, is_spare: Callable[[int], bool], named: Iterable[Ref]) -> None:
         for pattern in (_VERSION_FILE, _SNAPSHOT_FILE):
             for version, path in self._numbered(pattern).items():
-                if info is None or version != info.version:
+                if is_spare(version):
                     path.unlink()
-        for path in set(self._folder.glob("*.blob")) - set(
-            map(self._blob, info.manifest.refs if info else ())
-        ):
+        for path in set(self._folder.glob("*.blob")) - set(map(self._blob, named)):
             path.unlink()
 
     def drop_from(self, first: int) -> None:
@@ -229,6 +263,11 @@ class Archive:
         return {
             int(match[1]): path for path in self._folder.iterdir() if (match := pattern.fullmatch(path.name))
         }
+
+
+def _write_snapshot(file: BinaryIO, info: VersionInfo, weights: Source, threads: int | None) -> None:
+    writer = SafetensorsWriter(file, _stored_specs(info))
+    pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, threads)
 
 
 def _stored_specs(info: VersionInfo) -> dict[str, TensorSpec]:

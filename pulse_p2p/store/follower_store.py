@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.errors import NoRoom
 from pulse_p2p.limits import MIB
 from pulse_p2p.records.layout import Block
@@ -54,7 +55,7 @@ class FollowerStore:
             with self._ending_join_on_failure():
                 self._partial.add(block, version, bits)
 
-    def save(self, info: VersionInfo, chunks: Chunks, replica: Replica, *, by_patch: bool) -> None:
+    def save(self, info: VersionInfo, chunks: Chunks, replica: Source, *, by_patch: bool) -> None:
         if self._to_skip:
             self._to_skip -= 1
             return

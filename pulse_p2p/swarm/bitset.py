@@ -9,10 +9,13 @@ def full(count: int) -> int:
 
 
 def of(members: Iterable[int]) -> int:
-    bits = 0
+    """Through bytes, since each `|` would copy the whole number."""
+    data = bytearray()
     for member in members:
-        bits |= 1 << member
-    return bits
+        if member >> 3 >= len(data):
+            data += bytes((member >> 3) + 1 - len(data))
+        data[member >> 3] |= 1 << (member & 7)
+    return from_bytes(bytes(data))
 
 
 def lowest(bits: int) -> int:
@@ -20,9 +23,10 @@ def lowest(bits: int) -> int:
 
 
 def members(bits: int) -> Iterator[int]:
-    while bits:
-        yield lowest(bits)
-        bits &= bits - 1
+    digits = f"{bits:b}"
+    place = len(digits)
+    while (place := digits.rfind("1", 0, place)) >= 0:
+        yield len(digits) - 1 - place
 
 
 def to_bytes(bits: int) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from pulse_p2p.codec import chunks
 from pulse_p2p.errors import NeedsUpgrade, NewerFormat
-from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES, MIB
+from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES, MIB, undo_bytes
 from pulse_p2p.records.blobs import Ref
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Manifest, PatchInfo
@@ -18,12 +18,14 @@ from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.messages import Item, Kind
 
 _VERSIONS_AHEAD = 8  # of a neighbour's own, that it is told of and offered
+_UNDO_PATCHES = 8  # the values that a patch overwrites take about this many times its size
 _LEAST_CACHE = 16 * MIB  # small models would otherwise keep only a patch or two
 
 
 class Patch:
-    def __init__(self, info: PatchInfo) -> None:
+    def __init__(self, info: PatchInfo, table_bytes: int = 0) -> None:
         self.info = info
+        self.opening = bitset.full(-(-table_bytes // info.chunk_size))  # the chunks that hold its table
         self.chunks: list[bytes | None] = [None] * info.count
         self.have = 0
         self.uploaded = 0  # bytes that neighbours have asked for
@@ -80,7 +82,7 @@ class VersionCache:
     def patch(self, version: int) -> Patch | None:
         """The version's patch, started if need be; None if no manifest says that it has one."""
         if version not in self.patches and (manifest := self.manifest(version)) and manifest.patch:
-            self.patches[version] = Patch(manifest.patch)
+            self.patches[version] = Patch(manifest.patch, manifest.table.size)
         return self.patches.get(version)
 
     def info(self, version: int) -> VersionInfo | None:
@@ -174,7 +176,8 @@ def memory_needed(manifest: Manifest, models: float, memory: int, cache_bytes: i
     """For a node that holds this many models' worth, on a machine that has `memory`, above its idle size."""
     patch = manifest.patch.size if manifest.patch else 0
     cache = _cache_bytes(manifest.model_bytes, memory) if cache_bytes is None else cache_bytes
-    return int(models * manifest.model_bytes) + patch + cache
+    undos = min(_UNDO_PATCHES * patch, undo_bytes(manifest.model_bytes))
+    return manifest.model_bytes + int((models - 1) * manifest.engine_bytes) + patch + undos + cache
 
 
 def _cache_bytes(model_bytes: int, memory: int) -> int:

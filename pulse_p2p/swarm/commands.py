@@ -93,7 +93,7 @@ class BlockRead:
     damaged: bool = False  # the replica no longer holds what it should
 
 
-# The four commands below change the replica. They run one at a time, in order.
+# The five commands below change the replica. They run one at a time, in order.
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,19 @@ class Advance:
 
     info: VersionInfo
     segments: Segments
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """Begin the `Advance` to `info` with the segments that are here, unseen by anyone. Gives `Prepared`."""
+
+    info: VersionInfo
+    segments: Segments
+
+
+@dataclass(frozen=True)
+class Prepared:
+    pass
 
 
 @dataclass(frozen=True)
@@ -155,6 +168,6 @@ class Installed:
     shortcut: bool = False
 
 
-ReplicaWrite = Advance | Rebase | Install | Void
+ReplicaWrite = Advance | Prepare | Rebase | Install | Void
 Command = Send | Drop | Meet | Leave | Warn | Note | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
-Result = BlockRead | Holdings | Installed | Void
+Result = BlockRead | Holdings | Installed | Prepared | Void

@@ -21,6 +21,7 @@ from pulse_p2p.swarm.commands import (
     Fetched,
     Holdings,
     Leave,
+    Prepared,
     ReadBlock,
     Result,
     Send,
@@ -82,7 +83,7 @@ class Core:
         self.is_trainer = is_trainer
         self.cache = VersionCache(swarm, tuning.patch_cache)
         self.uplink = Uplink()
-        self.planner = Planner(self.cache, tuning)
+        self.planner = Planner(self.cache, tuning, has_weights=not is_seed)
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
         self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)
@@ -167,6 +168,9 @@ class Core:
             self._out.append(Fail(error))
 
     def finished(self, result: Result, now: float) -> None:
+        if isinstance(result, Prepared):
+            self.planner.is_preparing = False
+            return
         self._replan()
         if isinstance(result, BlockRead):
             self.planner.is_suspect |= result.damaged

@@ -27,10 +27,9 @@ def progress(core: Core) -> Progress:
         return Progress("joining" if head else "waiting", head)
     if planner.missing and planner.status.version == planner.current:
         layout = planner.info.layout
-        lacking = sum(layout.blocks[place].nbytes for place in bitset.members(planner.missing))
         downloads = (each for n in core.neighbours.values() for each in n.downloads.open.values())
         begun = {each.item.key: each.size for each in downloads if each.item.is_block}
-        done, count = layout.nbytes - max(lacking - sum(begun.values()), 1), len(layout.blocks)
+        done, count = layout.nbytes - max(planner.missing_bytes - sum(begun.values()), 1), len(layout.blocks)
         state, held = "resyncing" if planner.synced else "joining", bitset.full(count) & ~planner.missing
         return Progress(state, head, done, layout.nbytes, held, count)
     if patch := core.cache.patches.get(planner.current + 1):

@@ -5,8 +5,10 @@ trainer that is killed at any point never signs one number twice. Two manifests 
 swarm. The patch is always against the trainer's own replica, which is the last version that it signed.
 """
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from pulse_p2p.checkpoints.sharded import ShardedSource
 from pulse_p2p.checkpoints.source import Source
@@ -18,14 +20,18 @@ from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref, hash_of
 from pulse_p2p.records.files import pack_files
 from pulse_p2p.records.keys import SigningKey
-from pulse_p2p.records.layout import Block
+from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Table
 from pulse_p2p.records.origin import pack_origin
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.saver import Saver
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.grid import GridSource, on_grid, scales_in
 from pulse_p2p.weights.mirror import Mirror
 from pulse_p2p.weights.replica import Replica, block_hash
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Author:
     ) -> None:
         self.replica = Replica()
         self.last: VersionInfo | None = None
+        self.is_on_grid = False  # whether the next version is to be
+        self._saver = Saver(self.replica)
         self._mirror = Mirror(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
         self.grant = credentials.verify(credentials.swarm)[1]
@@ -51,9 +59,16 @@ class Author:
 
     def capture(self, source: Source) -> Capture:
         version = self.last.version if self.last else -1
-        if isinstance(source, TensorSource):
-            return self._mirror.capture(source, self.replica, version)
-        return Capture.take(source, self.replica, version, 1 if isinstance(source, ShardedSource) else None)
+        given = source
+        if self.is_on_grid and (layout := self._grid_for(source.layout)).is_on_grid:
+            source = GridSource(given, layout, scales_in(self.replica, layout))
+        if isinstance(given, TensorSource):
+            return self._mirror.capture(given, self.replica, version, source)
+        return Capture.take(source, self.replica, version, 1 if isinstance(given, ShardedSource) else None)
+
+    def _grid_for(self, layout: Layout) -> Layout:
+        held = self.replica.layout
+        return held if held.is_on_grid and held.served == layout else on_grid(layout)
 
     def write(
         self,
@@ -112,14 +127,31 @@ class Author:
             files=Ref.of(files_blob) if files_blob else None,
             patch=patch,
             origin=Ref.of(origin) if origin else None,
+            served_bytes=layout.served.nbytes if layout.is_on_grid else None,
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
-        if self._archive:
-            self._archive.save(info, patch_chunks, capture, by_patch=patch is not None and not capture.fresh)
+        self._saver.keep_up()
+        archive, is_patched = (
+            self._archive,
+            patch is not None and not capture.fresh and capture.layout == self.replica.layout,
+        )
+        is_quick = bool(archive and is_patched and archive.save_patch(info, patch_chunks))
+        if archive and not is_quick:
+            self._saver.finish()
+            archive.save(info, patch_chunks, capture, by_patch=False)
         capture.commit(version)
         self.last, self._used = info, version
+        if archive and is_quick and archive.is_renewal_due:
+            self._saver.submit(version, partial(_renew, archive, info))
         return Written(info, patch_chunks)
+
+    def finish_saving(self) -> None:
+        self._saver.finish()
+
+    def close(self) -> None:
+        """Waits for the disk."""
+        self._saver.close()
 
     def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
         """A blob of the last version."""
@@ -131,6 +163,15 @@ class Author:
         if self._files is None or self._files[0] != files:
             self._files = dict(files), pack_files(files)
         return self._files[1]
+
+
+def _renew(archive: Archive, info: VersionInfo, weights: Source) -> None:
+    try:
+        archive.renew(info, weights)
+    except OSError as error:  # the patches still lead to this version
+        log.warning(
+            "The weights' snapshot was not renewed: %s. The next version tries again.", error.strerror
+        )
 
 
 def _line(parent: Announcement | None, step: int | None) -> int:

@@ -2,9 +2,12 @@
 
 The planner decides, on the network thread, and this carries out its decisions in order, on the writer's
 thread. While blocks are at different versions, the replica is of use only to other joiners. The moment that
-the last block reaches the current version is a *commit*: the version is stored, its changes are queued for
-the engine, and whoever waits for it is woken. A reader that needs all the weights at once, such as an export,
-holds the replica `frozen`, which keeps the next write waiting.
+the last block reaches the current version is a *commit*: its changes are queued for the engine, whoever
+waits for it is woken, and another thread stores it. A reader that needs all the weights at once, such as an
+export, holds the replica `frozen`, which keeps the next write waiting.
+
+While a patch arrives, its segments are applied tentatively. Peers are still given the old bits, and anything
+but the rest of that patch takes them back first. So a patch that never completes costs no whole version.
 """
 
 import threading
@@ -12,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pulse_p2p.checkpoints.source import Source, base_of
 from pulse_p2p.checkpoints.tensors import cast_like
@@ -25,16 +29,20 @@ from pulse_p2p.errors import (
     WaitTimeout,
     WrongBase,
 )
-from pulse_p2p.records.layout import Block
+from pulse_p2p.limits import undo_bytes
+from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Chunks
 from pulse_p2p.store.follower_store import FollowerStore
+from pulse_p2p.store.saver import Saver
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.commands import (
     Advance,
     Holdings,
     Install,
     Installed,
+    Prepare,
+    Prepared,
     ReadBlock,
     Rebase,
     ReplicaWrite,
@@ -46,6 +54,7 @@ from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights import transitions
 from pulse_p2p.weights.backlog import Intake
 from pulse_p2p.weights.feed import Feed
+from pulse_p2p.weights.grid import GridSource, in_turn
 from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
 
 
@@ -53,6 +62,15 @@ from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
 class Commit:
     info: VersionInfo
     via: str  # patch, repair or full
+
+
+@dataclass
+class _Begun:
+    """A patch to a whole replica."""
+
+    patcher: transitions.Patcher
+    intake: Intake | None
+    chunks: int = 0  # whose segments have been seen to, as bits
 
 
 class ReplicaWriter:
@@ -79,6 +97,8 @@ class ReplicaWriter:
         self._chunks: Chunks = ()
         self._fetched = 0  # bytes of blocks since the last commit
         self._rebased = False
+        self._begun: _Begun | None = None
+        self._saver = Saver(self.replica)
         self._writing = threading.RLock()
         self._changed = threading.Condition()
         self._error: PulseError | None = None
@@ -98,12 +118,26 @@ class ReplicaWriter:
         if isinstance(write, ReadBlock):
             return read_block(self.replica, self._ahead.get(write.item.key, self._info), write, self.origin)
         with self._writing:
+            if isinstance(write, Prepare):
+                self._prepare(write)
+                return Prepared()
+            if not (isinstance(write, Advance) and self._follows(write.info)):
+                self._take_back()
+                self._saver.finish()
             if isinstance(write, Void):
                 self._void()
                 return write
             if isinstance(write, Install):
                 return self._install(write)
             return self._advance(write) if isinstance(write, Advance) else self._rebase(write)
+
+    def finish_saving(self) -> None:
+        with self._writing:
+            self._saver.finish()
+
+    def close(self) -> None:
+        """Waits for the disk."""
+        self._saver.close()
 
     def stop(self, error: PulseError) -> None:
         """Wakes all who wait, with this error."""
@@ -138,6 +172,7 @@ class ReplicaWriter:
                     raise self._error
 
     def _is_sound(self, info: VersionInfo) -> bool:
+        self._take_back()
         transitions.rebase(self.replica, info, keep_ahead=False)
         if not (is_whole := self._survey(info).whole):
             self.on_damage()
@@ -152,10 +187,50 @@ class ReplicaWriter:
         if self._store:
             self._store.clear()
 
+    def _follows(self, info: VersionInfo) -> bool:
+        """Whether it is the next version of a whole replica, with the same layout."""
+        held = self._info
+        return bool(
+            held and not self._astray and (held.version + 1, held.layout) == (info.version, info.layout)
+        )
+
+    def _begin(self, info: VersionInfo) -> _Begun:
+        if self._begun is None or self._begun.patcher.info.announcement.id != info.announcement.id:
+            self._take_back()
+            intake = self.feed.intake(info.served)
+            self._begun = _Begun(
+                transitions.Patcher(self.replica, info, intake.add if intake else None), intake
+            )
+        return self._begun
+
+    def _prepare(self, write: Prepare) -> None:
+        info, segments = write.info, write.segments
+        scales = info.layout.specs[SCALES].blocks() if info.layout.is_on_grid else ()
+        if not self._follows(info) or any(segments.get(block) is None for block in scales):
+            return
+        begun, room = self._begin(info), undo_bytes(info.layout.nbytes)
+        here = bitset.of(index for index, chunk in enumerate(segments.chunks) if chunk is not None)
+        blocks, begun.chunks = segments.touching(bitset.members(here & ~begun.chunks)), here
+        self.replica.tentative = info.version
+        begun.patcher.patch(segments, blocks, lambda: self.replica.undo_bytes(0) < room)
+
+    def _take_back(self) -> None:
+        self._begun = None
+        self.replica.take_back()
+
+    def _keep_up(self) -> bool:
+        self._saver.keep_up()
+        return True
+
     def _advance(self, write: Advance) -> Holdings:
         direct = self._info is not None and not self._astray
-        intake = self.feed.intake(write.info.layout) if direct else None
-        transitions.advance(self.replica, write.info, write.segments, intake.add if intake else None)
+        begun, intake = self._begin(write.info) if self._follows(write.info) else None, None
+        if begun:
+            self._begun, intake = None, begun.intake
+            self.replica.confirm()
+            begun.patcher.patch(write.segments, write.info.layout.blocks, self._keep_up)
+        else:
+            transitions.advance(self.replica, write.info, write.segments)
         if self._verify:
             transitions.rebase(self.replica, write.info, keep_ahead=True)
         holdings = self._survey(write.info)
@@ -163,6 +238,7 @@ class ReplicaWriter:
         if holdings.whole:
             self._commit(write.info, intake, by_patch=direct)
         elif self._store:
+            self._saver.finish()
             self._store.moved(write.info, self._chunks, self.replica)
         return holdings
 
@@ -183,7 +259,7 @@ class ReplicaWriter:
 
     def _start(self, given: Source, info: VersionInfo) -> StartReport:
         """Fills the empty blocks from the checkpoint to start from."""
-        source, origin, blocks = cast_like(given, info.layout), info.origin(), info.layout.blocks
+        source, origin, blocks = _like(given, info.layout), info.origin(), info.layout.blocks
         self.replica.reshape(info.layout)
 
         def load(block: Block) -> bytes:
@@ -197,7 +273,12 @@ class ReplicaWriter:
                     self._based.add(block.key)
             return found
 
-        hashes = pool.run(load, blocks, None)
+        loaded = {
+            b: found
+            for some in in_turn(blocks)
+            for b, found in zip(some, pool.run(load, some, None), strict=True)
+        }
+        hashes = [loaded[block] for block in blocks]
         as_origin = [
             found == origin[b.key] for b, found in zip(blocks, hashes, strict=True) if b.key in origin
         ]
@@ -273,12 +354,20 @@ class ReplicaWriter:
         fetched, rebased, self._fetched, self._rebased = self._fetched, self._rebased, 0, False
         is_new = self.synced is None or self.synced.version != info.version
         if is_new:
-            if self._store and save:
-                self._store.save(info, self._chunks, self.replica, by_patch=by_patch)
-            self.feed.add(info.version, info.layout, intake)
+            self.feed.add(info.version, info.served, intake)
             is_full = rebased and 2 * fetched > info.layout.nbytes
             via = "full" if is_full else "repair" if fetched else "patch"
             self._on_commit(Commit(info, via))
         with self._changed:
             self.synced = info
             self._changed.notify_all()
+        if is_new and save and self._store:
+            self._saver.submit(info.version, partial(self._store.save, info, self._chunks, by_patch=by_patch))
+
+
+def _like(given: Source, layout: Layout) -> Source:
+    """A checkpoint as the trainer would have published it as a first version."""
+    if SCALES in given.layout.specs:  # this node's own snapshot
+        return given
+    source = cast_like(given, layout.served)
+    return GridSource(source, layout) if layout.is_on_grid else source

@@ -78,7 +78,7 @@ class Intake:
         self._is_lost = False
 
     def add(self, patched: list[tuple[Block, Change, int]]) -> None:
-        """Blocks in order, each with its change and what that adds to its tensor's checksum."""
+        """Blocks, each with its change and what that adds to its tensor's checksum."""
         self._step.nbytes += sum(packed_bytes(change) for _, change, _ in patched)
         self._backlog.shrink_to(self._room - self._step.nbytes)
         if self._is_lost or self._step.nbytes > self._room:

@@ -14,6 +14,7 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.text import plain
+from pulse_p2p.weights.grid import in_turn
 from pulse_p2p.weights.replica import Replica, allocate
 
 log = logging.getLogger(__name__)
@@ -65,7 +66,10 @@ class Capture:
             copy[:] = new
             return block.key, Change(None, copy)
 
-        return cls(layout, replica, dict(pool.run(changes_of, layout.blocks, threads)), fresh, added)
+        changes = [
+            pair for blocks in in_turn(layout.blocks) for pair in pool.run(changes_of, blocks, threads)
+        ]
+        return cls(layout, replica, dict(changes), fresh, added)
 
     def mend(self) -> None:
         """Has blocks that the replica would get wrong taken from the witness, and sent whole."""
@@ -103,6 +107,10 @@ class Capture:
         """Moves the replica to the new weights, freeing the changes as it goes."""
         self.replica.reshape(self.layout, self.added)
         for block in self.layout.blocks:
-            with self.replica.writing(block, version) as bits:
-                self.changes.pop(block.key).write(bits)
+            change, undo = self.changes.pop(block.key), None
+            if self.replica.keeps_undos and self.replica.versions.get(block.key) == version - 1:
+                old, positions = self.replica.read(block), change.positions
+                undo = Change(positions, old.copy() if positions is None else old[positions])
+            with self.replica.writing(block, version, undo) as bits:
+                change.write(bits)
         self.added, self.version = {}, version

@@ -23,6 +23,7 @@ from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.text import plain
 from pulse_p2p.weights.backlog import Backlog, Intake
+from pulse_p2p.weights.grid import Served
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.sites import Sites, replica_sums
@@ -127,14 +128,14 @@ class Feed:
         `like` is the transformers model whose names these are, if `model` is not one itself.
         """
         tensors = named_tensors(model)
-        matcher = Matcher(replica.layout, tensors, like or rules_of(model))
+        matcher = Matcher(replica.layout.served, tensors, like or rules_of(model))
         targets = matcher.targets(tensors)
         tied_only_here = _check_ties(replica, targets)
         self._bind(model, None)
         with torch.inference_mode():  # which may write to any tensor, even one made in that mode
             for name, tensor in targets:
                 tensor.copy_(replica_tensor(replica, name))
-        checksums, sites = replica_sums(replica), Sites(replica.layout, targets)
+        checksums, sites = replica_sums(replica), Sites(replica.layout.served, targets)
         if wrong := sites.first_wrong(targets, checksums):
             raise MachineError(
                 f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
@@ -175,9 +176,9 @@ class Feed:
 
 
 def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
-    """A view of the replica's memory."""
-    spec = replica.layout.specs[name]
-    return to_torch(replica.tensor(spec), spec.dtype).view(spec.shape)
+    """As an engine holds it. Unless the replica has it as codes, it is a view of the replica's memory."""
+    spec = replica.layout.served.specs[name]
+    return to_torch(Served.of(replica).tensor(name), spec.dtype).view(spec.shape)
 
 
 def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:

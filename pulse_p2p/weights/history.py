@@ -1,74 +1,55 @@
-"""Lets a trainer read its last few versions, by keeping what each one overwrote."""
+"""Lets a trainer's auditor read its last few versions, without ever holding the next one up."""
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
+import numpy as np
 import torch
 
-from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, to_numpy
-from pulse_p2p.codec.change import Change
+from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.limits import AUDITED_VERSIONS
+from pulse_p2p.records.layout import SCALES, TensorSpec
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.replica import Replica
-
-
-class Forgotten(Exception):
-    pass
+from pulse_p2p.weights.grid import Served
+from pulse_p2p.weights.replica import Forgotten, Replica, allocate
 
 
 class History:
-    """It takes a quarter of the model's size at most, or one version if that is more.
+    """It has the replica keep a quarter of the model's size at most, or one version if that is more."""
 
-    A reader holds a new version up for one block at most, and may go on with its own version afterwards.
-    """
+    def __init__(self, replica: Replica, last: VersionInfo | None) -> None:
+        self._replica = replica
+        self._reach: tuple[int, VersionInfo] | None = None  # the oldest version and the newest
+        self._scales: tuple[int, np.ndarray] | None = None
+        if last:
+            self.add(last)
 
-    def __init__(self, replica: Replica, last: Callable[[], VersionInfo | None]) -> None:
-        self._lock = threading.Lock()
-        self._replica, self._last = replica, last
-        self._undos: dict[int, dict[bytes, Change]] = {}  # by the version that each restores, newest first
-
-    @contextmanager
-    def committing(self, capture: Capture, version: int, *, is_same_model: bool) -> Iterator[None]:
-        """Around the write that moves the replica on from `version`."""
-        with self._lock:
-            undos = {}
-            if is_same_model and not capture.fresh:
-                undos = {version: self._undo(capture)} | self._undos
-            self._undos, room = {}, capture.layout.nbytes // 4
-            yield
-            for earlier, undo in list(undos.items())[:AUDITED_VERSIONS]:
-                room -= sum(change.nbytes for change in undo.values())
-                if room >= 0 or earlier == version:
-                    self._undos[earlier] = undo
+    def add(self, info: VersionInfo) -> None:
+        """Once the replica is at this version."""
+        oldest, last = self._reach or (info.version, info)
+        if (last.manifest.layout, last.manifest.files) != (info.manifest.layout, info.manifest.files):
+            oldest = info.version
+        oldest = max(oldest, info.version - AUDITED_VERSIONS)
+        while oldest < info.version - 1 and self._replica.undo_bytes(oldest) > info.layout.nbytes // 4:
+            oldest += 1
+        self._reach = oldest, info
+        self._replica.hold(self, oldest)
 
     def described(self, version: int) -> VersionInfo:
         """A version with this one's layout and files."""
-        with self._lock:
-            return self._reaching(version)
+        if not (reach := self._reach) or not reach[0] <= version <= reach[1].version:
+            raise Forgotten
+        return reach[1]
 
     def tensor(self, version: int, name: str) -> torch.Tensor:
-        spec = self.described(version).layout.specs[name]
-        tensor = torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype])
-        bits = to_numpy(tensor.view(-1))
+        """As an engine holds it."""
+        served = Served(self.described(version).layout, lambda spec: self._stored(version, spec))
+        spec = served.layout.specs[name]
+        return to_torch(served.tensor(name), spec.dtype).view(spec.shape)
+
+    def _stored(self, version: int, spec: TensorSpec) -> np.ndarray:
+        if spec.name == SCALES and (scales := self._scales) and scales[0] == version:
+            return scales[1]
+        bits = allocate(spec)
         for block in spec.blocks():
-            with self._lock:
-                self._reaching(version)
-                bits[block.start : block.stop] = self._replica.read(block)
-                undos = [undo[block.key] for earlier, undo in self._undos.items() if earlier >= version]
-            for undo in undos:
-                undo.write(bits[block.start : block.stop])
-        return tensor
-
-    def _reaching(self, version: int) -> VersionInfo:
-        if (info := self._last()) is None or not (version == info.version or version in self._undos):
-            raise Forgotten
-        return info
-
-    def _undo(self, capture: Capture) -> dict[bytes, Change]:
-        undo = {}
-        for block in capture.layout.blocks:
-            old, positions = self._replica.read(block), capture.changes[block.key].positions
-            undo[block.key] = Change(positions, old.copy() if positions is None else old[positions])
-        return undo
+            bits[block.start : block.stop] = self._replica.read_at(block, version)
+        if spec.name == SCALES:
+            self._scales = version, bits
+        return bits

@@ -2,7 +2,7 @@
 
 Changes are appended as blocks are decoded, so they are never held twice. The file has a stretch of indices
 and a stretch of values for each dtype. Each is long enough for the most that could come, and takes memory
-only as far as it is written. A tensor's changes lie side by side, and make one run for all its blocks.
+only as far as it is written. Blocks of a tensor that come one after another make one run.
 """
 
 import mmap
@@ -66,7 +66,7 @@ def packed_bytes(change: Change) -> int:
 
 
 class Packer:
-    """Takes blocks in the layout's order, and at most `room` bytes of their changes."""
+    """Takes blocks in any order, and at most `room` bytes of their changes."""
 
     def __init__(self, layout: Layout, room: int) -> None:
         counts: Counter[str] = Counter()
@@ -89,10 +89,11 @@ class Packer:
         self._file.write(indices, own.indices_at + own.count * _INDEX_BYTES)
         self._file.write(change.values, own.values_at + own.count * spec.width)
         runs, start = own.runs.setdefault(spec.name, []), own.count
+        extent = block.stop
         if runs and (runs[-1].offset, runs[-1].stop) == (offset, start):
-            start = runs.pop().start
+            start, extent = runs[-1].start, max(runs.pop().extent, extent)
         own.count += len(indices)
-        runs.append(Run(offset, start, own.count, block.stop))
+        runs.append(Run(offset, start, own.count, extent))
         if spec.dtype in _NAN_DTYPES and to_torch(change.values, spec.dtype).isnan().any():
             own.has_nan.add(spec.name)
 

@@ -1,12 +1,17 @@
-"""A node's exact copy of the weights, in host memory, with a version for each block."""
+"""A node's exact copy of the weights, in host memory, with a version for each block.
+
+It can also keep what each patch overwrote. That lets a snapshot or an audit read an earlier version while the
+replica moves on, and lets a patch be applied *tentatively*, before all of it is here.
+"""
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
 
-from pulse_p2p.codec.change import bits_dtype
+from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 
@@ -21,14 +26,23 @@ def allocate(spec: TensorSpec) -> np.ndarray:
     return np.zeros(spec.count, bits_dtype(spec.width))
 
 
+class Forgotten(Exception):
+    """The replica can no longer give that version."""
+
+
 class Replica:
-    """One writer changes it, on as many threads as it likes. `copy` is safe from any other thread."""
+    """One writer changes it, on as many threads as it likes. Any other may call `copy` and `read_at`."""
 
     def __init__(self) -> None:
         self.layout = Layout.of((), {})
         self.versions: dict[bytes, int] = {}  # by block key; a block that holds nothing is absent
         self._arrays: dict[TensorSpec, np.ndarray] = {}
-        self._lock = threading.Lock()
+        self.tentative = 0  # a version that some blocks have, and that nobody else is to see yet
+        self._undos: dict[int, dict[bytes, Change]] = {}  # by the version that each leads back from
+        self._undo_bytes = Counter[int]()
+        self._holds: dict[object, int] = {}
+        self._busy: set[bytes] = set()
+        self._lock = threading.Condition()
 
     def reshape(self, layout: Layout, added: Mapping[TensorSpec, np.ndarray] | None = None) -> None:
         """Takes on a layout, keeping the tensors that both have. `added` may bring the others' memory."""
@@ -49,11 +63,21 @@ class Replica:
         return self._arrays[self.layout.specs[block.tensor.name]][block.start : block.stop]
 
     @contextmanager
-    def writing(self, block: Block, version: int) -> Iterator[np.ndarray]:
+    def writing(self, block: Block, version: int, undo: Change | None = None) -> Iterator[np.ndarray]:
         """The block counts as absent until the write has ended well, and then as being at `version`."""
-        self.forget(block)
-        yield self.read(block)
-        self.versions[block.key] = version
+        with self._lock:
+            self.versions.pop(block.key, None)
+            self._busy.add(block.key)
+        try:
+            yield self.read(block)
+            self.versions[block.key] = version
+        finally:
+            with self._lock:
+                if undo and self.keeps_undos and block.key in self.versions:
+                    self._undos.setdefault(version, {})[block.key] = undo
+                    self._undo_bytes[version] += undo.nbytes
+                self._busy.discard(block.key)
+                self._lock.notify_all()
 
     def forget(self, block: Block) -> None:
         with self._lock:
@@ -62,8 +86,64 @@ class Replica:
     def copy(self, key: bytes) -> tuple[Block, int, np.ndarray] | None:
         """A block with its version and bits, if it has a version."""
         with self._lock:
-            version = self.versions.get(key, UNKNOWN)
-            if version == UNKNOWN:
+            self._lock.wait_for(lambda: key not in self._busy)
+            if (version := self.versions.get(key, UNKNOWN)) == UNKNOWN:
                 return None
-            block = self.layout.blocks[self.layout.index[key]]
-            return block, version, self.read(block).copy()
+            block, version = self.layout.blocks[self.layout.index[key]], version - (version == self.tentative)
+            return block, version, self.read_at(block, version)
+
+    def read_at(self, block: Block, version: int) -> np.ndarray:
+        """A copy. It holds the writer up for no longer than that takes."""
+        with self._lock:
+            self._lock.wait_for(lambda: block.key not in self._busy)
+            held = self.versions.get(block.key, UNKNOWN)
+            if not version <= held <= version + len(self._undos):
+                raise Forgotten
+            undos = [self._undos.get(later, {}).get(block.key) for later in range(held, version, -1)]
+            bits = self.read(block).copy()
+        for undo in undos:
+            if undo is None:
+                raise Forgotten
+            undo.write(bits)
+        return bits
+
+    @property
+    def keeps_undos(self) -> bool:
+        return bool(self._holds or self.tentative)
+
+    def hold(self, holder: object, version: int) -> None:
+        """Keeps the way back to this version."""
+        with self._lock:
+            self._holds[holder] = version
+            self._trim()
+
+    def release(self, holder: object) -> None:
+        with self._lock:
+            self._holds.pop(holder, None)
+            self._trim()
+
+    def undo_bytes(self, version: int) -> int:
+        """Of the way back to it."""
+        with self._lock:
+            return sum(size for later, size in self._undo_bytes.items() if later > version)
+
+    def confirm(self) -> None:
+        """The tentative version is an ordinary one from now on."""
+        with self._lock:
+            self.tentative = 0
+            self._trim()
+
+    def take_back(self) -> None:
+        """Undoes the tentative version."""
+        for key, undo in self._undos.get(version := self.tentative, {}).items():
+            with self.writing(self.layout.blocks[self.layout.index[key]], version - 1) as bits:
+                undo.write(bits)
+        with self._lock:
+            self._undos.pop(version, None)
+            self._undo_bytes.pop(version, None)
+            self.confirm()
+
+    def _trim(self) -> None:
+        oldest = min(self._holds.values(), default=1 << 63)
+        for version in [each for each in self._undos if each <= oldest and each != self.tentative]:
+            del self._undos[version], self._undo_bytes[version]

@@ -12,6 +12,7 @@ from pulse_p2p.checkpoints.tensors import dtype_code, is_on_host, to_numpy
 from pulse_p2p.codec import checksum, pool, tables
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.records.layout import DTYPES, Layout
+from pulse_p2p.weights.grid import Served
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.targets import Targets
 
@@ -71,8 +72,9 @@ def _parts(table: np.ndarray) -> list[np.ndarray]:
 
 def replica_sums(replica: Replica) -> Counter[str]:
     """Each tensor's checksum, not yet reduced by the modulus."""
-    blocks, sums = replica.layout.blocks, Counter[str]()
-    parts = pool.run(lambda block: checksum.of(replica.read(block), block.start), blocks, None)
+    served = Served.of(replica)
+    blocks, sums = served.layout.blocks, Counter[str]()
+    parts = pool.run(lambda block: checksum.of(served.read(block), block.start), blocks, None)
     for block, part in zip(blocks, parts, strict=True):
         sums[block.tensor.name] += part
     return sums

@@ -1,6 +1,7 @@
 """The ways in which a replica's blocks change version."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -9,8 +10,9 @@ from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.codec.chunks import Segments
 from pulse_p2p.errors import Malformed, NeedsUpgrade, NewerFormat, Untrusted, WrongBase
 from pulse_p2p.limits import BLOCK_BYTES
-from pulse_p2p.records.layout import Block, Layout
+from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.weights.grid import Rescaling
 from pulse_p2p.weights.replica import Replica, block_hash
 
 Patched = tuple[Block, Change, int]  # with what the change adds to its tensor's checksum
@@ -18,48 +20,67 @@ Patched = tuple[Block, Change, int]  # with what the change adds to its tensor's
 _BATCHES = 128  # in a model. One batch's changes are held at a time, and may be as large as its blocks.
 
 
-def advance(
-    replica: Replica,
-    info: VersionInfo,
-    segments: Segments,
-    keep: Callable[[list[Patched]], None] | None = None,
-) -> None:
-    """Patches the blocks that are one version behind. One that fails its checksum is left missing.
+class Patcher:
+    """Moves the blocks that are one version behind `info` up to it, in any order and over any time.
 
-    `keep` gets their changes in order, a batch at a time.
+    One that fails its checksum is left missing. `keep` gets the changes to the served weights, in batches.
     """
-    replica.reshape(info.layout)
 
-    def patch(block: Block) -> Patched | None:
+    def __init__(
+        self, replica: Replica, info: VersionInfo, keep: Callable[[list[Patched]], None] | None = None
+    ) -> None:
+        replica.reshape(info.layout)
+        self.info, self._replica, self._keep = info, replica, keep
+        self._rescaling: Rescaling | None = None
+
+    def patch(
+        self, segments: Segments, blocks: Iterable[Block], go_on: Callable[[], bool] = lambda: True
+    ) -> None:
+        """Those of `blocks` that have their segments. `go_on` is asked before each batch."""
+        replica, layout, version = self._replica, self.info.layout, self.info.version
+        if self._keep and layout.is_on_grid and not self._rescaling:  # no code has a value without them
+            old = (scales := replica.tensor(spec := layout.specs[SCALES])).copy()
+            pool.run(partial(self._patch, segments), spec.blocks(), None)
+            self._rescaling = Rescaling(layout, old, scales)
+        waiting = (block for block in blocks if replica.versions.get(block.key, 0) < version)
+        for batch in kept_batches(layout, waiting):
+            if not go_on():
+                return
+            patched = pool.run(partial(self._patch, segments), batch, None)
+            if self._keep:
+                self._keep([entry for entry in patched if entry])
+
+    def _patch(self, segments: Segments, block: Block) -> Patched | None:
+        replica, version = self._replica, self.info.version
         held, coded = replica.versions.get(block.key), segments.get(block)
         # A segment holds differences, so it must meet its block at the right version, and only once.
-        if (
-            coded is None
-            or (held or 0) >= info.version
-            or (segment.needs_base(coded) and held != info.version - 1)
-        ):
+        if coded is None or (held or 0) >= version or (segment.needs_base(coded) and held != version - 1):
             return None
         try:
-            with replica.writing(block, info.version) as bits:
-                change, _ = segment.decode(bits, coded, block.tensor.dtype)
-                patched = (block, change, checksum.difference(bits, change, block.start)) if keep else None
+            change, undo = segment.decode(bits := replica.read(block), coded, block.tensor.dtype)
+            patched = self._served(block, bits, change)
+            with replica.writing(block, version, undo if held == version - 1 else None):
                 change.write(bits)
                 segment.check(bits, coded)
         except NewerFormat as error:
             raise NeedsUpgrade.of(error) from None
         except (WrongBase, Malformed):
+            replica.forget(block)
             return None
         return patched
 
-    if keep is None:
-        pool.run(patch, info.layout.blocks, None)
-        return
-    for batch in kept_batches(info.layout):
-        keep([entry for entry in pool.run(patch, batch, None) if entry])
+    def _served(self, block: Block, bits: np.ndarray, change: Change) -> Patched | None:
+        if self._rescaling and block.tensor.is_codes:
+            return self._rescaling.served(block, bits, change)
+        return (block, change, checksum.difference(bits, change, block.start)) if self._keep else None
 
 
-def kept_batches(layout: Layout) -> Iterator[list[Block]]:
-    return layout.batches(max(layout.nbytes // _BATCHES, pool.thread_count(None) * BLOCK_BYTES))
+def advance(replica: Replica, info: VersionInfo, segments: Segments) -> None:
+    Patcher(replica, info).patch(segments, info.layout.blocks)
+
+
+def kept_batches(layout: Layout, blocks: Iterable[Block] | None = None) -> Iterator[list[Block]]:
+    return layout.batches(max(layout.nbytes // _BATCHES, pool.thread_count(None) * BLOCK_BYTES), blocks)
 
 
 def rebase(replica: Replica, info: VersionInfo, *, keep_ahead: bool) -> None:

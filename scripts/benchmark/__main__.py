@@ -27,6 +27,7 @@ PARTS = (
     "audit",
     "learning",
     "spanning",
+    "grid_learning",
 )
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)

@@ -11,6 +11,8 @@ from pulse_p2p.integrations.trl import PulseCallback
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=60)
+parser.add_argument("--seed", type=int, default=42)
+parser.add_argument("--quantize", choices=["int8", "none"])
 parser.add_argument("--home", default="trainer-home")
 parser.add_argument("--listen")
 parser.add_argument("--output", default="grpo-sums")
@@ -33,6 +35,7 @@ def is_right(completions: list[str], answer: list[str], **_: object) -> list[flo
 config = GRPOConfig(
     options.output,
     max_steps=options.steps,
+    seed=options.seed,
     learning_rate=1e-5,
     per_device_train_batch_size=32,
     num_generations=8,
@@ -44,7 +47,7 @@ config = GRPOConfig(
     report_to="none",
 )
 
-swarm = PulseCallback(home=options.home, listen=options.listen)
+swarm = PulseCallback(home=options.home, listen=options.listen, quantize=options.quantize)
 trainer = GRPOTrainer(
     options.model, is_right, config, sums, callbacks=[swarm], rollout_func=swarm.rollout_func
 )

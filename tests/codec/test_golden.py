@@ -54,7 +54,8 @@ def test_kernels_built_for_a_cpu_without_any_extensions_agree(tmp_path):
 def test_the_documented_format_is_enough_for_a_second_decoder():
     decoded, modes = second_decoder.decode(PATCH.read_bytes(), raw(load_file(OLD)))
     assert decoded == raw(load_file(NEW))
-    assert modes >= {("BF16", mode) for mode in Mode} | {("F16", Mode.CLASSES), ("F32", Mode.CLASSES)}
+    assert modes >= {("BF16", mode) for mode in Mode if mode != Mode.STEPS}  # which only codes have
+    assert modes >= {("F16", Mode.CLASSES), ("F32", Mode.CLASSES)}
 
     run = Run(tensors=1, size=2**21 + 5000)  # two blocks
     old, new = run.weights, run.step()

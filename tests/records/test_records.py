@@ -148,7 +148,7 @@ def test_later_releases_may_add_fields_and_messages_but_a_new_format_is_refused(
     assert messages.decode(wire.pack((0, (*astuple(status), "added")))) == status
     assert messages.decode(wire.pack((99, ()))) is None
     with pytest.raises(NewerFormat):
-        Layout.from_blob(blobs.compress(wire.pack((2, "anything"))))
+        Layout.from_blob(blobs.compress(wire.pack((3, "anything"))))
 
 
 values = st.recursive(

@@ -88,7 +88,9 @@ def start_trainer(folder, quota=None):
 
 
 def write(author, weights):
-    return author.write(author.capture(TensorSource(weights)), None, None).info
+    info = author.write(author.capture(TensorSource(weights)), None, None).info
+    author.finish_saving()
+    return info
 
 
 def assert_carries_on(folder, announced, invite, quota):

@@ -69,6 +69,7 @@ def test_the_snapshot_is_renewed_and_the_folder_does_not_grow(tmp_path):
     run, (author, _) = Run(rate=1e-3), start(tmp_path)
     for _ in range(30):
         info = write(author, run.step())
+        author.finish_saving()
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2 * info.layout.nbytes
     assert_same(held(start(tmp_path)[0]), run.weights)
 

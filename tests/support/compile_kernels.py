@@ -30,7 +30,7 @@ def signatures(element):
         {"tiles": "*i64", "indices": "*i32", "values": f"*{element}"},
         {"TILE": TILE},
     )
-    if element == "i32":  # it has only one type
+    if element == "i32":  # these two have types of their own
         arguments = {
             "scores": "*fp32",
             "states": "*i64",
@@ -38,6 +38,18 @@ def signatures(element):
             "tokens": "*i64",
             "vocabulary": "i32",
         }
+        outputs = {"codes": "*i8", "scales": "*fp32", "counts": "*i32", "indices": "*i32", "values": "*i8"}
+        rule = {
+            "WIDTH": 4096,
+            "LARGEST": 127,
+            "RENEWED": 1 / 120,
+            "SMALLEST": 60,
+            "TINY": 1e-30,
+            "TILE": 1024,
+        }
+        for new, write in product(("*i16", "*i32"), (False, True)):
+            modes = {"TO_BF16": new == "*i32", "WRITE": write}
+            yield kernels.grid_kernel, {"new": new} | outputs, rule | modes
         yield kernels.gumbel_kernel, arguments, {"TILE": GUMBEL_TILE}
 
 

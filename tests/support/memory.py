@@ -56,7 +56,9 @@ class Peer(Host):
     def _work(self, command):
         if self.author:
             return read_block(self.replica, self.author.last, command, self.writer.origin)
-        return self.writer.run(command)
+        result = self.writer.run(command)
+        self.writer.finish_saving()  # so that a test knows what is on disk
+        return result
 
     def _committed(self, commit):
         """Whatever a test does to the swarm, every commit must be exactly what the trainer published."""

@@ -194,11 +194,11 @@ class ServerEngine:
             check_version(info)
         if _recipe(info) != self._probed:
             return False
-        if obstacle := edits.obstacle(info.layout, changes):
+        if obstacle := edits.obstacle(info.served, changes):
             log.info("Version %d takes a dense reload, since %s.", info.version, plain(obstacle))
             return False
         try:
-            with server.workspace.job(info.layout, changes):
+            with server.workspace.job(info.served, changes):
                 self._version = 0
                 with self._paused(server, info.version, keeps=True):
                     if changes:
@@ -223,7 +223,7 @@ class ServerEngine:
             supply.withdraw()
             self._version = 0
             self._recall()
-            folder = supply.folder(sum(spec.nbytes for spec in info.layout.specs.values()))
+            folder = supply.folder(sum(spec.nbytes for spec in info.served.specs.values()))
             workspace = self._workspace = self._workspace or Workspace(folder)
             try:
                 workspace.write_model(info, replica)
@@ -293,7 +293,7 @@ class ServerEngine:
         environment["PYTHONPATH"] = os.pathsep.join(
             filter(None, [str(workspace.path), environment.get("PYTHONPATH")])
         )
-        dtype = DTYPES[code][1] if (code := main_dtype(info.layout)) else "auto"
+        dtype = DTYPES[code][1] if (code := main_dtype(info.served)) else "auto"
         command = server.command(dtype, self._installation.all_arguments)
         with self._starting:
             if self._closed:

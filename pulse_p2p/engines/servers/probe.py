@@ -66,7 +66,7 @@ def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> s
     if not (obstacle := obstacle or ("its checkpoint is quantised" if is_quantised else None)):
         try:
             for changes in (undo, []):
-                with server.workspace.job(info.layout, changes):
+                with server.workspace.job(info.served, changes):
                     server.run_job()
             if _state(server, info).equals(cold):
                 return None
@@ -131,8 +131,8 @@ def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool
 
 def _flip(server: Server, info: VersionInfo) -> list[Packed]:
     """The same elements each time. Returns what they were."""
-    random, before = np.random.default_rng(0), Packer(info.layout, sys.maxsize)
-    for block, copies in server.workspace.model_blocks(info.layout):
+    random, before = np.random.default_rng(0), Packer(info.served, sys.maxsize)
+    for block, copies in server.workspace.model_blocks(info.served):
         if edits.is_sparse(block.tensor) and "scale" not in block.tensor.name.rpartition(".")[2]:
             drawn = random.integers(block.count, size=max(int(block.count * _SHARE), _LEAST))
             indices = torch.from_numpy(np.unique(drawn))

@@ -22,6 +22,7 @@ from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
+from pulse_p2p.weights.grid import Served
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 
@@ -49,8 +50,9 @@ class Workspace:
         (self.model / "config.json").write_bytes(ModelConfig.of(info).file)
         self.drop_model()  # an engine may still have the old file mapped
         with (self.model / SINGLE).open("wb") as file:
-            writer = SafetensorsWriter(file, info.layout.specs)
-            pool.run(lambda block: writer.write(block, replica.read(block)), info.layout.blocks, None)
+            writer = SafetensorsWriter(file, info.served.specs)
+            served = Served.of(replica)
+            pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
 
     def drop_model(self) -> None:
         (self.model / SINGLE).unlink(missing_ok=True)

@@ -102,7 +102,7 @@ def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
     @app.get("/server_info")
     def server_info() -> Response:
         """What trainers look up in vLLM's."""
-        code = main_dtype(info.layout) if (info := backend.info) else None
+        code = main_dtype(info.served) if (info := backend.info) else None
         model = {"model": backend.model_name, "max_model_len": described()["max_model_len"]}
         model |= {"dtype": code and f"torch.{DTYPES[code][1]}", "logprobs_mode": "raw_logprobs"}
         return JSONResponse({"vllm_config": {"model_config": model, "lora_config": None}})

@@ -5,7 +5,9 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.weights.history import Forgotten, History
+from pulse_p2p.errors import Unloadable
+from pulse_p2p.weights.history import History
+from pulse_p2p.weights.replica import Forgotten
 
 
 class ModelCopy:
@@ -26,13 +28,17 @@ class ModelCopy:
             info, read = self._history.described(version), partial(self._history.tensor, version)
             self._version = 0
             if self._recipe == recipe(info) and self._loaded and self._loaded.sparse:
-                for name, tensor in targets_in(self._loaded.model, info.layout):
+                for name, tensor in targets_in(self._loaded.model, info.served):
                     tensor.copy_(read(name))
             else:
                 self._loaded = None
                 self._loaded = load(info, read, self._device, self._dtype)
-        except Exception:
-            try:  # loading wraps errors in its own
+        except Forgotten:
+            return None
+        except Unloadable as error:
+            if isinstance(error.__context__, Forgotten):
+                return None
+            try:  # transformers keeps some errors to itself
                 self._history.described(version)
             except Forgotten:
                 return None

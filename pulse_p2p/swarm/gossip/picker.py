@@ -143,6 +143,7 @@ class Picker:
                 if chunks := offered & self._askable(neighbour, version, patch, now):
                     self._unoffered.discard(version)
                     claims = (n.claimed(version) for n in neighbours if not n.is_trainer)
+                    chunks = chunks & patch.opening or chunks  # no segment can be applied without the table
                     yield self._ask_chunk(
                         neighbour, version, bitset.rarest(chunks, claims, self._random), now
                     )

@@ -3,7 +3,8 @@
 The replica stands at a *current* version. Each of its blocks is at that version, ahead of it, or missing.
 Two things happen side by side. Patches move the current version up by one, carrying the blocks that are at
 it. Missing blocks are fetched at whatever version a neighbour has, and rolled forward if they are behind. The
-replica is *whole* when every block is at the current version; only then does anyone see it.
+replica is *whole* when every block is at the current version; only then does anyone see it. While the next
+patch arrives, the writer *prepares* it, so that little is left to do after its last chunk.
 
 When the next patch makes no progress, it climbs a ladder:
 
@@ -29,6 +30,7 @@ from pulse_p2p.swarm.commands import (
     Install,
     Installed,
     Note,
+    Prepare,
     Rebase,
     ReplicaWrite,
     Void,
@@ -47,13 +49,15 @@ _SLOW_RATE = 125_000  # 1 Mbit/s, for a link that has not shown more
 
 
 class Planner:
-    def __init__(self, cache: VersionCache, tuning: Tuning) -> None:
+    def __init__(self, cache: VersionCache, tuning: Tuning, *, has_weights: bool = True) -> None:
         self._cache = cache
         self._tuning = tuning
         self.info: VersionInfo | None = None  # the current version
         self.status = Status(0, False)  # as of the last write that has finished
         self.synced = 0  # the last version that was whole
-        self.missing = 0
+        self.missing = self.missing_bytes = 0
+        self.is_preparing = False
+        self._has_weights, self._prepared = has_weights, (0, 0)  # a version, and the chunks that it had then
         self.is_suspect = False  # a block has failed its hash, so all are to be hashed again
         self._busy = False  # an Advance or a Rebase is under way
         self._voids = 0  # under way; the writes before them no longer count
@@ -111,6 +115,10 @@ class Planner:
         self._patch_moved = self._rest_moved = now
         self._report(holdings.missing, holdings.whole)
         if self.info:
+            starts = self.info.layout.block_starts
+            self.missing_bytes = sum(
+                starts[stop] - starts[start] for start, stop in bitset.runs(self.missing)
+            )
             self.start.moved(holdings, self.info, now)
 
     def installed(self, result: Installed, now: float) -> None:
@@ -119,7 +127,9 @@ class Planner:
         if result.shortcut and not result.honest:
             self.start.spoiled()
         if result.kept and self.info and not self._busy:  # if busy, the holdings to come include it
-            self._report(self.missing & ~(1 << self.info.layout.index[result.key]), result.whole)
+            place = self.info.layout.index[result.key]
+            self.missing_bytes -= (self.missing >> place & 1) * self.info.layout.blocks[place].nbytes
+            self._report(self.missing & ~(1 << place), result.whole)
 
     def starving(self, now: float) -> bool:
         """Whether more neighbours might help."""
@@ -170,6 +180,15 @@ class Planner:
         if write:
             self.info, self._busy, self._target = write.info, True, 0
             yield write
+        elif patch and self._has_weights and self.status.whole and not (self.is_preparing or self._target):
+            is_new = self._prepared != (following, patch.have) and patch.have and self._applies(following)
+            if (
+                is_new
+                and (info := self._cache.info(following))
+                and (segments := self._cache.segments(following))
+            ):
+                self.is_preparing, self._prepared = True, (following, patch.have)
+                yield Prepare(info, segments)
 
     def wants(self, now: float) -> Wants:
         wants, cache = Wants(), self._cache

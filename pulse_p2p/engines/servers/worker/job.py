@@ -61,6 +61,8 @@ def _changes(
         return torch.empty(0, dtype=dtype, device=device), torch.empty(0, dtype=torch.int32, device=device)
     if len(all_values) == 1:
         return all_values[0], all_indices[0]
+    if sum(name in pack["runs"] for pack in packs) == 1:  # one version changes no element twice
+        return torch.cat(all_values), torch.cat(all_indices)
     indices, order = torch.cat(all_indices).sort(stable=True)
     is_last = indices.diff(append=indices.new_tensor([-1])) != 0
     return torch.cat(all_values)[order[is_last]], indices[is_last]

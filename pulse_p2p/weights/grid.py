@@ -1,0 +1,147 @@
+"""Weights on the 8-bit grid: how a trainer's become codes, and how codes become an engine's again."""
+
+import re
+import threading
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.checkpoints.names import adapted_module
+from pulse_p2p.checkpoints.source import Source, base_of
+from pulse_p2p.codec import checksum, grid
+from pulse_p2p.codec.change import Change, bits_dtype
+from pulse_p2p.errors import InputError
+from pulse_p2p.records.layout import GRID_DTYPES, SCALES, Block, Layout, TensorSpec
+from pulse_p2p.weights.replica import Replica
+
+# A router's small error sends a token to other experts. The rest are not matrices, whatever their shape.
+_EXACT = re.compile(r"router|(^|\.)(gate|wg|shared_expert_gate)\.(wg\.)?weight$|norm|bias$|A_log$")
+_NARROWEST = 16  # in a shorter row, the scale would take much of what is saved
+
+
+def on_grid(layout: Layout) -> Layout:
+    """With its matrices as codes. What a model keeps in fp32 has another dtype, and so stays exact."""
+    dtype = main_dtype(layout)
+
+    def is_matrix(spec: TensorSpec) -> bool:
+        is_wide = len(spec.shape) > 1 and spec.count > 0 and spec.shape[-1] >= _NARROWEST
+        return is_wide and spec.dtype == dtype and not (_EXACT.search(spec.name) or adapted_module(spec.name))
+
+    if dtype not in GRID_DTYPES.values() or SCALES in layout.specs:
+        raise InputError("The 8-bit grid is for weights that are served in bf16 or fp16. Add --dtype bf16.")
+    if any(
+        spec.width == 1 and len(spec.shape) > 1 and spec.name.endswith("weight") for spec in layout.tensors
+    ):
+        raise InputError("These weights are quantised already. Publish them with --quantize none.")
+    return layout.with_codes({spec.name for spec in layout.tensors if is_matrix(spec)})
+
+
+class GridSource:
+    """Another source's weights as codes and scales. `scales` are the last version's, if it has this layout.
+
+    Scales are a by-product of the codes, so reading in the order of `in_turn` spares a second pass.
+    """
+
+    def __init__(self, source: Source, layout: Layout, scales: np.ndarray | None = None) -> None:
+        self.source, self.layout = source, layout
+        count = layout.specs[SCALES].count
+        self._before = np.zeros(count, np.float32) if scales is None else scales.view(np.float32).copy()
+        self._scales, self._lock = self._before.copy(), threading.Lock()
+        self._unread = {block.key: block for block in layout.blocks if block.tensor.is_codes}
+
+    def read(self, block: Block) -> np.ndarray:
+        if block.tensor.name == SCALES:
+            with self._lock:
+                for unread in list(self._unread.values()):
+                    self.read(unread)
+            return self._scales[block.start : block.stop].view(np.uint32)
+        if not (spec := self.layout.specs[block.tensor.name]).is_codes:
+            return self._given(block)
+        width, first = spec.shape[-1], self.layout.first_rows[spec.name]
+        start, stop = block.start // width, -(-block.stop // width)  # a row may lie across two blocks
+        scales = self._before[first + start : first + stop].copy()
+        bits = self._given(Block(served := spec.served, start * width, stop * width))
+        codes = grid.round_rows(bits, served.dtype, scales)
+        self._scales[first + start : first + stop] = scales
+        self._unread.pop(block.key, None)
+        return codes[block.start - start * width :][: block.count]
+
+    def _given(self, block: Block) -> np.ndarray:
+        """A checkpoint to start from may lack a tensor, such as an adapter. Zeros then fail their hash."""
+        bits = base_of(self.source, block)
+        return np.zeros(block.count, bits_dtype(block.tensor.width)) if bits is None else bits
+
+
+def scales_in(replica: Replica, layout: Layout) -> np.ndarray | None:
+    """Unless the replica has another layout, or has lost some of them."""
+    spec = layout.specs[SCALES]
+    is_held = replica.layout == layout and all(block.key in replica.versions for block in spec.blocks())
+    return replica.tensor(spec) if is_held else None
+
+
+def in_turn(blocks: Iterable[Block]) -> tuple[list[Block], list[Block]]:
+    """All the others, and then those of the scales."""
+    blocks = list(blocks)
+    return [b for b in blocks if b.tensor.name != SCALES], [b for b in blocks if b.tensor.name == SCALES]
+
+
+class Served:
+    """Stored tensors as ordinary weights. Those that are not codes are views."""
+
+    def __init__(self, stored: Layout, tensor: Callable[[TensorSpec], np.ndarray]) -> None:
+        self.layout, self._stored, self._tensor = stored.served, stored, tensor
+
+    @classmethod
+    def of(cls, replica: Replica) -> "Served":
+        return cls(replica.layout, replica.tensor)
+
+    def read(self, block: Block) -> np.ndarray:
+        spec = self._stored.specs[block.tensor.name]
+        bits = self._tensor(spec)[block.start : block.stop]
+        return self._expanded(spec, bits, block.start) if spec.is_codes else bits
+
+    def tensor(self, name: str) -> np.ndarray:
+        bits = self._tensor(spec := self._stored.specs[name])
+        if not spec.is_codes:
+            return bits
+        whole = np.empty(spec.count, np.uint16)
+        for block in spec.blocks():
+            whole[block.start : block.stop] = self._expanded(
+                spec, bits[block.start : block.stop], block.start
+            )
+        return whole
+
+    def _expanded(self, spec: TensorSpec, codes: np.ndarray, start: int) -> np.ndarray:
+        scales = self._tensor(self._stored.specs[SCALES]).view(np.float32)[
+            self._stored.first_rows[spec.name] :
+        ]
+        return grid.expand(codes, scales, start, spec.shape[-1], spec.served.dtype)
+
+
+class Rescaling:
+    """Turns a version's changes of codes into changes of weights. A new scale changes its whole row."""
+
+    def __init__(self, layout: Layout, old: np.ndarray, new: np.ndarray) -> None:
+        self._layout, self._renewed = layout, np.flatnonzero(old != new)
+        self._old, self._new = old.view(np.float32), new.view(np.float32)
+
+    def served(self, block: Block, codes: np.ndarray, change: Change) -> tuple[Block, Change, int]:
+        """Before `change` is written to `codes`. The number is what it adds to its tensor's checksum."""
+        spec, positions, new = block.tensor, change.all_positions(), change.values
+        width, first, dtype = spec.shape[-1], self._layout.first_rows[spec.name], spec.served.dtype
+        low, high = np.searchsorted(
+            self._renewed, [first + block.start // width, first - (-block.stop // width)]
+        )
+        if high > low:
+            rows = (self._renewed[low:high, None] - first) * width - block.start + np.arange(width)
+            positions = np.union1d(positions, rows[(rows >= 0) & (rows < block.count)]).astype(np.int32)
+            change.write(patched := codes.copy())
+            new = patched[positions]
+        owners = first + (positions.astype(np.int64) + block.start) // width
+        before, after = (
+            grid.values(codes[positions], self._old[owners], dtype),
+            grid.values(new, self._new[owners], dtype),
+        )
+        added = checksum.between(positions, before, after, block.start)
+        return Block(spec.served, block.start, block.stop), Change(positions, after), added

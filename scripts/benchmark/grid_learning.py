@@ -1,0 +1,59 @@
+"""What the 8-bit grid costs in learning: the TRL example with and without it, from the same seeds.
+
+Each run's log is kept in the work folder, so an interrupted benchmark goes on where it was.
+"""
+
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+import pulse_p2p
+from benchmark import plots, table
+from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
+from pulse_p2p.demo.process import NodeProcess
+
+_STEPS, _SEEDS = 40, (1, 2, 3)
+_KINDS = {"bf16": "none", "int8": "int8"}
+
+
+def report(work: Path) -> None:
+    figure = Figure(figsize=(7, 3.2), layout="constrained")
+    axes = figure.subplots()
+    table.heading("weights", "seed", f"reward, first {WINDOW}", f"last {WINDOW}", "all", "gap, nats a token")
+    for seed in _SEEDS:
+        for colour, (kind, quantize) in enumerate(_KINDS.items()):
+            if not (path := work / f"learning-{kind}-{seed}.json").exists():
+                _train(quantize, seed, path)
+            log = [entry for entry in json.loads(path.read_text())["log_history"] if "reward" in entry]
+            rewards = [entry["reward"] for entry in log]
+            means = (
+                f"{statistics.mean(part):.2f}" for part in (rewards[:WINDOW], rewards[-WINDOW:], rewards)
+            )
+            table.row(kind, seed, *means, f"{statistics.mean(each['swarm/logprob_gap'] for each in log):.3f}")
+            label = kind if seed == _SEEDS[0] else None
+            axes.plot(range(1, len(log) + 1), running_means(rewards), color=f"C{colour}", label=label)
+    axes.set(xlabel="step", ylabel=f"share of right sums, last {WINDOW} steps", ylim=(0, None))
+    axes.set_title(f"GRPO in TRL on SmolLM2-135M, {len(_SEEDS)} seeds of each")
+    axes.legend(loc="upper left")
+    plots.save(figure, work / "reward-int8.svg")
+
+
+def _train(quantize: str, seed: int, log: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=log.parent) as folder:
+        with pulse_p2p.Publisher(f"{folder}/trainer", LOOPBACK) as unstarted:
+            invite = unstarted.invite
+        where = ["--home", f"{folder}/volunteer", "--listen", LOOPBACK]
+        node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"})
+        options = {"home": f"{folder}/trainer", "listen": LOOPBACK, "output": folder}
+        options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": quantize}
+        try:
+            given = (f"--{name}={value}" for name, value in options.items())
+            subprocess.run([sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True)
+        finally:
+            node.stop()
+        Path(folder, "trainer_state.json").rename(log)
