@@ -27,7 +27,10 @@ PARTS = (
     "audit",
     "learning",
     "spanning",
+    "grid",
     "grid_learning",
+    "latency",
+    "simulated_grid",
 )
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)

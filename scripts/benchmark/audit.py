@@ -28,7 +28,8 @@ from pulse_p2p.rollouts.audit.replaying import measure
 from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
 from pulse_p2p.rollouts.scheduling.drafts import Stretch
 
-_HONEST_TOKENS, _CALIBRATION_TOKENS, _LENGTH, _CHEATS = 100_000, 10_000, 128, 200
+_HONEST_TOKENS, _CALIBRATION_TOKENS, _CHEATS = 100_000, 10_000, 200
+_LENGTH, _SHORT = 128, 32  # of an honest rollout and of a cheat's, at most
 _TRIALS, _PATIENCE = 1000, 500  # volunteers that are drawn from a kind's rollouts, and the tokens of each
 _TEXTS = [
     "The sum of 17 and 26 is",
@@ -115,7 +116,7 @@ def _smol(work: Path) -> _Kinds:
     for each, weights in zip((behind, model), last_step(work), strict=True):
         each.load_state_dict(cast(weights), strict=False)
     trial = _Trial(model, prompts, words.eos_token_id, words.encode(" The answer is 4"))
-    yield from trial.on_transformers(0.35, 0.15, 0.2)
+    yield from trial.on_transformers(0.35, 0.15, 0.3)
     for name, other in (
         ("1 step behind", behind),
         ("16 steps behind", hub),
@@ -123,7 +124,7 @@ def _smol(work: Path) -> _Kinds:
     ):
         yield name, partial(trial.drawn_by, other)
     with cheats.by_vllm(model, work) as draw:
-        yield "honest: vLLM", lambda: trial.measured(trial.honest(draw, 0.5, mixed=True))
+        yield "honest: vLLM", lambda: trial.measured(trial.honest(draw, 0.2, mixed=True))
         yield from trial.cheating("vLLM", draw)
 
 
@@ -147,25 +148,29 @@ class _Trial:
         """The arguments are shares of the honest tokens."""
         draw, eager = cheats.by_transformers(self._model, 32), copy.deepcopy(self._model)
         eager.set_attn_implementation("eager")
-        few = cheats.by_transformers(eager, 11)
+        few, many = cheats.by_transformers(eager, 11), cheats.by_transformers(self._model, 128)
         yield "honest: 32 places", lambda: self.measured(self.honest(draw, usual))
         yield (
             "honest: 11 places, eager, truncated",
             lambda: self.measured(self.honest(few, other, mixed=True)),
         )
-        yield "honest: audited in bf16", lambda: self.measured(self.honest(draw, in_bf16, mixed=True), eager)
-        yield from self.cheating("transformers", draw)
+        yield "honest: 128 places, audited in bf16", lambda: self.measured(self.honest(many, in_bf16), eager)
+        yield from self.cheating("transformers", many)
         yield "8-bit", partial(self.drawn_by, cheats.rounded(self._model, 127))
 
     def cheating(self, engine: str, draw: Draw) -> _Kinds:
         random, cache = Random(0), list[Drawn]()
 
         def changed(change: Callable[[Drawn], Drawn]) -> _Measures:
-            cache[:] = cache or [each for each in draw(self._rows(_CHEATS, 48)) if len(each[1].tokens) > 5]
+            cache[:] = cache or [
+                each for each in draw(self._rows(_CHEATS, _SHORT)) if len(each[1].tokens) > 5
+            ]
             return self.measured(map(change, cache))
 
         def heated(factor: float) -> _Measures:
-            return self.measured(cheats.at_another_temperature(draw, self._rows(_CHEATS // 2, 48), factor))
+            return self.measured(
+                cheats.at_another_temperature(draw, self._rows(_CHEATS // 2, _SHORT), factor)
+            )
 
         changes: dict[str, Callable[[Drawn], Drawn]] = {
             "its own seed": cheats.with_its_own_seed,
@@ -179,7 +184,7 @@ class _Trial:
         )
 
     def drawn_by(self, model: Any) -> _Measures:
-        return self.measured(cheats.by_transformers(model, 32)(self._rows(64, 48)))
+        return self.measured(cheats.by_transformers(model, 64)(self._rows(64, _SHORT)))
 
     def honest(self, draw: Draw, share: float, *, mixed: bool = False) -> list[Drawn]:
         drawn: list[Drawn] = []

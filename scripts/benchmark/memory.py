@@ -45,7 +45,7 @@ def _mark(pid: int | str) -> int:
     return _bytes(pid, "VmRSS")
 
 
-def _measure(work: Path, times: int) -> Peaks:
+def _measure(work: Path, times: int, quantize: str) -> Peaks:
     masters = last_step(work)
     model = repeated(masters[0], times)
     published: list[Event] = []
@@ -53,7 +53,7 @@ def _measure(work: Path, times: int) -> Peaks:
     with (
         tempfile.TemporaryDirectory(dir=work) as home,
         pulse_p2p.Publisher(
-            f"{home}/trainer", _LOOPBACK, torch.bfloat16, on_event=published.append
+            f"{home}/trainer", _LOOPBACK, torch.bfloat16, quantize=quantize, on_event=published.append
         ) as publisher,
     ):
         joiner = NodeProcess(
@@ -86,11 +86,11 @@ def _assign(model: Tensors, weights: Tensors) -> None:
         tensor.copy_(sources[place % len(sources)])
 
 
-def measure(work: Path, times: int) -> Peaks:
+def measure(work: Path, times: int, quantize: str = "none") -> Peaks:
     """In a fresh process, whose heap has no freed memory to hide in."""
     last_step(work)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(_measure, work, times).result()
+        return process.submit(_measure, work, times, quantize).result()
 
 
 def report(work: Path) -> None:

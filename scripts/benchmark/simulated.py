@@ -44,22 +44,22 @@ def _homes(random: Random) -> Link:
     return replace(home, dialable=False, router=CONE) if random.random() < _BEHIND_NAT else home
 
 
-def simulate(count: int, *, homes: bool) -> Outcome:
+def simulate(count: int, *, homes: bool, model: int = _MODEL, patch: int = _PATCH) -> Outcome:
     """Of two versions, the second: by then the nodes know their links. Among homes, some leave meanwhile."""
     random, trainer = Random(count), _equal(Random())
     links = [(_homes if homes else _equal)(random) for _ in range(count)]
-    swarm = Swarm(trainer, links, _MODEL, seed=count, failing_pairs=_FAILING_PAIRS)
+    swarm = Swarm(trainer, links, model, seed=count, failing_pairs=_FAILING_PAIRS)
     swarm.network.run(_MEETING_SECONDS)
-    swarm.spread(_PATCH // 16)
+    swarm.spread(min(patch, _PATCH // 16))
     leaving = random.sample(swarm.followers, int(_LEAVING * count)) if homes else []
     staying = [peer for peer in swarm.followers if peer not in leaving]
-    least = bound(_PATCH, trainer, [peer.host.link for peer in staying])
+    least = bound(patch, trainer, [peer.host.link for peer in staying])
     for peer in leaving:
         swarm.network.at(swarm.network.now + random.uniform(0, least), partial(swarm.remove, peer))
     before, sent = sum(peer.host.messages for peer in staying), swarm.trainer.host.sent
-    seconds = sorted(swarm.spread(_PATCH, staying))
+    seconds = sorted(swarm.spread(patch, staying))
     messages = (sum(peer.host.messages for peer in staying) - before) / len(staying)
-    return Outcome(least, seconds, messages, (swarm.trainer.host.sent - sent) / _PATCH)
+    return Outcome(least, seconds, messages, (swarm.trainer.host.sent - sent) / patch)
 
 
 def report(work: Path) -> None:

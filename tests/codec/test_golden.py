@@ -5,13 +5,14 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
 import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.codec.patchfile import PatchReader
-from pulse_p2p.codec.segment import Mode
+from pulse_p2p.codec.segment import Mode, encode
 from pulse_p2p.weights.patching import rebuild
 from tests import ROOT
 from tests.support import second_decoder
@@ -60,3 +61,12 @@ def test_the_documented_format_is_enough_for_a_second_decoder():
     run = Run(tensors=1, size=2**21 + 5000)  # two blocks
     old, new = run.weights, run.step()
     assert second_decoder.decode(pulse_p2p.diff(old, new), raw(old))[0] == raw(new)
+
+
+def test_and_for_a_segment_of_codes():
+    random = np.random.default_rng(0)
+    old, steps = random.integers(256, size=5000, dtype=np.uint8), random.choice([1, 255, 3, 128], 40)
+    (new := old.copy())[random.choice(5000, 40, replace=False)] += steps.astype(np.uint8)
+    coded, _ = encode(old, new, "Q8_BF16")
+    assert coded[0] == Mode.STEPS
+    assert second_decoder.stepped_codes(coded[9:], old.tobytes()) == new.tobytes()

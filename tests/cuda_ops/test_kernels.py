@@ -4,11 +4,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import cuda_ops
 from cuda_ops import dispatch
+from pulse_p2p.codec import grid
 from tests import ROOT
 from tests.support.weights import assert_same, bits, clone, noise
 
@@ -176,8 +178,29 @@ def test_checksum_is_its_formula(poisoned, monkeypatch, kernel):
     assert found == [reference_checksum(tensor) for tensor in tensors]
 
 
+@either_way
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_cast", [True, False])
+def test_the_grid_is_the_same_as_on_the_host(kernel, dtype, is_cast):
+    master = torch.randn(8, 1100, generator=torch.Generator().manual_seed(0))
+    master[0], master[1], master[2, :4] = 0, 1e-33, torch.tensor([120, 0.5, 1.5, -2.5])  # ties
+    codes, scales = torch.zeros(8, 1100, dtype=torch.int8, device=DEVICE), torch.zeros(8, device=DEVICE)
+    own = np.zeros(8, np.float32)
+    for factors in ([1] * 5, [1.02, 1.3, 0.3, torch.nan, torch.inf], [1] * 5):
+        new, before = master * torch.tensor([1, 1, 1, *factors])[:, None], codes.cpu().clone().view(-1)
+        given = (new if is_cast else new.to(dtype)).to(DEVICE)
+        indices, values = cuda_ops.grid_diff(given, codes, scales, dtype, kernel=kernel)
+        raw = new.to(dtype).view(torch.uint16).numpy()
+        expected = grid.round_rows(raw, "F16" if dtype == torch.float16 else "BF16", own).view(np.int8)
+        assert np.array_equal(codes.cpu().view(-1), expected)
+        assert scales.cpu().numpy().tobytes() == own.tobytes()
+        assert indices.tolist() == np.flatnonzero(before.numpy() != expected).tolist()
+        assert values.tolist() == expected[indices].tolist()
+    assert codes[2, :4].tolist() == [120, 0, 2, -2]
+
+
 @needs_triton
-@pytest.mark.parametrize("module", ["scatter", "diff", "checksum"])
+@pytest.mark.parametrize("module", ["scatter", "diff", "checksum", "grid"])
 def test_each_kernel_passes_the_trial_that_a_gpu_is_given(module):
     assert sys.modules[f"cuda_ops.{module}"]._trial(torch.device(DEVICE))
 

@@ -11,6 +11,7 @@ import torch
 from pulse_p2p import EngineError, replay
 from pulse_p2p.checkpoints.vetting import Vetter
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
+from tests.support.grid import Grid
 from tests.support.models import spanning_logprobs
 from tests.support.nodes import LONG, Nodes, eventually
 
@@ -73,6 +74,21 @@ def test_signed_zeros_infinities_and_nans_arrive_exactly(rig):
 def test_a_changed_layout_is_followed(rig):
     rig.publish(model(layers=3, tied=False)).assert_right()
     rig.publish(step(rig.trainer, 0)).assert_right()
+
+
+def test_codes_reach_the_engine_as_weights_and_their_changes_as_a_scatter(rig, monkeypatch):
+    monkeypatch.setattr(rig.publisher.sender._author, "is_on_grid", True)
+    grid, trained, served = Grid(), rig.trainer, model()
+    for seed in range(3):
+        for tensor in trained.parameters():
+            tensor.data.view(-1)[seed::101].neg_()
+        trained.model.embed_tokens.weight.data[40] *= 1.5  # which renews its scale
+        served.load_state_dict(grid.served(trained.state_dict()))
+        rig.vias()
+        rig.publish(trained).trainer = served
+        rig.assert_right()
+    assert rig.vias() == ["sparse"]
+    rig.assert_as_a_cold_start()
 
 
 def test_sampling_follows_the_request(rig):

@@ -26,6 +26,7 @@ def segments():
     random = np.random.default_rng(0)
     old = (random.normal(size=3000).astype(np.float32) * 0.05).view(np.uint32)
     bases = [("BF16", (old >> 16).astype(np.uint16)), ("F32", old), ("U8", old.astype(np.uint8))]
+    bases.append(("Q8_BF16", old.astype(np.uint8)))
     news = [[base ^ (random.random(3000) < share) for share in (0, 0.02, 0.9)] for _, base in bases]
     seeds = [
         bytes([n]) + segment.encode(start, new, dtype)[0]
@@ -196,7 +197,7 @@ def fuzz(name, seconds, corpus):
 
         seeds, parse = TARGETS[name]()
     # Numba cannot compile instrumented code, so of the codec only the plain functions are followed.
-    for module in ("segment", "planes", "patchfile", "classes"):
+    for module in ("segment", "planes", "patchfile", "classes", "grid"):
         for value in vars(getattr(pulse_p2p.codec, module, sys)).values():
             for function in vars(value).values() if isinstance(value, type) else [value]:
                 if type(function) is type(fuzz) and function.__module__ == f"pulse_p2p.codec.{module}":

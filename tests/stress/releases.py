@@ -7,6 +7,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
+from pulse_p2p import Publisher
 from pulse_p2p.demo.process import NodeProcess
 from tests.support.models import tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, client_of, eventually
@@ -24,6 +25,19 @@ def report(versions=4):
                 _mix(Path(folder) / trainer, code[trainer], code[others], versions)
                 print(f"A trainer of {trainer}, with a seed, a volunteer and a monitor of {others}:", end=" ")
                 print(f"all {versions} versions have the trainer's digest, and a rollout came from each.")
+            _meet_the_grid(Path(folder) / "grid", code[release])
+            print(f"A volunteer of {release} stops with an error on the 8-bit grid, and serves nothing.")
+
+
+def _meet_the_grid(folder, theirs):
+    with Publisher(folder / "trainer", LOOPBACK, quantize="int8", files=tiny_tokenizer()) as trainer:
+        trainer.publish(tiny_model()).result(LONG)
+        serve = ["serve", trainer.invite, "--home", folder / "volunteer", "--listen", LOOPBACK, "--json"]
+        command = [*theirs, sys.executable, "-m", "pulse_p2p", *serve]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=LONG)
+    assert done.returncode, done
+    assert "upgrade" in done.stderr.lower(), done
+    assert not {json.loads(line)["event"] for line in done.stdout.splitlines()} & {"synced", "serving"}
 
 
 def _mix(folder, ours, theirs, versions):

@@ -16,6 +16,7 @@ from pulse_p2p.versions.author import Author
 from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights.feed import replica_tensor
+from pulse_p2p.weights.grid import GridSource
 from tests.support.weights import assert_same, clone
 
 OWNER, TRAINER = SigningKey(b"o" * 32), SigningKey(b"t" * 32)
@@ -67,14 +68,14 @@ class Peer(Host):
         self.commits.append((commit.info.version, commit.via))
 
     def check(self, info):
-        held = {name: replica_tensor(self.replica, name) for name in self.replica.layout.specs}
+        held = {name: replica_tensor(self.replica, name) for name in self.replica.layout.served.specs}
         assert_same(held, self.swarm.weights[info.announcement.id])
 
 
 class Swarm(Network):
-    def __init__(self, seed=0, **tuning):
+    def __init__(self, seed=0, grid=None, **tuning):
         super().__init__(through_bytes=True)
-        self.seed, self.tuning = seed, Tuning(**tuning)
+        self.seed, self.grid, self.tuning = seed, grid, Tuning(**tuning)
         self.published, self.peers = {}, self.hosts
         self.weights = {}  # by the id of their manifest, which may have been voided
         self.trainer = self.add_trainer("trainer", Author(CREDENTIALS, TRAINER, None))
@@ -118,13 +119,18 @@ class Swarm(Network):
 
     def publish(self, weights, by=None, files=None):
         author = (by or self.trainer).author
+        author.is_on_grid = bool(self.grid)
         written = author.write(author.capture(TensorSource(weights)), None, files)
-        self.weights[written.info.announcement.id] = clone(weights)
+        self.weights[written.info.announcement.id] = (
+            self.grid.served(weights) if self.grid else clone(weights)
+        )
         if not by:
             self.published[written.info.version] = self.weights[written.info.announcement.id]
         (by or self.trainer).core.hold(written.info, written.chunks, Holdings(0, True), self.now)
         if written.info.version == 1:
-            self.trainer.writer.origin = OriginWeights(TensorSource(self.published[1]), written.info.origin())
+            first = TensorSource(clone(weights))
+            first = GridSource(first, written.info.layout) if self.grid else first
+            self.trainer.writer.origin = OriginWeights(first, written.info.origin())
             self.trainer.core.planner.start.is_origin = True
         return written.info.manifest
 

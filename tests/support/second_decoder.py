@@ -34,6 +34,21 @@ class Bits:
             listed.append(listed[-1] + self.unary() * 2**k + self.bits(k) + 1)
         return sorted(set(range(size)) - set(listed)) if 2 * count > size else listed[1:]
 
+    def steps(self, count):
+        steps = [-1 if self.bits(1) else 1 for _ in range(count)]
+        larger = self.subset(count)
+        k = self.bits(5) if larger else 0
+        for place in larger:
+            steps[place] *= self.golomb(k) + 2
+        return steps
+
+
+def stepped_codes(body, old):
+    positions, new = (stream := Bits(body)).subset(len(old)), bytearray(old)
+    for position, step in zip(positions, stream.steps(len(positions)), strict=True):
+        new[position] = (old[position] + step) % 256
+    return bytes(new)
+
 
 def classes(body, old, dtype):
     (shift, mask), sign, stream = EXPONENTS[dtype], 1 << 8 * WIDTHS[dtype] - 1, Bits(body[1:])
@@ -43,12 +58,7 @@ def classes(body, old, dtype):
     changed = [[positions[rank] for rank in stream.subset(len(positions))] for positions in members]
     new = list(old)
     for positions in filter(None, changed):
-        steps = [-1 if stream.bits(1) else 1 for _ in positions]
-        larger = stream.subset(len(positions))
-        k = stream.bits(5) if larger else 0
-        for place in larger:
-            steps[place] *= stream.golomb(k) + 2
-        for position, step in zip(positions, steps, strict=True):
+        for position, step in zip(positions, stream.steps(len(positions)), strict=True):
             magnitude = old[position] % sign
             ordinal = (-1 - magnitude if old[position] & sign else magnitude) + step
             new[position] = ordinal if ordinal >= 0 else sign | -1 - ordinal

@@ -18,6 +18,20 @@ def clone(tensors):
     return {name: tensor.clone() for name, tensor in tensors.items()}
 
 
+def as_module(tensors):
+    """Its state dict is these very tensors."""
+    module = torch.nn.Module()
+    for name, tensor in tensors.items():
+        *path, last = name.split(".")
+        owner = module
+        for part in path:
+            if not hasattr(owner, part):
+                owner.add_module(part, torch.nn.Module())
+            owner = getattr(owner, part)
+        owner.register_buffer(last, tensor)
+    return module
+
+
 def noise(dtype, shape, seed=0):
     """Any bits at all, NaN payloads included."""
     generator = torch.Generator().manual_seed(seed)

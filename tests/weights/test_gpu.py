@@ -18,11 +18,15 @@ from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.versions.author import Author
 from pulse_p2p.weights import backlog, mirror, sites
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.feed import Feed, replica_tensor
 from pulse_p2p.weights.replica import Replica
 from tests import ROOT
+from tests.support.grid import Grid, MatrixRun
 from tests.support.weights import Run, assert_same, clone, noise
 
 HAS_GPU = torch.cuda.is_available()
@@ -128,6 +132,21 @@ def test_steps_that_merge_cost_only_their_changes(monkeypatch):
     assert not capture.fresh
     trainer.commit(capture)
     assert not capture.fresh
+
+
+def test_a_copy_of_codes_rounds_as_the_host_does(monkeypatch):
+    run, grid = MatrixRun(2, (1500, 3001)), Grid()
+    author = Author(Credentials.found(key := SigningKey(bytes(32)), key, "", b""), key, None, True)
+    author.is_on_grid = True
+    for merged in (1, 1, 2):
+        for _ in range(merged):
+            expected = grid.served(run.step())
+            weights = {name: tensor.to(DEVICE) for name, tensor in run.master.items()}
+            capture = author.capture(TensorSource(weights, Cast("BF16")))
+        capture.mend()
+        author.write(capture, None, None)
+        assert_same({name: replica_tensor(author.replica, name) for name in weights}, expected)
+        monkeypatch.setattr("pulse_p2p.codec.grid.round_rows", None)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,0 +1,40 @@
+"""The 8-bit grid as docs/internals/patch-format.md states it. It shares no code with the package."""
+
+import torch
+
+from tests.support.weights import Run
+
+
+class Grid:
+    """Gives what volunteers serve of each version in turn. It takes all matrices but `exact` as codes."""
+
+    def __init__(self, exact=()):
+        self.exact, self.scales = set(exact), {}
+
+    def served(self, weights):
+        return {name: self._served(name, tensor.detach()) for name, tensor in weights.items()}
+
+    def _served(self, name, tensor):
+        if tensor.ndim < 2 or tensor.shape[-1] < 16 or tensor.dtype.itemsize != 2 or name in self.exact:
+            return tensor.clone()
+        rows = tensor.float().reshape(-1, tensor.shape[-1])
+        peak = rows.abs().amax(1, keepdim=True)
+        old = self.scales.get((name, tensor.shape), torch.zeros_like(peak))
+        fresh = torch.where(peak < 1e-30, 0, peak * torch.tensor(1 / 120))
+        scale = self.scales[name, tensor.shape] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
+        codes = (rows / scale).nan_to_num(0, 0, 0).round().to(torch.int8)
+        return (codes * scale).to(tensor.dtype).view(tensor.shape)
+
+
+class MatrixRun(Run):
+    """With a vector too. At each step, one row outgrows its scale and one shrinks away from it."""
+
+    def __init__(self, tensors=6, size=(150, 400), **options):
+        super().__init__(tensors, size, **options)
+        self.master["norm.weight"], self._steps = 1 + self._normal(100), 0
+
+    def step(self):
+        self._steps += 1
+        self.master["layers.0.weight"][self._steps] *= 1.2
+        self.master["layers.1.weight"][-self._steps] *= 0.4
+        return super().step()
