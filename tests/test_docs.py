@@ -137,8 +137,12 @@ def test_the_python(nodes, tmp_path, monkeypatch):
         seeds=[1],
         positions=[0],
         pairs=[pair],
+        new=torch.ones(1, 4),
+        codes=(codes := torch.zeros(1, 4, dtype=torch.int8)),
+        scales=torch.zeros(1),
+        dtype=torch.bfloat16,
     )
-    assert layer.weight[1, 1] == 7 and pair[1].tolist() == [1, 1, 1]
+    assert layer.weight[1, 1] == 7 and pair[1].tolist() == [1, 1, 1] and codes.tolist() == [[120] * 4]
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -4,6 +4,7 @@ swarm = PulseCallback(home="trainer-home")
 GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
+import logging
 import os
 import time
 from collections import Counter
@@ -21,6 +22,8 @@ from pulse_p2p.integrations import ranks
 from pulse_p2p.nodes.publisher import Publisher
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.interface import Rollout, check_fixed
+
+log = logging.getLogger(__name__)
 
 _TRL_GAP = "sampling/sampling_logp_difference/mean"
 
@@ -54,6 +57,7 @@ class PulseCallback(TrainerCallback):
             "timeout": timeout,
             "batch_size": batch_size,
         }
+        self._is_rounded = dtype == torch.bfloat16
         self._at: int | None = None  # the trainer's `global_step` when it last published
         self._step = 0  # that those weights are from; an earlier one once the best model has been loaded
         self._may_differ = False  # outside `train`, the user can change the weights unseen
@@ -109,10 +113,21 @@ class PulseCallback(TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         if not isinstance(trainer.compute_loss, _WeightedLoss):
+            self._warn_of_drift(trainer)
             trainer.compute_loss = _WeightedLoss(trainer)
             # `rollout_func` gets only an episode's first turn. TRL would draw the later ones itself.
             trainer._generate_single_turn = partial(self._later_turn, trainer)
             trainer._tool_call_loop = partial(self._tool_calls, trainer, trainer._tool_call_loop)
+
+    def _warn_of_drift(self, trainer: Any) -> None:
+        """Rounding drops small updates, so volunteers' weights stay put while fp32 ones move away."""
+        args = trainer.args
+        is_wider = trainer.model.dtype == torch.float32 and not (args.bf16 or args.fp16)
+        if is_wider and self._is_rounded and args.vllm_importance_sampling_correction:
+            log.warning(
+                "The trainer computes in fp32, and volunteers in bf16. Their policies will drift apart, until"
+                " the importance weights stop all learning. Set bf16=True in the GRPOConfig."
+            )
 
     def _turn(self, prompts: list[list[int]], trainer: Any, *, is_first: bool) -> list[Rollout] | None:
         """Every rank calls it together. None if none of them had a prompt."""

@@ -44,6 +44,7 @@ def report(work: Path) -> None:
 
         threading.Thread(target=disturb, daemon=True).start()
         sys.argv = ["", "--home", f"{folder}/trainer", "--listen", LOOPBACK, "--output", f"{folder}/out"]
+        sys.argv.append("--fp32")
         started = time.monotonic()
         with contextlib.redirect_stdout(sys.stderr):
             ran: dict[str, Any] = runpy.run_path(str(EXAMPLE))

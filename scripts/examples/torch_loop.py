@@ -41,8 +41,9 @@ def learn(rollouts: list[pulse_p2p.Rollout], rewards: torch.Tensor) -> None:
     for rollout, advantage in zip(rollouts, advantages, strict=True):
         tokens = torch.tensor(rollout.token_ids)
         ids = torch.tensor([rollout.prompt_ids + rollout.token_ids[:-1]])
-        logits = model(input_ids=ids, logits_to_keep=len(tokens)).logits[0]
-        logprobs = logits.log_softmax(-1).gather(1, tokens[:, None])[:, 0]
+        with torch.autocast("cpu", torch.bfloat16):  # so that these are the weights that volunteers get
+            logits = model(input_ids=ids, logits_to_keep=len(tokens)).logits[0]
+        logprobs = logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0]
         # The rollout is from older weights, which the ratio corrects for. The cap also limits a liar's pull.
         ratio = (logprobs.detach() - torch.tensor(rollout.logprobs)).exp().clamp(max=2.0)
         (-advantage * (ratio * logprobs).mean() / len(rollouts)).backward()

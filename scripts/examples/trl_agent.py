@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -43,7 +44,8 @@ config = GRPOConfig(
     per_device_train_batch_size=16,
     num_generations=8,
     max_completion_length=400,
-    bf16=False,  # so that it runs on a CPU too
+    bf16=True,  # so that the trainer computes with the weights that volunteers get
+    use_cpu=not torch.cuda.is_available(),
     logging_steps=1,
     save_strategy="no",
     report_to="none",

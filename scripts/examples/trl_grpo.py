@@ -3,6 +3,7 @@
 import argparse
 import re
 
+import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
@@ -13,6 +14,7 @@ parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--steps", type=int, default=60)
 parser.add_argument("--seed", type=int, default=42)
 parser.add_argument("--quantize", choices=["int8", "none"])
+parser.add_argument("--fp32", action="store_true", help="for a CPU that is slow in bf16")
 parser.add_argument("--home", default="trainer-home")
 parser.add_argument("--listen")
 parser.add_argument("--output", default="grpo-sums")
@@ -40,7 +42,9 @@ config = GRPOConfig(
     per_device_train_batch_size=32,
     num_generations=8,
     max_completion_length=5,
-    bf16=False,  # so that it runs on a CPU too
+    bf16=not options.fp32,  # so that the trainer computes with the weights that volunteers get
+    vllm_importance_sampling_correction=not options.fp32,
+    use_cpu=not torch.cuda.is_available(),
     gradient_checkpointing=False,
     logging_steps=1,
     save_strategy="no",

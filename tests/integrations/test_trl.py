@@ -109,6 +109,13 @@ def test_the_volunteers_log_probabilities_weight_the_loss(runs, tmp_path):
     assert gradient(-50, vllm_importance_sampling_correction=False) == pytest.approx(plain, rel=0.1)
 
 
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_trainer_in_fp32_is_warned_that_it_will_drift_from_the_volunteers(runs, tmp_path, caplog, bf16):
+    swarm, _ = runs()
+    grpo_trainer(swarm, tiny_model(), PROMPTS, Reward(), tmp_path, bf16=bf16).train()
+    assert caplog.text.count("Set bf16=True") == (not bf16)
+
+
 def test_an_evaluation_scores_the_model_that_the_trainer_holds(runs, tmp_path):
     (swarm, volunteer), model = runs(max_staleness=2), tiny_model()
     best = {"load_best_model_at_end": True, "metric_for_best_model": "eval_reward", "greater_is_better": True}

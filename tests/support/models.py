@@ -98,14 +98,13 @@ def grpo_trainer(
     tokenizer.pad_token = tokenizer.eos_token
     defaults = {
         "max_steps": 2,
+        "bf16": False,
         "per_device_train_batch_size": 4,
         "num_generations": 4,
         "max_completion_length": 6,
     }
     quiet = {"report_to": "none", "save_strategy": "no", "disable_tqdm": True, "logging_strategy": "no"}
-    config = GRPOConfig(
-        str(folder), use_cpu=True, bf16=False, learning_rate=1e-3, **quiet | defaults | settings
-    )
+    config = GRPOConfig(str(folder), use_cpu=True, learning_rate=1e-3, **quiet | defaults | settings)
     return GRPOTrainer(
         model,
         reward,
