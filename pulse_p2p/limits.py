@@ -40,6 +40,7 @@ ENGINE_MODELS = 0.15
 MAX_OLD_BLOB_BYTES = 256 * MIB
 
 MAX_NAME = 64
+MAX_ABOUT = 500  # characters; it travels with every version
 MAX_ADDRESS = 320  # a host name of 253 characters and a peer id
 MAX_ADDRESSES = 16
 MAX_INVITE_CHARS = 16 * KIB
@@ -69,10 +70,18 @@ MAX_KNOWN_PEERS = 2500  # their records make one DHT value, which hivemind caps 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
 MAX_DHT_PEER_BYTES = KIB + 512  # a name, a report, two signatures, and 12 numeric addresses or more
 MAX_DHT_JOURNAL_BYTES = 8 * KIB  # 64 entries of eight numbers
+MAX_ACCOUNTED, MAX_DHT_ACCOUNT_BYTES = 2048, 256 * KIB  # volunteers whose totals monitors get
 MAX_FOREIGN_DHT_BYTES = MAX_KNOWN_PEERS * MAX_DHT_PEER_BYTES  # kept for other swarms that share the DHT
 MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
+MAX_HTTP_HELD_BYTES = 256 * MIB  # the bodies of all requests that are open
+MAX_HTTP_CLIENTS, MAX_PAGE_CLIENTS = 8192, 128  # of an API, and of metrics or the page
+MAX_FIELDS = 256  # of one object in a request
+MAX_REQUEST_ROLLOUTS = 100_000  # of one `generate` or `submit`
+MAX_TOKENIZED = 1 << 18  # tokens that /tokenize gives, unless the model's context is longer
+TEMPLATE_SECONDS = 3.0  # of processor time for a chat; ten thousand messages take a tenth of that
+MAX_CONFIG_BYTES = 64 * KIB  # of a file of options
 MAX_ROWS = 128  # rollouts in one batch or HTTP request; each has its own attention cache
 MAX_WAITING_GENERATIONS = 1024  # on a volunteer: eight for each place of its engine
 MAX_WAITING_REQUESTS = 4096  # on the trainer's API; as single rows, they fill 32 volunteers' batches

@@ -41,8 +41,10 @@ def memory_file() -> int:
     return descriptor
 
 
-def allow_open_files(count: int) -> None:
-    """Raises this process's limit, as far as it may. Many systems start it at 1,024."""
+def allow_open_files(count: int) -> int:
+    """Raises this process's limit, as far as it may, and returns it. Many systems start it at 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:  # no limit is -1 on Linux
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(count, hard) if hard >= 0 else count, hard))
+    soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return soft if soft >= 0 else count

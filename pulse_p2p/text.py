@@ -16,8 +16,13 @@ _LEAST_RATE = 12_500  # any slower, and what neighbours have in flight takes lon
 
 def plain(text: object, limit: int = 500) -> str:
     """One line without control characters, so that it cannot move a cursor or forge a log line."""
-    line = "".join(c if c.isprintable() else " " if c.isspace() else "?" for c in str(text)[: limit + 1])
+    line = "".join(c if _is_shown(c) else " " if c.isspace() else "?" for c in str(text)[: limit + 1])
     return line if len(line) <= limit else line[: limit - 3] + "..."
+
+
+def _is_shown(character: str) -> bool:
+    """Persian and emoji need the two joiners. Emoji may also be newer than this Python."""
+    return character.isprintable() or character in "\u200c\u200d" or 0x1F000 <= ord(character) < 0x1FB00
 
 
 def size(count: float) -> str:

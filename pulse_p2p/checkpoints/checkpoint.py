@@ -14,7 +14,7 @@ import safetensors
 from pulse_p2p.checkpoints.source import find_layout
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed, MissingCheckpoint
-from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES
+from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES, MAX_TENSORS
 from pulse_p2p.records.files import ADAPTER_CONFIG, KNOWN_FILES
 from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.text import plain
@@ -149,6 +149,7 @@ def _indexed_shards(folder: Path) -> tuple[list[Path], set[str]]:
         outside = [name for name in names if Path(name).name != name]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise IncompleteCheckpoint(f"{folder / INDEX} is cut short, or is not an index.") from None
+    _check_count(folder, len(weight_map))
     if outside:
         raise BadCheckpoint(f"{folder / INDEX} names a shard outside its folder: {plain(outside[0])}.")
     if absent := [name for name in names if not (folder / name).is_file()]:
@@ -164,13 +165,20 @@ def _header(file: BinaryIO, path: Path) -> tuple[dict[str, Any], int]:
     length = int.from_bytes(start[:8], "little")
     if length > MAX_LAYOUT_BYTES:
         raise BadCheckpoint(f"{path} is not a safetensors file.")
+    raw = start[8:] + file.read(max(length - 1, 0))
+    _check_count(path, raw.count(b'"data_offsets"'))
     try:
         with safetensors.safe_open(path, framework="numpy"):
-            header = json.loads(start[8:] + file.read(length - 1))
+            header = json.loads(raw)
     except (safetensors.SafetensorError, ValueError) as error:
         raise IncompleteCheckpoint(f"{path} is cut short or damaged ({plain(error, 120)}).") from None
     header.pop("__metadata__", None)
     return header, 8 + length
+
+
+def _check_count(path: Path, tensors: int) -> None:
+    if tensors > MAX_TENSORS:
+        raise BadCheckpoint(f"{path} has {tensors:,} tensors, and the limit is {MAX_TENSORS:,}.")
 
 
 def _pickle(path: Path) -> BadCheckpoint:

@@ -59,7 +59,7 @@ def places(path: Path) -> Iterator[tuple[Path, int | None]]:
     """Each checkpoint in a folder, or the folder itself, with its step. Some may be unfinished."""
     yield from _steps(path)
     yield from next(filter(_has_weights, map(_steps, _below(path))), [])
-    if path.is_file() or any(map(holds_weights, children(own := _inside(path)))):
+    if path.is_file() or any(map(holds_weights, children(own := weights_folder(path)))):
         yield path if path.is_file() else own, step_of(path.absolute())
 
 
@@ -80,7 +80,9 @@ def awaited_marker(checkpoint: Path) -> Path | None:
 
 
 def _steps(folder: Path) -> list[tuple[Path, int | None]]:
-    return [(_inside(child), step) for child in children(folder) if (step := step_of(child)) is not None]
+    return [
+        (weights_folder(child), step) for child in children(folder) if (step := step_of(child)) is not None
+    ]
 
 
 def _below(folder: Path) -> Iterator[Path]:
@@ -93,7 +95,7 @@ def _has_weights(steps: list[tuple[Path, int | None]]) -> bool:
     return any(holds_weights(file) for folder, _ in reversed(steps) for file in children(folder))
 
 
-def _inside(folder: Path) -> Path:
+def weights_folder(folder: Path) -> Path:
     names = {child.name for child in children(folder)}
     inner = (folder / each for each in _INSIDE if each.partition("/")[0] in names)
     is_own = any(name.endswith(".safetensors") for name in names)

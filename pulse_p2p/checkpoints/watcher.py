@@ -8,7 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_p2p.checkpoints.checkpoint import INDEX, SINGLE
-from pulse_p2p.checkpoints.trainers import STABLE, children, holds_weights, other_runs, places, step_of
+from pulse_p2p.checkpoints.trainers import (
+    STABLE,
+    children,
+    holds_weights,
+    other_runs,
+    places,
+    step_of,
+    weights_folder,
+)
 from pulse_p2p.errors import IncompleteCheckpoint, InputError
 from pulse_p2p.records.files import KNOWN_FILES
 from pulse_p2p.text import plain
@@ -19,6 +27,8 @@ SETTLE_SECONDS = 1.0  # a checkpoint is read once its files have stayed the same
 # A file with holes may be a copy that has stalled, or may only hold zeros on a disk that compresses them.
 _HOLES_SECONDS = 60.0
 _SURVEY_SECONDS = 10.0
+# Of many checkpoints, only the latest few are looked at each time. Each of the rest adds this to their turn.
+_MANY, _LATEST, _RESTING_SECONDS = 50, 4, 0.06
 
 _Signature = tuple[tuple[str, int, int, int], ...]  # each file's name, size, time written and inode
 
@@ -58,10 +68,14 @@ class Watcher:
         self._passed: dict[Path, _Signature] = {}  # the weights of those that are older than the last one
         self._said: dict[Path, str] = {}
         self._mentioned: set[Path] = set()
-        self._surveyed_at = -math.inf
+        self._surveyed_at = self._rests_until = -math.inf
+        self._watched: set[Path] = set()
+        self._glanced: object = None
 
     def ready(self, now: float) -> list[Candidate]:
         """The settled checkpoints that have not been dealt with, the one to publish first."""
+        if (glanced := self._glance()) == self._glanced and now < self._rests_until:
+            return []
         found = [Candidate(path, step, _signature(path)) for path, step in places(self._path)]
         self._mention_passed_over(now)
         self._seen = {candidate: self._seen.get(candidate, now) for candidate in found}
@@ -74,7 +88,15 @@ class Watcher:
             if now - since >= SETTLE_SECONDS and c not in self._done and not self._is_passed(c)
             if now - since >= _HOLES_SECONDS or not self._awaits_holes(c)
         ]
+        is_idle = len(found) > _MANY and len(self._done) + sum(
+            map(self._is_passed, self._seen.keys() - self._done)
+        ) == len(found)
+        self._rests_until = now + _RESTING_SECONDS * len(found) if is_idle else -math.inf
+        self._glanced, self._watched = glanced, self._likeliest(found) if is_idle else set()
         return sorted(settled, key=self._order, reverse=True)
+
+    def look_again(self) -> None:
+        self._rests_until = -math.inf
 
     def published(self, chosen: Candidate) -> None:
         """Skips all that are older."""
@@ -90,6 +112,25 @@ class Watcher:
         self._say(
             candidate, f"{'Waiting' if isinstance(error, IncompleteCheckpoint) else 'Skipping'}: {error}"
         )
+
+    def _likeliest(self, found: list[Candidate]) -> set[Path]:
+        """The folders that are likeliest to change next: the latest checkpoints, and all above them."""
+        by_step, by_time = (sorted(found, key=key) for key in (lambda c: c.step or 0, lambda c: c.written))
+        latest = [each.path for each in (*by_step[-_LATEST:], *by_time[-_LATEST:], *by_time[:_LATEST])]
+        return {each for path in latest for each in (path, *path.parents) if each.is_relative_to(self._path)}
+
+    def _glance(self) -> object:
+        def described(path: Path) -> object:
+            with suppress(OSError):
+                is_step = any(
+                    step_of(each) is not None
+                    for each in (path, *path.parents[:3])
+                    if each != self._path and each.is_relative_to(self._path)
+                )
+                return path.stat().st_mtime_ns, is_step and (weights_folder(path), _signature(path))
+            return None
+
+        return {path: described(path) for path in self._watched}
 
     def _say(self, candidate: Candidate, text: str) -> None:
         if self._said.get(candidate.path) != text:

@@ -9,6 +9,7 @@ from typing import Any
 import typer
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_CONFIG_BYTES
 from pulse_p2p.text import plain
 
 
@@ -59,11 +60,16 @@ def _as_typed(path: Path, key: str, value: object, multiple: bool) -> str | list
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        raw = path.expanduser().read_bytes()
+        with path.expanduser().open("rb") as file:
+            raw = file.read(MAX_CONFIG_BYTES + 1)
+        if len(raw) > MAX_CONFIG_BYTES:
+            raise InputError(f"{path} is over the limit of {MAX_CONFIG_BYTES >> 10} KiB for a config file.")
         return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise InputError(f"The config file {path} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    except RecursionError:
+        raise InputError(f"{path} nests its values too deeply. Each key takes a value or a list.") from None
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}.") from None

@@ -4,9 +4,6 @@ import shutil
 import textwrap
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Annotated
-
-import typer
 
 from pulse_p2p.cli.looking import entry_points
 from pulse_p2p.cli.options import (
@@ -19,6 +16,7 @@ from pulse_p2p.cli.options import (
     EngineArgs,
     EngineName,
     EnginePython,
+    ExitWhenFinished,
     HomeDir,
     Json,
     Listen,
@@ -27,6 +25,7 @@ from pulse_p2p.cli.options import (
     MaxUpload,
     Metrics,
     Name,
+    OptionalInvite,
     Peers,
     StartFrom,
     Upnp,
@@ -42,10 +41,8 @@ _INDENT = 20
 
 
 def doctor(
-    invite: Annotated[
-        str | None,
-        typer.Argument(metavar="[INVITE]", envvar="PULSE_INVITE", help="The swarm to check against."),
-    ] = None,
+    invite: OptionalInvite = None,
+    exit_when_finished: ExitWhenFinished = False,
     engine: EngineName = "transformers",
     engine_python: EnginePython = None,
     engine_args: EngineArgs = None,

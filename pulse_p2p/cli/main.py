@@ -5,12 +5,25 @@ import os
 import signal
 import sys
 import threading
+from traceback import walk_stack
+from types import FrameType
 from typing import Annotated
 
 import typer
 
 import pulse_p2p
-from pulse_p2p.cli import demo, doctor, handover, looking, monitor, nodes, patches, publish, volunteers
+from pulse_p2p.cli import (
+    control,
+    demo,
+    doctor,
+    handover,
+    looking,
+    monitor,
+    nodes,
+    patches,
+    publish,
+    volunteers,
+)
 from pulse_p2p.errors import PulseError
 from pulse_p2p.text import plain, without_secrets
 
@@ -24,6 +37,9 @@ for command in (
     nodes.join,
     nodes.serve,
     nodes.seed,
+    control.pause,
+    control.resume,
+    control.finish,
     looking.invite,
     looking.status,
     monitor.monitor,
@@ -51,8 +67,11 @@ def _root(
     """Lossless peer-to-peer weight sync from an RL trainer to volunteer inference nodes."""
 
 
-def _interrupt(number: int, _: object) -> None:
+def _interrupt(number: int, frame: FrameType | None) -> None:
     """Closing may wait on a long write or prompt. The home folder survives a kill, so that is cut short."""
+    is_importing = any("importlib._bootstrap" in each.f_code.co_filename for each, _ in walk_stack(frame))
+    if is_importing and not any(each.name.startswith("pulse-") for each in threading.enumerate()):
+        os._exit(128 + number)  # libraries turn an interrupted import into errors of their own
     deadline = threading.Timer(_CLOSING_SECONDS, os._exit, [128 + number])
     deadline.daemon = True
     deadline.start()

@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Annotated
@@ -43,17 +44,19 @@ def monitor(
     json: Json = False,
 ) -> None:
     """Watch a swarm's peers and versions, live."""
+    from pulse_p2p.monitoring.memory import Memory
     from pulse_p2p.monitoring.monitor import watch
     from pulse_p2p.monitoring.routes import monitor_app
     from pulse_p2p.monitoring.swarm_view import SwarmView
     from pulse_p2p.net.http import HttpServer
     from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store.home import Home, default_home
 
     start_logging()
     parsed, own, events = Invite.parse(invite), parse_listen(listen), Events(json)
     contacts, opened, notes = entry_points(parsed, home, peer), {}, []
-    latest = SwarmView().state(0.0)
+    latest = SwarmView(time.time()).state(time.time())
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if endpoint := http_endpoint(web):
             server = stack.enter_context(HttpServer(endpoint))
@@ -70,7 +73,7 @@ def monitor(
             nonlocal latest
             show(latest := state)
 
-        watch(parsed, contacts, own, seen)
+        watch(parsed, contacts, own, Memory(Home(home or default_home(parsed)), parsed.swarm), seen)
 
 
 def _live(stack: ExitStack, notes: list[str]) -> Callable[["State"], None]:

@@ -14,6 +14,7 @@ from pulse_p2p.cli.options import (
     EngineArgs,
     EngineName,
     EnginePython,
+    ExitWhenFinished,
     HomeDir,
     InviteText,
     Json,
@@ -46,6 +47,7 @@ def join(
         option("--export", "DIR", "Write a model folder and exit: at --until, or once up to date."),
     ] = None,
     verify: Verify = False,
+    exit_when_finished: ExitWhenFinished = False,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
@@ -93,7 +95,7 @@ def join(
         events(event("ready", addresses=follower.addresses, **ports.open(follower.node)))
         # An interruption is how a plain `join` ends, but a failure of one that had a goal.
         with nullcontext() if until or export else suppress(KeyboardInterrupt):
-            for activity in watch(follower.node, stack):
+            for activity in watch(follower.node, stack, until_finished=exit_when_finished):
                 if follower.version >= until if until else export and activity.progress.state == "synced":
                     break
         if export:
@@ -111,6 +113,7 @@ def serve(
     batch_size: BatchSize = None,
     start_from: StartFrom = None,
     verify: Verify = False,
+    exit_when_finished: ExitWhenFinished = False,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
     max_disk: MaxDisk = None,
@@ -165,13 +168,14 @@ def serve(
         opened = ports.open(follower.node, endpoint and make_app(volunteer, api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))
-            for _ in watch(follower.node, stack):
+            for _ in watch(follower.node, stack, until_finished=exit_when_finished):
                 if volunteer.error:
                     raise volunteer.error
 
 
 def seed(
     invite: InviteText,
+    exit_when_finished: ExitWhenFinished = False,
     max_upload: MaxUpload = None,
     max_download: MaxDownload = None,
     announce: Announce = None,
@@ -211,5 +215,5 @@ def seed(
         )
         with suppress(KeyboardInterrupt):
             events(event("ready", invite=own.invite, addresses=own.addresses, **ports.open(own.node)))
-            for _ in watch(own.node, stack):
+            for _ in watch(own.node, stack, until_finished=exit_when_finished):
                 pass

@@ -79,3 +79,9 @@ BatchSize = Annotated[
     ),
 ]
 Device = Annotated[str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")]
+OptionalInvite = Annotated[
+    str | None, typer.Argument(metavar="[INVITE]", envvar="PULSE_INVITE", help="The swarm's invite.")
+]
+ExitWhenFinished = Annotated[
+    bool, option("--exit-when-finished", None, "Exit when the run is over, rather than wait for the next.")
+]

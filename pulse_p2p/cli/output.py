@@ -76,6 +76,18 @@ def _sentence(event: Event) -> str:
             return f"Fetched the patch of version {version}"
         case {"event": "banned", "name": name, "rollouts": rollouts}:
             return f"Banned {plain(name)}, which had a part in {counted(len(rollouts), 'returned rollout')}"
+        case {"event": "finished", "version": version}:
+            given = [f"sent {size(event['total_sent'])}"] if "total_sent" in event else []
+            if "tokens" in event:
+                given.append(
+                    f"made {counted(event['rollouts'], 'rollout')} of {counted(event['tokens'], 'token')}"
+                )
+            thanks = f" Since it started, this node has {' and '.join(given)}. Thank you." if given else ""
+            return f"The run is over, at version {version}.{thanks}"
+        case {"event": "paused"}:
+            return "Paused. The GPU is free, and the node goes on following the weights."
+        case {"event": "resumed"}:
+            return "Resumed."
         case {"event": "exported", "version": version, "path": path}:
             return f"Exported version {version} to {plain(path)}"
     return f"Serving version {event['version']}"

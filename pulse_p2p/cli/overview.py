@@ -8,7 +8,7 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from pulse_p2p.monitoring.swarm_view import FETCHING, State
-from pulse_p2p.records.peers import GONE
+from pulse_p2p.records.peers import GONE, TRAINER
 from pulse_p2p.text import counted, size
 
 _VERSIONS = 5
@@ -20,6 +20,7 @@ _FOOTNOTE = "* As peers report it. DIAL is whether this machine could dial the p
 def overview(state: State, width: int, height: int | None = None) -> Text:
     """With `height`, the peers that do not fit are counted instead."""
     lines = [Text(_title(state), "bold")]
+    lines += [Text(line) for words in _run(state) for line in textwrap.wrap(words, width)]
     lines += [Text(line, "yellow") for warning in state["warnings"] for line in textwrap.wrap(warning, width)]
     if (
         state["versions"]
@@ -45,15 +46,24 @@ def overview(state: State, width: int, height: int | None = None) -> Text:
 
 
 def _title(state: State) -> str:
-    present = [peer for peer in state["peers"] if peer["state"] != GONE]
+    online = [peer for peer in state["peers"] if peer["state"] != GONE]
+    present = [peer for peer in online if peer["role"] != TRAINER]
     peers = counted(len(present), "peer")
+    if state["connecting"]:
+        return "Looking for the swarm."
     if not state["version"]:
-        return f"Nothing has been published yet. {peers}." if present else "Looking for the swarm."
+        return f"Nothing has been published yet. {peers}." if online else "Looking for the swarm."
     step = "" if state["step"] is None else f", step {state['step']}"
     return (
         f"Version {state['version']}{step}, {size(state['full_bytes'])}, digest {state['digest'][:12]}."
         f" {peers}, {sum(peer['lag'] == 0 for peer in present)} up to date."
     )
+
+
+def _run(state: State) -> list[str]:
+    lines = [f"It has {state['model']}."] if state["model"] else []
+    lines += [f"The trainer says: {state['about']}"] if state["about"] else []
+    return lines + ["The run is over."] * state["finished"]
 
 
 def _versions(versions: list[State]) -> list[Text]:
@@ -87,7 +97,13 @@ def _peers(peers: list[State], width: int) -> list[list[Text]]:
     entries = [[Text("  ".join(["NAME*".ljust(room), *heading]), "bold")]]
     for peer, tag, (role, state, *rest) in zip(peers, tags, rows, strict=True):
         name = set_cell_size(_shortened(peer["name"], room - len(tag)) + tag, room)
-        cells = Text(name), Text(role), Text(state, _STYLES.get(peer["state"], "yellow")), *map(Text, rest)
+        style = _STYLES.get(peer["state"], "yellow")
+        cells = (
+            Text(name),
+            Text(role),
+            Text(state, "yellow" if style == "green" and peer["lag"] else style),
+            *map(Text, rest),
+        )
         entries.append([Text("  ").join(cells)])
         if peer["engine"] and peer["state"] != GONE:
             engine = f"  {peer['engine']} on {peer['device']}, {peer['tokens_per_second']:,.0f} tokens/s*"
@@ -98,6 +114,8 @@ def _peers(peers: list[State], width: int) -> list[list[Text]]:
 def _cells(peer: State) -> list[str]:
     """Each is capped, so that one peer cannot push the columns of all off the screen."""
     share = f" {int(100 * peer['progress'])}%" if peer["state"] in FETCHING else ""
+    if peer["state"] == "behind" and peer["target"]:
+        share = f" {int(100 * peer['target_progress'])}%"
     return [
         _shortened(peer["role"], 9),
         _shortened(peer["state"], 9) + share,

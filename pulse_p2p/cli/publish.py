@@ -29,6 +29,7 @@ from pulse_p2p.cli.running import watch
 from pulse_p2p.errors import IncompleteCheckpoint, InputError, MissingCheckpoint
 from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.ports import api_endpoint
+from pulse_p2p.store.signals import FINISH, WATCHING, Signals
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,9 @@ def publish(
     ] = None,
     quantize: Annotated[
         str | None, option("--quantize", "int8|none", "Publish matrices as 8-bit codes. It is remembered.")
+    ] = None,
+    about: Annotated[
+        str | None, option("--about", "TEXT", "What the run is and whom to contact. It is remembered.")
     ] = None,
     files: Annotated[
         str | None,
@@ -149,13 +153,14 @@ def publish(
             Vetter(given=files_from(files) if files else {}, warns=False).approve(source.layout, own)
 
     events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype), dtype)
-    with ExitStack() as stack:
+    with ExitStack() as watching, ExitStack() as stack:
         publisher = Publisher(
             home,
             listen,
             cast or None,
             files=files,
             quantize=quantize,
+            about=about,
             merge=merge,
             min_interval=min_interval,
             max_interval=max_interval,
@@ -183,6 +188,8 @@ def publish(
             on_event=events,
         )
         stack.callback(publisher.close, _LINGER_SECONDS)
+        (signals := Signals(publisher.sender.node.home.path)).set(FINISH, False)
+        watching.enter_context(signals.holding(WATCHING))
         opened = {key: url for key, url in (("api", publisher.api), ("metrics", publisher.metrics)) if url}
         with suppress(KeyboardInterrupt):
             events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
@@ -190,3 +197,9 @@ def publish(
             folder = FolderPublisher(publisher.sender, watched, base, takes_text=bool(endpoint))
             for _ in watch(publisher.sender.node, stack):
                 folder.poll(time.monotonic())
+                if signals.is_set(FINISH):
+                    folder.drain()
+                    publisher.finish()
+                    signals.set(FINISH, False)
+                    publisher.close()
+                    break

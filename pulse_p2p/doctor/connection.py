@@ -13,7 +13,7 @@ from pulse_p2p.doctor import nat
 from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
 from pulse_p2p.monitoring.observer import Observer, first_look, observing
-from pulse_p2p.monitoring.swarm_view import SwarmView
+from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
 from pulse_p2p.net import clock, dialback, hivemind_api, interfaces, loop, upnp
 from pulse_p2p.net.daemon import claim, is_open, run_daemon
 from pulse_p2p.nodes.node import Options
@@ -22,7 +22,7 @@ from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.store.home import Network
-from pulse_p2p.text import counted, duration, size
+from pulse_p2p.text import counted, duration
 
 _ASKED = 4  # peers that try to dial back
 _UNSYNCHRONISED = 5  # adjtimex's TIME_ERROR
@@ -123,12 +123,14 @@ async def _swarm(observer: Observer) -> Finding:
     text = f"The swarm answers, with {counted(len(view.present(clock.now())), 'peer')}"
     if head is None:
         return Finding("swarm", WARN, f"{text} and no version yet.", "Start the node all the same; it waits.")
-    text += f", at version {head.version} of a {size(head.manifest.model_bytes)} model."
+    text += f", at version {head.version} of {head.manifest.model_words}."
+    text += f' The trainer says: "{head.manifest.about}"' if head.manifest.about else ""
+    text += " The run is over, and a node would wait for the next." if head.manifest.is_finished else ""
     if head.manifest.files is None:
         remedy = "Use `pulse join`, or ask the trainer to publish with --files."
         return Finding("swarm", WARN, f"{text} It has no config, so it cannot be served.", remedy)
-    if state["warnings"]:
-        return Finding("swarm", WARN, " ".join([text, *state["warnings"]]), "Tell the trainer.")
+    if warnings := [each for each in state["warnings"] if each != NO_VOLUNTEERS]:
+        return Finding("swarm", WARN, " ".join([text, *warnings]), "Tell the trainer.")
     return Finding("swarm", OK, text)
 
 

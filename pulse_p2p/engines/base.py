@@ -27,7 +27,7 @@ class Supply(Protocol):
     def scatter(self, model: torch.nn.Module) -> int | None:
         """As `update`, but returns None rather than copy all the weights."""
 
-    def upload_ahead(self, device: torch.device) -> None:
+    def upload_ahead(self, device: torch.device | None) -> None:
         """Has each version's changes sent to this device as they arrive, while the engine is still busy."""
 
     def is_sound(self, model: torch.nn.Module) -> bool:
@@ -73,6 +73,9 @@ class Engine(Protocol):
 
         Yields tokens as they are drawn, until each row has ended or is in `dropped`.
         """
+
+    def release(self, supply: Supply) -> None:
+        """Frees the device, until the next `sync`. No row is running."""
 
     def close(self) -> None:
         """Cuts short whatever would keep the calling thread waiting."""

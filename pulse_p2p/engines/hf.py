@@ -1,5 +1,6 @@
 """The transformers engine."""
 
+import gc
 import logging
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
@@ -81,6 +82,14 @@ class TransformersEngine:
                 raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
             self.version = info.version
         return {"via": "start"}
+
+    def release(self, supply: Supply) -> None:
+        self.version, self.loaded, self._batcher = 0, None, None
+        gc.collect()  # a module has cycles
+        supply.upload_ahead(None)
+        supply.follow(self, None)  # which drops the changes that waited on the device
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
 
     def close(self) -> None:
         """It waits for nothing."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
+from pulse_p2p.monitoring.memory import Memory
 from pulse_p2p.monitoring.observer import Observer, observing
 from pulse_p2p.monitoring.swarm_view import State, SwarmView
 from pulse_p2p.net import clock, hivemind_api, loop
@@ -12,18 +14,24 @@ from pulse_p2p.records.invite import Invite
 
 log = logging.getLogger(__name__)
 
+_SLEPT_SECONDS, _REMEMBER_SECONDS = 4.0, 10.0
 _ENTER_SECONDS = 10.0  # an entry point that has restarted is a stranger until it is dialled again
 
 
-def watch(invite: Invite, more: list[Contact], listen: Endpoint, show: Callable[[State], None]) -> None:
+def watch(
+    invite: Invite, more: list[Contact], listen: Endpoint, memory: Memory, show: Callable[[State], None]
+) -> None:
     """Until it is interrupted. A daemon that dies is replaced."""
 
     async def run() -> None:
-        view = SwarmView()
+        (view := SwarmView(clock.now())).recall(memory.last, invite.swarm)
         while True:
-            async with observing(invite, more, listen, view) as observer:
+            async with observing(invite, [*more, *memory.last.peers], listen, view) as observer:
                 routines = observer.daemon.ended(), _enter(observer), _look(observer), _show(view, show)
-                await loop.first(*routines)
+                try:
+                    await loop.first(*routines, _remember(view, memory))
+                finally:
+                    memory.keep(view.remembered(clock.now()))
             log.warning("The libp2p daemon died or hung; starting another.")
 
     hivemind_api.load()
@@ -47,5 +55,14 @@ async def _look(observer: Observer) -> None:
 async def _show(view: SwarmView, show: Callable[[State], None]) -> None:
     """Apart from the looks, which may be slow just when peers have gone."""
     while True:
+        before = time.time()  # which, unlike the loop's clock, runs on while the machine sleeps
         await asyncio.sleep(1)
+        if (late := time.time() - before - 1) > _SLEPT_SECONDS:
+            view.slept(late, clock.now())
         show(view.state(clock.now()))
+
+
+async def _remember(view: SwarmView, memory: Memory) -> None:
+    while True:
+        await asyncio.sleep(_REMEMBER_SECONDS)
+        memory.keep(view.remembered(clock.now()))

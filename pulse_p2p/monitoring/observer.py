@@ -31,6 +31,8 @@ class Observer:
         """Whether an entry point answers. Once one has, the others get only a moment more."""
         self.met = set()
         pending = self._dial(self._entry_points)
+        if len(self._entry_points) > _MOST_DIALS:  # the rest get their turn next time
+            self._entry_points = self._entry_points[_MOST_DIALS:] + self._entry_points[:_MOST_DIALS]
         while pending and not self.met:
             _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         if pending:
@@ -38,13 +40,15 @@ class Observer:
         return bool(self.met)
 
     async def look(self) -> None:
-        head, account, records = await asyncio.gather(
-            self._dht.head(), self._dht.journal(), self._dht.reports()
+        head, journal, account, records = await asyncio.gather(
+            self._dht.head(), self._dht.journal(), self._dht.account(), self._dht.reports()
         )
         if head:
             self.view.announced(head[0])
-        if account:
-            self.view.read(account)
+        if journal:
+            self.view.read(journal)
+        if account and self.view.head and account.epoch == self.view.head.manifest.epoch:
+            self.view.run.read(account)
         for record, stamp in records:
             self.view.heard(record, stamp, clock.now())
         self.view.reachable |= dict.fromkeys(self.met, True)

@@ -1,10 +1,12 @@
 """What a node measures about itself, for its own user and for monitors."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pulse_p2p.limits import HISTORY
 from pulse_p2p.records import journal, peers
+from pulse_p2p.records.account import Account
 from pulse_p2p.records.peers import Arrived, Report
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.core import Core, Traffic
@@ -23,6 +25,8 @@ class Work:
     rollouts: int = 0
     tokens: int = 0
     accepted: int | None = None  # tokens over the life of the swarm, as the trainer says
+    behind: int = 0  # on a trainer, the versions by which each rollout was stale, added up
+    rests: str = ""  # why a volunteer does
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Activity:
     version: int  # the last that was whole
     head: int
     neighbours: int
+    is_finished: bool
     traffic: Traffic
     work: Work
     up: float  # bytes a second
@@ -41,6 +46,7 @@ class Activity:
 class Telemetry:
     def __init__(self, core: Core) -> None:
         self.work = Work()
+        self.account: Callable[[float, float], Account | None] = lambda now, unix: None  # a trainer's
         self._core = core
         self._samples: deque[tuple[float, int, int, int]] = deque(maxlen=_RATE_SECONDS + 1)
         self._heard: dict[int, float] = {}  # when, of the versions that are not here yet
@@ -74,8 +80,8 @@ class Telemetry:
                 )
             self._synced = synced
 
-    def serving(self) -> int:
-        return self.work.serving
+    def serving(self) -> tuple[int, str]:
+        return self.work.serving, self.work.rests
 
     def activity(self) -> Activity:
         core = self._core
@@ -85,7 +91,10 @@ class Telemetry:
         rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
         traffic, work = replace(core.traffic), replace(self.work)
         head, neighbours = core.cache.ledger.head, len(core.neighbours)
-        return Activity(progress(core), core.planner.synced, head, neighbours, traffic, work, *rates)
+        is_finished = bool(core.head and core.head.manifest.is_finished)
+        return Activity(
+            progress(core), core.planner.synced, head, neighbours, is_finished, traffic, work, *rates
+        )
 
     def report(self) -> Report:
         now, work = (activity := self.activity()).progress, activity.work
@@ -101,6 +110,7 @@ class Telemetry:
             round(activity.down),
             round(activity.tokens, 1),
             tuple(self._arrivals),
+            work.rests,
         )
 
     def entries(self) -> tuple[journal.Entry, ...]:

@@ -181,8 +181,12 @@ def _private_folder(home: Path | None) -> Iterator[Path]:
     for leftover in home.glob(f"{_FOLDER_PREFIX}*/control") if home else ():
         shutil.rmtree(leftover.parent, ignore_errors=True)
     parent = home if home and _takes_sockets(home) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, dir=parent) as name:
+    # TemporaryDirectory recurses without end if the folder cannot be written to when it is removed.
+    name = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent)
+    try:
         yield Path(name)
+    finally:
+        shutil.rmtree(name, ignore_errors=True)
 
 
 def _takes_sockets(folder: Path) -> bool:

@@ -3,13 +3,15 @@
 import asyncio
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from pulse_p2p.errors import PeerError
 from pulse_p2p.net import clock, hivemind_api
 from pulse_p2p.net.daemon import Daemon
-from pulse_p2p.net.dht_records import HEAD, JOURNAL, PEERS, Records
-from pulse_p2p.records.journal import FORMAT, Entry, Journal
+from pulse_p2p.net.dht_records import ACCOUNT, HEAD, JOURNAL, PEERS, Records
+from pulse_p2p.records.account import Account
+from pulse_p2p.records.journal import FORMAT, Entry, Journal, sign
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import PeerRecord
@@ -70,6 +72,13 @@ class Dht:
         epoch, expiry = credentials.verify(credentials.swarm)[1].epoch, clock.now() + HEAD_TTL
         await self._put(JOURNAL, Journal(FORMAT, epoch, expiry, entries).sign(credentials, key), expiry)
 
+    async def put_account(self, account: Account, credentials: Credentials, key: SigningKey) -> int:
+        """Returns its size."""
+        epoch, expiry = credentials.verify(credentials.swarm)[1].epoch, clock.now() + HEAD_TTL
+        signed = sign(replace(account, epoch=epoch, expiry=expiry), credentials, key)
+        await self._put(ACCOUNT, signed, expiry)
+        return len(signed)
+
     async def put_peer(self, record: PeerRecord) -> None:
         """hivemind's `store` would search each time, and download every peer's record as it did."""
         key = self._records.key(PEERS)
@@ -101,6 +110,12 @@ class Dht:
         if found := await self._get(JOURNAL):
             with suppress(PeerError):
                 return self._records.journal(*found)
+        return None
+
+    async def account(self) -> Account | None:
+        if found := await self._get(ACCOUNT):
+            with suppress(PeerError):
+                return self._records.account(*found)
         return None
 
     async def peers(self) -> list[PeerRecord]:

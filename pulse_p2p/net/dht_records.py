@@ -16,20 +16,22 @@ from pulse_p2p import limits
 from pulse_p2p.errors import Malformed, NeedsUpgrade, PeerError
 from pulse_p2p.net import clock
 from pulse_p2p.records import peers, wire
+from pulse_p2p.records.account import Account
 from pulse_p2p.records.address import public_key_of
-from pulse_p2p.records.journal import Journal
+from pulse_p2p.records.journal import Journal, verify
 from pulse_p2p.records.keys import Membership, Signed, SigningKey
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import PeerRecord
 
 FORMAT = 1
 HEAD = "head"  # the newest announcement
-JOURNAL = "journal"
+JOURNAL, ACCOUNT = "journal", "account"
 PEERS = "peers"  # a record under each peer's id
 
 _LIMITS = {
     HEAD: limits.MAX_DHT_VALUE_BYTES,
     JOURNAL: limits.MAX_DHT_JOURNAL_BYTES,
+    ACCOUNT: limits.MAX_DHT_ACCOUNT_BYTES,
     PEERS: limits.MAX_DHT_PEER_BYTES,
 }
 
@@ -75,6 +77,9 @@ class Records:
     def journal(self, value: object, expiry: float) -> Journal:
         return Journal.verify(self._unseal(JOURNAL, None, value, expiry), self._membership.swarm, expiry)
 
+    def account(self, value: object, expiry: float) -> Account:
+        return verify(Account, self._unseal(ACCOUNT, None, value, expiry), self._membership.swarm, expiry)
+
     def peer(self, subkey: object, value: object, expiry: float) -> PeerRecord:
         _check(PEERS, value, expiry)
         return self._peer(wire.convert(str, subkey), value, expiry)
@@ -86,14 +91,17 @@ class Records:
             subkey, raw = wire.parse(record.subkey), wire.convert(bytes, wire.parse(record.value))
             value = wire.unpack(Value, raw, format=FORMAT)
             is_in_place = record.key == self._key_id(value.public_key + value.topic.encode())
-            if not is_in_place or value.topic not in ((HEAD, JOURNAL) if subkey is None else (PEERS,)):
+            if not is_in_place or value.topic not in (
+                (HEAD, JOURNAL, ACCOUNT) if subkey is None else (PEERS,)
+            ):
                 return False
             if value.public_key != self._key.public:
                 return self._keeps_foreign(value, subkey, raw, expiry)
             if value.topic == PEERS:
                 return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
-            if value.topic == JOURNAL:
-                return self.journal(raw, expiry).epoch >= self._newest[0]
+            if value.topic != HEAD:
+                read = self.journal if value.topic == JOURNAL else self.account
+                return read(raw, expiry).epoch >= self._newest[0]
             # A member could otherwise put an old head back, with a later expiry.
             self._newest = max(self._newest, order := self.head(raw, expiry).order)
             return order == self._newest

@@ -83,16 +83,16 @@ class Driver:
         work: Callable[[ReplicaWrite | ReadBlock], Result],
         on_fetched: Callable[[int], None],
         remember: Callable[[tuple[bytes, ...]], None],
-        on_head: Callable[[Manifest], None] | None,
+        on_head: Callable[[Manifest], None],
     ) -> None:
-        """`on_head` gets the first manifest, before anything is fetched for it."""
+        """`on_head` gets each newest manifest, before anything is fetched for it. It may raise to stop."""
         self.core, self._summary, self._telemetry = core, summary, telemetry
         self.book = AddressBook(setup.invite.contacts, Random(), keeps_entry_points=core.is_trainer)
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
         self.daemon: Daemon | None = None
         self._setup, self._work, self._on_fetched = setup, work, on_fetched
-        self._remember, self._on_head = remember, on_head
+        self._remember, self._on_head, self._seen_head = remember, on_head, b""
         self._writer = ThreadPoolExecutor(1, "pulse-writer")
         self._readers = ThreadPoolExecutor(2, "pulse-reader")
         self._results: list[Future[Result]] = []
@@ -144,6 +144,9 @@ class Driver:
         core, head = self.core, self.core.cache.ledger.head
         heads = [neighbour.head for neighbour in core.neighbours.values()]
         return core.tuning.push and bool(head and heads) and max(heads) <= head
+
+    def is_finished(self) -> bool:
+        return bool((head := self.core.head) and head.manifest.is_finished)
 
     def known_peers(self) -> int:
         return len(self.book.entries)
@@ -250,9 +253,9 @@ class Driver:
             for result in results:
                 self.core.finished(result.result(), self.now())
             self._telemetry.observe(self.now(), clock.now())
-            if self._on_head and (head := self.core.head):
+            if (head := self.core.head) and head.id != self._seen_head:
+                self._seen_head = head.id
                 self._on_head(head.manifest)
-                self._on_head = None
             outbox: dict[str, list[Message]] = {}
             commands = self.core.poll(self.now())
             self._summary.refresh()

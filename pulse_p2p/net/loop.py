@@ -3,20 +3,23 @@
 import asyncio
 import logging
 import threading
+import traceback
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import uvloop
 
-from pulse_p2p.errors import PulseError
+from pulse_p2p.errors import NetworkError, PeerError, PulseError
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _TICK = 0.25
+_PACKAGE = f"{Path(__file__).parents[1]}/"
 
 
 async def tick() -> None:
@@ -93,6 +96,17 @@ class Background:
 def run(main: Coroutine[Any, Any, T]) -> T:
     """On a uvloop of its own, leaving the process's loop policy alone."""
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        # hivemind leaves tasks behind that fail when a peer does. Ours are all awaited, so none is lost here.
-        runner.get_loop().set_exception_handler(lambda _, context: log.debug("In hivemind: %r", context))
+        runner.get_loop().set_exception_handler(_report)
         return runner.run(main)
+
+
+def _report(_: object, context: dict[str, Any]) -> None:
+    """hivemind leaves tasks behind that fail when a peer does. Only what passed through our code is a bug."""
+    error = context.get("exception")
+    frames = traceback.extract_tb(error.__traceback__) if error else []
+    own = [frame for frame in frames if frame.filename.startswith(_PACKAGE)]
+    if own and not isinstance(error, PeerError | NetworkError | ConnectionError | asyncio.CancelledError):
+        where = f"{own[-1].filename.removeprefix(_PACKAGE)}:{own[-1].lineno}"
+        log.error("A bug in pulse-p2p, at %s: %r. Please report it.", where, error, exc_info=error)
+    else:
+        log.debug("In hivemind: %r", context)

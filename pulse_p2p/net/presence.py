@@ -8,9 +8,11 @@ from dataclasses import replace
 from typing import Protocol
 
 from pulse_p2p.errors import NeedsUpgrade
+from pulse_p2p.net import clock
 from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
 from pulse_p2p.net.loop import tick
 from pulse_p2p.records import journal
+from pulse_p2p.records.account import Account
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import GONE, PeerRecord, Report
@@ -18,6 +20,7 @@ from pulse_p2p.records.peers import GONE, PeerRecord, Report
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
 _TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
+_ACCOUNT_SECONDS, _ACCOUNT_RATE = 5.0, 2000  # bytes a second, to each of the few nodes that keep it
 _STORES_A_SECOND = 100  # from the whole swarm, beyond the one that each peer makes every 10 s
 
 Signer = tuple[Credentials, SigningKey]
@@ -36,8 +39,10 @@ class Subject(Protocol):
 class Reporter(Protocol):
     """What a node tells monitors."""
 
+    account: Callable[[float, float], Account | None]
+
     def observe(self, now: float, unix: float) -> None: ...
-    def serving(self) -> int: ...
+    def serving(self) -> object: ...
     def report(self) -> Report: ...
     def entries(self) -> tuple[journal.Entry, ...]: ...
 
@@ -63,6 +68,7 @@ class Presence:
             tasks.create_task(self._follow_head())
             if self._trainer:
                 tasks.create_task(self._keep_journal(*self._trainer))
+                tasks.create_task(self._keep_account(*self._trainer))
             while True:
                 tasks.create_task(self._meet(await self._reached.get()))
 
@@ -71,6 +77,8 @@ class Presence:
             async with asyncio.timeout(_FAREWELL_SECONDS):
                 await self._store_own_head()
                 await self._dht.put_peer(replace(self._reported(), state=GONE))
+                if self._trainer:
+                    await self._store_account(*self._trainer)
 
     async def _meet(self, peer: str) -> None:
         await self._dht.meet(peer)
@@ -114,6 +122,16 @@ class Presence:
             stored, stored_at = self._telemetry.entries(), self._now()
             if stored:
                 await self._dht.put_journal(stored, credentials, key)
+
+    async def _keep_account(self, credentials: Credentials, key: SigningKey) -> None:
+        while True:
+            size = await self._store_account(credentials, key)
+            await asyncio.sleep(max(_ACCOUNT_SECONDS, size / _ACCOUNT_RATE))
+
+    async def _store_account(self, credentials: Credentials, key: SigningKey) -> int:
+        """A long roster takes a while to sort, so that is done on another thread."""
+        account = await asyncio.to_thread(self._telemetry.account, self._now(), clock.now())
+        return await self._dht.put_account(account, credentials, key) if account else 0
 
     async def _discover(self, needs_peers: Callable[[], bool]) -> None:
         async for _ in self._rounds(self._poll_seconds):

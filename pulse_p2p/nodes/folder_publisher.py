@@ -9,7 +9,7 @@ from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import CastSource
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.trainers import awaited_marker
-from pulse_p2p.checkpoints.watcher import Candidate, Watcher
+from pulse_p2p.checkpoints.watcher import SETTLE_SECONDS, Candidate, Watcher
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, InputError
 from pulse_p2p.nodes.trainer_node import TrainerNode
 from pulse_p2p.records.files import VOCABULARIES
@@ -46,6 +46,15 @@ class FolderPublisher:
                 self._watcher.published(candidate)
                 return version
         return None
+
+    def drain(self) -> None:
+        """Publishes a checkpoint that has only just been written, or that waits for the swarm."""
+        self._takes_text = False
+        with self._publisher.unpaced():
+            for pause in (SETTLE_SECONDS, 0):
+                self._watcher.look_again()
+                self.poll(time.monotonic())
+                time.sleep(pause)
 
     def _publish(self, candidate: Candidate) -> int | None:
         publisher = self._publisher

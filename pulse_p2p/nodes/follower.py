@@ -77,6 +77,7 @@ class Follower(Member):
         self._on_event, self._verify, self._reported = on_event, verify, Traffic()
         self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
         self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models
+        self._told: Manifest | None = None
         self._summary = Summary(self._core)
         with ExitStack() as stack:
             start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
@@ -177,15 +178,26 @@ class Follower(Member):
             self.writer.start_from, self._core.planner.start.unread = start, True
 
     def _forecast(self, manifest: Manifest, max_disk: int | None) -> None:
-        if self.version:
+        told, self._told = self._told, manifest
+        if manifest.about and (told is None or told.about != manifest.about):
+            log.info("The trainer says: %s", manifest.about)
+        is_same = told and (told.layout, told.run and told.run.family) == (
+            manifest.layout,
+            manifest.run and manifest.run.family,
+        )
+        held = self.writer.synced
+        if is_same or (told is None and held and held.manifest.layout == manifest.layout):
+            if told is None:
+                log.info("This swarm has %s.", manifest.model_words)
             return
-        model, disk = manifest.model_bytes, JOIN_MODELS * manifest.model_bytes
+        disk = JOIN_MODELS * manifest.model_bytes
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
         cache = self._core.cache
         log.info(
-            "This swarm's model is %s. The node will fetch up to that much%s. It will take up to %s of"
+            "This swarm %s %s. The node will fetch up to that much%s. It will take up to %s of"
             " memory, and keep the model in %s, which will take up to %s of disk.",
-            size(model),
+            "now has" if told or held else "has",
+            manifest.model_words,
             patch,
             size(memory_needed(manifest, cache.models, cache.memory, cache.cache_bytes)),
             self._home.path,

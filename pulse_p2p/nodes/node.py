@@ -21,7 +21,7 @@ from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
-from pulse_p2p.nodes.events import OnEvent, event, ignore
+from pulse_p2p.nodes.events import OnEvent, event, guarded, ignore
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
@@ -72,11 +72,11 @@ class Options:
         return cls(where, name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk"), upnp)
 
 
-def as_pulse_error(error: BaseException) -> PulseError:
+def as_pulse_error(error: BaseException, home: Home) -> PulseError:
     """Words for whatever stopped a node."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
-    if isinstance(error, PulseError):
+    if isinstance(error := home.explained(error), PulseError):
         return error
     if isinstance(error, OSError | MemoryError):
         wrapped: PulseError = MachineError(f"The node stopped: {str(error) or 'out of memory'}.")
@@ -104,11 +104,12 @@ class Node:
         work: Callable[[ReplicaWrite | ReadBlock], Result],
         on_event: OnEvent = ignore,
         on_stop: Callable[[PulseError], None] = lambda _: None,
-        on_head: Callable[[Manifest], None] | None = None,
+        on_head: Callable[[Manifest], None] = lambda _: None,
         trainer: Signer | None = None,
     ) -> None:
         hivemind_api.load()
-        self._home, self._network, self._on_stop = home, home.network(), on_stop
+        self.home, self._network, self._on_stop = home, home.network(), on_stop
+        self._on_event, self._on_head, self._is_finished = guarded(on_event), on_head, False
         self.setup = setup = Setup(
             invite,
             self._network.peers,
@@ -131,9 +132,9 @@ class Node:
             self.telemetry,
             setup,
             work,
-            lambda version: on_event(event("fetched", version=version)),
+            lambda version: self._on_event(event("fetched", version=version)),
             home.remember_trust,
-            on_head,
+            self._see,
         )
         for raw in home.trust():
             with suppress(PeerError):
@@ -204,6 +205,17 @@ class Node:
             self.post(self.driver.stop)
             self._thread.join()
 
+    def _see(self, head: Manifest) -> None:
+        was_finished, self._is_finished = self._is_finished, head.is_finished
+        if was_finished and not head.is_finished:
+            log.info("A new run has begun.")
+        self._on_head(head)
+        if head.is_finished and not was_finished:
+            now = self.telemetry.activity()
+            given = {"rollouts": now.work.rollouts, "tokens": now.work.tokens} if now.work.engine else {}
+            totals = {"total_sent": now.traffic.stream_out, "total_received": now.traffic.stream_in}
+            self._on_event(event("finished", version=head.version, step=head.step, **given, **totals))
+
     def _claim(self, listen: Endpoint) -> Endpoint:
         if not listen.port and self._network.port:
             try:
@@ -222,7 +234,7 @@ class Node:
         try:
             loop.run(self._main())
         except Exception as error:  # noqa: BLE001 - handed to whoever waits on this node
-            self.error = as_pulse_error(error)
+            self.error = as_pulse_error(error, self.home)
         reason = self.error or Closed("The node has been closed.")
         if not self._ready.done():
             self._ready.set_exception(reason)
@@ -240,7 +252,7 @@ class Node:
     def _on_ready(self, contact: Contact) -> None:
         if not self._ready.done():
             self._network = replace(self._network, own=contact)
-            self._home.remember(self._network)
+            self.home.remember(self._network)
             self._ready.set_result(contact)
 
     async def _keep_remembering(self) -> None:
@@ -252,4 +264,4 @@ class Node:
         peers = self.driver.book.worth_remembering()
         if set(peers) != set(self._network.peers):
             self._network = replace(self._network, peers=peers)
-            self._home.remember(self._network)
+            self.home.remember(self._network)

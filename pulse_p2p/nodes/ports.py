@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_HTTP_CLIENTS, MAX_PAGE_CLIENTS
 from pulse_p2p.records.address import Endpoint
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ class Ports:
         for name, endpoint in self._endpoints.items():
             from pulse_p2p.net.http import HttpServer
 
-            self._servers[name] = stack.enter_context(HttpServer(endpoint))
+            clients = MAX_HTTP_CLIENTS if name == "api" else MAX_PAGE_CLIENTS
+            self._servers[name] = stack.enter_context(HttpServer(endpoint, clients))
 
     def open(
         self, node: "Node", api: Any = None, metrics: Callable[[], Iterable[Any]] = tuple

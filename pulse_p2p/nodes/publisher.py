@@ -22,6 +22,7 @@ from pulse_p2p.nodes.ports import Ports, api_endpoint
 from pulse_p2p.nodes.rollout_service import Trust
 from pulse_p2p.nodes.trainer_node import INT8, KEEP, TrainerNode
 from pulse_p2p.records.address import parse_peers
+from pulse_p2p.records.run import checked_about
 from pulse_p2p.rollouts.audit.auditor import Audit
 from pulse_p2p.rollouts.front import Front
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo, check_fixed, make_request
@@ -38,8 +39,9 @@ class Publisher:
     new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
     they cannot be found from the model itself.
     `quantize="int8"` publishes matrices as 8-bit codes, which is lossy; the home remembers it until "none".
+    `about` tells volunteers what the run is and whom to contact; the swarm remembers it.
     `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
-    `on_event` gets the `published` and `banned` events, on background threads.
+    `on_event` gets the `published`, `banned` and `finished` events, on background threads.
 
     While the swarm is behind, steps merge into fewer versions. Versions come at least `min_interval` seconds
     apart, and a step waits for the swarm at most until `max_interval` after the last version. With
@@ -59,6 +61,7 @@ class Publisher:
         *,
         files: Any = None,
         quantize: str | None = None,
+        about: str | None = None,
         gpu_copy: bool | None = None,
         merge: bool = True,
         min_interval: float = 0.0,
@@ -98,6 +101,7 @@ class Publisher:
             raise InputError(
                 "The 8-bit grid is for weights that are served in bf16 or fp16. Change the dtype."
             )
+        about = checked_about(about)
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
         self._saving: tuple[Saver, dict[str, bytes]] | None = None
@@ -122,6 +126,7 @@ class Publisher:
                 tuning=tuning or Tuning(),
                 dtype_code=dtype_code,
                 quantize=quantize,
+                about=about,
                 gpu_copy=gpu_copy,
                 trust=Trust(checks, approve, require_replay),
                 on_event=on_event,
@@ -318,6 +323,13 @@ class Publisher:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+    def finish(self) -> int:
+        """Tells the volunteers that the run is over, with one more version of the last weights.
+
+        Returns that version. Volunteers then free their GPUs, until the next `publish` begins another run.
+        """
+        return self._sender.finish() if self._sender else 0
 
     def close(self, linger: float = 60.0) -> None:
         """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.tally import Tally
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials
@@ -52,6 +53,7 @@ class RolloutService:
         if self.auditor:
             self.gateway.dispatcher.on_withheld = self.auditor.watch
         members.start()
+        node.telemetry.account = Tally(members, node.telemetry.work).close_period
         node.attach(self.gateway.dispatcher)
 
     def metrics(self) -> Iterator[Any]:

@@ -2,12 +2,13 @@
 
 import atexit
 import logging
+import math
 import operator
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -16,13 +17,15 @@ from pulse_p2p.checkpoints.cast import Cast, main_dtype
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.vetting import Vetter
-from pulse_p2p.errors import BadCheckpoint, Closed, Halted, InputError, PulseError
+from pulse_p2p.errors import BadCheckpoint, Closed, Halted, HomeError, InputError, PulseError
+from pulse_p2p.limits import MAX_TENSORS
 from pulse_p2p.nodes.events import OnEvent, event, guarded
 from pulse_p2p.nodes.node import Node, Options
 from pulse_p2p.nodes.rollout_service import RolloutService, Trust
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
@@ -40,6 +43,7 @@ from pulse_p2p.versions.merger import Merger
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.history import History
+from pulse_p2p.weights.transitions import measure_digest
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +58,7 @@ class _Step:
     capture: Capture
     number: int | None
     files: dict[str, bytes]
+    is_last: bool = False
 
 
 class TrainerNode:
@@ -67,6 +72,7 @@ class TrainerNode:
         tuning: Tuning,
         dtype_code: str | None,
         quantize: str | None,
+        about: str | None,
         gpu_copy: bool | None,
         trust: Trust,
         on_event: OnEvent,
@@ -77,6 +83,7 @@ class TrainerNode:
         self._open_files = ExitStack()
         self._closed, self._last_step = False, 0
         self._earlier_dtype: str | None = None
+        self._inherited = math.inf  # the newest version from before this start, once that is known
         with ExitStack() as stack:
             self._home = Home(default_home(None) if home is None else home)
             self._home.lock()
@@ -93,6 +100,7 @@ class TrainerNode:
             self._resume(archive)
             self._recall_dtype(dtype_code)
             self._recall_grid(quantize)
+            self._author.about = about
             self._node = Node(
                 self._core,
                 Summary(self._core),
@@ -101,6 +109,7 @@ class TrainerNode:
                 options,
                 role=TRAINER,
                 work=self._work,
+                on_head=self._see,
                 trainer=(credentials, key),
             )
             stack.callback(self._node.close)
@@ -182,6 +191,8 @@ class TrainerNode:
         step = _checked_step(step)
         if not source.layout.tensors:
             raise InputError("There are no tensors to publish.")
+        if (count := len(source.layout.tensors)) > MAX_TENSORS:
+            raise InputError(f"These weights have {count:,} tensors, and the limit is {MAX_TENSORS:,}.")
         approved = self.vetter.approve(source.layout, files)
         self._warn_if_fp32(source.layout)
 
@@ -189,9 +200,8 @@ class TrainerNode:
             self.check()
             capture = self._author.capture(source)
             confirm()
-            facts, grant = self._node.summary.latest, self._author.grant
-            seen = facts.head.version if facts.head and facts.epoch == grant.epoch else 0
-            self.gateway.promised = max(self.version + 1, seen + 1, grant.first_version)
+            first = self._author.grant.first_version
+            self.gateway.promised = max(self.version + 1, self._last_heard() + 1, first)
             # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
             if not self.gateway.floor or (step is not None and step < self._last_step):
                 self.gateway.floor = self.gateway.promised
@@ -200,6 +210,40 @@ class TrainerNode:
             return _Step(capture, step, approved)
 
         return self._merger.submit(take)
+
+    @contextmanager
+    def unpaced(self) -> Iterator[None]:
+        """Meanwhile, each step becomes a version at once."""
+        earlier, self._merger.is_paced = self._merger.is_paced, False
+        try:
+            yield
+        finally:
+            self._merger.is_paced = earlier
+
+    def finish(self) -> int:
+        """Signs the last weights once more, as the end of the run."""
+
+        def take() -> _Step:
+            self.check()
+            last, replica = self._author.last, self._author.replica
+            if last is None:
+                raise InputError("Nothing has been published, so there is no run to finish.")
+            if measure_digest(replica) != last.manifest.digest or self._last_heard() > last.version:
+                raise HomeError("This home lacks the swarm's last weights. Publish them, and then finish.")
+            capture = Capture.take(replica, replica, last.version)
+            return _Step(capture, last.manifest.step, last.files(), is_last=True)
+
+        with self.unpaced():
+            return self._merger.submit(take).result()
+
+    def await_neighbours(self, seconds: float) -> None:
+        """For a trainer that has only just started, and would otherwise leave unheard."""
+        deadline = time.monotonic() + seconds
+        while not self._node.call(lambda: len(self._core.neighbours)):
+            if time.monotonic() > deadline:
+                log.warning("No peer is in reach, so none has heard. Run this again when some are online.")
+                return
+            time.sleep(0.05)
 
     def check(self) -> None:
         """Raises the error that stopped the publisher, if one has."""
@@ -268,6 +312,22 @@ class TrainerNode:
         core, deadline = self._core, time.monotonic() + _HEARING_SECONDS
         while known and time.monotonic() < deadline and not self._node.call(has_heard):
             time.sleep(0.05)
+        if self._node.call(has_heard):
+            self._inherited = self._last_heard()
+
+    def _last_heard(self) -> int:
+        facts = self._node.summary.latest
+        return facts.head.version if facts.head and facts.epoch == self._author.grant.epoch else 0
+
+    def _see(self, head: Manifest) -> None:
+        """On the network thread, where an error stops the node."""
+        own = self._author.last.version if self._author.last else 0
+        if head.epoch == self._author.grant.epoch and head.version > max(own, self._inherited):
+            raise Halted(
+                f"The swarm has version {head.version}, signed with this trainer's key, but not by this"
+                " trainer. If another runs on a copy of this home, keep only one. If this home is from a"
+                " backup, start again. If neither, the key is stolen: run `pulse handover`."
+            )
 
     def _open_origin(self, info: VersionInfo) -> None:
         if not self._archive.origin.exists():  # there was no room for it, or this trainer took over later
@@ -293,11 +353,13 @@ class TrainerNode:
         try:
             capture.mend()
             seen = node.call(lambda: self._core.head)
-            written = self._author.write(capture, step, files, seen)
-        except Exception as error:
+            self._inherited = min(self._inherited, seen.version if seen else 0)
+            written = self._author.write(capture, step, files, seen, is_last=taken.is_last)
+        except Exception as cause:  # noqa: BLE001 - raised again below
+            error = self._home.explained(cause)
             self.gateway.promised = 0
             log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
-            raise
+            raise error from (None if error is cause else cause)
         if self._history:
             self._history.add(written.info)
         manifest, traffic = written.info.manifest, node.summary.latest.traffic
@@ -317,6 +379,8 @@ class TrainerNode:
         node.call(lambda: self._hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
         self.gateway.requests.published()
         self._on_event(published)
+        if taken.is_last:
+            self._on_event(event("finished", version=manifest.version, step=step))
         return manifest.version
 
     def _linger(self, deadline: float) -> None:

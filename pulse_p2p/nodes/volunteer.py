@@ -6,7 +6,7 @@ is room for, and lets the engine take a step. Orders come from the trainer and f
 A version waits while any running order must end on the old one. Meanwhile the node *drains*: it starts only
 orders that span versions, or that another volunteer began on this version. An order that needs a later
 version waits in the queue while others pass it. A version that cannot be loaded is skipped, and the last good
-one is served.
+one is served. While the node is paused or the run is over, it *rests*: the engine lets go of the device.
 """
 
 import logging
@@ -25,10 +25,11 @@ from pulse_p2p.engines.base import Engine
 from pulse_p2p.errors import Closed, EngineError, PulseError, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_GENERATIONS
 from pulse_p2p.net.loop import Mailbox
-from pulse_p2p.nodes.events import OnEvent, event
+from pulse_p2p.nodes.events import OnEvent, event, guarded
 from pulse_p2p.nodes.follower import Follower
 from pulse_p2p.nodes.node import as_pulse_error
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.peers import FINISHED, PAUSED
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.messages import Ready
@@ -37,13 +38,18 @@ from pulse_p2p.rollouts.requests import Request, Started, Token
 from pulse_p2p.rollouts.runner import Runner
 from pulse_p2p.rollouts.trainer_client import TrainerClient
 from pulse_p2p.rollouts.transcript import Narrator
+from pulse_p2p.store.signals import PAUSE, SERVING, WORKING, Signals
 from pulse_p2p.text import plain
 from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 0.02
+_IDLE_SECONDS, _RESTING_SECONDS = 0.02, 0.25
+_RESTING = {
+    PAUSED: "This node is paused, until `pulse resume`.",
+    FINISHED: "The run is over, so this node generates nothing until the next.",
+}
 
 
 class _Supply:
@@ -65,7 +71,7 @@ class _Supply:
     def scatter(self, model: torch.nn.Module) -> int | None:
         return self._follower.writer.feed.scatter(model)
 
-    def upload_ahead(self, device: torch.device) -> None:
+    def upload_ahead(self, device: torch.device | None) -> None:
         self._follower.writer.feed.upload_to = device
 
     def is_sound(self, model: torch.nn.Module) -> bool:
@@ -93,7 +99,8 @@ class Volunteer:
     ) -> None:
         self.error: PulseError | None = None
         self._follower, self._supply = follower, _Supply(follower, lambda: self._offer(0))
-        self._engine, self._on_event = engine, on_event
+        self._engine, self._on_event = engine, guarded(on_event)
+        self._signals = Signals(follower.node.home.path)
         self._version_timeout = version_timeout
         self._orders: dict[Order, float] = {}  # with the time by which its version must have arrived
         self._changed = threading.Condition()
@@ -103,7 +110,7 @@ class Volunteer:
         self._refused = 0, ""  # the last version that could not be loaded, and why
         self._work = follower.node.telemetry.work
         self._work.engine, self._work.device = engine.name, plain(engine.device_name)
-        self._runner = Runner(engine, self._work, lambda: self._stopping)
+        self._runner = Runner(engine, self._work, self._interruption)
         self._client = TrainerClient(
             follower.node, follower.node.setup, follower.node.summary, self.take, self._work
         )
@@ -174,16 +181,11 @@ class Volunteer:
 
     def _run(self) -> None:
         try:
-            while not self._stopping:
-                self._sync()
-                while order := self._next_order():
-                    self._runner.start(order)
-                    if not self._runner.load:
-                        break  # a fixed batch has taken its time, so look for a version first
-                self._runner.step()
-                self._offer(self.version)
+            with self._signals.holding(SERVING):
+                while not self._stopping:
+                    self._rest() if self._why_resting() else self._serve()
         except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
-            self.error = as_pulse_error(error)
+            self.error = as_pulse_error(error, self._follower.node.home)
         self._offer(0)
         reason = self.error or Closed("The node is shutting down.")
         self._runner.end_all(reason)
@@ -191,6 +193,51 @@ class Volunteer:
             self._stopping = True
             for order in self._orders:
                 order.report(reason)
+
+    def _why_resting(self) -> str:
+        if self._signals.is_set(PAUSE):
+            return PAUSED
+        newest = self._supply.newest  # which may still be of the last run when the next is announced
+        known = self._follower.head, newest and newest.manifest
+        return FINISHED if any(manifest and manifest.is_finished for manifest in known) else ""
+
+    def _interruption(self) -> PulseError | None:
+        if self._stopping:
+            return Closed("The node is shutting down.")
+        return Closed(_RESTING[reason]) if (reason := self._why_resting()) else None
+
+    def _serve(self) -> None:
+        with self._signals.holding(WORKING):
+            while not (self._stopping or self._why_resting()):
+                self._sync()
+                while order := self._next_order():
+                    self._runner.start(order)
+                    if not self._runner.load:
+                        break  # a fixed batch has taken its time, so look for a version first
+                self._runner.step()
+                self._offer(self.version)
+            if not self._stopping:
+                self._offer(0)
+                self._runner.end_all(Closed("The node has stopped generating for now."))
+                self._engine.release(self._supply)
+
+    def _rest(self) -> None:
+        """Until there is no reason to. Meanwhile the engine holds nothing."""
+        self._is_draining, self._refused = False, (0, "")
+        while not self._stopping and (reason := self._why_resting()):
+            self._note_rest(reason)
+            with self._changed:
+                for order in self._orders:
+                    order.report(Closed(_RESTING[reason]))
+                self._orders.clear()
+                self._changed.wait(_RESTING_SECONDS)
+        if not self._stopping:
+            self._note_rest("")
+
+    def _note_rest(self, reason: str) -> None:
+        before, self._work.rests = self._work.rests, reason
+        if (before == PAUSED) != (reason == PAUSED):
+            self._on_event(event("paused" if reason == PAUSED else "resumed"))
 
     def _sync(self) -> None:
         if self._voids != (voids := self._follower.writer.voids):

@@ -16,7 +16,9 @@ from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.blobs import Ref
 from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.run import Run, model_words
 from pulse_p2p.records.wire import Hash, Length
+from pulse_p2p.text import plain
 
 FORMAT = 1
 _HASH_BYTES = 32
@@ -85,6 +87,7 @@ class Manifest:
     patch: PatchInfo | None
     origin: Ref | None = None  # the block hashes of version 1
     served_bytes: int | None = wire.appended(None)  # on the 8-bit grid, the size in an engine
+    run: Run | None = wire.appended(None)
 
     def __post_init__(self) -> None:
         if self.version < 1:
@@ -107,6 +110,19 @@ class Manifest:
     @property
     def engine_bytes(self) -> int:
         return self.served_bytes or self.model_bytes
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.run and self.run.is_finished)
+
+    @property
+    def model_words(self) -> str:
+        run = self.run or Run()
+        return model_words(run.family, run.weights, self.model_bytes)
+
+    @property
+    def about(self) -> str:
+        return plain(self.run.about, limits.MAX_ABOUT) if self.run else ""
 
     def has_reached(self, step: int) -> bool:
         return self.step is not None and self.step >= step

@@ -5,12 +5,13 @@ from typing import Annotated
 
 from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.records.address import Contact
-from pulse_p2p.records.wire import Length
+from pulse_p2p.records.wire import Length, appended
 
 FORMAT = 1
 
 TRAINER, FOLLOWER, VOLUNTEER, SEED = "trainer", "follower", "volunteer", "seed"
 GONE = "gone"
+PAUSED, FINISHED = "paused", "finished"  # why a volunteer rests
 # How others reach a node: by dialling it, through holes that both sides punch, or only when it dials them.
 OPEN, PUNCHED, CLOSED, UNKNOWN = "open", "punched", "closed", "unknown"
 
@@ -43,6 +44,7 @@ class Report:
     down: int = 0
     tokens: float = 0.0  # a second
     arrivals: Annotated[tuple[Arrived, ...], Length(ARRIVALS)] = ()
+    rests: _Word = appended("")
 
 
 @dataclass(frozen=True)

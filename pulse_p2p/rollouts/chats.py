@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import itertools
 import json
 import logging
 import re
-from types import SimpleNamespace
+import sys
+import time
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import TEMPLATE_SECONDS
 from pulse_p2p.rollouts.requests import Chat
 from pulse_p2p.text import plain
 
@@ -41,12 +45,11 @@ class Chats:
                 f"messages[{len(messages) - 1}].tool_calls: Only a message's text can be continued."
             )
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self._apply(
                 messages,
                 chat.tools or None,  # some templates announce an empty list
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
-                tokenize=False,
                 **chat.variables,
             )
             text.encode()  # a call's arguments can spell half a surrogate pair
@@ -62,6 +65,21 @@ class Chats:
                     f"messages[{number}].role: The model's chat template has no '{plain(role, 40)}'."
                 )
         return text
+
+    def _apply(self, *given: Any, **named: Any) -> str:
+        """A template is a program. It is compiled to Python, so tracing that can end one that runs on."""
+        deadline, ticks, earlier = time.thread_time() + TEMPLATE_SECONDS, itertools.count(), sys.gettrace()
+
+        def watch(frame: FrameType, *_: object) -> Any:
+            if not next(ticks) % 1024 and time.thread_time() > deadline:
+                raise TimeoutError(f"it ran past the limit of {TEMPLATE_SECONDS:g} s")
+            return watch
+
+        sys.settrace(lambda frame, *_: watch if frame.f_code.co_filename == "<template>" else None)
+        try:
+            return self._tokenizer.apply_chat_template(*given, tokenize=False, **named)
+        finally:
+            sys.settrace(earlier)
 
     def warnings(self, chat: Chat, *, parses_tools: bool) -> list[str]:
         """What the model's own format has no room for. Each is also logged, once."""
@@ -103,7 +121,7 @@ class Chats:
     def _takes_parts(self) -> bool:
         parts = [{"type": "text", "text": text} for text in ("first-part", "second-part")]
         try:
-            text = self._tokenizer.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+            text = self._apply([{"role": "user", "content": parts}])
         except Exception:  # noqa: BLE001 - as above
             return False
         return "second-part" in text and "'type'" not in text

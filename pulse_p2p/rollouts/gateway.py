@@ -187,7 +187,7 @@ class Gateway:
 
         pending.add(bundles)
         while len(done) < len(bundles) or not self.returns.accept(
-            r for _, some in done.values() for r in some
+            (r for _, some in done.values() for r in some), self.version
         ):
             if len(done) == len(bundles):
                 for place, (earlier, _) in list(done.items()):
@@ -233,7 +233,7 @@ class Gateway:
                     raise Caught(more.peer, "a result ends in the wrong place")
                 if more.part.last:  # its last token waits for the checks, so no client takes a lie for whole
                     rollout = await self._read(ids[more.place], bundle, more.place, language)
-                    if not self.returns.accept([rollout]):
+                    if not self.returns.accept([rollout], self.version):
                         raise EngineError("A volunteer behind this reply has been banned.")
             except Caught as caught:
                 self._members.ban(caught.peer, caught.reason)

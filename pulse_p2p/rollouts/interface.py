@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_REQUEST_ROLLOUTS
 from pulse_p2p.records.work import Bias, Row, Sampling
 from pulse_p2p.rollouts.api.bodies import Settings
 from pulse_p2p.rollouts.api.fields import refusal
@@ -97,6 +98,10 @@ def make_request(prompts: Any, seed: Any, tools: Any, variables: Any, **settings
     except ValidationError as error:
         raise refusal(error) from None
     given = _prompts(_plain(prompts))
+    if (count := len(given) * body.n) > MAX_REQUEST_ROLLOUTS:
+        raise InputError(
+            f"One call may ask for {MAX_REQUEST_ROLLOUTS:,} rollouts at most, not {count:,}. Split it up."
+        )
     if tools or variables:
         if not all(isinstance(prompt, Chat) for prompt in given):
             raise InputError("tools and chat_template_kwargs need every prompt to be chat messages.")
@@ -110,7 +115,7 @@ def make_request(prompts: Any, seed: Any, tools: Any, variables: Any, **settings
     request = body.about(given, max_tokens=tuple(lengths) if _is_list(most) else lengths[0])
     if not _is_list(seed):
         return request
-    if len(seed) != (count := len(request.prompts) * request.n) or not all(map(_is_number, seed)):
+    if len(seed) != count or not all(map(_is_number, seed)):
         raise InputError(f"seed must be a whole number, or one for each of the {count} rollouts.")
     return replace(request, seed=tuple(map(operator.index, seed)))
 

@@ -4,6 +4,7 @@ import functools
 import json
 import secrets
 import tempfile
+import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,9 @@ from pulse_p2p.records.work import Bias, Row, Sampling, Style, derive_seed
 from pulse_p2p.rollouts.chats import Chats
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
 from pulse_p2p.rollouts.spelling import Spelling
+
+_PIECE_CHARS, _CUT_TOKENS = 1 << 15, 16  # a cut may add a few tokens
+_LONG_TEXT = threading.Lock()
 
 
 class Language:
@@ -128,14 +132,35 @@ class Language:
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
-    def encode(self, prompt: Prompt, add_special_tokens: bool | None = None) -> tuple[int, ...]:
+    def encode(
+        self, prompt: Prompt, add_special_tokens: bool | None = None, most: int = 0
+    ) -> tuple[int, ...]:
+        """Text that is far longer than the context, and than `most` tokens, is refused."""
         if isinstance(prompt, list):
             return tuple(prompt)
         if self.tokenizer is None:
             raise InputError("This swarm has no tokenizer. Send the prompt as token ids.")
         adds = not isinstance(prompt, Chat) if add_special_tokens is None else add_special_tokens
         text = self.chats.render(prompt) if isinstance(prompt, Chat) else prompt
-        return tuple(self.tokenizer(text, add_special_tokens=adds)["input_ids"])
+        if len(text) <= _PIECE_CHARS:
+            return self._tokens(text, adds)
+        with _LONG_TEXT:
+            self._check_length(text, max(most, self.context))
+            return self._tokens(text, adds)
+
+    def _tokens(self, text: str, adds_special: bool) -> tuple[int, ...]:
+        return tuple(self.tokenizer(text, add_special_tokens=adds_special, verbose=False)["input_ids"])
+
+    def _check_length(self, text: str, most: int) -> None:
+        """A piece at a time, since tokenizing takes over 100 bytes of memory for each character."""
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            count += len(self._tokens(text[start : start + _PIECE_CHARS], False)) - _CUT_TOKENS
+            if count > most:
+                raise InputError(
+                    f"The prompt has over {most:,} tokens, which is the limit. The model's maximum context"
+                    f" length is {self.context}. Shorten the prompt."
+                )
 
     @functools.cached_property
     def chats(self) -> Chats:

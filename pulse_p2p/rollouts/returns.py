@@ -84,7 +84,7 @@ class Returns:
             return replace(rollout, audited=audited)
         return rollout
 
-    def accept(self, rollouts: Iterable[Rollout]) -> bool:
+    def accept(self, rollouts: Iterable[Rollout], head: int) -> bool:
         """Unless any volunteer behind them has been banned. A later ban then names these."""
         drawn = [(rollout, rollout.tokens_by_volunteer()) for rollout in rollouts]
         with self._lock:
@@ -93,6 +93,7 @@ class Returns:
             self._returned.extend((rollout.id, tuple(counts)) for rollout, counts in drawn)
             self._counts.tokens += sum(len(rollout.token_ids) for rollout, _ in drawn)
             self._counts.rollouts += len(drawn)
+            self._counts.behind += sum(max(head - rollout.version, 0) for rollout, _ in drawn)
         for rollout, counts in drawn:
             for peer, tokens in counts.items():
                 self._members.count(peer, tokens=tokens, rollouts=peer == rollout.volunteer)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from pulse_p2p.engines.base import ContinuousEngine, Engine
-from pulse_p2p.errors import Closed, EngineError, PulseError
+from pulse_p2p.errors import EngineError, PulseError
 from pulse_p2p.records.work import Failure, Part
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.orders import Begun, Order
@@ -17,6 +17,7 @@ from pulse_p2p.text import plain
 
 class Counts(Protocol):
     tokens: int
+    behind: int
     rollouts: int
     accepted: int | None
 
@@ -32,8 +33,8 @@ class _Run:
 class Runner:
     """For the engine's thread alone. Every order that it starts gets a last report."""
 
-    def __init__(self, engine: Engine, work: Counts, is_stopping: Callable[[], bool]) -> None:
-        self._engine, self._work, self._is_stopping = engine, work, is_stopping
+    def __init__(self, engine: Engine, work: Counts, interruption: Callable[[], PulseError | None]) -> None:
+        self._engine, self._work, self._interruption = engine, work, interruption
         self._continuous = engine if isinstance(engine, ContinuousEngine) else None
         self._runs: dict[_Run, None] = {}
         self._rows: dict[int, tuple[_Run, int]] = {}
@@ -70,8 +71,8 @@ class Runner:
                 self._runs[run] = None
                 return
             for parts in self._engine.generate(rows, order.dropped):
-                if self._is_stopping():
-                    raise Closed("The node is shutting down.")
+                if reason := self._interruption():
+                    raise reason
                 self._report(run, [replace(part, version=self._engine.version) for part in parts])
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
             run.error = _in_words(error)

@@ -26,7 +26,7 @@ from pulse_p2p.text import counted, plain
 log = logging.getLogger(__name__)
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 15.0
-_ANSWER_SECONDS = 8.0
+_ANSWER_SECONDS, _SILENT_SECONDS = 8.0, 60.0
 _LEAVING_SECONDS = 2.0  # for the last tokens to go out
 
 
@@ -92,14 +92,23 @@ class TrainerClient:
         await board.pass_on(stream)
 
     async def run(self, board: Switchboard) -> None:
-        wait = _FIRST_WAIT
+        wait, heard_at, has_warned = _FIRST_WAIT, time.monotonic(), False
         while True:
             around = set(board.neighbours.values())  # one that has come back is a new object
             for peer in board.routes():
                 started = time.monotonic()
                 if await self._call(peer, board):
                     wait = _FIRST_WAIT if time.monotonic() - started > _ANSWER_SECONDS else wait
+                    heard_at, has_warned = time.monotonic(), False
                     break
+            if not (self._ready.version and board.neighbours):  # it wants no work, or the mesh complains
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > _SILENT_SECONDS and not has_warned:
+                has_warned = True
+                log.warning(
+                    "This node gets no work, since it reaches other peers but not the trainer. The trainer"
+                    " may be offline, or need a seed. Still trying."
+                )
             deadline, wait = time.monotonic() + wait, min(2 * wait, _LONGEST_WAIT)
             await tick()
             while time.monotonic() < deadline and around.issuperset(board.neighbours.values()):

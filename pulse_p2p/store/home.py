@@ -1,9 +1,10 @@
 """The folder that holds all of a node's state. docs/internals/swarm-formats.md lists its files."""
 
+import errno
 import fcntl
+import logging
 import os
 import secrets
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, BinaryIO, TypeVar
@@ -19,7 +20,10 @@ from pulse_p2p.records.invite import SECRET_BYTES, Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
+_UNWRITABLE = (errno.EROFS, errno.EPERM, errno.EACCES, errno.ENOSPC, errno.EDQUOT)
 _PRIVATE = 0o600
 _CHECKSUM_BYTES = 8
 
@@ -72,7 +76,7 @@ def default_home(invite: Invite | None) -> Path:
 
 
 def read_key(path: Path) -> bytes:
-    if (key := Home(path.parent)._read(path.name, Key)) is None:
+    if (key := Home(path.parent).read(path.name, Key)) is None:
         raise HomeError(f"{path} does not exist. Name the swarm's owner.key with --owner-key.")
     return key.seed
 
@@ -83,6 +87,7 @@ class Home:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
         self._lock: BinaryIO | None = None
+        self._unwritten: set[str] = set()
 
     def lock(self) -> None:
         try:
@@ -110,8 +115,25 @@ class Home:
             self._lock.close()
             self._lock = None
 
+    def explained(self, error: BaseException) -> BaseException:
+        """As a `HomeError` with a remedy, if this folder is its cause."""
+        if not isinstance(error, OSError) or not str(error.filename or self.path).startswith(str(self.path)):
+            return error
+        if error.errno == errno.ENOENT:
+            return HomeError(
+                f"The home folder {self.path} has been deleted or moved, or part of it. Put it back, and"
+                " start again. Without it, a volunteer downloads the model anew, and a trainer needs"
+                " `pulse handover` or a new invite."
+            )
+        if error.errno in _UNWRITABLE:
+            return HomeError(
+                f"The home folder {self.path} cannot be written to: {error.strerror}."
+                " Check its disk and its permissions, and start again."
+            )
+        return error
+
     def swarm(self) -> Swarm | None:
-        return self._read("swarm", Swarm)
+        return self.read("swarm", Swarm)
 
     def found(self, name: str) -> tuple[Invite, Credentials, SigningKey]:
         """The swarm that this home publishes, created if there is none."""
@@ -127,7 +149,7 @@ class Home:
             raise HomeError(
                 f"{self.path} is a volunteer's home, and cannot publish. Choose another with --home."
             )
-        key = self._read("trainer.key", Key)
+        key = self.read("trainer.key", Key)
         if (
             key is None
             or SigningKey(key.seed).public != swarm.credentials.verify(swarm.invite.swarm)[1].trainer
@@ -157,40 +179,47 @@ class Home:
 
     def trust(self) -> tuple[bytes, ...]:
         try:
-            return record.announcements if (record := self._read("trust", Trust)) else ()
+            return record.announcements if (record := self.read("trust", Trust)) else ()
         except HomeError:  # the neighbours know the same
             return ()
 
     def remember_trust(self, announcements: tuple[bytes, ...]) -> None:
-        self._write_if_room("trust", Trust(FORMAT, announcements))
+        self.write_if_room("trust", Trust(FORMAT, announcements))
 
     def key(self, name: str) -> bytes:
         """An Ed25519 seed, made on first use."""
-        key = self._read(f"{name}.key", Key)
+        key = self.read(f"{name}.key", Key)
         if key is None:
             self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
 
     def dtype(self) -> str | None:
-        return record.dtype if (record := self._read("publishing", Publishing)) else None
+        return record.dtype if (record := self.read("publishing", Publishing)) else None
 
     def remember_dtype(self, dtype: str) -> None:
-        self._write_if_room("publishing", Publishing(FORMAT, dtype))
+        self.write_if_room("publishing", Publishing(FORMAT, dtype))
 
     def network(self) -> Network:
         try:
-            return self._read("network", Network) or Network()
+            return self.read("network", Network) or Network()
         except HomeError:
             return Network()
 
     def remember(self, network: Network) -> None:
-        self._write_if_room("network", network)
+        self.write_if_room("network", network)
 
-    def _write_if_room(self, name: str, record: object) -> None:
-        with suppress(OSError):
+    def write_if_room(self, name: str, record: object) -> None:
+        try:
             self._write(name, record)
+            self._unwritten.discard(name)
+        except OSError as error:
+            if name not in self._unwritten:
+                log.warning(
+                    "The file '%s' was not saved, so a restart will lack it. %s", name, self.explained(error)
+                )
+            self._unwritten.add(name)
 
-    def _read(self, name: str, kind: type[R]) -> R | None:
+    def read(self, name: str, kind: type[R]) -> R | None:
         try:
             data = (self.path / name).read_bytes()
             body = data[:-_CHECKSUM_BYTES]

@@ -7,7 +7,7 @@ swarm. The patch is always against the trainer's own replica, which is the last 
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pulse_p2p.checkpoints.sharded import ShardedSource
@@ -23,6 +23,7 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Table
 from pulse_p2p.records.origin import pack_origin
+from pulse_p2p.records.run import Run, family_of
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.saver import Saver
@@ -49,6 +50,7 @@ class Author:
         self.replica = Replica()
         self.last: VersionInfo | None = None
         self.is_on_grid = False  # whether the next version is to be
+        self.about: str | None = None  # None keeps the last version's
         self._saver = Saver(self.replica)
         self._mirror = Mirror(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
@@ -76,6 +78,8 @@ class Author:
         step: int | None,
         files: Mapping[str, bytes] | None,
         seen: Announcement | None = None,
+        *,
+        is_last: bool = False,
     ) -> Written:
         """Without `files`, those of the last version carry over. `seen` is the newest manifest in the swarm.
 
@@ -128,6 +132,7 @@ class Author:
             patch=patch,
             origin=Ref.of(origin) if origin else None,
             served_bytes=layout.served.nbytes if layout.is_on_grid else None,
+            run=replace(self._run(files), weights=layout.served.count, is_finished=is_last),
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
@@ -152,6 +157,11 @@ class Author:
     def close(self) -> None:
         """Waits for the disk."""
         self._saver.close()
+
+    def _run(self, files: Mapping[str, bytes] | None) -> Run:
+        last = self.last
+        about = (last.manifest.about if last else "") if self.about is None else self.about
+        return Run(family_of((last.files() if last else {}) if files is None else files), about=about)
 
     def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
         """A blob of the last version."""

@@ -11,7 +11,7 @@ from rich.console import Console
 from pulse_p2p.cli.overview import overview
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.monitoring import metrics
-from pulse_p2p.monitoring.swarm_view import SwarmView
+from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
 from pulse_p2p.records.journal import Journal
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.peers import Arrived
@@ -154,3 +154,39 @@ def test_it_shows_who_is_open_punched_or_neither(scene):
 def test_it_warns_when_the_trainer_carries_the_swarm(scene, times, is_warned):
     scene.journal(*[7_000_000] * 5, times_sent=times)
     assert any("carrying the swarm" in warning for warning in scene.state["warnings"]) == is_warned
+
+
+def test_a_peer_that_is_behind_never_counts_as_synced(scene):
+    scene.hear("slow", 1, target=2, done=46, total=100)
+    scene.hear("stuck", 4)
+    assert [scene.peer(name)["state"] for name in ("slow", "stuck")] == ["behind"] * 2
+    assert "behind 46%" in overview(scene.state, 80).plain
+    assert "2 peers, 0 up to date" in overview(scene.state, 120).plain
+
+
+def test_when_every_volunteer_has_left_the_count_is_zero_and_the_lag_unknown(scene):
+    scene.hear("a", 4)
+    assert (scene.state["warnings"], scene.state["lag"][-1]["most"]) == ([], 1)
+    scene.now += 30
+    scene.hear("trainer", 5, role="trainer")
+    assert (scene.state["warnings"], scene.state["lag"][-1]["most"]) == ([NO_VOLUNTEERS], None)
+    assert scene.peer("a")["last_seen"] == scene.now - 30
+    assert "0 peers" in overview(scene.state, 120).plain
+
+
+def test_a_monitor_that_starts_or_wakes_blames_nobody(scene):
+    assert [SwarmView(100).state(at)["connecting"] for at in (120, 140)] == [True, False]
+    assert [len(SwarmView(100).state(at)["warnings"]) for at in (120, 140)] == [0, 1]
+    scene.hear("a", 5)
+    scene.now += 500
+    scene.view.slept(500, scene.now)
+    assert scene.peer("a")["state"] == "synced"
+
+
+@pytest.mark.parametrize(
+    "name", ["\u0645\u06cc\u200c\u0631\u0648\u0645", "\U0001f469\u200d\U0001f4bb", "\U0001fae8"]
+)
+def test_joiners_and_new_emoji_stay_as_typed(scene, name):
+    scene.hear(name, 5)
+    assert scene.peer(name)
+    assert plain(f"{name}\u202e") == f"{name}?"

@@ -122,6 +122,13 @@ class ServerEngine:
         if failures:  # a row that is refused does not keep the others from finishing
             raise failures[0]
 
+    def release(self, supply: Supply) -> None:
+        self._version = 0
+        self._recall()
+        self._stop_process()
+        self.process = None  # or the next `sync` would take it for a crash
+        supply.follow(self, None)
+
     def close(self) -> None:
         with self._starting:
             self._closed = True

@@ -24,7 +24,7 @@ export function chart(holder, rows, { x, formatX, lines, formatY, least }) {
   const all = series.flat();
   if (!all.length) return holder.replaceChildren(element("p", { className: "faint" }, "Nothing yet."));
 
-  const width = holder.clientWidth, xs = all.map(([at]) => at);
+  const width = holder.clientWidth, xs = rows.map((row) => row[x]);
   const [first, last] = [Math.min(...xs), Math.max(...xs)];
   const top = ceiling(Math.max(least, ...all.map(([, value]) => value)));
   const across = (at) => LEFT + (width - LEFT - RIGHT) * (last > first ? (at - first) / (last - first) : 1);
@@ -43,8 +43,9 @@ export function chart(holder, rows, { x, formatX, lines, formatY, least }) {
   svg.setAttribute("aria-label", legends.join(", "));
   series.forEach((points, place) => {
     const tone = { class: place ? "second" : "first" };
-    const joined = points.map(([at, value]) => `${across(at)},${down(value)}`).join(" ");
-    svg.append(shape("polyline", { ...tone, points: joined, "stroke-dasharray": place ? "4 3" : "none" }));
+    const key = Object.values(lines)[place], isKnown = (row) => row?.[key] != null; // the line breaks where it is not
+    const steps = rows.map((row, n) => (isKnown(row) ? `${isKnown(rows[n - 1]) ? "L" : "M"}${across(row[x])},${down(row[key])}h0` : ""));
+    svg.append(shape("path", { ...tone, d: steps.join(""), "stroke-dasharray": place ? "4 3" : "none" }));
     svg.append(label(place ? width : LEFT, 11, place ? "end" : "start", legends[place], tone));
     for (const [at, value] of points.length > MOST_DOTS ? [] : points) {
       const tip = shape("title", {}, `${formatX(at)}: ${formatY(value)}`);

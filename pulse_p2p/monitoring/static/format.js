@@ -8,6 +8,7 @@ export const count = known((value) => (value < 100 ? rounded(value) : Math.round
 export const percent = known((share) => `${rounded(100 * share)}%`);
 export const seconds = known((value) => `${value < 10 ? Number(value.toFixed(2)) : Math.round(value)} s`);
 export const clock = (time) => new Date(1000 * time).toLocaleTimeString();
+export const moment = known((time) => (Date.now() / 1000 - time < 43200 ? clock(time) : new Date(1000 * time).toLocaleString()));
 export const rate = known((value) => `${size(value)}/s`);
 
 export const size = known((bytes) => {
@@ -18,6 +19,9 @@ export const size = known((bytes) => {
   }
   return `${rounded(bytes)} ${units[0]}`;
 });
+
+/** Without case, accents and joiners, which a reader does not type. */
+export const folded = (words) => words.normalize("NFKD").replace(/[\p{M}\p{Cf}]/gu, "").toLowerCase();
 
 /** Rounds down, so that 100% means done. */
 export const progress = (share) => `${Math.floor(100 * share)}%`;

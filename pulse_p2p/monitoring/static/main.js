@@ -2,11 +2,12 @@
 
 import { chart } from "./chart.js";
 import { element, setText } from "./dom.js";
-import { clock, count, percent, progress, rate, seconds, size, text } from "./format.js";
+import { showDetails } from "./details.js";
+import { clock, count, folded, moment, percent, progress, rate, seconds, size, text } from "./format.js";
 import { drawPieces } from "./pieces.js";
 import { Table } from "./table.js";
 
-const POLL_MS = 2000, TIMEOUT_MS = 10000, FIRST_ROWS = 100;
+const POLL_MS = 2000, TIMEOUT_MS = 10000, FIRST_ROWS = 100, WHOLE_ID = 8;
 const TONES = { serving: "good", synced: "good", gone: "faint", stale: "bad", halted: "bad" };
 
 const $ = (id) => document.getElementById(id);
@@ -14,14 +15,25 @@ const column = (title, key, more) => ({ title, value: (row) => row[key], ...more
 const number = (title, key, format) => column(title, key, { format, isNumber: true });
 const isFetching = (peer) => ["joining", "resyncing", "patching"].includes(peer.state);
 
+const isGone = (peer) => peer.state === "gone";
+const idColumn = column("Id", "id", { format: (id) => `…${id.slice(-6)}`, tone: () => "faint", open: showDetails });
+
+function stateWords(state, peer) {
+  if (isGone(peer)) return `gone, last seen ${moment(peer.last_seen)}`;
+  if (state === "behind" && peer.target) return `behind, ${progress(peer.target_progress)} of v${peer.target}`;
+  return isFetching(peer) ? `${state} ${progress(peer.progress)}` : state;
+}
+
+function stateTone({ state, lag }) {
+  const tone = Object.hasOwn(TONES, state) ? TONES[state] : "busy";
+  return tone === "good" && lag ? "busy" : tone;
+}
+
 const peers = new Table($("peers"), [
-  column("Name*", "name"),
-  column("State*", "state", {
-    format: (state, peer) => (isFetching(peer) ? `${state} ${progress(peer.progress)}` : state),
-    tone: (peer) => (Object.hasOwn(TONES, peer.state) ? TONES[peer.state] : "busy"),
-  }),
+  column("Name*", "name", { open: showDetails }),
+  column("State*", "state", { format: stateWords, tone: stateTone }),
   number("Version*", "version", (version) => text(version || null)),
-  number("Lag*", "lag", text),
+  { ...number("Lag*", "lag", text), rank: (peer) => peer.lag ?? Number.MAX_SAFE_INTEGER }, // a joiner lacks all
   column("Role*", "role"),
   column("Dialable", "reachable", { format: (answer) => text(answer == null ? null : answer ? "yes" : "no") }),
   column("Reach*", "reach"),
@@ -30,7 +42,16 @@ const peers = new Table($("peers"), [
   number("Up*", "up", rate),
   number("Down*", "down", rate),
   number("Tokens/s*", "tokens_per_second", (value, peer) => count(peer.engine ? value : null)),
-  column("Id", "id", { format: (id) => `…${id.slice(-6)}`, tone: () => "faint" }),
+  idColumn,
+], isGone);
+
+const volunteers = new Table($("volunteers"), [
+  column("Name*", "name", { open: showDetails }),
+  number("Tokens", "tokens", count),
+  number("Rollouts", "rollouts", count),
+  number("Last contact", "last_contact", moment),
+  column("Standing", "banned", { format: (reason) => (reason ? `banned: ${reason}` : "good"), tone: ({ banned }) => (banned ? "bad" : "") }),
+  idColumn,
 ]);
 
 const versions = new Table($("versions"), [
@@ -47,45 +68,57 @@ const versions = new Table($("versions"), [
 let state = null, limit = FIRST_ROWS;
 
 function showTotals(present) {
-  const sum = (key) => present.reduce((total, peer) => total + peer[key], 0);
+  const sum = (key, some = present) => some.reduce((total, peer) => total + peer[key], 0);
+  const others = present.filter((peer) => peer.role !== "trainer"), known = (value) => (state.connecting ? null : value);
   const totals = {
     [state.step == null ? "Version" : `Version, at step ${state.step}`]: text(state.version || null),
     Model: size(state.full_bytes),
-    Peers: count(present.length),
-    "Up to date*": count(present.filter((peer) => peer.lag === 0).length),
+    Peers: count(known(others.length)),
+    "Up to date*": count(known(others.filter((peer) => peer.lag === 0).length)),
     "Upload*": rate(sum("up")),
-    "Tokens a second*": count(sum("tokens_per_second")),
+    "Tokens a second*": count(sum("tokens_per_second", others)),
   };
   const card = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
   $("totals").replaceChildren(...Object.entries(totals).map(card));
 }
 
 function showPeers() {
-  const wanted = $("filter").value.trim().toLowerCase();
-  const words = ({ name, role, state, engine, device, id }) => [name, role, state, engine, device, id].join(" ");
-  const found = state.peers.filter((peer) => words(peer).toLowerCase().includes(wanted));
+  const wanted = folded($("filter").value.trim());
+  // All ids begin alike, so the hidden part counts only for what is pasted.
+  const matching = (table, rows) => (wanted ? rows.filter((row) => folded(`${table.words(row)} ${wanted.length > WHOLE_ID ? row.id : ""}`).includes(wanted)) : rows);
+  const found = matching(peers, state.peers), counted = matching(volunteers, state.volunteers);
   peers.show(found, limit);
+  volunteers.show(counted, limit);
+  const bans = state.volunteers.filter(({ banned }) => banned).length;
+  setText($("counted"), `${count(Math.min(counted.length, limit))} of ${count(state.volunteer_count)} shown, ${count(bans)} banned`);
   setText($("shown"), `${count(Math.min(found.length, limit))} of ${count(state.peers.length)} shown.`);
-  $("more").hidden = found.length <= limit;
+  $("more").hidden = Math.max(found.length, counted.length) <= limit;
 }
 
 function showCharts() {
   const byVersion = { x: "version", formatX: text }, patched = state.versions.filter((v) => v.patch_bytes);
   const lags = { median: "median", most: "most" }, spreads = { half: "half_seconds", all: "all_seconds" };
   chart($("lag"), state.lag, { x: "time", formatX: clock, lines: lags, formatY: count, least: 2 });
+  const overTime = { x: "time", formatX: clock, formatY: count };
+  chart($("rollouts"), state.rollouts, { ...overTime, lines: { rollouts: "rollouts_per_second" }, least: 0.2 });
+  chart($("tokens"), state.rollouts, { ...overTime, lines: { tokens: "tokens_per_second" }, least: 2 });
+  chart($("staleness"), state.rollouts, { ...overTime, lines: { mean: "staleness" }, least: 2 });
   chart($("patches"), patched, { ...byVersion, lines: { patch: "patch_bytes" }, formatY: size, least: 2 });
   chart($("spread"), state.versions, { ...byVersion, lines: spreads, formatY: seconds, least: 0.1 });
 }
 
 function show() {
   if (!state) return;
-  const present = state.peers.filter((peer) => peer.state !== "gone");
+  const present = state.peers.filter((peer) => !isGone(peer));
   document.title = state.name ? `${state.name}: version ${state.version}` : "pulse-p2p";
   setText($("name"), state.name ?? "pulse-p2p");
   setText($("digest"), state.digest ? `digest ${state.digest.slice(0, 12)}` : present.length ? "Nothing is published yet." : "");
   setText($("pieces-of"), state.version ? `of version ${state.version}*` : "");
-  if ($("warnings").textContent !== state.warnings.join("")) {
-    $("warnings").replaceChildren(...state.warnings.map((warning) => element("p", { className: "warning" }, warning)));
+  setText($("about"), [state.model && `It has ${state.model}.`, state.about && `The trainer says: ${state.about}`].filter(Boolean).join(" "));
+  $("run").hidden = !state.volunteer_count && !state.rollouts.length;
+  const notices = [state.connecting && "Connecting to the swarm.", state.finished && "The run is over.", ...state.warnings].filter(Boolean);
+  if ($("warnings").textContent !== notices.join("")) {
+    $("warnings").replaceChildren(...notices.map((warning) => element("p", { className: "warning" }, warning)));
   }
   showTotals(present);
   showPeers();
@@ -115,6 +148,7 @@ $("more").onclick = () => {
   limit = Infinity;
   showPeers();
 };
+new ResizeObserver(() => document.documentElement.style.setProperty("--notices", `${$("notices").offsetHeight}px`)).observe($("notices"));
 addEventListener("resize", show);
 matchMedia("(prefers-color-scheme: dark)").onchange = show;
 poll();

@@ -37,6 +37,9 @@ export function drawPieces(canvas, caption, present) {
       if (isNamed) pen.fillRect(left + index * step, top + 2, step - 1, row - 4);
       else pen.fillRect(index * step, top, run.length * step, row + 0.5);
     }
+    // A part counts only once it is whole, so a line also shows the share.
+    pen.fillStyle = partial;
+    if (peer.progress < 1) pen.fillRect(left, top + (isNamed ? row - 5 : 0), across * peer.progress, isNamed ? 3 : row / 2);
   });
 
   const summary = `${peers.filter((peer) => peer.progress === 1).length} of ${peers.length} have all of it.`;

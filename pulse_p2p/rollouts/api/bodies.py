@@ -3,12 +3,12 @@
 from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, StrictInt
+from pydantic import Field, StrictInt, field_validator
 
 from pulse_p2p import limits
 from pulse_p2p.errors import InputError
 from pulse_p2p.rollouts.api.conversation import Conversation
-from pulse_p2p.rollouts.api.fields import Fields
+from pulse_p2p.rollouts.api.fields import Fields, List
 from pulse_p2p.rollouts.requests import Prompt, Request
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
@@ -44,8 +44,8 @@ class Settings(Fields):
     min_tokens: Annotated[int, Field(ge=0, lt=1 << 31)] = 0
     ignore_eos: bool = False
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.MAX_STOPS)] = Field(default=[])
-    stop_token_ids: Annotated[list[_Natural], Field(max_length=limits.MAX_END_TOKENS)] = Field(default=[])
+    stop: _Stop | Annotated[List[_Stop], Field(max_length=limits.MAX_STOPS)] = Field(default=[])
+    stop_token_ids: Annotated[List[_Natural], Field(max_length=limits.MAX_END_TOKENS)] = Field(default=[])
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: _Top | None = None
@@ -55,6 +55,13 @@ class Settings(Fields):
     min_step: _Natural | None = None
     max_staleness: _Natural | None = None
     span_versions: bool = False
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _count_first(cls, given: object) -> object:
+        if isinstance(given, dict) and len(given) > limits.MAX_LOGIT_BIAS:
+            raise ValueError(f"It may have {limits.MAX_LOGIT_BIAS} entries at most")
+        return given
 
     def about(self, prompts: list[Prompt], **more: Any) -> Request:
         own = {f.name: getattr(self, f.name) for f in fields(Request) if f.name in type(self).model_fields}
@@ -114,7 +121,7 @@ class Body(Fields):
 class CompletionBody(Body, Settings):
     off: ClassVar = Body.off | {"tools": [], "tool_choice": "none", "parallel_tool_calls": True}
 
-    prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
+    prompt: str | List[StrictInt] | List[str] | List[List[StrictInt]]
     logprobs: _Top | None = None
     add_special_tokens: bool = True
 
@@ -153,7 +160,7 @@ class SamplingParams(Settings):
 class GenerateBody(Body):
     """Token ids in, token ids out."""
 
-    token_ids: list[StrictInt]
+    token_ids: List[StrictInt]
     sampling_params: SamplingParams
     cache_salt: _Salt | None = None
 
@@ -182,4 +189,4 @@ class TokenizeChat(TokenizeBody, Conversation):
 
 class DetokenizeBody(Fields):
     model: str = ""
-    tokens: list[Annotated[StrictInt, Field(ge=0)]]
+    tokens: List[Annotated[StrictInt, Field(ge=0)]]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, field_validator, model_validator
 
 from pulse_p2p.limits import MAX_MESSAGES, MAX_TOOLS
-from pulse_p2p.rollouts.api.fields import Fields
+from pulse_p2p.rollouts.api.fields import Fields, List
 from pulse_p2p.rollouts.requests import Chat
 
 
@@ -45,9 +45,9 @@ class Message(Fields):
     off: ClassVar = {"annotations": [], "refusal": "", "provider_specific_fields": {}}
 
     role: str
-    content: str | list[TextPart] = ""
+    content: str | List[TextPart] = ""
     name: str | None = None
-    tool_calls: list[ToolCall] = Field(default=[])
+    tool_calls: List[ToolCall] = Field(default=[])
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None  # vLLM's name for it
@@ -73,8 +73,8 @@ class Tool(Fields):
 
 
 class Conversation(Fields):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default=[])
+    messages: Annotated[List[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] = Field(default=[])
     chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: Annotated[str, Field(max_length=32)] | None = None
     add_generation_prompt: bool | None = None  # by default, unless the last message is continued

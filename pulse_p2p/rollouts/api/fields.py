@@ -1,11 +1,15 @@
 """The rule for all that the API takes: a field is followed, means nothing here, or is refused by name."""
 
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_FIELDS
 from pulse_p2p.text import plain
+
+T = TypeVar("T")
+List = Annotated[list[T], Field(fail_fast=True)]  # an error for each of a million items would take gigabytes
 
 
 class Fields(BaseModel):
@@ -21,6 +25,8 @@ class Fields(BaseModel):
     def _drop_what_means_nothing(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > MAX_FIELDS:
+            raise ValueError(f"An object may have {MAX_FIELDS} fields at most")
         return {
             key: value
             for key, value in given.items()
@@ -31,7 +37,10 @@ class Fields(BaseModel):
 def refusal(error: ValidationError) -> InputError:
     errors = error.errors()
     # A field that takes several types has an error for each. The one for the type that was given says most.
-    first = min(errors, key=lambda e: (e["loc"][:1] != errors[0]["loc"][:1], e["type"].endswith("_type")))
+    first = min(
+        errors,
+        key=lambda e: (e["loc"][:1] != errors[0]["loc"][:1], e["type"].endswith("_type"), len(e["loc"]) < 3),
+    )
     is_unknown = first["type"] == "extra_forbidden"
     problem = "This field is not supported" if is_unknown else first["msg"].removeprefix("Value error, ")
     # Among the names, pydantic lists the type that it tried.

@@ -12,11 +12,12 @@ import fastapi
 from fastapi.responses import JSONResponse, Response, StreamingResponse
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, WaitTimeout
-from pulse_p2p.limits import MAX_HTTP_BODY_BYTES
+from pulse_p2p.limits import MAX_HTTP_BODY_BYTES, MAX_TOKENIZED
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.api import replies
@@ -42,8 +43,8 @@ Answers = AsyncGenerator[Started | Token, None]
 _FIRST_VERSION_SECONDS, _PAUSE_SECONDS = 60, 600
 
 
-class _Anything(BaseModel, extra="allow"):
-    pass
+class _MaybeChat(BaseModel):
+    messages: object = None
 
 
 class Backend(Protocol):
@@ -71,6 +72,7 @@ def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     app = fastapi.FastAPI(openapi_url=None, dependencies=[fastapi.Depends(authorise)])
     app.add_exception_handler(HTTPException, _failure)
     app.add_exception_handler(PulseError, _failure)
+    app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=400))
     _add_model_routes(app, backend)
     _add_text_routes(app, backend)
     _add_generating_routes(app, backend)
@@ -121,10 +123,10 @@ def _add_text_routes(app: fastapi.FastAPI, backend: Backend) -> None:
 
     @app.post("/tokenize")
     async def tokenize(http: fastapi.Request) -> Response:
-        given = _parse(_Anything, raw := await _read(http)).model_extra or {}
-        body = _parse(TokenizeChat, raw) if "messages" in given else _parse(TokenizeText, raw)
+        is_chat = _parse(_MaybeChat, raw := await _read(http)).messages is not None
+        body = _parse(TokenizeChat, raw) if is_chat else _parse(TokenizeText, raw)
         prompt, words = body.chat() if isinstance(body, TokenizeChat) else body.prompt, await language()
-        ids = await asyncio.to_thread(words.encode, prompt, body.add_special_tokens)
+        ids = await asyncio.to_thread(words.encode, prompt, body.add_special_tokens, MAX_TOKENIZED)
         pieces = words.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
         counts = {"count": len(ids), "max_model_len": words.context}
         return JSONResponse(counts | {"tokens": ids, "token_strs": pieces})

@@ -1,0 +1,95 @@
+"""`pulse finish`, `pause` and `resume`. Each leaves word in a home folder, for the node that runs there."""
+
+import json as json_module
+import time
+from pathlib import Path
+
+from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, OptionalInvite, Peers
+from pulse_p2p.cli.output import Events, start_logging
+from pulse_p2p.errors import HomeError, InputError, WaitTimeout
+from pulse_p2p.nodes.events import event
+from pulse_p2p.store.signals import FINISH, PAUSE, SERVING, WATCHING, WORKING, Signals
+
+_POLL_SECONDS, _FREEING_SECONDS, _MEETING_SECONDS = 0.1, 30, 15
+
+
+def finish(
+    home: HomeDir = None, listen: Listen = None, peer: Peers = None, config: Config = None, json: Json = False
+) -> None:
+    """Tell the volunteers that the run is over. The next `pulse publish` begins another."""
+    from pulse_p2p.store.home import Home, default_home
+
+    start_logging()
+    folder = Home(home or default_home(None))
+    signals = Signals(folder.path)
+    if not (folder.swarm() and (folder.path / "trainer.key").exists()):
+        raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
+    if signals.is_held(WATCHING):
+        signals.set(FINISH, True)
+        while signals.is_held(WATCHING):
+            time.sleep(_POLL_SECONDS)
+        if not signals.is_set(FINISH):
+            _say(json, "finished", "The trainer has published its last checkpoint, and ended the run.")
+            return
+
+    from pulse_p2p.nodes.publisher import Publisher
+
+    try:
+        folder.lock()
+    except HomeError as error:
+        raise HomeError(f"{error} A training script ends its run with publisher.finish().") from None
+    folder.unlock()
+    events = Events(json)
+    if listen is None and (own := folder.network().own) and all(at.is_loopback for at in own.endpoints):
+        listen = str(own.endpoints[0])  # a swarm on one machine stays there
+    with Publisher(folder.path, listen, peers=peer or (), rank=None, on_event=events) as publisher:
+        events(event("ready"))
+        publisher.finish()
+        signals.set(FINISH, False)
+        publisher.sender.await_neighbours(_MEETING_SECONDS)
+
+
+def pause(
+    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
+) -> None:
+    """Make a volunteer free the GPU and hand back its work. It goes on following the weights."""
+    signals, deadline = _volunteer(invite, home), time.monotonic() + _FREEING_SECONDS
+    signals.set(PAUSE, True)
+    while signals.is_held(WORKING):
+        if time.monotonic() > deadline:
+            raise WaitTimeout("The engine is still starting. It will free the GPU as soon as it has.")
+        time.sleep(_POLL_SECONDS)
+    now = "The GPU is free" if signals.is_held(SERVING) else "No node runs there now. It will start paused"
+    _say(json, "paused", f"Paused. {now}, until `pulse resume`.")
+
+
+def resume(
+    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
+) -> None:
+    """Let a paused volunteer work again."""
+    (signals := _volunteer(invite, home)).set(PAUSE, False)
+    now = "The node will load its engine" if signals.is_held(SERVING) else "Start it with `pulse serve`"
+    _say(json, "resumed", f"Resumed. {now}.")
+
+
+def _volunteer(invite: str | None, home: Path | None) -> Signals:
+    """Without either, the one volunteer that has its home in the usual place."""
+    from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store.home import Home, default_home
+
+    if home or invite:
+        found = [Home(home or default_home(Invite.parse(invite or ""))).path]
+    else:
+        found = sorted(default_home(None).parent.glob("*"))
+    served = [signals for signals in map(Signals, found) if signals.is_set(SERVING)]
+    chosen = [signals for signals in served if signals.is_held(SERVING)] or served
+    if not chosen and (home or invite):
+        raise InputError(f"No `pulse serve` has run in {found[0]}. Name its home with --home.")
+    if len(chosen) != 1:
+        count = "Several volunteers have" if chosen else "No volunteer has"
+        raise InputError(f"{count} a home in the usual place. Give the invite, or --home.")
+    return chosen[0]
+
+
+def _say(as_json: bool, kind: str, words: str) -> None:
+    print(json_module.dumps(event(kind)) if as_json else words)

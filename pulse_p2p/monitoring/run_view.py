@@ -1,0 +1,61 @@
+"""The training run as a monitor sees it. All of this is the trainer's signed word."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pulse_p2p.monitoring.remembered import SAMPLES
+from pulse_p2p.records.account import Account, Period
+from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.text import plain
+
+
+class RunView:
+    def __init__(self) -> None:
+        self.periods: tuple[Period, ...] = ()
+        self._account: Account | None = None
+
+    def add(self, periods: Iterable[Period]) -> None:
+        by_end = {period.end: period for period in (*self.periods, *periods)}
+        self.periods = tuple(by_end[end] for end in sorted(by_end)[-SAMPLES:])
+
+    def read(self, account: Account) -> None:
+        if self._account is None or (account.epoch, account.expiry) > (
+            self._account.epoch,
+            self._account.expiry,
+        ):
+            self._account = account
+            self.add(account.periods)
+
+    def state(self, head: Manifest | None) -> dict[str, Any]:
+        run, account = head.run if head else None, self._account
+        totals = sorted(account.totals if account else (), key=lambda total: (-total.tokens, total.id))
+        return {
+            "model": head.model_words if head else None,
+            "family": plain(run.family) or None if run else None,
+            "weights": run.weights if run else None,
+            "about": head.about or None if head else None,
+            "finished": bool(head and head.is_finished),
+            "rollouts": list(map(_rates, self.periods)),
+            "volunteer_count": account.volunteers if account else 0,
+            "volunteers": [
+                {
+                    "id": plain(total.id),
+                    "name": plain(total.name),
+                    "tokens": total.tokens,
+                    "rollouts": total.rollouts,
+                    "last_contact": total.last_contact or None,
+                    "banned": plain(total.banned) or None,
+                }
+                for total in totals
+            ],
+        }
+
+
+def _rates(period: Period) -> dict[str, float | None]:
+    seconds = max(period.milliseconds, 1) / 1000
+    return {
+        "time": period.end,
+        "rollouts_per_second": period.rollouts / seconds,
+        "tokens_per_second": period.tokens / seconds,
+        "staleness": period.behind / period.rollouts if period.rollouts else None,
+    }

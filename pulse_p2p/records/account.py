@@ -1,0 +1,41 @@
+"""The trainer's signed account of the rollouts that it has accepted, for monitors."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pulse_p2p.limits import MAX_ACCOUNTED, MAX_NAME
+from pulse_p2p.records.wire import Length
+
+FORMAT = 1
+PERIODS, REASON_CHARS = 60, 120
+
+
+@dataclass(frozen=True)
+class Period:
+    end: int  # Unix seconds
+    milliseconds: int
+    rollouts: int
+    tokens: int
+    behind: int  # the versions by which each of those rollouts was stale, added up
+
+
+@dataclass(frozen=True)
+class Total:
+    """Of one volunteer, over the life of the swarm."""
+
+    id: Annotated[str, Length(MAX_NAME)]
+    name: Annotated[str, Length(MAX_NAME)]
+    tokens: int
+    rollouts: int
+    last_contact: int  # Unix seconds, or 0
+    banned: Annotated[str, Length(REASON_CHARS)]  # why, or empty
+
+
+@dataclass(frozen=True)
+class Account:
+    format: int
+    epoch: int
+    expiry: float  # as in a journal
+    periods: Annotated[tuple[Period, ...], Length(PERIODS)]
+    totals: Annotated[tuple[Total, ...], Length(MAX_ACCOUNTED)]
+    volunteers: int  # in the whole roster

@@ -1,0 +1,43 @@
+"""What the trainer signs about its run with each version, for people to read before they download it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Annotated
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_ABOUT, MAX_NAME
+from pulse_p2p.records.wire import Length
+from pulse_p2p.text import plain, size
+
+
+@dataclass(frozen=True)
+class Run:
+    family: Annotated[str, Length(MAX_NAME)] = ""  # the config's `model_type`
+    weights: int = 0
+    about: Annotated[str, Length(MAX_ABOUT)] = ""
+    is_finished: bool = False
+
+
+def family_of(files: Mapping[str, bytes]) -> str:
+    with suppress(KeyError, TypeError, ValueError, RecursionError):  # `join` needs no config
+        return plain(json.loads(files["config.json"])["model_type"], MAX_NAME)
+    return ""
+
+
+def checked_about(about: object) -> str | None:
+    if about is not None and not (isinstance(about, str) and len(about) <= MAX_ABOUT):
+        raise InputError(f"--about must be text of at most {MAX_ABOUT} characters.")
+    return None if about is None else plain(about, MAX_ABOUT).strip()
+
+
+def model_words(family: str | None, weights: int | None, nbytes: int) -> str:
+    """Like "a qwen3 model of 596 million weights (1.19 GB)". The first release says only the size."""
+    if not weights:
+        return f"a model of {size(nbytes)}"
+    unit, name = next(
+        ((n, word) for n, word in ((10**9, " billion"), (10**6, " million")) if weights >= n), (0, "")
+    )
+    count = f"{weights / unit:,.{1 if weights < 100 * unit else 0}f}" if unit else f"{weights:,}"
+    return f"a {plain(family) + ' ' if family else ''}model of {count}{name} weights ({size(nbytes)})"

@@ -1,0 +1,41 @@
+"""How a command and a running node reach each other: through empty files in the node's home folder.
+
+A command *sets* a wish by making its file. A node *holds* a lock on a file while something is true of it, so
+that ends with its process.
+"""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+PAUSE, FINISH = "pause", "finish"
+WATCHING, SERVING, WORKING = "watching.lock", "serving.lock", "working.lock"
+
+
+class Signals:
+    def __init__(self, home: Path) -> None:
+        self._home = home
+
+    def set(self, name: str, is_wished: bool) -> None:
+        (self._home / name).touch() if is_wished else (self._home / name).unlink(missing_ok=True)
+
+    def is_set(self, name: str) -> bool:
+        return (self._home / name).exists()
+
+    @contextmanager
+    def holding(self, name: str) -> Iterator[None]:
+        with (self._home / name).open("ab") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(file, fcntl.LOCK_UN)  # closing would not do after a fork
+
+    def is_held(self, name: str) -> bool:
+        with suppress(FileNotFoundError), (self._home / name).open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
