@@ -14,19 +14,23 @@ import torch
 
 from pulse_p2p.errors import WaitTimeout
 from pulse_p2p.swarm.core import Core
+from tests.support.grid import Grid
 from tests.support.liars import LIARS
 from tests.support.memory import Swarm
 from tests.support.weights import Run
 
-_MOST_PEERS, _NEIGHBOURS = 6, 3
+_MOST_PEERS, _NEIGHBOURS, _SHAPE = 6, 3, (100, 120)
 _FAULTS = ("cut", "partition", "heal", "join", "leave", "restart", "lose", "reshape", "flip", "lie", "slow")
+_FAULTS += ("regrid", "finish")
 _RARE = ("hand_over", "steal")
 
 
 class Schedule:
     def __init__(self, seed):
-        self.random, self.run = Random(seed), Run(tensors=4, size=12_000, rate=3e-4, seed=seed)
-        self.swarm = Swarm(seed, patch_cache=self.random.choice([30_000, None]))
+        self.random, self.run = Random(seed), Run(tensors=4, size=_SHAPE, rate=3e-4, seed=seed)
+        self.swarm = Swarm(
+            seed, Grid() if seed % 3 == 0 else None, patch_cache=self.random.choice([30_000, None])
+        )
         self.apart, self.liars, self.names, self.done = set(), set(), iter(range(1000)), Counter()
         self.needs_epoch = False
 
@@ -51,6 +55,13 @@ class Schedule:
 
     def publish(self):
         self.swarm.publish(self.run.step())
+
+    def regrid(self):
+        self.swarm.grid = None if self.swarm.grid else Grid()
+        self.publish()
+
+    def finish(self):
+        self.swarm.publish(self.run.weights, is_last=True)
 
     def cut(self):
         self.swarm.cut(*self.random.sample(sorted(self.swarm.peers), 2))
@@ -109,7 +120,7 @@ class Schedule:
     def steal(self):
         thief, own = (
             self.swarm.copy_trainer(f"thief{next(self.names)}", self._any().name),
-            Run(4, 12_000, 3e-4, 99),
+            Run(4, _SHAPE, 3e-4, 99),
         )
         for _ in range(self.random.randint(1, 3)):
             self.swarm.publish(own.step(), by=thief)

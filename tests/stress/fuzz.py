@@ -93,6 +93,8 @@ def manifests():
     info = swarm.trainer.author.last
     manifest, blob = info.manifest, lambda ref: info.blobs[ref.hash]
 
+    coded = info.layout.with_codes({"layers.0.weight"})
+
     def signed(body):
         raw = wire.pack((1, CREDENTIALS, TRAINER.sign("manifest", body)))
         Ledger(CREDENTIALS.swarm).add(Announcement.verify(raw, CREDENTIALS.swarm))
@@ -101,6 +103,7 @@ def manifests():
         (info.announcement.raw, lambda data: Announcement.verify(data, CREDENTIALS.swarm)),
         (wire.pack(manifest), signed),
         (wire.pack(info.layout), lambda data: Layout.from_blob(blobs.compress(data)).nbytes),
+        (wire.pack(coded), lambda data: Layout.from_blob(blobs.compress(data)).served.nbytes),
         (blob(manifest.table), lambda data: Table.from_blob(data, manifest, info.layout)),
         (blobs.decompress(blob(manifest.files), 999), lambda data: unpack_files(blobs.compress(data))),
         (blob(manifest.origin), unpack_origin),
@@ -165,6 +168,33 @@ def rollouts():
     return [wire.pack(results), *map(kinds.MESSAGES.encode, [*messages, kinds.Withdraw(1, (0,))])], parse
 
 
+def statements():
+    """What a trainer signs for monitors, and what they keep, as far as the page's JSON and the terminal."""
+    import json
+
+    from pulse_p2p.cli.overview import overview
+    from pulse_p2p.monitoring.remembered import Remembered
+    from pulse_p2p.monitoring.swarm_view import SwarmView
+    from pulse_p2p.records import wire
+    from pulse_p2p.records.account import Account, Period, Total
+    from tests.support.memory import CREDENTIALS
+    from tests.support.scene import Scene
+
+    scene = Scene()
+    account = Account(1, 1, 0.0, (Period(1, 5000, 2, 30, 1),), (Total("id", "name", 3, 1, 5, "why"),), 1)
+
+    def parse(data):
+        view = SwarmView()
+        if data[:1] == b"a":
+            view.run.read(wire.unpack(Account, data[1:], format=1))
+        else:
+            view.recall(wire.unpack(Remembered, data, format=1), CREDENTIALS.swarm)
+        json.dumps(state := view.state(scene.now), allow_nan=False)
+        overview(state, 80)
+
+    return [b"a" + wire.pack(account), wire.pack(scene.view.remembered(scene.now))], parse
+
+
 def invites():
     from pulse_p2p.records import invite, wire
     from pulse_p2p.records.address import Contact, Endpoint
@@ -180,7 +210,8 @@ def invites():
 
 
 TARGETS = {
-    target.__name__: target for target in (segments, patch_files, manifests, frames, rollouts, invites)
+    target.__name__: target
+    for target in (segments, patch_files, manifests, frames, rollouts, statements, invites)
 }
 
 

@@ -9,9 +9,11 @@ class Grid:
     """Gives what volunteers serve of each version in turn. It takes all matrices but `exact` as codes."""
 
     def __init__(self, exact=()):
-        self.exact, self.scales = set(exact), {}
+        self.exact, self.scales, self._shapes = set(exact), {}, None
 
     def served(self, weights):
+        if self._shapes != (shapes := {name: tensor.shape for name, tensor in weights.items()}):
+            self.scales, self._shapes = {}, shapes
         return {name: self._served(name, tensor.detach()) for name, tensor in weights.items()}
 
     def _served(self, name, tensor):
@@ -19,9 +21,9 @@ class Grid:
             return tensor.clone()
         rows = tensor.float().reshape(-1, tensor.shape[-1])
         peak = rows.abs().amax(1, keepdim=True)
-        old = self.scales.get((name, tensor.shape), torch.zeros_like(peak))
+        old = self.scales.get(name, torch.zeros_like(peak))
         fresh = torch.where(peak < 1e-30, 0, peak * torch.tensor(1 / 120))
-        scale = self.scales[name, tensor.shape] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
+        scale = self.scales[name] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
         codes = (rows / scale).nan_to_num(0, 0, 0).round().to(torch.int8)
         return (codes * scale).to(tensor.dtype).view(tensor.shape)
 

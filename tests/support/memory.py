@@ -1,5 +1,6 @@
 """The production cores and writers with real weights, on the simulator's network."""
 
+import copy
 from dataclasses import replace
 from random import Random
 
@@ -15,6 +16,7 @@ from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.versions.author import Author
 from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.versions.supplier import OriginWeights, read_block
+from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.feed import replica_tensor
 from pulse_p2p.weights.grid import GridSource
 from tests.support.weights import assert_same, clone
@@ -91,12 +93,11 @@ class Swarm(Network):
         """As from a copy of its home folder."""
         original = self.trainer.author
         author = Author(credentials or original._credentials, key or original._key, None)
-        author.capture(TensorSource(self.weights[original.last.announcement.id])).commit(
-            original.last.version
-        )
+        Capture.take(original.replica, author.replica, 0).commit(original.last.version)
         author.last = original.last
         peer = self.add_trainer(name, author, *neighbours)
         peer.core.hold(author.last, (), Holdings(0, True), self.now)
+        peer.grid = copy.deepcopy(self.grid)
         return peer
 
     def hand_over(self, name, *neighbours, first=None):
@@ -117,13 +118,11 @@ class Swarm(Network):
             self.connect(name, other)
         return peer
 
-    def publish(self, weights, by=None, files=None):
-        author = (by or self.trainer).author
-        author.is_on_grid = bool(self.grid)
-        written = author.write(author.capture(TensorSource(weights)), None, files)
-        self.weights[written.info.announcement.id] = (
-            self.grid.served(weights) if self.grid else clone(weights)
-        )
+    def publish(self, weights, by=None, files=None, is_last=False):
+        author, grid = (by.author, getattr(by, "grid", None)) if by else (self.trainer.author, self.grid)
+        author.is_on_grid = bool(grid)
+        written = author.write(author.capture(TensorSource(weights)), None, files, is_last=is_last)
+        self.weights[written.info.announcement.id] = grid.served(weights) if grid else clone(weights)
         if not by:
             self.published[written.info.version] = self.weights[written.info.announcement.id]
         (by or self.trainer).core.hold(written.info, written.chunks, Holdings(0, True), self.now)
