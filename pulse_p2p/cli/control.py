@@ -59,7 +59,11 @@ def pause(
         if time.monotonic() > deadline:
             raise WaitTimeout("The engine is still starting. It will free the GPU as soon as it has.")
         time.sleep(_POLL_SECONDS)
-    now = "The GPU is free" if signals.is_held(SERVING) else "No node runs there now. It will start paused"
+    now = (
+        "The model is unloaded"
+        if signals.is_held(SERVING)
+        else "No node runs there now. It will start paused"
+    )
     _say(json, "paused", f"Paused. {now}, until `pulse resume`.")
 
 

@@ -85,7 +85,7 @@ def _sentence(event: Event) -> str:
             thanks = f" Since it started, this node has {' and '.join(given)}. Thank you." if given else ""
             return f"The run is over, at version {version}.{thanks}"
         case {"event": "paused"}:
-            return "Paused. The GPU is free, and the node goes on following the weights."
+            return "Paused. The model is unloaded, and the node goes on following the weights."
         case {"event": "resumed"}:
             return "Resumed."
         case {"event": "exported", "version": version, "path": path}:

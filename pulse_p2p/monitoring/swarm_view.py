@@ -182,7 +182,7 @@ class SwarmView:
         pieces = bitset.full(peers.PIECES) if is_whole else bitset.from_bytes(report.pieces) * is_fetching
         if record.state == "synced" and record.version < head:
             state = "patching" if is_fetching else "behind"
-        state = plain(report.rests) if report.rests and state == "synced" else state
+        state = plain(report.rests) if report.rests and state in ("synced", "waiting") else state
         is_quiet = silence == GONE
         return {
             "id": record.contact.id,
@@ -248,8 +248,12 @@ def _warnings(state: State, present: list[State], lags: list[int]) -> Iterator[s
         yield NO_VOLUNTEERS
     if state["halted"]:
         yield "Halted: peers have seen two manifests for one version. Their logs have the proof."
-    last = state["versions"][-1] if state["versions"] else None
-    if last and (share := last["patch_bytes"] / max(last["full_bytes"], 1)) >= _DENSE_SHARE:
+    banned = {each["id"] for each in state["volunteers"] if each["banned"]}
+    if (serving := {peer["id"] for peer in present if peer["engine"]}) and serving <= banned:
+        yield "Every volunteer that is online is banned. See `pulse volunteers`."
+    before, last = [None, None, *state["versions"]][-2:]
+    is_step = not (before and last and _is_another_run(before, last))
+    if last and is_step and (share := last["patch_bytes"] / max(last["full_bytes"], 1)) >= _DENSE_SHARE:
         yield (
             f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
             " A lower learning rate helps, and for fp32 weights --dtype bf16."
@@ -264,6 +268,10 @@ def _warnings(state: State, present: list[State], lags: list[int]) -> Iterator[s
             f"The swarm is falling behind: most peers lack {lag} versions."
             " Raise the trainer's --min-interval."
         )
+
+
+def _is_another_run(before: State, after: State) -> bool:
+    return before["full_bytes"] != after["full_bytes"] or (after["step"] or 0) < (before["step"] or 0)
 
 
 def _trainer_load(versions: list[State]) -> float:

@@ -192,6 +192,7 @@ class Follower(Member):
             return
         disk = JOIN_MODELS * manifest.model_bytes
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
+        patch = "" if told or held else patch  # the one that brings another model says nothing of the next
         cache = self._core.cache
         log.info(
             "This swarm %s %s. The node will fetch up to that much%s. It will take up to %s of"

@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import errno
 import logging
 import os
 import socket
@@ -235,7 +236,7 @@ class Node:
             loop.run(self._main())
         except Exception as error:  # noqa: BLE001 - handed to whoever waits on this node
             self.error = as_pulse_error(error, self.home)
-        reason = self.error or Closed("The node has been closed.")
+        reason = self.error or Closed(f"{'The run is over. ' * self._is_finished}The node has been closed.")
         if not self._ready.done():
             self._ready.set_exception(reason)
         self._ended.set_result(reason)
@@ -256,8 +257,12 @@ class Node:
             self._ready.set_result(contact)
 
     async def _keep_remembering(self) -> None:
+        was_there = True
         while True:
             await asyncio.sleep(_REMEMBER_SECONDS)
+            if not (is_there := self.home.path.exists()) and was_there:
+                log.warning("%s", self.home.explained(FileNotFoundError(errno.ENOENT, "")))
+            was_there = is_there
             self._remember()
 
     def _remember(self) -> None:

@@ -12,7 +12,8 @@ from pulse_p2p.cli.overview import overview
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
-from pulse_p2p.records.journal import Journal
+from pulse_p2p.records.account import Account, Total
+from pulse_p2p.records.journal import Entry, Journal
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.peers import Arrived
 from pulse_p2p.text import plain
@@ -190,3 +191,12 @@ def test_joiners_and_new_emoji_stay_as_typed(scene, name):
     scene.hear(name, 5)
     assert scene.peer(name)
     assert plain(f"{name}\u202e") == f"{name}?"
+
+
+def test_it_warns_if_all_volunteers_are_banned_and_not_of_the_patch_that_brings_another_model(scene):
+    scene.hear("a", 5, "waiting", engine="vllm", rests="finished")
+    total = Total(scene.peer("a")["id"], "a", 0, 0, 0, "it lied")
+    scene.view.run.read(Account(1, 1, 0.0, (), (total,), 1))
+    scene.view.read(Journal(1, 1, 0.0, (Entry(6, 0, 0, 9, 9, 600, 1000, 0),)))
+    assert scene.peer("a")["state"] == "finished"
+    assert [warning[:15] for warning in scene.state["warnings"]] == ["Every volunteer"]

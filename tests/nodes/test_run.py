@@ -66,7 +66,7 @@ def test_a_pause_hands_work_back_and_resuming_downloads_nothing(nodes):
     pending = publisher.submit(["a"], max_tokens=40, ignore_eos=True, timeout=LONG)
     eventually(lambda: "paused" in kinds(node.events))
     assert node.engine.loaded is None
-    assert "The GPU is free" in pulse("pause", "--home", home).stdout
+    assert "The model is unloaded" in pulse("pause", "--home", home).stdout
     other = nodes.volunteer(publisher.invite, "b")
     assert set(pending.result()[0].tokens_by_volunteer()) == {node.id, other.id}
 

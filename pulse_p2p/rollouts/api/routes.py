@@ -127,6 +127,8 @@ def _add_text_routes(app: fastapi.FastAPI, backend: Backend) -> None:
         body = _parse(TokenizeChat, raw) if is_chat else _parse(TokenizeText, raw)
         prompt, words = body.chat() if isinstance(body, TokenizeChat) else body.prompt, await language()
         ids = await asyncio.to_thread(words.encode, prompt, body.add_special_tokens, MAX_TOKENIZED)
+        if len(ids) > (most := max(MAX_TOKENIZED, words.context)):
+            raise InputError(f"The prompt has {len(ids):,} tokens, and the limit is {most:,}.")
         pieces = words.tokenizer.convert_ids_to_tokens(ids) if body.return_token_strs else None
         counts = {"count": len(ids), "max_model_len": words.context}
         return JSONResponse(counts | {"tokens": ids, "token_strs": pieces})
