@@ -59,6 +59,8 @@ class Rollout:
 
     def check_signatures(self) -> list[bool]:
         """For each of `signatures`, whether that volunteer has signed exactly its part of this rollout."""
+        if not self.signatures or self.signatures[0]["start"]:  # some tokens would go unchecked
+            return [False] * max(len(self.signatures), 1)
         found = []
         for signed, stop in self._stints():
             receipt, own = (

@@ -17,6 +17,7 @@ from pulse_p2p.weights.replica import Replica
 
 # A router's small error sends a token to other experts. The rest are not matrices, whatever their shape.
 _EXACT = re.compile(r"router|(^|\.)(gate|wg|shared_expert_gate)\.(wg\.)?weight$|norm|bias$|A_log$")
+_PACKED = re.compile(r"weight|blocks$")  # which takes in GPTQ's qweight, and leaves out masks
 _NARROWEST = 16  # in a shorter row, the scale would take much of what is saved
 
 
@@ -28,12 +29,11 @@ def on_grid(layout: Layout) -> Layout:
         is_wide = len(spec.shape) > 1 and spec.count > 0 and spec.shape[-1] >= _NARROWEST
         return is_wide and spec.dtype == dtype and not (_EXACT.search(spec.name) or adapted_module(spec.name))
 
-    if dtype not in GRID_DTYPES.values() or SCALES in layout.specs:
-        raise InputError("The 8-bit grid is for weights that are served in bf16 or fp16. Add --dtype bf16.")
-    if any(
-        spec.width == 1 and len(spec.shape) > 1 and spec.name.endswith("weight") for spec in layout.tensors
-    ):
+    packed = (spec for spec in layout.tensors if spec.width == 1 or spec.dtype == "I32")
+    if SCALES in layout.specs or any(len(spec.shape) > 1 and _PACKED.search(spec.name) for spec in packed):
         raise InputError("These weights are quantised already. Publish them with --quantize none.")
+    if dtype not in GRID_DTYPES.values():
+        raise InputError("The 8-bit grid is for weights that are served in bf16 or fp16. Add --dtype bf16.")
     return layout.with_codes({spec.name for spec in layout.tensors if is_matrix(spec)})
 
 

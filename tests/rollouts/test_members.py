@@ -76,7 +76,7 @@ def test_a_rollout_can_be_replayed_and_its_signature_checked_from_its_json(nodes
     honest = pulse_p2p.Rollout(**json.loads(json.dumps(asdict(honest))))
     assert max(pulse_p2p.replay(model, honest)) < 0.5 < 2 < max(pulse_p2p.replay(model, chosen))
     assert len(pulse_p2p.replay(model, honest)) == 20 and model.training
-    assert honest.check_signatures() == [True]
+    assert (honest.check_signatures(), replace(honest, signatures=[]).check_signatures()) == ([True], [False])
     for changed in (
         {"seed": 1},
         {"token_ids": chosen.token_ids},

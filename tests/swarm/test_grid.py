@@ -112,7 +112,11 @@ def test_a_swarm_may_move_to_the_grid_and_back():
 
 @pytest.mark.parametrize(
     ("dtypes", "words"),
-    [([torch.float32] * 2, "bf16 or fp16"), ([torch.bfloat16, torch.float8_e4m3fn], "quantised already")],
+    [
+        ([torch.float32] * 2, "bf16 or fp16"),
+        ([torch.float8_e4m3fn], "quantised already"),
+        ([torch.float16, torch.int32], "quantised already"),
+    ],
 )
 def test_weights_that_the_grid_is_not_for_are_refused(dtypes, words):
     with pytest.raises(InputError, match=words):

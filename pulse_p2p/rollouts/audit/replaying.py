@@ -45,7 +45,12 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
         )
     models = model if isinstance(model, Mapping) else {rollout.version: model}
     if not all(isinstance(models.get(version), torch.nn.Module) for version in versions):
-        raise InputError(f"This rollout was drawn by versions {versions}. Give a dict with a model for each.")
+        wanted = (
+            "a loaded model, not a path or a state dict"
+            if len(versions) == 1
+            else "a dict with a model for each"
+        )
+        raise InputError(f"This rollout was drawn by versions {versions}. Give {wanted}.")
     with ExitStack() as stack:
         for module in (module for version in versions for module in models[version].modules()):
             stack.callback(setattr, module, "training", module.training)
