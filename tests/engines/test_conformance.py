@@ -10,6 +10,7 @@ import torch
 
 from pulse_p2p import EngineError, replay
 from pulse_p2p.checkpoints.vetting import Vetter
+from pulse_p2p.store.signals import PAUSE, WORKING, Signals
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
 from tests.support.grid import Grid
 from tests.support.models import spanning_logprobs
@@ -89,6 +90,16 @@ def test_codes_reach_the_engine_as_weights_and_their_changes_as_a_scatter(rig, m
         rig.assert_right()
     assert rig.vias() == ["sparse"]
     rig.assert_as_a_cold_start()
+
+
+def test_a_pause_lets_go_of_the_model_and_resuming_takes_the_newest(rig):
+    signals, process = Signals(rig.folder.parent), rig.is_server and rig.engine.process
+    signals.set(PAUSE, True)
+    eventually(lambda: not signals.is_held(WORKING))
+    assert not (process.is_running if process else rig.engine.loaded)
+    rig.node.follower.wait(rig.publisher.publish(step(rig.trainer, 0)).result(LONG), LONG)
+    signals.set(PAUSE, False)
+    rig.serving().assert_right()
 
 
 def test_sampling_follows_the_request(rig):
