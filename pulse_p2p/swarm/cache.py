@@ -74,7 +74,8 @@ class VersionCache:
         self.ledger.add(info.announcement)
         self.blobs |= info.blobs
         self._infos[info.version] = info
-        if patch_chunks and (patch := self.patch(info.version)):
+        # Another holder of the trainer's key may have taken the number first, which halts the ledger.
+        if patch_chunks and self.ledger.holds(info.announcement) and (patch := self.patch(info.version)):
             for index, chunk in enumerate(patch_chunks):
                 if chunk is not None:
                     patch.add(index, chunk)

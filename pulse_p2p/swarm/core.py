@@ -83,7 +83,7 @@ class Core:
         self.is_trainer = is_trainer
         self.cache = VersionCache(swarm, tuning.patch_cache)
         self.uplink = Uplink()
-        self.planner = Planner(self.cache, tuning, has_weights=not is_seed)
+        self.planner = Planner(self.cache, tuning, prepares=not is_seed)
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
         self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)

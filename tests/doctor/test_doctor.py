@@ -20,7 +20,7 @@ from tests.support.nodes import LONG, LOOPBACK, pulse
 pytestmark = pytest.mark.slow
 
 GB = 10**9
-MANIFEST = SimpleNamespace(model_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10))
+MANIFEST = SimpleNamespace(model_bytes=8 * GB, engine_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10))
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatc
 
 @pytest.mark.parametrize(
     ("free", "device", "verdict"),
-    [(9, "cpu", "fail"), (12, "cpu", "fail"), (20, "cpu", "ok"), (10, "Card", "fail"), (12, "Card", "ok")],
+    [(9, "cpu", "fail"), (12, "cpu", "fail"), (21, "cpu", "ok"), (10, "Card", "fail"), (12, "Card", "ok")],
 )
 def test_memory(monkeypatch, free, device, verdict):
     monkeypatch.setattr(resources, "free_memory", lambda: free * GB)

@@ -48,7 +48,7 @@ def test_a_join_that_is_killed_resumes_and_a_torn_block_is_fetched_again(nodes, 
     block = run.weights["layers.0.weight"].nbytes * 0.7
     assert 4 * block < sum(map(fetched, nodes.events["a"])) < 6 * block
     assert nodes.events["a"][0]["via"] == "full"
-    assert not folder.exists()
+    eventually(lambda: not folder.exists())
 
 
 def test_a_restarted_trainer_still_supplies_shortcuts(nodes, run, tmp_path, caplog):

@@ -176,7 +176,9 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
     # The copy moves on, and the replica does not.
     with monkeypatch.context() as patched, pytest.raises(OSError):
         patched.setattr(
-            publisher.sender._author._archive, "save", lambda *_, **__: open("/nonexistent/disk").close()
+            publisher.sender._author._archive,
+            "save_patch",
+            lambda *_, **__: open("/nonexistent/disk").close(),
         )
         step(pair, trainer)
     assert [reads_in_a_step() > 0 for _ in range(2)] == [False, False]

@@ -170,7 +170,7 @@ def test_a_calibration_listens_to_approved_volunteers_alone_and_is_kept(nodes):
     }
     eventually(lambda: stranger.id in {rollout.volunteer for rollout in generate(publisher)})
     limit = metrics(publisher)["pulse_audit_threshold_nats", "margin_limit"]
-    assert limit == 2
+    assert limit == 3
     publisher.close(0)
     generate(publisher := trainer(nodes, audit=0.1, metrics=0))
     assert metrics(publisher)["pulse_audit_threshold_nats", "margin_limit"] == limit

@@ -41,7 +41,7 @@ class Thresholds:
         if 2 * len(margins) < len(gaps):
             return found
         allowance = max(_HEADROOM * fmean(margins), 0.005)
-        limit = max(_HEADROOM * _peak(margins, allowance), 2.0)
+        limit = max(_HEADROOM * _peak(margins, allowance), 3.0)  # an engine that was not sampled reached 2
         return replace(found, margin_allowance=allowance, margin_limit=limit)
 
 

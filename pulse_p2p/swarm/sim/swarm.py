@@ -73,6 +73,7 @@ class Swarm:
         core = Core(
             self._versions.credentials.swarm, Tuning(), Random(self.random.random()), is_trainer=is_trainer
         )
+        core.planner.prepares = False  # there are no bits to patch, and no processor time to save
         host = Host(name, core, partial(self._work, name), link, on_fetched=partial(self._fetched, name))
         host.address, host.on_meet = Endpoint(str(_FIRST_HOST + self._joined), 1), partial(self._meet, host)
         core.introductions.here = Whereabouts(Contact(name, ()), (), 1, host=host.address.host)

@@ -49,7 +49,7 @@ _SLOW_RATE = 125_000  # 1 Mbit/s, for a link that has not shown more
 
 
 class Planner:
-    def __init__(self, cache: VersionCache, tuning: Tuning, *, has_weights: bool = True) -> None:
+    def __init__(self, cache: VersionCache, tuning: Tuning, *, prepares: bool = True) -> None:
         self._cache = cache
         self._tuning = tuning
         self.info: VersionInfo | None = None  # the current version
@@ -57,7 +57,7 @@ class Planner:
         self.synced = 0  # the last version that was whole
         self.missing = self.missing_bytes = 0
         self.is_preparing = False
-        self._has_weights, self._prepared = has_weights, (0, 0)  # a version, and the chunks that it had then
+        self.prepares, self._prepared = prepares, (0, 0)  # a version, and the chunks that it had then
         self.is_suspect = False  # a block has failed its hash, so all are to be hashed again
         self._busy = False  # an Advance or a Rebase is under way
         self._voids = 0  # under way; the writes before them no longer count
@@ -180,8 +180,11 @@ class Planner:
         if write:
             self.info, self._busy, self._target = write.info, True, 0
             yield write
-        elif patch and self._has_weights and self.status.whole and not (self.is_preparing or self._target):
-            is_new = self._prepared != (following, patch.have) and patch.have and self._applies(following)
+        elif patch and self.prepares and self.status.whole and not (self.is_preparing or self._target):
+            # Each turn costs a change of threads, so chunks wait until they are an eighth of what is left.
+            before = self._prepared[1] if self._prepared[0] == following else 0
+            fresh, left = (patch.have & ~before).bit_count(), patch.info.count - patch.have.bit_count()
+            is_new = 8 * fresh >= max(left, 1) and self._applies(following)
             if (
                 is_new
                 and (info := self._cache.info(following))
