@@ -16,6 +16,7 @@ import pulse_p2p
 from benchmark import plots, table
 from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
 from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.text import size
 
 _STEPS, _SEEDS = 40, (1, 2, 3)
 _KINDS = {"bf16": "none", "int8": "int8"}
@@ -24,7 +25,9 @@ _KINDS = {"bf16": "none", "int8": "int8"}
 def report(work: Path) -> None:
     figure = Figure(figsize=(7, 3.2), layout="constrained")
     axes = figure.subplots()
-    table.heading("weights", "seed", f"reward, first {WINDOW}", f"last {WINDOW}", "all", "gap, nats a token")
+    table.heading(
+        "weights", "seed", f"reward, first {WINDOW}", f"last {WINDOW}", "all", "gap, nats a token", "patch"
+    )
     for seed in _SEEDS:
         for colour, (kind, quantize) in enumerate(_KINDS.items()):
             if not (path := work / f"learning-{kind}-{seed}.json").exists():
@@ -34,7 +37,10 @@ def report(work: Path) -> None:
             means = (
                 f"{statistics.mean(part):.2f}" for part in (rewards[:WINDOW], rewards[-WINDOW:], rewards)
             )
-            table.row(kind, seed, *means, f"{statistics.mean(each['swarm/logprob_gap'] for each in log):.3f}")
+            patch = size(statistics.mean(entry["swarm/patch_bytes"] for entry in log[1:]))
+            table.row(
+                kind, seed, *means, f"{statistics.mean(each['swarm/logprob_gap'] for each in log):.3f}", patch
+            )
             label = kind if seed == _SEEDS[0] else None
             axes.plot(range(1, len(log) + 1), running_means(rewards), color=f"C{colour}", label=label)
     axes.set(xlabel="step", ylabel=f"share of right sums, last {WINDOW} steps", ylim=(0, None))

@@ -169,11 +169,11 @@ def test_a_calibration_listens_to_approved_volunteers_alone_and_is_kept(nodes):
         (own.id, True)
     }
     eventually(lambda: stranger.id in {rollout.volunteer for rollout in generate(publisher)})
-    limit = metrics(publisher)["pulse_audit_threshold_nats", "margin_limit"]
-    assert limit == 3
+    limit = metrics(publisher)["pulse_audit_threshold_nats", "margin_allowance"]
+    assert limit != 0.015  # the default
     publisher.close(0)
     generate(publisher := trainer(nodes, audit=0.1, metrics=0))
-    assert metrics(publisher)["pulse_audit_threshold_nats", "margin_limit"] == limit
+    assert metrics(publisher)["pulse_audit_threshold_nats", "margin_allowance"] == limit
 
 
 def test_an_auditor_in_bf16_leaves_the_trainers_default_dtype_alone(nodes, monkeypatch):

@@ -11,7 +11,7 @@ from pulse_p2p.engines.sampling import Place, choose
 from pulse_p2p.records.work import GUMBEL, Bias, Part, Row, Sampling
 from pulse_p2p.rollouts.audit.margins import margins
 from pulse_p2p.rollouts.audit.replaying import measure
-from pulse_p2p.rollouts.audit.suspicion import Suspicion, Thresholds
+from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
 from pulse_p2p.rollouts.scheduling.drafts import Stretch
 from tests.support.models import tiny_model
 
@@ -77,4 +77,5 @@ def test_a_calibration_makes_room_for_what_it_has_seen_and_no_more():
     limits = Thresholds().calibrated(gaps, seen)
     assert Suspicion().add(gaps, seen, Thresholds()) and not Suspicion().add(gaps, seen, limits)
     assert Suspicion().add([0] * 9, [2.0] * 9, limits)
+    assert WITH_EXPERTS.calibrated([0.0], [0.0]).margin_limit == WITH_EXPERTS.margin_limit
     assert Thresholds().calibrated(gaps, []).margin_limit == Thresholds().margin_limit

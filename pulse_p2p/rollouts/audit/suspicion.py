@@ -34,19 +34,24 @@ class Thresholds:
     margin_limit: float = 4.0
 
     def calibrated(self, gaps: Sequence[float], margins: Sequence[float]) -> "Thresholds":
-        """From honest volunteers' tokens. Without enough margins, those thresholds stay."""
+        """From honest volunteers' tokens. Without enough margins, those thresholds stay.
+
+        A limit never falls, since a sample misses the rare large margins that it is there for.
+        """
         gaps = [min(_MOST_GAP, abs(gap)) for gap in gaps]
         allowance = max(_HEADROOM * fmean(gaps), 0.03)
-        found = replace(self, gap_allowance=allowance, gap_limit=max(_HEADROOM * _peak(gaps, allowance), 4.0))
+        found = replace(
+            self, gap_allowance=allowance, gap_limit=max(_HEADROOM * _peak(gaps, allowance), self.gap_limit)
+        )
         if 2 * len(margins) < len(gaps):
             return found
         allowance = max(_HEADROOM * fmean(margins), 0.005)
-        limit = max(_HEADROOM * _peak(margins, allowance), 3.0)  # an engine that was not sampled reached 2
+        limit = max(_HEADROOM * _peak(margins, allowance), self.margin_limit)
         return replace(found, margin_allowance=allowance, margin_limit=limit)
 
 
 # Rounding can send a token to other experts, which changes its logits by far more than rounding does.
-WITH_EXPERTS = Thresholds(gap_limit=8.0, margin_allowance=0.04, margin_limit=12.0)
+WITH_EXPERTS = Thresholds(gap_limit=8.0, margin_limit=6.0)
 
 
 @dataclass
