@@ -71,7 +71,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
             words["ADDRESS"] = ready["addresses"][0]
         elif name == "serve":
             trainer = client_of(running["publish"].wait("ready")["api"])
-            assert trainer.completions.create(model="", prompt="a", max_tokens=2).policy_version == 1
+            reply = trainer.completions.create(model="", prompt="a", max_tokens=2)
+            assert reply.policy_version == running["publish"].wait("published")["version"]
     assert (tmp_path / "model" / "config.json").exists()
 
 
