@@ -194,15 +194,15 @@ def test_old_checkpoints_are_left_alone_and_a_new_one_is_still_seen_at_once(tmp_
         (folder := tmp_path / f"global_step_{step}" / inside).mkdir(parents=True, exist_ok=True)
         save_file({"w": torch.tensor([step])}, folder / "model.safetensors")
 
-    for step in range(100):
+    for step in range(1000):
         save(step)
     recorder = Recorder(tmp_path)
-    assert recorder.news() == [(99, 99)]
+    assert recorder.news() == [(999, 999)]
     recorder.news()
     with monkeypatch.context() as patched:
         patched.setattr("pulse_p2p.checkpoints.watcher.places", None)
         assert recorder.news(10) == []
-    (tmp_path / "global_step_100").mkdir()
+    (tmp_path / "global_step_1000").mkdir()
     assert recorder.news(8) == []
-    save(100)
-    assert recorder.news() == [(100, 100)]
+    save(1000)
+    assert recorder.news() == [(1000, 1000)]
