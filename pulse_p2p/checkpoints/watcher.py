@@ -88,9 +88,7 @@ class Watcher:
             if now - since >= SETTLE_SECONDS and c not in self._done and not self._is_passed(c)
             if now - since >= _HOLES_SECONDS or not self._awaits_holes(c)
         ]
-        is_idle = len(found) > _MANY and len(self._done) + sum(
-            map(self._is_passed, self._seen.keys() - self._done)
-        ) == len(found)
+        is_idle = len(found) > _MANY and all(c in self._done or self._is_passed(c) for c in found)
         self._rests_until = now + _RESTING_SECONDS * len(found) if is_idle else -math.inf
         self._glanced, self._watched = glanced, self._likeliest(found) if is_idle else set()
         return sorted(settled, key=self._order, reverse=True)

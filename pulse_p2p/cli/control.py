@@ -4,6 +4,7 @@ import json as json_module
 import time
 from pathlib import Path
 
+from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, OptionalInvite, Peers
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.errors import HomeError, InputError, WaitTimeout
@@ -17,13 +18,9 @@ def finish(
     home: HomeDir = None, listen: Listen = None, peer: Peers = None, config: Config = None, json: Json = False
 ) -> None:
     """Tell the volunteers that the run is over. The next `pulse publish` begins another."""
-    from pulse_p2p.store.home import Home, default_home
-
     start_logging()
-    folder = Home(home or default_home(None))
+    folder = trainers_home(home)
     signals = Signals(folder.path)
-    if not (folder.swarm() and (folder.path / "trainer.key").exists()):
-        raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
     if signals.is_held(WATCHING):
         signals.set(FINISH, True)
         while signals.is_held(WATCHING):

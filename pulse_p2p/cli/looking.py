@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.options import Config, HomeDir, InviteText, Json, Listen, Name, Peers
-from pulse_p2p.errors import HomeError
+from pulse_p2p.errors import HomeError, InputError
 
 if TYPE_CHECKING:
     from pulse_p2p.records.address import Contact
     from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store.home import Home
 
 
 def invite(
@@ -57,6 +58,15 @@ def status(
         print(json_module.dumps(state))
     else:
         console.print(overview(state, console.width))
+
+
+def trainers_home(home: Path | None) -> "Home":
+    from pulse_p2p.store.home import Home, default_home
+
+    folder = Home(home or default_home(None))
+    if not (folder.swarm() and (folder.path / "trainer.key").exists()):
+        raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
+    return folder
 
 
 def entry_points(invite: "Invite", home: Path | None, peers: list[str] | None) -> list["Contact"]:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Config, HomeDir, Json
 from pulse_p2p.errors import InputError
 from pulse_p2p.store import roster
@@ -28,13 +29,9 @@ def volunteers(
     json: Json = False,
 ) -> None:
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
-    from pulse_p2p.store.home import Home, default_home
-
     if action is not None and (action not in _DONE or peer_id is None):
         raise InputError("Give nothing, or one of `ban ID`, `unban ID` and `approve ID`.")
-    folder = Home(home or default_home(None))
-    if not (folder.swarm() and (folder.path / "trainer.key").exists()):
-        raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
+    folder = trainers_home(home)
     members = (stored := Roster(folder.path)).members()
     if action and peer_id is not None:
         member = members.get(peer := roster.find(peer_id, members)) or Member(peer)

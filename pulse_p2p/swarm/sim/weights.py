@@ -17,8 +17,6 @@ from pulse_p2p.swarm.commands import (
     Holdings,
     Install,
     Installed,
-    Prepare,
-    Prepared,
     ReadBlock,
     ReplicaWrite,
     Result,
@@ -87,8 +85,6 @@ class Numbers:
             version = self._astray.get(place, self.current)
             body = bytes(int(PACKED * self._layout.blocks[place].nbytes))
             return BlockRead(command, version.to_bytes(VERSION_BYTES, "little") + body if version else None)
-        if isinstance(command, Prepare):
-            return Prepared()
         if isinstance(command, Void):
             self.current, self._astray = 0, dict.fromkeys(range(len(self._layout.blocks)), 0)
             return command
