@@ -20,6 +20,7 @@ from pulse_p2p.text import size
 
 _STEPS, _SEEDS = 40, (1, 2, 3)
 _KINDS = {"bf16": "none", "int8": "int8"}
+_PREFIX = (sys.executable, "-m", "benchmark.soft_bf16")
 
 
 def report(work: Path) -> None:
@@ -54,12 +55,12 @@ def _train(quantize: str, seed: int, log: Path) -> None:
         with pulse_p2p.Publisher(f"{folder}/trainer", LOOPBACK) as unstarted:
             invite = unstarted.invite
         where = ["--home", f"{folder}/volunteer", "--listen", LOOPBACK]
-        node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"})
+        node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"}, _PREFIX)
         options = {"home": f"{folder}/trainer", "listen": LOOPBACK, "output": folder}
         options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": quantize}
         try:
             given = (f"--{name}={value}" for name, value in options.items())
-            subprocess.run([sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True)
+            subprocess.run([*_PREFIX, sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True)
         finally:
             node.stop()
         Path(folder, "trainer_state.json").rename(log)
