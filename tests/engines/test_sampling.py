@@ -37,5 +37,6 @@ def test_tokens_come_as_often_as_they_should(settings, kept):
 @pytest.mark.parametrize("spread", [0, 1, 4])
 def test_skipping_hopeless_tokens_changes_no_draw(spread):
     scores = spread * torch.randn(200, 5000, generator=torch.Generator().manual_seed(0))
+    scores[:20, :4990] = scores[20:40, 10:] = -torch.inf  # as truncation leaves them
     seeds, positions = range(2**62, 2**62 + 200), range(200)
     assert torch.equal(noise.draw(scores, seeds, positions), cuda_ops.gumbel_argmax(scores, seeds, positions))
