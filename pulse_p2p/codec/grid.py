@@ -8,6 +8,7 @@ import numpy as np
 
 from pulse_p2p.codec.bitstream import PADDING, get_steps, get_subset, put_steps, put_subset
 from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.codec.intrinsics import WORD, largest_size, put_quotients
 from pulse_p2p.codec.jit import kernel
 
 LARGEST, FRESH, SMALLEST = 127, 120, 60  # the code of a row's largest value: at most, when renewed, at least
@@ -18,7 +19,7 @@ def round_rows(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
     """The codes of whole rows. Renews `scales` where it must. A row that is not finite gets NaN."""
     if dtype == "F16":
         bits = bits.view(np.float16).astype(np.float32).view(np.uint32)
-    return _round(bits.reshape(len(scales), -1), 32 - 8 * bits.itemsize, scales).reshape(-1).view(np.uint8)
+    return _round(np.ascontiguousarray(bits).reshape(len(scales), -1), scales).reshape(-1).view(np.uint8)
 
 
 def expand(codes: np.ndarray, scales: np.ndarray, start: int, width: int, dtype: str) -> np.ndarray:
@@ -31,10 +32,10 @@ def values(codes: np.ndarray, scales: np.ndarray, dtype: str) -> np.ndarray:
     return _narrow(codes.view(np.int8).astype(np.float32) * scales, dtype)
 
 
-def encode(old: np.ndarray, new: np.ndarray) -> tuple[bytes, int]:
+def encode(old: np.ndarray, change: Change) -> tuple[bytes, int]:
     """The body of a segment, and how many codes differ. Any code is as likely to change as any other."""
-    change = compare(old, new)
-    assert change.positions is not None
+    if change.positions is None:
+        change = compare(old, change.values)
     steps = (change.values - old[change.positions]).view(np.int8).astype(np.int64)
     words = np.zeros(2 * len(steps) + 8, np.int64)
     bits = put_steps(words, put_subset(words, 0, change.positions, len(old)), steps)
@@ -81,22 +82,24 @@ def _times(codes: np.ndarray, scales: np.ndarray, start: int, width: int) -> np.
 
 
 @kernel
-def _round(rows: np.ndarray, shift: int, scales: np.ndarray) -> np.ndarray:
-    codes, bits = np.empty(rows.shape, np.int8), np.empty(rows.shape[1] + 1, np.uint32)
-    floats = bits.view(np.float32)
+def _round(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
+    codes, shift, width = np.empty(rows.shape, np.int8), 32 - 8 * rows.itemsize, rows.shape[1]
+    whole = width - width % WORD
     for row in range(len(rows)):
-        own, out, most = rows[row], codes[row], np.uint32(0)
-        for index in range(len(own)):
-            bits[index] = wide = np.uint32(np.uint32(own[index]) << np.uint32(shift))
-            most = max(most, np.uint32(wide & np.uint32(0x7FFFFFFF)))
-        bits[len(own)] = most
-        peak, scale = floats[len(own)], scales[row]
+        own, out, most = rows[row], codes[row], 0
+        for start in range(0, whole, WORD):
+            most = max(most, largest_size(own, start) << shift)
+        for index in range(whole, width):
+            most = max(most, int(own[index]) << shift & 0x7FFFFFFF)
+        peak, scale = np.uint32(most).view(np.float32), scales[row]
         if not np.float32(SMALLEST) * scale <= peak <= np.float32(LARGEST) * scale:
             scale = np.float32(0) if peak < np.float32(TINY) else peak * np.float32(1 / FRESH)
-            scales[row] = scale = scale if most < np.uint32(0x7F800000) else np.float32(np.nan)
+            scales[row] = scale = scale if most < 0x7F800000 else np.float32(np.nan)
         if not scale > 0:
             out[:] = 0
             continue
-        for index in range(len(own)):
-            out[index] = np.int32(np.rint(floats[index] / scale))
+        for start in range(0, whole, WORD):
+            put_quotients(out, own, start, scale)
+        for index in range(whole, width):
+            out[index] = np.int32(np.rint(np.uint32(own[index] << shift).view(np.float32) / scale))
     return codes

@@ -1,4 +1,4 @@
-"""Operations that Numba lacks, as portable LLVM IR: bit counts, and vector compares that yield bit masks.
+"""Operations that Numba lacks, as portable LLVM IR: bit counts, and work on 64 elements at once.
 
 LLVM lowers the vectors to whatever the CPU has. Every integer here is an int64 taken as 64 bits, since Numba
 turns a mix of signed and unsigned into a float. The vector loads do not check bounds; their callers do.
@@ -18,16 +18,19 @@ _AHEAD = 1024  # bytes; prefetching past the end of an array is harmless
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:
+def _address(context: Any, builder: Any, kind: Any, array: Any, start: Any, of: Any) -> Any:
     data = context.make_array(kind)(context, builder, array).data
+    return builder.bitcast(builder.gep(data, [start]), of.as_pointer())
+
+
+def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: int) -> Any:
     vector = ir.VectorType(ir.IntType(kind.dtype.bitwidth), lanes)
-    return builder.load(builder.bitcast(builder.gep(data, [start]), vector.as_pointer()), align=1)
+    return builder.load(_address(context, builder, kind, array, start, vector), align=1)
 
 
 def _stream(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
     """Loads a word of elements, and asks for later ones: the CPU's own prefetcher stops at each page."""
-    data = context.make_array(kind)(context, builder, array).data
-    address = builder.bitcast(builder.gep(data, [start]), _I8.as_pointer())
+    address = _address(context, builder, kind, array, start, _I8)
     signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     for line in range(0, WORD * kind.dtype.bitwidth // 8, 64):
@@ -39,6 +42,13 @@ def _splat(builder: Any, value: Any, vector: Any) -> Any:
     empty = ir.Constant(vector, ir.Undefined)
     first = builder.insert_element(empty, builder.trunc(value, vector.element), _I32(0))
     return builder.shuffle_vector(first, empty, ir.Constant(ir.VectorType(_I32, vector.count), None))
+
+
+def _reduce(builder: Any, operation: str, vector: Any) -> Any:
+    kind = vector.type
+    name = f"llvm.vector.reduce.{operation}.v{kind.count}{kind.element}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(kind.element, [kind]), name)
+    return builder.call(function, [vector])
 
 
 def _opaque(builder: Any, bits: Any) -> Any:
@@ -150,3 +160,33 @@ def count_at_most(_: Any, values: Any, start: Any, limit: Any) -> Any:
         return builder.ctpop(builder.zext(builder.bitcast(within, ir.IntType(16)), _I64))
 
     return types.int64(values, types.int64, types.int64), generate
+
+
+@intrinsic
+def largest_size(_: Any, values: Any, start: Any) -> Any:
+    """The bits of the largest of 64 floats, without its sign. NaN counts as larger than infinity."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = _stream(context, builder, values, args[0], args[1])
+        sizes = builder.and_(bits, ir.Constant(bits.type, (1 << values.dtype.bitwidth - 1) - 1))
+        return builder.zext(_reduce(builder, "umax", sizes), _I64)
+
+    return types.int64(values, types.int64), generate
+
+
+@intrinsic
+def put_quotients(_: Any, out: Any, values: Any, start: Any, divisor: Any) -> Any:
+    """Divides 64 bf16 or fp32, and writes the nearest whole numbers, which must fit, to the int8 `out`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ints, floats, narrow = (ir.VectorType(each, WORD) for each in (_I32, ir.FloatType(), _I8))
+        bits = builder.zext(_load(context, builder, values, args[1], args[2], WORD), ints)
+        bits = builder.shl(bits, ir.Constant(ints, 32 - values.dtype.bitwidth))
+        by = _splat(builder, builder.bitcast(args[3], _I32), ints)
+        quotients = builder.fdiv(builder.bitcast(bits, floats), builder.bitcast(by, floats))
+        # Floats of this size are 1 apart, so the sum is rounded to even, and its low bits are the result.
+        whole = builder.bitcast(builder.fadd(quotients, ir.Constant(floats, [1.5 * 2**23] * WORD)), ints)
+        target = _address(context, builder, out, args[0], args[2], narrow)
+        builder.store(builder.trunc(whole, narrow), target, align=1)
+
+    return types.void(out, values, types.int64, types.float32), generate

@@ -23,14 +23,16 @@ class Mode(enum.IntEnum):
 _HEAD = struct.Struct("<BQ")  # the mode, and xxh3 of the new block
 
 
-def encode(old: np.ndarray | None, new: np.ndarray, dtype: str) -> tuple[bytes, int]:
-    """The segment from `old` to `new`, and how many elements differ."""
+def encode(
+    old: np.ndarray | None, new: np.ndarray, dtype: str, change: Change | None = None
+) -> tuple[bytes, int]:
+    """The segment from `old` to `new`, and how many elements differ. Their `change` can spare a pass."""
     if old is None:
         return _join(Mode.WHOLE, new, planes.pack(new)), len(new)
     if dtype in classes.EXPONENTS:
         body, changed = classes.encode(old, new, dtype)
     elif dtype in GRID_DTYPES:
-        body, changed = grid.encode(old, new)
+        body, changed = grid.encode(old, change or Change(None, new))
     else:
         body, changed = None, int(np.count_nonzero(old != new))
     if not changed:

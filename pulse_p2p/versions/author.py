@@ -101,7 +101,8 @@ class Author:
             new = capture.read(block)
             if base is None:
                 return block_hash(new), b"", len(new)
-            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype)
+            old, change = capture.base(block), capture.changes[block.key]
+            return block_hash(new), *segment.encode(old, new, block.tensor.dtype, change)
 
         coded = pool.run(encode, layout.blocks, None)
         hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]
