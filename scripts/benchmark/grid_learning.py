@@ -1,4 +1,4 @@
-"""What the 8-bit grid costs in learning: the TRL example with and without it, from the same seeds.
+"""What the 8-bit grid costs in learning: the TRL example on it, on finer ones and on none, from equal seeds.
 
 Each run's log is kept in the work folder, so an interrupted benchmark goes on where it was.
 """
@@ -15,11 +15,12 @@ from matplotlib.figure import Figure
 import pulse_p2p
 from benchmark import plots, table
 from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
+from benchmark.other_grids import GRIDS
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.text import size
 
 _STEPS, _SEEDS = 40, (1, 2, 3)
-_KINDS = {"bf16": "none", "int8": "int8"}
+_KINDS = ("bf16", "int8", *GRIDS)
 _PREFIX = (sys.executable, "-m", "benchmark.soft_bf16")
 
 
@@ -30,9 +31,9 @@ def report(work: Path) -> None:
         "weights", "seed", f"reward, first {WINDOW}", f"last {WINDOW}", "all", "gap, nats a token", "patch"
     )
     for seed in _SEEDS:
-        for colour, (kind, quantize) in enumerate(_KINDS.items()):
+        for colour, kind in enumerate(_KINDS):
             if not (path := work / f"learning-{kind}-{seed}.json").exists():
-                _train(quantize, seed, path)
+                _train(kind, seed, path)
             log = [entry for entry in json.loads(path.read_text())["log_history"] if "reward" in entry]
             rewards = [entry["reward"] for entry in log]
             means = (
@@ -50,17 +51,20 @@ def report(work: Path) -> None:
     plots.save(figure, work / "reward-int8.svg")
 
 
-def _train(quantize: str, seed: int, log: Path) -> None:
+def _train(kind: str, seed: int, log: Path) -> None:
     with tempfile.TemporaryDirectory(dir=log.parent) as folder:
         with pulse_p2p.Publisher(f"{folder}/trainer", LOOPBACK) as unstarted:
             invite = unstarted.invite
         where = ["--home", f"{folder}/volunteer", "--listen", LOOPBACK]
         node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"}, _PREFIX)
         options = {"home": f"{folder}/trainer", "listen": LOOPBACK, "output": folder}
-        options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": quantize}
+        options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": "int8" if kind == "int8" else "none"}
+        rounding = (sys.executable, "-m", "benchmark.other_grids", kind) if kind in GRIDS else ()
         try:
             given = (f"--{name}={value}" for name, value in options.items())
-            subprocess.run([*_PREFIX, sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True)
+            subprocess.run(
+                [*rounding, *_PREFIX, sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True
+            )
         finally:
             node.stop()
         Path(folder, "trainer_state.json").rename(log)
