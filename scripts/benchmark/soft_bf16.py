@@ -1,6 +1,6 @@
 """Runs a Python command, with bf16 matrix products taken through fp32 if this CPU has no bf16 instructions.
 
-torch's own loops are ten times slower there. The arithmetic is that of bf16 hardware: bf16 factors, sums in
+torch's own loops are many times slower there. The arithmetic is that of bf16 hardware: bf16 factors, sums in
 fp32, and one rounding of the result.
 
     python -m benchmark.soft_bf16 python (SCRIPT | -m MODULE) ARGUMENT...
@@ -22,7 +22,8 @@ def product(left: torch.Tensor, right: torch.Tensor, *, out: torch.Tensor | None
 
 if __name__ == "__main__":
     overrides = torch.library.Library("aten", "IMPL")
-    if not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+    if not torch.cpu.get_capabilities().get("avx512_bf16"):
+        torch.backends.cuda.enable_flash_sdp(False)  # on a CPU too; the plain attention works in fp32
         overrides.impl("mm", product, "CPU")
         overrides.impl("mm.out", product, "CPU")
     is_module = sys.argv[2] == "-m"
