@@ -18,10 +18,10 @@ from pulse_p2p.engines.hf_decoder import Decoder, batch_key, logits_in_pieces, r
 from pulse_p2p.engines.sampling import (
     NOT_FINITE,
     Place,
-    add_scores,
     alternatives,
     choose,
     log_probabilities,
+    prompt_scores,
     scores_of,
 )
 from pulse_p2p.errors import EngineError
@@ -147,11 +147,7 @@ class Batcher:
         """In a pass of its own, since the one that fills the cache keeps only its last logits."""
         if (count := row.sampling.prompt_logprobs) is None or len(row.tokens) > row.start:
             return None
-        scores = PromptScores([], [], [])
-        for logits in logits_in_pieces(self.model, row.tokens[:1], row.tokens[1:]):
-            done = 1 + len(scores.ranks)
-            add_scores(scores, logits, row.tokens[done : done + len(logits)], count)
-        return scores
+        return prompt_scores(logits_in_pieces(self.model, row.tokens[:1], row.tokens[1:]), row.tokens, count)
 
     def _running(self) -> set[int]:
         return {row.number for group in self._groups for row in group.rows}

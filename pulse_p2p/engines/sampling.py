@@ -5,7 +5,7 @@ Biases and `min_tokens` come first, then the penalties, then the temperature, th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -42,13 +42,16 @@ def alternatives(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, flo
     ]
 
 
-def add_scores(scores: PromptScores, logits: torch.Tensor, tokens: Sequence[int], count: int) -> None:
-    """For further tokens of a prompt."""
-    logprobs = logits.float().log_softmax(-1)
-    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    scores.logprobs.extend(own[:, 0].tolist())
-    scores.ranks.extend((logprobs >= own).sum(-1).tolist())
-    scores.alternatives.extend(alternatives(logprobs, count))
+def prompt_scores(pieces: Iterable[torch.Tensor], prompt: Sequence[int], count: int) -> PromptScores:
+    """`pieces` are the logits of all its tokens but the first."""
+    scores = PromptScores([], [], [])
+    for logits in pieces:
+        logprobs, tokens = logits.float().log_softmax(-1), prompt[1 + len(scores.ranks) :][: len(logits)]
+        own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+        scores.logprobs.extend(own[:, 0].tolist())
+        scores.ranks.extend((logprobs >= own).sum(-1).tolist())
+        scores.alternatives.extend(alternatives(logprobs, count))
+    return scores
 
 
 def scores_of(logits: torch.Tensor, sampling: Sampling, places: Sequence[Place]) -> torch.Tensor:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
-from pulse_p2p.engines.sampling import Place, add_scores, log_probabilities, scores_of
+from pulse_p2p.engines.sampling import Place, log_probabilities, prompt_scores, scores_of
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.work import Part, PromptScores, Row
 from pulse_p2p.rollouts.audit.margins import margins
@@ -82,9 +82,7 @@ def measure(
 
 @torch.inference_mode()
 def prompt_gaps(model: Any, prompt: tuple[int, ...], told: PromptScores) -> list[float]:
-    own = PromptScores([], [], [])
-    for logits in logits_in_pieces(model, prompt[:1], prompt[1:]):
-        add_scores(own, logits, prompt[1 + len(own.ranks) :][: len(logits)], 0)
+    own = prompt_scores(logits_in_pieces(model, prompt[:1], prompt[1:]), prompt, 0)
     return [theirs - ours for theirs, ours in zip(told.logprobs, own.logprobs, strict=True)]
 
 
