@@ -49,7 +49,7 @@ def _with_torch(
     peaks = wide.abs().amax(1)
     fresh = (peaks * (1 / FRESH)).masked_fill(peaks < TINY, 0).masked_fill(~peaks.isfinite(), torch.nan)
     scales.copy_(scales.where((SMALLEST * scales <= peaks) & (peaks <= LARGEST * scales), fresh))
-    rounded = (wide / scales[:, None]).round().where(scales[:, None] > 0, 0).to(torch.int8).view(-1)
+    rounded = (wide * (1 / scales[:, None])).round().where(scales[:, None] > 0, 0).to(torch.int8).view(-1)
     indices = torch.nonzero(rounded != codes.view(-1))[:, 0]
     codes.view(-1)[indices] = values = rounded[indices]
     return indices, values
@@ -69,8 +69,15 @@ def _launch(
         found = counts.new_empty(room), codes.new_empty(room)
         with on(new.device):
             given = as_bits(new), codes, scales, counts, *found
+            # A fused multiply and add would round once where the rule rounds twice.
             grid_kernel[len(new),](
-                *given, WIDTH=new.shape[1], TO_BF16=to_bf16, WRITE=write, TILE=TILE, **rule
+                *given,
+                WIDTH=new.shape[1],
+                TO_BF16=to_bf16,
+                WRITE=write,
+                TILE=TILE,
+                **rule,
+                enable_fp_fusion=False,
             )
         return found
 

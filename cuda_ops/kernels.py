@@ -153,10 +153,11 @@ def grid_kernel(
         tl.store(scales + row, scale)
         is_needed = row >= 0
     if is_needed:
+        factor = tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
         for start in range(0, WIDTH, TILE):
             at = start + tl.arange(0, TILE)
             wide = _widened(own, at, WIDTH, TO_BF16).to(tl.float32, bitcast=True)
-            ratio = tl.where(scale > 0, tl.div_rn(wide, tl.where(scale > 0, scale, 1.0)), 0.0)
+            ratio = tl.where(scale > 0, wide * factor, 0.0)
             # Beside 1.5 * 2^23, fp32 has no fractions, so the sum rounds to the nearest even code.
             code = ((ratio + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.int8)
             differs = code != tl.load(old + at, mask=at < WIDTH, other=0)

@@ -4,9 +4,11 @@ import numpy as np
 from numpy import uint64
 
 from pulse_p2p.codec.change import Change
+from pulse_p2p.codec.intrinsics import WORD, prefetch
 from pulse_p2p.codec.jit import kernel
 
 STEP = 0x1E3779B97F4A7C15  # as in cuda_ops, which is not imported here because it brings torch
+_STRETCH = 8 * WORD
 
 
 def of(bits: np.ndarray, start: int) -> int:
@@ -18,13 +20,12 @@ def difference(old: np.ndarray, change: Change, start: int) -> int:
     """What a change to the block `old`, which begins at `start`, will add to its tensor's checksum."""
     if change.positions is None:
         return of(change.values, start) - of(old, start)
-    return int(_of_changes(old, change.positions, change.values, start))
+    return between(change.positions, old.take(change.positions), change.values, start)
 
 
 def between(positions: np.ndarray, old: np.ndarray, new: np.ndarray, start: int) -> int:
     """As `difference`, from the old values at those positions alone."""
-    mixed = (positions.astype(np.uint64) + uint64(start)) * uint64(STEP) >> uint64(32)
-    return int(((new.astype(np.uint64) - old) * (mixed ^ mixed >> uint64(15) | uint64(1))).sum())
+    return int(_of_changes(positions, old, new, start))
 
 
 @kernel
@@ -35,17 +36,21 @@ def _factor(product: uint64) -> uint64:
 
 @kernel
 def of_range(bits: np.ndarray, start: int) -> uint64:
-    total, product = uint64(0), uint64(start) * uint64(STEP)
-    for index in range(len(bits)):
-        total += uint64(bits[index]) * _factor(product)
-        product += uint64(STEP)
+    total = uint64(0)
+    for first in range(0, len(bits), _STRETCH):
+        for word in range(first, first + _STRETCH, WORD):
+            prefetch(bits, word + _STRETCH)
+        own, product = bits[first : first + _STRETCH], uint64(start + first) * uint64(STEP)
+        for index in range(len(own)):
+            total += uint64(own[index]) * _factor(product)
+            product += uint64(STEP)
     return total
 
 
 @kernel
-def _of_changes(old: np.ndarray, positions: np.ndarray, values: np.ndarray, start: int) -> uint64:
+def _of_changes(positions: np.ndarray, old: np.ndarray, new: np.ndarray, start: int) -> uint64:
     total = uint64(0)
     for index in range(len(positions)):
-        step = uint64(values[index]) - uint64(old[uint64(positions[index])])
+        step = uint64(new[index]) - uint64(old[index])
         total += step * _factor(uint64(start + positions[index]) * uint64(STEP))
     return total

@@ -28,13 +28,17 @@ def _load(context: Any, builder: Any, kind: Any, array: Any, start: Any, lanes: 
     return builder.load(_address(context, builder, kind, array, start, vector), align=1)
 
 
-def _stream(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
-    """Loads a word of elements, and asks for later ones: the CPU's own prefetcher stops at each page."""
+def _prefetch(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> None:
     address = _address(context, builder, kind, array, start, _I8)
     signature = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
     prefetch = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
     for line in range(0, WORD * kind.dtype.bitwidth // 8, 64):
         builder.call(prefetch, [builder.gep(address, [_I64(_AHEAD + line)]), _I32(0), _I32(3), _I32(1)])
+
+
+def _stream(context: Any, builder: Any, kind: Any, array: Any, start: Any) -> Any:
+    """Loads a word of elements, and asks for later ones: the CPU's own prefetcher stops at each page."""
+    _prefetch(context, builder, kind, array, start)
     return _load(context, builder, kind, array, start, WORD)
 
 
@@ -62,6 +66,16 @@ def pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], cgutils.voidptr_t)
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def prefetch(_: Any, values: Any, start: Any) -> Any:
+    """Asks for 64 elements that lie a little past `start`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        _prefetch(context, builder, values, *args)
+
+    return types.void(values, types.int64), generate
 
 
 @intrinsic
@@ -167,7 +181,7 @@ def largest_size(_: Any, values: Any, start: Any) -> Any:
     """The bits of the largest of 64 floats, without its sign. NaN counts as larger than infinity."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = _stream(context, builder, values, args[0], args[1])
+        bits = _load(context, builder, values, args[0], args[1], WORD)
         sizes = builder.and_(bits, ir.Constant(bits.type, (1 << values.dtype.bitwidth - 1) - 1))
         return builder.zext(_reduce(builder, "umax", sizes), _I64)
 
@@ -175,17 +189,17 @@ def largest_size(_: Any, values: Any, start: Any) -> Any:
 
 
 @intrinsic
-def put_quotients(_: Any, out: Any, values: Any, start: Any, divisor: Any) -> Any:
-    """Divides 64 bf16 or fp32, and writes the nearest whole numbers, which must fit, to the int8 `out`."""
+def put_products(_: Any, out: Any, values: Any, start: Any, factor: Any) -> Any:
+    """Multiplies 64 bf16 or fp32, and writes the nearest whole numbers, which must fit, to `out` as int8."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         ints, floats, narrow = (ir.VectorType(each, WORD) for each in (_I32, ir.FloatType(), _I8))
         bits = builder.zext(_load(context, builder, values, args[1], args[2], WORD), ints)
         bits = builder.shl(bits, ir.Constant(ints, 32 - values.dtype.bitwidth))
         by = _splat(builder, builder.bitcast(args[3], _I32), ints)
-        quotients = builder.fdiv(builder.bitcast(bits, floats), builder.bitcast(by, floats))
+        products = builder.fmul(builder.bitcast(bits, floats), builder.bitcast(by, floats))
         # Floats of this size are 1 apart, so the sum is rounded to even, and its low bits are the result.
-        whole = builder.bitcast(builder.fadd(quotients, ir.Constant(floats, [1.5 * 2**23] * WORD)), ints)
+        whole = builder.bitcast(builder.fadd(products, ir.Constant(floats, [1.5 * 2**23] * WORD)), ints)
         target = _address(context, builder, out, args[0], args[2], narrow)
         builder.store(builder.trunc(whole, narrow), target, align=1)
 

@@ -78,7 +78,7 @@ class TensorSpec:
 
     @property
     def served(self) -> "TensorSpec":
-        return replace(self, dtype=GRID_DTYPES[self.dtype]) if self.is_codes else self
+        return TensorSpec(self.name, GRID_DTYPES[self.dtype], self.shape) if self.is_codes else self
 
     @property
     def count(self) -> int:

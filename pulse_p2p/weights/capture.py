@@ -14,7 +14,7 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.text import plain
-from pulse_p2p.weights.grid import in_turn
+from pulse_p2p.weights.grid import GridSource, in_turn
 from pulse_p2p.weights.replica import Replica, allocate
 
 log = logging.getLogger(__name__)
@@ -55,7 +55,7 @@ class Capture:
                 old = replica.read(block)
                 change = (
                     source.changes(block, old)
-                    if isinstance(source, TensorSource)
+                    if isinstance(source, TensorSource | GridSource)
                     else compare(old, source.read(block))
                 )
                 return block.key, change.compact(old)

@@ -2,7 +2,8 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.checkpoints.names import adapted_module
 from pulse_p2p.checkpoints.source import Source, base_of
 from pulse_p2p.codec import checksum, grid
-from pulse_p2p.codec.change import Change, bits_dtype
+from pulse_p2p.codec.change import Change, bits_dtype, compare
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import GRID_DTYPES, SCALES, Block, Layout, TensorSpec
 from pulse_p2p.weights.replica import Replica
@@ -56,16 +57,28 @@ class GridSource:
                 for unread in list(self._unread.values()):
                     self.read(unread)
             return self._scales[block.start : block.stop].view(np.uint32)
-        if not (spec := self.layout.specs[block.tensor.name]).is_codes:
+        if not self.layout.specs[block.tensor.name].is_codes:
             return self._given(block)
+        with self._rows(block) as (bits, dtype, scales, skipped):
+            return grid.round_rows(bits, dtype, scales)[skipped:][: block.count]
+
+    def changes(self, block: Block, old: np.ndarray) -> Change:
+        """As comparing with `read`."""
+        if not block.tensor.is_codes:
+            return compare(old, self.read(block))
+        with self._rows(block) as (bits, dtype, scales, skipped):
+            return grid.compare_rows(bits, dtype, scales, old, skipped)
+
+    @contextmanager
+    def _rows(self, block: Block) -> Iterator[tuple[np.ndarray, str, np.ndarray, int]]:
+        """The whole rows that it touches, their dtype, their scales to renew, and how far in it begins."""
+        spec = self.layout.specs[block.tensor.name].served
         width, first = spec.shape[-1], self.layout.first_rows[spec.name]
         start, stop = block.start // width, -(-block.stop // width)  # a row may lie across two blocks
         scales = self._before[first + start : first + stop].copy()
-        bits = self._given(Block(served := spec.served, start * width, stop * width))
-        codes = grid.round_rows(bits, served.dtype, scales)
+        yield self._given(Block(spec, start * width, stop * width)), spec.dtype, scales, block.start % width
         self._scales[first + start : first + stop] = scales
         self._unread.pop(block.key, None)
-        return codes[block.start - start * width :][: block.count]
 
     def _given(self, block: Block) -> np.ndarray:
         """A checkpoint to start from may lack a tensor, such as an adapter. Zeros then fail their hash."""
@@ -123,25 +136,13 @@ class Rescaling:
     """Turns a version's changes of codes into changes of weights. A new scale changes its whole row."""
 
     def __init__(self, layout: Layout, old: np.ndarray, new: np.ndarray) -> None:
-        self._layout, self._renewed = layout, np.flatnonzero(old != new)
-        self._old, self._new = old.view(np.float32), new.view(np.float32)
+        self._layout, self._scales = layout, np.stack([old, new], 1).view(np.float32)
 
     def served(self, block: Block, codes: np.ndarray, change: Change) -> tuple[Block, Change, int]:
         """Before `change` is written to `codes`. The number is what it adds to its tensor's checksum."""
-        spec, positions, new = block.tensor, change.all_positions(), change.values
-        width, first, dtype = spec.shape[-1], self._layout.first_rows[spec.name], spec.served.dtype
-        low, high = np.searchsorted(
-            self._renewed, [first + block.start // width, first - (-block.stop // width)]
+        spec, scales = block.tensor.served, self._scales[self._layout.first_rows[block.tensor.name] :]
+        positions, old, new = grid.expand_change(
+            codes, change, scales, block.start, spec.shape[-1], spec.dtype
         )
-        if high > low:
-            rows = (self._renewed[low:high, None] - first) * width - block.start + np.arange(width)
-            positions = np.union1d(positions, rows[(rows >= 0) & (rows < block.count)]).astype(np.int32)
-            change.write(patched := codes.copy())
-            new = patched[positions]
-        owners = first + (positions.astype(np.int64) + block.start) // width
-        before, after = (
-            grid.values(codes[positions], self._old[owners], dtype),
-            grid.values(new, self._new[owners], dtype),
-        )
-        added = checksum.between(positions, before, after, block.start)
-        return Block(spec.served, block.start, block.stop), Change(positions, after), added
+        added = checksum.between(positions, old, new, block.start)
+        return Block(spec, block.start, block.stop), Change(positions, new), added

@@ -16,13 +16,17 @@ import torch
 
 import cuda_ops
 from cuda_ops.changes import Run
-from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, to_torch
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from pulse_p2p.codec.change import Change
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import DTYPES, Block, Layout
 
 _INDEX_BYTES = 4
-_NAN_DTYPES = ("BF16", "F16", "F32")  # those in which a server engine's loader gives NaN a meaning
+_INFINITY = {
+    "BF16": 0x7F80,
+    "F16": 0x7C00,
+    "F32": 0x7F800000,
+}  # in these, a server's loader gives NaN a meaning
 _REACH = 1 << 31  # of an index from its run's offset; no block lies across a multiple of it
 
 
@@ -94,7 +98,7 @@ class Packer:
             start, extent = runs[-1].start, max(runs.pop().extent, extent)
         own.count += len(indices)
         runs.append(Run(offset, start, own.count, extent))
-        if spec.dtype in _NAN_DTYPES and to_torch(change.values, spec.dtype).isnan().any():
+        if spec.dtype in _INFINITY and (change.values << 1).max() >> 1 > _INFINITY[spec.dtype]:
             own.has_nan.add(spec.name)
 
     def finish(self) -> list[Packed]:

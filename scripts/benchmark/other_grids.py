@@ -57,7 +57,7 @@ class Grid:
             peaks, old = rows.abs().amax(1, keepdim=True) / self._finer, self._scales.get(spec.name, 0)
             is_kept = (SMALLEST * old <= peaks) & (peaks <= LARGEST * old)
             scales = self._scales[spec.name] = torch.where(is_kept, old, peaks * (1 / FRESH))
-            codes = rows.div_(scales).round_().nan_to_num_()
+            codes = rows.mul_(1 / scales).round_().nan_to_num_()
             # A patch holds differences, and the low bytes of wider codes have the same ones.
             stored[spec.name] = to_numpy(codes.short().byte().view(-1))
             served[spec.name] = to_numpy(codes.mul_(scales).add_(0).bfloat16().view(-1))

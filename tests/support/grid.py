@@ -24,7 +24,7 @@ class Grid:
         old = self.scales.get(name, torch.zeros_like(peak))
         fresh = torch.where(peak < 1e-30, 0, peak * torch.tensor(1 / 120))
         scale = self.scales[name] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
-        codes = (rows / scale).nan_to_num(0, 0, 0).round().to(torch.int8)
+        codes = (rows * (1 / scale)).nan_to_num(0, 0, 0).round().to(torch.int8)
         return (codes * scale).to(tensor.dtype).view(tensor.shape)
 
 

@@ -146,7 +146,7 @@ def test_a_copy_of_codes_rounds_as_the_host_does(monkeypatch):
         capture.mend()
         author.write(capture, None, None)
         assert_same({name: replica_tensor(author.replica, name) for name in weights}, expected)
-        monkeypatch.setattr("pulse_p2p.codec.grid.round_rows", None)
+        monkeypatch.setattr("pulse_p2p.codec.grid._rows", None)
 
 
 @pytest.mark.parametrize("seed", range(20))
