@@ -1,6 +1,8 @@
 """How long a version takes from `publish` to `serving`, and how much of that comes after its last chunk.
 
-The models are SmolLM2 with its layers repeated. Versions go back and forth over the main run's last step.
+The models are SmolLM2 with its layers repeated. For the stages, its tensors are also tiled to the shapes of a
+7B Llama's, so that there are as many blocks to a gigabyte. Versions go back and forth over the main run's
+last step.
 """
 
 import json
@@ -32,7 +34,15 @@ from pulse_p2p.text import size
 
 WEIGHTS, COSTS = 7 * 10**9, "costs.json"  # the stages of an int8 version, scaled to that many weights
 _LOOPBACK, _PATIENCE, _LAYERS = "127.0.0.1:0", 1200, 30
-_FOLLOWED, _SERVED = (183, 981), 480  # layers: 1.35 GB, 7 GB and 3.5 GB
+_FOLLOWED = (183, 981)  # layers: 1.35 GB and 7 GB
+_SERVED = {  # 4.45 GB, of which the two nodes hold four copies
+    "num_hidden_layers": 10,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "head_dim": 128,
+}
 _VERSIONS, _SNAPSHOT_EVERY, _ROUNDS = 20, 8, 5
 _SLOW, _HOME = 4_000_000, 2_500_000  # bytes a second
 _STAGES = {
@@ -83,17 +93,19 @@ def _after_the_last_chunk(work: Path, pair: list[Tensors], layers: int) -> None:
 
 
 def stages(work: Path, pair: list[Tensors]) -> None:
-    names, found = _names(pair[0], _SERVED), dict[str, dict[str, float]]()
-    model = {name: pair[0][real].clone() for name, real in names.items()}
+    config, found = transformers.AutoConfig.from_pretrained(SMOL, **_SERVED), dict[str, dict[str, float]]()
+    with torch.device("meta"):
+        shapes = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+    model = {name: torch.empty(tensor.shape, dtype=torch.bfloat16) for name, tensor in shapes}
     with tempfile.TemporaryDirectory(dir=work) as files:
         transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(files)
-        transformers.AutoConfig.from_pretrained(SMOL, num_hidden_layers=_SERVED).save_pretrained(files)
+        config.save_pretrained(files)
         for quantize in ("none", "int8"):
             rounds = []
             with _swarm(work, quantize, files, _HOME) as (publisher, wait):
                 for number in range(2 + _ROUNDS):
-                    for name, real in names.items():
-                        model[name].copy_(pair[number % 2][real])
+                    for name, tensor in model.items():
+                        _tile(tensor, pair[number % 2][name])
                     began, pending, returned = time.time(), publisher.publish(model), time.time()
                     wait("serving", version := pending.result())
                     if number > 1:
@@ -117,6 +129,14 @@ def _names(weights: Tensors, layers: int) -> dict[str, str]:
     return {name: name for name in weights if ".layers." not in name} | {
         f"model.layers.{n}.{end}": f"model.layers.{n % _LAYERS}.{end}" for n in range(layers) for end in ends
     }
+
+
+def _tile(tensor: torch.Tensor, real: torch.Tensor) -> None:
+    """A longer row has the same largest value, so the same share of its codes changes."""
+    rows, real = torch.atleast_2d(tensor, real)
+    wide = real.repeat(1, -(-rows.shape[1] // real.shape[1]))[:, : rows.shape[1]]
+    for part in rows.split(len(wide)):
+        part.copy_(wide[: len(part)])
 
 
 def _memcpy(nbytes: int) -> float:
