@@ -3,14 +3,19 @@
 # With --quick first, it runs only the tests that start no daemon and download nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-scripts/install.sh dev
+if [ "${1:-}" != --quick ]; then
+  scripts/install-programs.sh &
+  programs=$!
+fi
+# Compiling every module of every library takes pip a minute. Python keeps those that the tests import.
+unset PYTHONDONTWRITEBYTECODE
+PIP_COMPILE=0 scripts/install.sh dev
 export OMP_NUM_THREADS=1
-.venv/bin/python -m compileall -q pulse_p2p cuda_ops tests # once, rather than in each process that a test starts
 if [ "${1:-}" = --quick ]; then
   exec .venv/bin/pytest -q -n 2 --dist loadfile -m "not slow" "${@:2}"
 fi
 
-scripts/install-programs.sh
+wait "$programs"
 .venv/bin/ruff check .
 .venv/bin/ruff format --check .
 .venv/bin/lint-imports --no-cache --no-logo

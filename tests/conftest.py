@@ -22,6 +22,7 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.name != "test_docs.py")  # last, it would keep one core busy alone
     for item in items:
         if "nodes" in item.fixturenames:
             item.add_marker("slow")

@@ -49,7 +49,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         "8080": "0",
     }
     last = commands.pop("internet")  # it starts the trainer again
-    for line in [*(line for lines in commands.values() for line in lines if line not in last), *last]:
+    others = dict.fromkeys(line for lines in commands.values() for line in lines if line not in last)
+    for line in [*others, *last]:
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
         rest += ["--home", "publish" if name in ("invite", "volunteers") else name]
         rest += [] if name == "volunteers" else ["--listen", LOOPBACK]
