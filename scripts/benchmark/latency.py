@@ -5,6 +5,7 @@ The models are SmolLM2 with its layers repeated. For the stages, its tensors are
 last step.
 """
 
+import gc
 import json
 import multiprocessing
 import queue
@@ -154,6 +155,7 @@ def _swarm(
     work: Path, quantize: str | None, files: str | None, rate: int
 ) -> Iterator[tuple[pulse_p2p.Publisher, Callable[[str, int], float]]]:
     """A trainer, and a function that waits for an event's time. The link is slow after the join."""
+    gc.collect()  # or the last trainer's copy of the weights would still take its memory
     context, times = multiprocessing.get_context("spawn"), dict[tuple[str, int], float]()
     events, stop = context.Queue(), context.Event()
 
@@ -184,8 +186,10 @@ def _follow(invite: str, home: str, serves: bool, rate: int, events: Any, stop: 
     with ExitStack() as stack:
         stack.enter_context(mock.patch("pulse_p2p.net.driver.Throttle", side_effect=[up, down]))
         follower = stack.enter_context(pulse_p2p.Follower(invite, home, _LOOPBACK, on_event=events.put))
-        if serves:
-            stack.enter_context(Volunteer(follower, TransformersEngine(torch.device("cpu")), events.put))
+        engine = TransformersEngine(torch.device("cpu"))
+        volunteer = stack.enter_context(Volunteer(follower, engine, events.put)) if serves else None
         follower.wait(1, _PATIENCE)
         down.rate = rate
-        stop.wait()
+        while not stop.wait(1):
+            if volunteer and volunteer.error:
+                raise volunteer.error
