@@ -98,8 +98,8 @@ class TrainerNode:
             stack.callback(self._author.close)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
-            self._recall_dtype(dtype_code)
             self._recall_grid(quantize)
+            self._recall_dtype(dtype_code)
             self._author.about = about
             self._node = Node(
                 self._core,
@@ -175,8 +175,9 @@ class TrainerNode:
         if self._earlier_dtype and main_dtype(specs) == "F32":
             self._recall_dtype(self._earlier_dtype)
             log.info("Casting to %s, which is what this swarm has.", DTYPES[self.vetter.dtype or ""][1])
-        elif self._author.is_on_grid and not self._home.dtype() and main_dtype(specs) == "F32":
+        elif self._author.is_on_grid and not self.vetter.dtype and main_dtype(specs) == "F32":
             self._recall_dtype("BF16")
+            log.info("Casting to bfloat16, since the 8-bit grid is served in 16 bits.")
         self._earlier_dtype = None
         return self.vetter.cast(specs, files)
 
@@ -291,9 +292,8 @@ class TrainerNode:
         held = main_dtype(last.served) if last and chosen is None else None
         self._earlier_dtype = held if held in ("BF16", "F16") else None
         if given is None and self.vetter.dtype:
-            log.info(
-                "Casting to %s, as at the last start. --dtype keep ends that.", DTYPES[self.vetter.dtype][1]
-            )
+            way_out = "" if self._author.is_on_grid else " --dtype keep ends that."
+            log.info("Casting to %s, as at the last start.%s", DTYPES[self.vetter.dtype][1], way_out)
 
     def _recall_grid(self, given: str | None) -> None:
         """The last version remembers it, so it also lasts through a handover."""

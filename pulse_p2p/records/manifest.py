@@ -118,7 +118,8 @@ class Manifest:
     @property
     def model_words(self) -> str:
         run = self.run or Run()
-        return model_words(run.family, run.weights, self.model_bytes)
+        words = model_words(run.family, run.weights, self.model_bytes)
+        return f"{words}, rounded to 8 bits" if self.served_bytes else words
 
     @property
     def about(self) -> str:

@@ -54,6 +54,15 @@ def test_experts_are_codes_and_routers_are_not_and_an_honest_volunteer_passes_it
     assert all(rollout.audited for rollout in publisher.generate(["a"], n=4, max_tokens=8, timeout=LONG))
 
 
+def test_fp32_weights_are_cast_even_with_keep_and_a_volunteer_is_told_of_the_rounding(nodes, caplog):
+    caplog.set_level("INFO", "pulse_p2p")
+    publisher, weights = nodes.publisher(quantize="int8", dtype="keep"), MatrixRun().weights
+    publisher.publish({name: tensor.float() for name, tensor in weights.items()}).result(LONG)
+    (follower := nodes.follower(publisher.invite, "a")).wait(1, LONG)
+    assert_same(nodes.weights(follower), Grid().served(weights))
+    assert "rounded to 8 bits" in caplog.text
+
+
 @pytest.mark.parametrize("options", [{"quantize": "int4"}, {"quantize": "int8", "dtype": torch.float32}])
 def test_settings_that_cannot_work_are_refused_at_once(tmp_path, options):
     with pytest.raises(pulse_p2p.InputError, match=r"int8|8-bit"):

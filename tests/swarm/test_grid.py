@@ -100,6 +100,24 @@ def test_the_bf16_checkpoint_that_the_run_began_with_makes_a_join_a_shortcut():
     assert joiner.received < manifest.model_bytes / 5
 
 
+@pytest.mark.parametrize(
+    ("first", "later", "given", "words"),
+    [(Grid, Grid, -2, "8-bit grid"), (Grid, None, 0, "saves little"), (None, Grid, 0, "saves little")],
+)
+def test_a_checkpoint_that_makes_no_shortcut_is_told_why(first, later, given, words):
+    checkpoints = [(run := MatrixRun()).weights]
+    swarm = started(run, grid=first and first())
+    if later is not first:
+        swarm.grid = later and later()
+    for _ in range(5):
+        checkpoints.append(run.step())
+        swarm.publish(checkpoints[-1])
+    joiner = swarm.add("a", "trainer", start_from=checkpoints[given])
+    swarm.settle()
+    assert joiner.version == 6
+    assert words in joiner.said[0]
+
+
 def test_a_swarm_may_move_to_the_grid_and_back():
     swarm = started(run := MatrixRun(), "a")
     for grid in (Grid(), None):

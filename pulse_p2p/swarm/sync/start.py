@@ -51,7 +51,16 @@ class Start:
         self.unread, self.is_origin, self._moved = False, report.is_origin, now
         blocks = len(info.layout.blocks)
         kept = f"keeping the {report.matching} of its {blocks} blocks that match"
-        if report.is_origin or report.matching == blocks:
+        if info.layout.is_on_grid:
+            kept = f"on the 8-bit grid only version 1 can be relied on; {kept}"
+        if report.is_origin and not holdings.whole and _has_left_origin(info):
+            self._notes.append(
+                Warn(
+                    "The checkpoint to start from saves little: most tensors have changed their name, shape"
+                    " or precision since version 1."
+                )
+            )
+        elif report.is_origin or report.matching == blocks:
             self._matches(1 if report.is_origin else info.version)
         elif report.digest and not holdings.whole:
             self._search = report.digest, info, kept
@@ -97,3 +106,8 @@ class Start:
                 f"The checkpoint to start from matches no version that the swarm still knows; {kept}{based}."
             )
         )
+
+
+def _has_left_origin(info: VersionInfo) -> bool:
+    origin = info.origin()
+    return 2 * sum(block.nbytes for block in info.layout.blocks if block.key in origin) < info.layout.nbytes
