@@ -99,6 +99,10 @@ class Unservable(Unloadable):
     """The model is of a kind that the engine cannot generate text with."""
 
 
+class Returned(PulseError):
+    """Nothing is wrong with the work, but another volunteer would get on with it sooner."""
+
+
 class WaitTimeout(PulseError, TimeoutError):
     """A version or a rollout did not arrive in time."""
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from pulse_p2p.checkpoints.checkpoint import locate
-from pulse_p2p.engines.hf_decoder import Decoder
+from pulse_p2p.engines.hf.decoder import Decoder
 from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.text import plain
 

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from pulse_p2p.engines.base import Engine
+from pulse_p2p.engines.cards import choose_device
 from pulse_p2p.engines.servers.engine import ServerEngine
 from pulse_p2p.engines.servers.installation import find
 from pulse_p2p.engines.servers.server import Server
@@ -32,7 +33,7 @@ def make_engine(
     check_choice(name, python, arguments)
     if name in SERVERS:
         return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size, verify)
-    from pulse_p2p.engines.hf import TransformersEngine, choose_device  # transformers takes seconds
+    from pulse_p2p.engines.hf.engine import TransformersEngine  # transformers takes seconds
 
     log.info("Running transformers on %s.", chosen := choose_device(device))
     return TransformersEngine(chosen, batch_size)

@@ -22,7 +22,7 @@ import torch
 
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.engines.base import Engine
-from pulse_p2p.errors import Closed, EngineError, PulseError, Unloadable, WaitTimeout
+from pulse_p2p.errors import Closed, EngineError, PulseError, Returned, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_WAITING_GENERATIONS
 from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.nodes.events import OnEvent, event, guarded
@@ -33,7 +33,7 @@ from pulse_p2p.records.peers import FINISHED, PAUSED
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.messages import Ready
-from pulse_p2p.rollouts.orders import Begun, Order, Report, Returned
+from pulse_p2p.rollouts.orders import Begun, Order, Report
 from pulse_p2p.rollouts.requests import Request, Started, Token
 from pulse_p2p.rollouts.runner import Runner
 from pulse_p2p.rollouts.trainer_client import TrainerClient

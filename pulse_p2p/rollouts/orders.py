@@ -15,10 +15,6 @@ class Begun:
     rows: list[Row]
 
 
-class Returned(PulseError):
-    """Nothing is wrong with the order, but another volunteer would get on with it sooner."""
-
-
 Report = Begun | list[Part] | PulseError | None  # an error or None is the last
 
 

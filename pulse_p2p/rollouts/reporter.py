@@ -9,14 +9,14 @@ import time
 from collections.abc import Callable
 
 from pulse_p2p import limits
-from pulse_p2p.errors import Closed, InputError, PulseError
+from pulse_p2p.errors import Closed, InputError, PulseError, Returned
 from pulse_p2p.records import wire
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.messages import Ended, Message, OpenTask, PackedPart, Result, Results, Task
-from pulse_p2p.rollouts.orders import Begun, Order, Report, Returned
+from pulse_p2p.rollouts.orders import Begun, Order, Report
 from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.text import plain
 

@@ -13,7 +13,7 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from cuda_ops.changes import as_bits
-from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.events import ignore
 from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.text import size

@@ -17,8 +17,8 @@ from benchmark import table
 from benchmark.runs import SMOL
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.hf_loading import Loaded
+from pulse_p2p.engines.hf.engine import TransformersEngine
+from pulse_p2p.engines.hf.loading import Loaded
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app

@@ -23,7 +23,7 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from cuda_ops.changes import as_bits
-from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.events import Event, ignore
 from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.text import size
@@ -49,7 +49,7 @@ def _serve(invites: Any, folder: str, is_free: Flag, version: Any) -> None:
 
     while invite := invites.get():
         with (
-            mock.patch("pulse_p2p.engines.hf_loading.copy_to", copy_to),
+            mock.patch("pulse_p2p.engines.hf.loading.copy_to", copy_to),
             pulse_p2p.Follower(invite, tempfile.mkdtemp(dir=folder), _LOOPBACK) as follower,
             Volunteer(follower, Engine(torch.device("cpu")), ignore),
         ):

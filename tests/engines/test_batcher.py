@@ -6,10 +6,10 @@ from collections import defaultdict
 import pytest
 import torch
 
-from pulse_p2p.engines import hf_batcher
-from pulse_p2p.engines.hf_batcher import Batcher
-from pulse_p2p.engines.hf_caches import Traits
-from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
+from pulse_p2p.engines.hf import batcher as hf_batcher
+from pulse_p2p.engines.hf.batcher import Batcher
+from pulse_p2p.engines.hf.caches import Traits
+from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
 from pulse_p2p.rollouts.audit.replaying import measure
 from pulse_p2p.rollouts.messages import PackedPart

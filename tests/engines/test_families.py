@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 import pulse_p2p
 from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
-from pulse_p2p.engines import hf_decoder
-from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.hf import decoder as hf_decoder
+from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from tests import ROOT
 from tests.support.families import FAMILIES, family_model, load_like, nudge

@@ -13,8 +13,8 @@ from safetensors.torch import load_file, save_file
 
 import pulse_p2p
 from pulse_p2p.checkpoints.trained import open_trained
-from pulse_p2p.engines.hf import TransformersEngine
-from pulse_p2p.engines.hf_loading import Loaded
+from pulse_p2p.engines.hf.engine import TransformersEngine
+from pulse_p2p.engines.hf.loading import Loaded
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from pulse_p2p.records.work import Part, Row, Sampling
 from tests import ROOT

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from pulse_p2p.checkpoints.vetting import Vetter
-from pulse_p2p.engines import hf_batcher
+from pulse_p2p.engines.hf import batcher as hf_batcher
 from pulse_p2p.rollouts.front import Front
 from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import pulse_p2p
-from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.seed import Seed

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 from pulse_p2p import Follower, Publisher, Tuning
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.engines.hf import TransformersEngine
+from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.nodes.volunteer import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint

@@ -10,7 +10,6 @@ import typer
 NAMED = {
     "pulse_p2p.engines.base": ["Engine", "Supply"],
     "pulse_p2p.engines.catalog": ["SERVERS"],
-    "pulse_p2p.engines.hf": ["TransformersEngine"],
     "pulse_p2p.engines.servers.server": ["Server"],
     "pulse_p2p.engines.servers.worker.job": ["Patch", "run"],
     "pulse_p2p.errors": ["NoRoom"],

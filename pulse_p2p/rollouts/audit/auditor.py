@@ -59,7 +59,7 @@ class Audit:
             if calibration:
                 raise InputError("There is no audit to calibrate. Add --audit 0.1, or audit=0.1.")
             return None
-        from pulse_p2p.engines.hf import choose_device
+        from pulse_p2p.engines.cards import choose_device
 
         chosen = choose_device(str(device or "cpu"), "--audit-device")
         return cls(share, tolerance, margin, chosen, TORCH_DTYPES[code], calibration or 0)

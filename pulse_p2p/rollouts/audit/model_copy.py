@@ -20,7 +20,7 @@ class ModelCopy:
 
     def at(self, version: int) -> Any:
         """None if that version has been forgotten."""
-        from pulse_p2p.engines.hf_loading import load, recipe, targets_in
+        from pulse_p2p.engines.hf.loading import load, recipe, targets_in
 
         if version == self._version:
             return self._loaded.model

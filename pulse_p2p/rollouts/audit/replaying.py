@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.engines.hf_decoder import Decoder, logits_in_pieces
+from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
 from pulse_p2p.engines.sampling import Place, log_probabilities, prompt_scores, scores_of
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.work import Part, PromptScores, Row

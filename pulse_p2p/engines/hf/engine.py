@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from pulse_p2p.engines.base import Supply
-from pulse_p2p.engines.hf_batcher import Batcher
-from pulse_p2p.engines.hf_caches import Traits
-from pulse_p2p.engines.hf_decoder import check_decodable
-from pulse_p2p.engines.hf_loading import Loaded, load, recipe
+from pulse_p2p.engines.hf.batcher import Batcher
+from pulse_p2p.engines.hf.caches import Traits
+from pulse_p2p.engines.hf.decoder import check_decodable
+from pulse_p2p.engines.hf.loading import Loaded, load, recipe
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_ROWS
@@ -23,16 +23,6 @@ from pulse_p2p.weights.feed import replica_tensor
 log = logging.getLogger(__name__)
 
 _CPU_ROWS = 32  # more gain little there
-
-
-def choose_device(name: str | None, flag: str = "--device") -> torch.device:
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = plain(str(error).partition("\n")[0], 160)
-        raise EngineError(f"The device '{plain(name)}' cannot be used ({reason}). Try {flag} cpu.") from None
-    return device
 
 
 class TransformersEngine:

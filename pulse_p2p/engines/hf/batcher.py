@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.engines import hf_caches
-from pulse_p2p.engines.hf_decoder import Decoder, batch_key, logits_in_pieces, rope_switch
+from pulse_p2p.engines.hf import caches as hf_caches
+from pulse_p2p.engines.hf.decoder import Decoder, batch_key, logits_in_pieces, rope_switch
 from pulse_p2p.engines.sampling import (
     NOT_FINITE,
     Place,

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, cache_utils
 
-from pulse_p2p.engines.hf_decoder import Decoder, takes_positions
+from pulse_p2p.engines.hf.decoder import Decoder, takes_positions
 
 _APART = "pulse_apart"
 _STATES = ("conv_states", "recurrent_states")

@@ -1,0 +1,1 @@
+"""The default engine, which runs a transformers model in the node's own process."""
