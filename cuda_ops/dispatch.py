@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+DEVICES = {"cuda"}  # that get the kernels. In Triton's interpreter, they run on a CPU too.
 MOST_ROWS = 1 << 13  # tensors or spans in one launch; a grid may have 65,535 rows
 
 
@@ -19,7 +20,7 @@ def use_kernel(device: torch.device, asked: bool | None, trial: Callable[[torch.
     """As asked, or else true on a GPU where a small `trial` of the kernel comes out right."""
     if asked is not None:
         return asked
-    return device.type == "cuda" and passes(device, trial)
+    return device.type in DEVICES and passes(device, trial)
 
 
 @functools.cache

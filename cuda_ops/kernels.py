@@ -103,6 +103,79 @@ def gumbel_kernel(
 
 
 @triton.jit
+def attention_kernel(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    owners: tl.tensor,
+    firsts: tl.tensor,
+    lasts: tl.tensor,
+    means: tl.tensor,
+    logs: tl.tensor,
+    page_stride: int,
+    table_stride: int,
+    scale: float,
+    CAP: tl.constexpr,
+    GROUP: tl.constexpr,
+    KEY: tl.constexpr,
+    VALUE: tl.constexpr,
+    PAGE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    VALUE_TILE: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Attends to a part of one token's pages, for the heads that share one key head.
+
+    The grid is (tokens, key heads, parts). It stores the weighted mean of the part's values, and the
+    logarithm of their weight, by which the parts are then joined.
+    """
+    token, head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    member, slot = tl.arange(0, GROUP_TILE), tl.arange(0, PAGE)
+    along_key, along_value = tl.arange(0, KEY_TILE)[None, :], tl.arange(0, VALUE_TILE)[None, :]
+    own = (token * tl.num_programs(1) + head) * GROUP + member
+    is_member = member < GROUP
+    asked = tl.load(
+        query + own[:, None] * KEY + along_key, mask=is_member[:, None] & (along_key < KEY), other=0.0
+    ).to(tl.float32)
+    first, last = tl.load(firsts + token), tl.load(lasts + token)
+    pages = table + tl.load(owners + token) * table_stride
+    top, weight = tl.full([GROUP_TILE], float("-inf"), tl.float32), tl.zeros([GROUP_TILE], tl.float32)
+    total = tl.zeros([GROUP_TILE, VALUE_TILE], tl.float32)
+    column = first // PAGE + part
+    while column * PAGE <= last:
+        start, at = tl.load(pages + column).to(tl.int64) * page_stride, column * PAGE + slot
+        is_seen, line = (at >= first) & (at <= last), (head * PAGE + slot)[:, None]
+        key = tl.load(
+            keys + start + line * KEY + along_key, mask=is_seen[:, None] & (along_key < KEY), other=0.0
+        )
+        value = tl.load(
+            values + start + line * VALUE + along_value,
+            mask=is_seen[:, None] & (along_value < VALUE),
+            other=0.0,
+        )
+        scores = tl.dot(asked, tl.trans(key.to(tl.float32)), input_precision=PRECISION) * scale
+        if CAP > 0:
+            scores = CAP * (2 / (1 + tl.exp(-2 / CAP * scores)) - 1)
+        scores = tl.where(is_seen[None, :], scores, float("-inf"))
+        higher = tl.maximum(top, tl.max(scores, 1))
+        kept, shares = tl.exp(top - higher), tl.exp(scores - higher[:, None])
+        weight = weight * kept + tl.sum(shares, 1)
+        total = total * kept[:, None] + tl.dot(shares, value.to(tl.float32), input_precision=PRECISION)
+        top = higher
+        column += tl.num_programs(2)
+    weight = tl.maximum(weight, 1.0)  # which it is anyway, unless the part has no page
+    own = own * tl.num_programs(2) + part
+    tl.store(logs + own, top + tl.log(weight), mask=is_member)
+    tl.store(
+        means + own[:, None] * VALUE + along_value,
+        total / weight[:, None],
+        mask=is_member[:, None] & (along_value < VALUE),
+    )
+
+
+@triton.jit
 def _widened(row: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, TO_BF16: tl.constexpr) -> tl.tensor:
     """The fp32 bits of some elements, which are stored as those of bf16 or fp32."""
     bits = tl.load(row + at, mask=at < WIDTH, other=0).to(tl.int32)

@@ -48,12 +48,17 @@ class _Cache(caching.FunctionCache):
             super().save_overload(sig, data)
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., Any], **options: object) -> Any:
     """Compiled on first use, cached on disk if it can be, and run without the GIL."""
     try:
-        dispatcher = njit(nogil=True, cache=True, error_model="numpy")(function)
+        dispatcher = njit(nogil=True, cache=True, error_model="numpy", **options)(function)
     except RuntimeError:  # there is no folder that it can write to, as in a read-only container
-        return njit(nogil=True, error_model="numpy")(function)
+        return njit(nogil=True, error_model="numpy", **options)(function)
     if all(hasattr(getattr(dispatcher, "_cache", None), name) for name in ("_index_key", "_load_overload")):
         dispatcher._cache = _Cache(function)
     return dispatcher
+
+
+def summing_kernel(function: Callable[..., Any]) -> Any:
+    """One that may add floats in any order, without which its sums would not be vectorised."""
+    return kernel(function, fastmath={"reassoc", "contract", "nsz"})

@@ -23,7 +23,7 @@ class ModelConfig:
             self.file = defuse(files[CONFIG])
             self.text = read_config(files[CONFIG]).get_text_config()
             self.vocabulary = int(self.text.vocab_size)
-            self.context = int(getattr(self.text, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+            self.context = context_of(self.text)
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
             raise unreadable(error) from None
 
@@ -31,6 +31,10 @@ class ModelConfig:
     def of(info: VersionInfo) -> "ModelConfig":
         with IMPORTING:
             return _parsed(info.files_blob)
+
+
+def context_of(text_config: object) -> int:
+    return int(getattr(text_config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
 
 
 def unreadable(error: Exception) -> EngineError:

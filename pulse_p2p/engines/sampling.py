@@ -5,12 +5,13 @@ Biases and `min_tokens` come first, then the penalties, then the temperature, th
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from pulse_p2p.engines.noise import draw
+from pulse_p2p.engines.ranking import are_ahead, share_ahead
 from pulse_p2p.records.work import PromptScores, Sampling
 
 NOT_FINITE = "The model's logits are not finite. Training may have diverged."
@@ -42,16 +43,13 @@ def alternatives(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, flo
     ]
 
 
-def prompt_scores(pieces: Iterable[torch.Tensor], prompt: Sequence[int], count: int) -> PromptScores:
-    """`pieces` are the logits of all its tokens but the first."""
-    scores = PromptScores([], [], [])
-    for logits in pieces:
-        logprobs, tokens = logits.float().log_softmax(-1), prompt[1 + len(scores.ranks) :][: len(logits)]
-        own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-        scores.logprobs.extend(own[:, 0].tolist())
-        scores.ranks.extend((logprobs >= own).sum(-1).tolist())
-        scores.alternatives.extend(alternatives(logprobs, count))
-    return scores
+def add_prompt_scores(scores: PromptScores, logits: torch.Tensor, prompt: Sequence[int], count: int) -> None:
+    """`logits` are those of the next tokens that have no score. The first token has none."""
+    logprobs, tokens = logits.float().log_softmax(-1), prompt[1 + len(scores.ranks) :][: len(logits)]
+    own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
+    scores.logprobs.extend(own[:, 0].tolist())
+    scores.ranks.extend((logprobs >= own).sum(-1).tolist())
+    scores.alternatives.extend(alternatives(logprobs, count))
 
 
 def scores_of(logits: torch.Tensor, sampling: Sampling, places: Sequence[Place]) -> torch.Tensor:
@@ -73,30 +71,47 @@ def is_truncated(sampling: Sampling) -> bool:
     return sampling.temperature > 0 and bool(sampling.top_k or sampling.top_p < 1 or sampling.min_p)
 
 
-def slack(ranked: torch.Tensor, sampling: Sampling) -> torch.Tensor:
-    """For scores in falling order: how far inside truncation each rank is, in nats. Below 0 it is cut."""
-    room = torch.full_like(ranked, math.inf)
+def floor(scores: torch.Tensor, sampling: Sampling) -> torch.Tensor:
+    """For each row, the lowest score that `min_p` and `top_k` leave. Tokens that tie with it stay too."""
+    least = scores.new_full((*scores.shape[:-1], 1), -math.inf)
     if sampling.min_p:
-        room = ranked - ranked[..., :1] - math.log(sampling.min_p)
-    if sampling.top_k:  # tokens that tie with the last one stay too
-        last = ranked[..., : sampling.top_k][..., -1:]
-        room = room.masked_fill(ranked < last, -math.inf)
-    if sampling.top_p < 1:
-        weights = ranked.masked_fill(room < 0, -math.inf).softmax(-1)
-        before, rest = weights.cumsum(-1) - weights, weights.flip(-1).cumsum(-1).flip(-1)
-        odds = math.log(sampling.top_p / (1 - sampling.top_p)) - (before.log() - rest.log())
-        room = torch.where(room < 0, room, room.minimum(odds))
-    return room
+        least = scores.amax(-1, keepdim=True) + math.log(sampling.min_p)
+    if 0 < sampling.top_k < scores.shape[-1]:
+        least = least.maximum(scores.topk(sampling.top_k, sorted=False).values.amin(-1, keepdim=True))
+    return least
 
 
 def choose(scores: torch.Tensor, sampling: Sampling, places: Sequence[Place]) -> torch.Tensor:
     """A token for each row. It depends on that row's scores and place alone, whatever the device."""
     if sampling.temperature == 0:
         return scores.argmax(-1)
-    if is_truncated(sampling):
-        ranked, order = scores.sort(dim=-1, descending=True, stable=True)
-        scores = scores.scatter(-1, order, ranked.masked_fill(slack(ranked, sampling) < 0, -math.inf))
+    if sampling.min_p or sampling.top_k:
+        scores = scores.masked_fill(scores < floor(scores, sampling), -math.inf)
+    tokens = _draw(scores, places)
+    if sampling.top_p < 1:
+        _redraw_outside_top_p(tokens, scores, sampling.top_p, places)
+    return tokens
+
+
+def _draw(scores: torch.Tensor, places: Sequence[Place]) -> torch.Tensor:
     return draw(scores, [place.seed for place in places], [place.length - 1 for place in places])
+
+
+def _redraw_outside_top_p(
+    tokens: torch.Tensor, scores: torch.Tensor, top_p: float, places: Sequence[Place]
+) -> None:
+    """Nothing is sorted. A token is inside if those ahead of it weigh no more than `top_p`.
+
+    A winner that is inside has beaten all others that are. One that is outside rules out all that are behind
+    it too, and the same noise picks again among the rest. Of two equal scores, the lower token is ahead.
+    """
+    doubtful = list(range(len(tokens)))
+    while doubtful:
+        outside = (share_ahead(scores, doubtful, tokens) > top_p).tolist()
+        if doubtful := [row for row, is_outside in zip(doubtful, outside, strict=True) if is_outside]:
+            own = scores[doubtful]
+            own.masked_fill_(~are_ahead(own, tokens[doubtful]), -math.inf)
+            tokens[doubtful] = _draw(own, [places[row] for row in doubtful])
 
 
 def _penalise(scores: torch.Tensor, sampling: Sampling, place: Place) -> None:

@@ -24,7 +24,7 @@ from benchmark.runs import SMOL, cast, last_step
 from pulse_p2p.engines import sampling
 from pulse_p2p.records.work import GUMBEL, Row, Sampling, derive_seed
 from pulse_p2p.rollouts.audit.margins import sensitivity
-from pulse_p2p.rollouts.audit.replaying import measure
+from pulse_p2p.rollouts.audit.measuring import measure
 from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
 from pulse_p2p.rollouts.scheduling.drafts import Stretch
 

@@ -266,7 +266,11 @@ def test_the_kernels_compile_for_each_architecture(tmp_path):
         for kernel in ("scatter_kernel", "diff_kernel", "checksum_kernel")
         for element in ("u8", "i16", "i32", "i64")
         for architecture in (80, 86, 90, 120)
-    } | {f"{name}_kernel i32 sm_{number}" for name in ("gumbel", "grid") for number in (80, 86, 90, 120)}
+    } | {
+        f"{name}_kernel i32 sm_{number}"
+        for name in ("gumbel", "grid", "attention")
+        for number in (80, 86, 90, 120)
+    }
 
 
 def test_the_package_imports_nothing_of_the_project():

@@ -13,10 +13,11 @@ from safetensors.torch import load_file
 import pulse_p2p
 from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
-from pulse_p2p.engines.hf import decoder as hf_decoder
+from pulse_p2p.engines.hf import decoder
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from tests import ROOT
+from tests.support.batching import alone
 from tests.support.families import FAMILIES, family_model, load_like, nudge
 from tests.support.models import fallback_tokenizer, logits, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
@@ -51,18 +52,6 @@ def swarm(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def uncast(swarm):
     swarm.publisher.sender.vetter.dtype = None
-
-
-def alone(model, prompt, tokens):
-    """A plain forward pass for each token, with nothing after it and nothing beside it."""
-    with torch.no_grad():
-        passes = (
-            model(input_ids=torch.tensor([prompt + tokens[:n]]), use_cache=False) for n in range(len(tokens))
-        )
-        return [
-            each.logits[0, -1].log_softmax(-1)[token].item()
-            for each, token in zip(passes, tokens, strict=True)
-        ]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -100,13 +89,21 @@ def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
         prompt, tokens = rollout.prompt_ids, rollout.token_ids
         assert rollout.logprobs == pytest.approx(alone(model, prompt, tokens), abs=1e-3)
         with torch.no_grad(), pytest.MonkeyPatch.context() as patch:
-            patch.setattr(hf_decoder, "_PIECE_LOGITS", 1000)
-            pieces = list(hf_decoder.logits_in_pieces(model, prompt, tokens))
+            patch.setattr(decoder, "_PIECE_LOGITS", 1000)
+            pieces = list(decoder.logits_in_pieces(model, prompt, tokens))
         assert max(map(len, pieces)) <= 3
         audited = torch.cat(pieces).log_softmax(-1)[range(len(tokens)), tokens]
         assert rollout.logprobs == pytest.approx(audited.tolist(), abs=1e-3)
         said = tokens[:-1] if rollout.finish_reason == "stop" else tokens
         assert rollout.text == tokenizer.decode(said, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("output", ["output_router_logits", "output_hidden_states", "output_attentions"])
+def test_what_else_a_trainers_model_puts_out_is_not_computed(swarm, output):
+    swarm.publish(model := family_model("mixtral", attn_implementation="eager", **{output: True}))
+    assert not getattr(swarm.volunteer.engine.loaded.model.config, output)
+    for each in swarm.publisher.generate([[5], [6, 7, 8]], max_tokens=4, batch_size=2):
+        assert each.logprobs == pytest.approx(alone(model, each.prompt_ids, each.token_ids), abs=1e-3)
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])

@@ -9,7 +9,7 @@ import torch
 from pulse_p2p import Follower, MachineError
 from pulse_p2p.doctor import resources
 from pulse_p2p.engines.catalog import engine_models
-from pulse_p2p.engines.hf import loading as hf_loading
+from pulse_p2p.engines.hf import loading
 from pulse_p2p.weights.feed import replica_tensor
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
@@ -38,11 +38,11 @@ def test_a_model_goes_to_its_device_without_a_copy_on_the_host(swarm, monkeypatc
             assert result.is_meta, function
             return result
 
-    monkeypatch.setattr(hf_loading, "free_memory", lambda: 0)
-    monkeypatch.setattr(hf_loading, "_is_faithful", lambda *_: True)  # the meta device has no values
+    monkeypatch.setattr(loading, "free_memory", lambda: 0)
+    monkeypatch.setattr(loading, "_is_faithful", lambda *_: True)  # the meta device has no values
     with swarm.node.follower.writer.frozen(LONG) as info:
         read = partial(replica_tensor, swarm.node.follower.writer.replica)
-        model = hf_loading.load(
+        model = loading.load(
             info, lambda name: read(name).as_subclass(NeverCopied), torch.device("meta")
         ).model
     assert all(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
@@ -57,7 +57,7 @@ def test_on_the_cpu_the_engine_shares_no_memory_with_the_replica(swarm):
 
 
 def test_decoding_does_not_use_cudnn_attention(swarm):
-    seen, model = [], swarm.node.engine.loaded.model
+    seen, model = [], swarm.node.engine._batcher.reader._model
     with model.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
         swarm.trainer.generate("a", max_tokens=1, timeout=LONG)
     assert seen == [False]

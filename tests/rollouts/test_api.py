@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from pulse_p2p.checkpoints.vetting import Vetter
-from pulse_p2p.engines.hf import batcher as hf_batcher
+from pulse_p2p.engines.hf import room
 from pulse_p2p.rollouts.front import Front
 from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
@@ -244,8 +244,8 @@ def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, 
 
 def test_choices_take_turns_in_little_memory_and_one_that_cannot_fit_is_refused(node, monkeypatch):
     node.complete(max_tokens=1)
-    monkeypatch.setattr(hf_batcher, "free_memory", lambda: 100_000)
+    monkeypatch.setattr(room, "free_memory", lambda: 100_000)
     assert len(node.complete(n=100, max_tokens=1).choices) == 100
-    monkeypatch.setattr(hf_batcher, "free_memory", lambda: 1000)
+    monkeypatch.setattr(room, "free_memory", lambda: 1000)
     with pytest.raises(openai.InternalServerError, match="does not fit"):
         node.complete(max_tokens=1)

@@ -8,6 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from cuda_ops import kernels
+from cuda_ops.attention import PAGE
 from cuda_ops.checksum import STEP
 from cuda_ops.checksum import TILE as CHECKSUM_TILE
 from cuda_ops.diff import TILE as DIFF_TILE
@@ -30,7 +31,7 @@ def signatures(element):
         {"tiles": "*i64", "indices": "*i32", "values": f"*{element}"},
         {"TILE": TILE},
     )
-    if element == "i32":  # these two have types of their own
+    if element == "i32":  # these have types of their own
         arguments = {
             "scores": "*fp32",
             "states": "*i64",
@@ -51,6 +52,17 @@ def signatures(element):
             modes = {"TO_BF16": new == "*i32", "WRITE": write}
             yield kernels.grid_kernel, {"new": new} | outputs, rule | modes
         yield kernels.gumbel_kernel, arguments, {"TILE": GUMBEL_TILE}
+        arguments = dict.fromkeys(["query", "keys", "values"], "*bf16") | {"table": "*i32"}
+        arguments |= dict.fromkeys(["owners", "firsts", "lasts"], "*i64") | {
+            "means": "*fp32",
+            "logs": "*fp32",
+        }
+        arguments |= {"page_stride": "i32", "table_stride": "i32", "scale": "fp32"}
+        sizes = dict.fromkeys(["KEY", "VALUE", "KEY_TILE", "VALUE_TILE"], 256) | {
+            "GROUP": 4,
+            "GROUP_TILE": 16,
+        }
+        yield kernels.attention_kernel, arguments, sizes | {"CAP": 50.0, "PAGE": PAGE, "PRECISION": "tf32"}
 
 
 for architecture in (80, 86, 90, 120):
@@ -59,4 +71,5 @@ for architecture in (80, 86, 90, 120):
             source = ASTSource(kernel, pointers | dict.fromkeys(constants, "constexpr"), constants)
             built = triton.compile(source, target=GPUTarget("cuda", architecture, 32))
             assert built.asm["cubin"].startswith(b"\x7fELF")
+            assert built.metadata.shared <= 99 * 1024  # what a home card gives one block
             print(kernel.__name__, element, re.search(r"\.target (sm_\d+)", built.asm["ptx"])[1])

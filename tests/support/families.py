@@ -92,7 +92,7 @@ def nudge(model, share=0.02, chosen=lambda tensor: True):
     """Changes this share of the elements, of buffers as well."""
     for tensor in {t.data_ptr(): t for t in model.state_dict().values()}.values():
         if tensor.is_floating_point() and chosen(tensor):
-            tensor += (torch.rand(tensor.shape) < share) * torch.randn(tensor.shape) * 0.1
+            tensor += ((torch.rand(tensor.shape) < share) * torch.randn(tensor.shape) * 0.1).to(tensor.device)
 
 
 def load_like(model, folder, dtype):

@@ -9,9 +9,10 @@ import torch
 
 from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.hf.batcher import Batcher
-from pulse_p2p.engines.hf.caches import Traits
 from pulse_p2p.engines.hf.decoder import check_decodable
+from pulse_p2p.engines.hf.going import Going
 from pulse_p2p.engines.hf.loading import Loaded, load, recipe
+from pulse_p2p.engines.hf.room import confine
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_ROWS
@@ -38,6 +39,7 @@ class TransformersEngine:
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None
         self._batcher: Batcher | None = None
+        self._carried: list[Going] = []  # rows that wait for a new module
 
     @property
     def batch_size(self) -> int:
@@ -53,13 +55,14 @@ class TransformersEngine:
 
     def sync(self, supply: Supply) -> dict[str, object]:
         if via := self._update(supply):
+            if self._batcher:
+                self._batcher.note_update()
             return {"via": via}
         with supply.frozen() as (info, replica):
             self.admit(info)
             check_version(info)
-            self.version, self.loaded = 0, None  # frees the device for the new model
-            if self._batcher:
-                self._batcher.release()
+            self._unload()  # frees the device for the new model
+            confine(self.device)
             self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
             if self.loaded.sparse:
                 supply.update(self.loaded.model)  # from here on, the follower keeps its changes
@@ -68,14 +71,17 @@ class TransformersEngine:
                 log.info("transformers rearranges this model's tensors, so each version is loaded in full.")
             try:
                 self._rebuild()
+            except torch.OutOfMemoryError:
+                raise EngineError(
+                    f"The model leaves no room on {self.device} to run it. `pulse join` works without."
+                ) from None
             except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
                 raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
             self.version = info.version
         return {"via": "start"}
 
     def release(self, supply: Supply) -> None:
-        self.version, self.loaded, self._batcher = 0, None, None
-        gc.collect()  # a module has cycles
+        self._unload()
         supply.upload_ahead(None)
         supply.follow(self, None)  # which drops the changes that waited on the device
         if self.device.type != "cpu":
@@ -83,6 +89,12 @@ class TransformersEngine:
 
     def close(self) -> None:
         """It waits for nothing."""
+
+    def _unload(self) -> None:
+        self._carried += self._batcher.release() if self._batcher else []
+        had_model, self.version, self.loaded, self._batcher = bool(self.loaded), 0, None, None
+        if had_model:
+            gc.collect()  # a module has cycles
 
     def _update(self, supply: Supply) -> str | None:
         """How the module was brought up to date in place, if it was."""
@@ -109,6 +121,7 @@ class TransformersEngine:
         self._whole().add(number, row)
 
     def abort(self, number: int) -> None:
+        self._carried = [row for row in self._carried if row.number != number]
         if self._batcher:
             self._batcher.abort(number)
 
@@ -120,18 +133,22 @@ class TransformersEngine:
         return news
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
-        batcher = self._whole().fixed()
-        for number, row in enumerate(rows):
-            batcher.add(number, row)
-        while True:
-            for number in (number for number in range(len(rows)) if number in dropped):
+        batcher = self._whole()
+        try:
+            for number, row in enumerate(rows):
+                batcher.add(number, row, is_fixed=True)
+            while True:
+                for number in (number for number in range(len(rows)) if number in dropped):
+                    batcher.abort(number)
+                if batcher.is_empty:
+                    return
+                news = batcher.step()
+                if failure := next((each for each in news if isinstance(each, Failure)), None):
+                    raise failure.error
+                yield [part for part in news if isinstance(part, Part)]
+        finally:
+            for number in range(len(rows)):
                 batcher.abort(number)
-            if batcher.is_empty:
-                return
-            news = batcher.step()
-            if failure := next((each for each in news if isinstance(each, Failure)), None):
-                raise failure.error
-            yield [part for part in news if isinstance(part, Part)]
 
     def _whole(self) -> Batcher:
         if self.loaded is None or not self.version:
@@ -140,14 +157,11 @@ class TransformersEngine:
             self._batcher if self._batcher and self._batcher.model is self.loaded.model else self._rebuild()
         )
 
-    @torch.inference_mode()
     def _rebuild(self) -> Batcher:
         """For a new module. Rows that were running are read again."""
         assert self.loaded is not None
-        earlier, traits = self._batcher, Traits.of(self.loaded.model)
-        if not traits.runs_together:
-            log.info("This model's attention needs padding, so rollouts of uneven length will be slower.")
-        self._batcher = Batcher(self.loaded.model, traits, self._most)
-        if earlier:
-            self._batcher.take_over(earlier)
+        self._carried += self._batcher.release() if self._batcher else []
+        self._batcher = Batcher(self.loaded.model, self._most)
+        self._batcher.take_over(self._carried)
+        self._carried = []
         return self._batcher

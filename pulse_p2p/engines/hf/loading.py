@@ -26,6 +26,12 @@ from pulse_p2p.text import plain, size
 from pulse_p2p.weights.targets import Matcher, Targets
 
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
+_LOGITS_ALONE = {
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "output_router_logits": False,
+    "return_dict": True,
+}
 
 Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may be a view
 
@@ -70,6 +76,8 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
     """
     (kind, config), layout = model_class(info.files()), info.served
     transformers.logging.disable_progress_bar()
+    for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
+        each.update({name: value for name, value in _LOGITS_ALONE.items() if hasattr(each, name)})
     if device.type == "cpu" and (free := free_memory()) < layout.nbytes:
         raise EngineError(
             f"The engine needs its own copy of the weights, {size(layout.nbytes)},"

@@ -18,8 +18,8 @@ from pulse_p2p.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.audit.margins import sensitivity
+from pulse_p2p.rollouts.audit.measuring import measure, prompt_gaps
 from pulse_p2p.rollouts.audit.model_copy import ModelCopy
-from pulse_p2p.rollouts.audit.replaying import measure, prompt_gaps
 from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Caught, Suspicion, Thresholds
 from pulse_p2p.rollouts.members import Members
 from pulse_p2p.rollouts.scheduling.drafts import Draft

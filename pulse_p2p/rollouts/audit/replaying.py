@@ -1,30 +1,16 @@
-"""Reads a rollout as its volunteers did, and measures each token's gap and margin.
+"""Lets a trainer check a rollout for itself, with a model of its own."""
 
-A rollout that spans versions was drawn with a cache that older weights had filled. So each stretch is read
-with that stretch's version, and the cache is kept wherever the volunteer kept it.
-"""
-
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
-from pulse_p2p.engines.sampling import Place, log_probabilities, prompt_scores, scores_of
 from pulse_p2p.errors import InputError
-from pulse_p2p.records.work import Part, PromptScores, Row
-from pulse_p2p.rollouts.audit.margins import margins
+from pulse_p2p.records.work import Part
+from pulse_p2p.rollouts.audit.measuring import measure
 from pulse_p2p.rollouts.interface import Rollout
-from pulse_p2p.rollouts.scheduling.drafts import Stretch, with_ends
-
-
-@dataclass
-class Measured:
-    stretch: Stretch
-    gaps: list[float] = field(default_factory=list)  # as at temperature 1
-    margins: list[float] = field(default_factory=list)  # empty unless its volunteer has declared its noise
+from pulse_p2p.rollouts.scheduling.drafts import Stretch
 
 
 def replay(model: Any, rollout: Rollout) -> list[float]:
@@ -57,47 +43,3 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
             module.training = False
         found = measure(models.get, row, Part(0, rollout.token_ids, rollout.logprobs), stretches)
         return [margin for measured in found for margin in measured.margins]
-
-
-def measure(
-    model_at: Callable[[int], Any], row: Row, whole: Part, stretches: list[Stretch]
-) -> Iterator[Measured]:
-    """It leaves out a stretch whose version `model_at` lacks, and those that kept its cache."""
-    spans, decoder = with_ends(stretches, len(whole.tokens)), None
-    for place, (stretch, stop) in enumerate(spans):
-        if not (stretch.reread or decoder) or (model := model_at(stretch.version)) is None:
-            decoder = None
-            continue
-        before, own = [*row.prompt, *whole.tokens[: stretch.start]], whole.tokens[stretch.start : stop]
-        with torch.inference_mode():
-            if decoder and not stretch.reread:
-                decoder.model = model
-                measured = _measure(decoder.logits_after_each([before[-1], *own[:-1]]), row, whole, stretch)
-            else:
-                measured, decoder = _measure(logits_in_pieces(model, before, own), row, whole, stretch), None
-                if place + 1 < len(spans) and not spans[place + 1][0].reread:
-                    (decoder := Decoder(model)).start([(*before, *own[:-1])])
-        yield measured
-
-
-@torch.inference_mode()
-def prompt_gaps(model: Any, prompt: tuple[int, ...], told: PromptScores) -> list[float]:
-    own = prompt_scores(logits_in_pieces(model, prompt[:1], prompt[1:]), prompt, 0)
-    return [theirs - ours for theirs, ours in zip(told.logprobs, own.logprobs, strict=True)]
-
-
-def _measure(pieces: Iterable[torch.Tensor], row: Row, whole: Part, stretch: Stretch) -> Measured:
-    measured, sampling, read = Measured(stretch), row.sampling, [*row.prompt, *whole.tokens]
-    # Dividing by a low temperature magnifies rounding too.
-    scale = min(sampling.temperature or 1, 1) if sampling.scale_logprobs else 1
-    for logits in pieces:
-        start = stretch.start + len(measured.gaps)
-        tokens, told = whole.tokens[start : start + len(logits)], whole.logprobs[start : start + len(logits)]
-        own = log_probabilities(logits, sampling)[list(range(len(tokens))), tokens].cpu()
-        measured.gaps += ((torch.tensor(told) - own) * scale).tolist()
-        if stretch.noise:
-            first = len(row.prompt)
-            places = [Place(row.seed, read, first, first + start + n) for n in range(len(tokens))]
-            scores = scores_of(logits, sampling, places)
-            measured.margins += margins(scores, sampling, places, tokens, stretch.noise)
-    return measured
