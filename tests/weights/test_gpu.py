@@ -340,9 +340,20 @@ def test_changes_are_uploaded_before_the_pause_if_there_is_room(monkeypatch, spa
 
 
 @pytest.mark.slow
-def test_the_benchmark_for_a_gpu_runs_without_hivemind_or_transformers():
-    code = "import sys, runpy; sys.modules.update(hivemind=None, transformers=None, safetensors=None)\n"
+@pytest.mark.parametrize("case", ["int8", "experts"])
+def test_the_whole_job_runs_in_the_interpreter_without_the_packages_of_a_node(case):
+    absent = [
+        "fastapi",
+        "hivemind",
+        "miniupnpc",
+        "platformdirs",
+        "pydantic",
+        "starlette",
+        "uvicorn",
+    ]
+    code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent}))\n"
     code += "runpy.run_module('benchmark.gpu', run_name='__main__')"
     environment = os.environ | {"PYTHONPATH": "scripts", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, env=environment, text=True)
-    assert "the engine's pause" in printed and "holds up training" in printed
+    command = [sys.executable, "-c", code, "--case", case]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert "| the audit would ban nobody |  |  |  | ok |" in printed and "skipped" not in printed

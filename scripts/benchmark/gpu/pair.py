@@ -1,0 +1,102 @@
+"""A trainer and a volunteer, with the production cores and writers, on the in-memory network."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from random import Random
+from typing import Any
+
+import torch
+
+from pulse_p2p.checkpoints.live import Saver
+from pulse_p2p.checkpoints.model_files import describe
+from pulse_p2p.checkpoints.tensors import TensorSource, published_tensors, rules_of
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.swarm.commands import Holdings
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.sim.network import Host, Network
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.versions.author import Author
+from pulse_p2p.versions.replica_writer import ReplicaWriter
+from pulse_p2p.versions.supplier import read_block
+from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.history import History
+from pulse_p2p.weights.replica import Replica
+
+_SIMULATED_SECONDS = 3600
+
+
+class Pair:
+    """It is also the `Supply` of the volunteer's engine."""
+
+    def __init__(self, model: Any, *, is_on_grid: bool) -> None:
+        self._model, self._files = model, describe(model, ()).files
+        tensors = published_tensors(model)
+        self._saver = Saver(rules_of(model), {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+        key = SigningKey(b"t" * 32)
+        credentials = Credentials.found(SigningKey(b"o" * 32), key, "job", b"nonce")
+        self.author = Author(credentials, key, None, gpu_copy=True)
+        self.author.is_on_grid = is_on_grid
+        self.history, self.writer = History(self.author.replica, None), ReplicaWriter(None, lambda _: None)
+        self._trainer, follower = (
+            Core(credentials.swarm, Tuning(), Random(0), is_trainer=n) for n in (True, False)
+        )
+        # As with `--from`, since a first download has nothing to do with the GPU.
+        self.writer.start_from, follower.planner.start.unread = self._source(), True
+        self._network = Network(through_bytes=True)
+        self._network.add(Host("trainer", self._trainer, self._supply))
+        self._network.add(Host("volunteer", follower, self.writer.run))
+        self._network.connect("trainer", "volunteer")
+
+    def capture(self) -> Capture:
+        return self.author.capture(self._source())
+
+    def sign(self, capture: Capture) -> None:
+        capture.mend()
+        written = self.author.write(capture, None, self._files)
+        self.history.add(written.info)
+        self._trainer.hold(written.info, written.chunks, Holdings(0, True), self._network.now)
+
+    def deliver(self) -> None:
+        def has_arrived() -> bool:
+            return bool(self.newest and self.author.last and self.newest.version == self.author.last.version)
+
+        self._network.run(_SIMULATED_SECONDS, has_arrived)
+        if not has_arrived():
+            raise TimeoutError("The version did not reach the volunteer.")
+
+    def forget_model(self) -> None:
+        """Frees the trainer's part of the GPU."""
+        self._model = self.writer.start_from = self.writer.origin = None
+        del self.author
+
+    @property
+    def newest(self) -> VersionInfo | None:
+        return self.writer.synced
+
+    @contextmanager
+    def frozen(self) -> Iterator[tuple[VersionInfo, Replica]]:
+        with self.writer.frozen(0) as info:
+            yield info, self.writer.replica
+
+    def update(self, model: Any) -> int:
+        with self.frozen() as (info, replica):
+            self.writer.feed.copy(model, replica, info.version)
+        return info.version
+
+    def scatter(self, model: torch.nn.Module) -> int | None:
+        return self.writer.feed.scatter(model)
+
+    def upload_ahead(self, device: torch.device | None) -> None:
+        self.writer.feed.upload_to = device
+
+    def follow(self, holder: object, version: int | None) -> None:
+        self.writer.feed.follow(holder, version)
+
+    def _source(self) -> TensorSource:
+        tensors, pieces = self._saver.pieces(published_tensors(self._model), rules_of(self._model))
+        return TensorSource({name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()})
+
+    def _supply(self, command: Any) -> Any:
+        return read_block(self.author.replica, self.author.last, command, None)
