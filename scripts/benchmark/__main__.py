@@ -22,6 +22,7 @@ PARTS = (
     "shortcut",
     "simulated",
     "rollouts",
+    "decoding",
     "streaming",
     "scheduling",
     "audit",

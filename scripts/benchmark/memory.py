@@ -33,7 +33,7 @@ class Peaks:
     sent: int  # for the first version
 
 
-def _bytes(pid: int | str, field: str) -> int:
+def process_bytes(pid: int | str, field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     assert found
     return 1024 * int(found[1])
@@ -42,7 +42,7 @@ def _bytes(pid: int | str, field: str) -> int:
 def _mark(pid: int | str) -> int:
     """Resets a process's high-water mark, and returns its size."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
-    return _bytes(pid, "VmRSS")
+    return process_bytes(pid, "VmRSS")
 
 
 def _measure(work: Path, times: int, quantize: str) -> Peaks:
@@ -66,14 +66,14 @@ def _measure(work: Path, times: int, quantize: str) -> Peaks:
             for version in range(_VERSIONS):
                 _assign(model, masters[version % 2])
                 joiner.wait("synced", publisher.publish(model).result())
-            join_peak = _bytes(joiner.process.pid, "VmHWM")
+            join_peak = process_bytes(joiner.process.pid, "VmHWM")
         finally:
             joiner.stop()
         return Peaks(
             model=published[0]["full_bytes"],
             patches=sum(event["patch_bytes"] for event in published),
             publisher_idle=idle - before,
-            publisher=_bytes("self", "VmHWM") - idle,
+            publisher=process_bytes("self", "VmHWM") - idle,
             join_idle=join_idle,
             join=join_peak - join_idle,
             sent=joiner.wait("synced")["bytes_from_trainer"],

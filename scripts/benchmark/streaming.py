@@ -36,7 +36,6 @@ from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.scheduling.bundles import Worker
 
 _ROOT = Path(__file__).parents[2]
-_RELEASE = "3fd2c36"
 _LOOPBACK = "127.0.0.1:0"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 VLLM = _ROOT / "build" / "engines" / "vllm"
@@ -78,16 +77,12 @@ def _asked(*, is_even: bool = False) -> _Asked:
 
 
 def _lengths(model: Any, folder: Path) -> None:
-    (folder / _RELEASE).mkdir()
-    archive = subprocess.check_output(["git", "archive", _RELEASE, "pulse_p2p", "cuda_ops"], cwd=_ROOT)
-    subprocess.run(["tar", "-x", "-C", folder / _RELEASE], input=archive, check=True)
-    table.heading("volunteer", "equal lengths", "log-normal lengths", "of equal", "8 tokens beside 300")
-    for name, prefix in ("today's", []), (_RELEASE, ["env", "-C", str(folder / _RELEASE), "PYTHONPATH=."]):
-        with _swarm(model, folder, prefix=prefix) as one, _swarm(model, folder, prefix=prefix) as other:
-            beside = _beside(one)
-            with _through(one, _asked(is_even=True)) as first, _through(other, _asked()) as second:
-                even, uneven = _rates(first, second)
-        table.row(name, f"{even:.0f}", f"{uneven:.0f}", f"**{uneven / even:.0%}**", f"**{beside:.2f}**")
+    with _swarm(model, folder) as one, _swarm(model, folder) as other:
+        beside = _beside(one)
+        with _through(one, _asked(is_even=True)) as first, _through(other, _asked()) as second:
+            even, uneven = _rates(first, second)
+    table.heading("equal lengths", "log-normal lengths", "of equal", "8 tokens beside 300")
+    table.row(f"{even:.0f}", f"{uneven:.0f}", f"**{uneven / even:.0%}**", f"**{beside:.2f}**")
 
 
 def _on_vllm(model: Any, folder: Path) -> None:
@@ -101,14 +96,12 @@ def _on_vllm(model: Any, folder: Path) -> None:
 
 
 @contextmanager
-def _swarm(
-    model: Any, folder: Path, options: Sequence[str] = (), prefix: Sequence[str] = ()
-) -> Iterator[pulse_p2p.Publisher]:
+def _swarm(model: Any, folder: Path, options: Sequence[str] = ()) -> Iterator[pulse_p2p.Publisher]:
     with tempfile.TemporaryDirectory(dir=folder) as home, ExitStack() as stack:
         publisher = stack.enter_context(pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, files=SMOL))
         publisher.publish(model)
         arguments = ["serve", publisher.invite, "--home", f"{home}/v", "--listen", _LOOPBACK, *options]
-        stack.callback((volunteer := NodeProcess("volunteer", arguments, _ONE_THREAD, prefix)).stop)
+        stack.callback((volunteer := NodeProcess("volunteer", arguments, _ONE_THREAD)).stop)
         volunteer.wait("serving", 1, 1200)
         publisher.generate([1, 2, 3], n=32, max_tokens=4)
         yield publisher
