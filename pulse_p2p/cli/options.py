@@ -78,7 +78,7 @@ BatchSize = Annotated[
         max=MAX_ROWS,
     ),
 ]
-Device = Annotated[str | None, option("--device", "DEVICE", "By default, cuda if there is one, else cpu.")]
+Device = Annotated[str | None, option("--device", "DEVICE", "By default the GPU, if the machine has one.")]
 OptionalInvite = Annotated[
     str | None, typer.Argument(metavar="[INVITE]", envvar="PULSE_INVITE", help="The swarm's invite.")
 ]

@@ -31,7 +31,7 @@ def choose(name: str, python: Path | None, arguments: str | None) -> Choice | No
         found = find(kind, python, arguments, device := "cuda")
     except NoGpu:
         found = find(kind, python, arguments, device := "cpu")
-    words = shlex.join([*kind.modest, *found.arguments])
+    words = shlex.join([*kind.modest, *found.arguments.words])
     options = [f"--engine={name}", f"--engine-python={found.python}", f"--engine-args={words}"]
     return Choice(kind.title, found.device_name, [*options, f"--device={device}"])
 

@@ -89,6 +89,7 @@ class _Swarm(ExitStack):
             arguments = ["serve", "--home", str(self._folder / name), "--listen", _LOOPBACK, "--name", name]
             # With --verify, the digest that a volunteer reports is hashed from its own memory.
             arguments += ["--verify"]
+            arguments += [] if torch.accelerator.is_available() else ["--device=cpu"]
             arguments += self.watch.engine.arguments if self.watch and name == self.watch.name else []
             environment = {"PULSE_INVITE": self._publisher.invite, "OMP_NUM_THREADS": str(_threads())}
             self.volunteers[name] = NodeProcess(f"Volunteer {name}", arguments, environment)

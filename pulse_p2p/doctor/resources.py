@@ -4,8 +4,6 @@ import os
 import shutil
 from pathlib import Path
 
-import torch
-
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
 from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.catalog import engine_models, make_engine
@@ -70,33 +68,36 @@ def engine(
     try:
         made = make_engine(name, device, None, python, arguments)
     except EngineError as error:
-        text, _, remedy = str(error).rpartition(". ")
-        return memory(manifest, is_running, device or "a GPU"), Finding("gpu", FAIL, f"{text}.", remedy)
+        return memory(manifest, is_running, device or "a GPU"), _failed(error)
     return memory(manifest, is_running, made.device_name), _gpu(manifest, is_running, made, device)
 
 
 def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str | None) -> Finding:
-    text = f"{made.name} would run on {made.device_name}"
+    text, hardware = f"{made.name} would run on {made.device_name}", made.hardware
     if made.device_name == "cpu" and device is None:
-        remedy = "If there is an NVIDIA card, " + (
-            "check its driver with nvidia-smi."
-            if torch.version.cuda
-            else "install torch's CUDA build from pytorch.org."
-        )
-        return Finding(
-            "gpu", WARN, "torch finds no GPU. `pulse serve` would use the CPU, which is slow.", remedy
-        )
-    if made.device_name == "cpu" or made.name != "transformers" or not torch.cuda.is_available():
+        text = "This machine has no GPU. `pulse serve` would use the CPU, which is slow."
+        return Finding("gpu", WARN, text, "You can also help with `pulse join`, which needs none.")
+    if not hardware.cards:
         return Finding("gpu", OK, f"{text}.")
-    free = torch.cuda.mem_get_info(device or "cuda")[0]
-    text += f", which has {size(free)} free"
-    if manifest is None or is_running:
+    text += f", which has {size(free := min(card.free for card in hardware.cards))} free"
+    if manifest is None:
         return Finding("gpu", OK, f"{text}.")
-    text += f", and this swarm needs about {size(needed := _GPU_MODELS * manifest.engine_bytes)}."
-    if free >= needed:
-        return Finding("gpu", OK, text)
-    remedy = "Close what else uses the card, choose another with --device, or help with `pulse join`."
-    return Finding("gpu", FAIL if free < manifest.engine_bytes else WARN, text, remedy)
+    try:
+        hardware.check(
+            manifest.engine_bytes, manifest.run.dtype if manifest.run else None, has_served=is_running
+        )
+    except EngineError as error:
+        return _failed(error)
+    needed = _GPU_MODELS * hardware.weights(manifest.engine_bytes) + hardware.spare
+    if is_running or free >= needed:
+        return Finding("gpu", OK, f"{text}.")
+    text += f". The model fits, but with less than {size(needed)} there is room for few rollouts."
+    return Finding("gpu", WARN, text, "Close what else uses the card, or choose another with --device.")
+
+
+def _failed(error: EngineError) -> Finding:
+    text, _, remedy = str(error).rpartition(". ")
+    return Finding("gpu", FAIL, f"{text}.", remedy)
 
 
 def _size(path: Path) -> int:

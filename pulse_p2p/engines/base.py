@@ -8,6 +8,7 @@ from typing import Protocol, runtime_checkable
 import torch
 
 from pulse_p2p.checkpoints.tensors import Weights
+from pulse_p2p.engines.cards import Hardware
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.weights.packing import Packed
@@ -51,16 +52,27 @@ class Engine(Protocol):
 
     name: str
     device_name: str
+    hardware: Hardware
     version: int  # 0 while it holds no whole version
     built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
     abilities: frozenset[str]  # see `pulse_p2p.records.work.SETTINGS`
 
     @property
     def batch_size(self) -> int:
-        """Rows that it has room for at once."""
+        """Rows that it has room for at once. After it has handed one back, no more than it has kept."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens, prompt and rollout, that a row may reach. It is given no row that could go beyond.
+
+        The trainer groups volunteers by it, so a length that depends on memory should be a round number.
+        """
 
     def admit(self, info: VersionInfo) -> None:
-        """Raises `Unservable` for a kind of model that it cannot serve. Any thread may call it."""
+        """Raises `Unservable` for a model that it, or its cards, cannot serve. Any thread may call it.
+
+        Until it has served one, it raises `EngineError` if other programs hold the memory that it needs.
+        """
 
     def sync(self, supply: Supply) -> Mapping[str, object] | None:
         """Takes on the newest whole version, and may return further fields for the `serving` event.
@@ -92,4 +104,7 @@ class ContinuousEngine(Engine, Protocol):
         """Nothing more comes for this row. It may have ended already."""
 
     def step(self) -> list[Part | Failure]:
-        """Returns soon, with whatever has been drawn. If it raises, the caller aborts every row."""
+        """Returns soon, with whatever has been drawn. If it raises, the caller aborts every row.
+
+        A row whose `Failure` is `Returned` has lost its room to others, and goes on later or elsewhere.
+        """

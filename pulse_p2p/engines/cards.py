@@ -1,16 +1,122 @@
-"""Which device an engine runs on."""
+"""Which cards an engine runs on, and whether a model can be served on them."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from pulse_p2p.errors import EngineError
-from pulse_p2p.text import plain
+from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.engines import drivers
+from pulse_p2p.errors import EngineError, Unservable
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.text import counted, plain, size
+
+_FIRST_WITH_BF16 = 8  # of NVIDIA's compute capabilities: the RTX 30 series and the A100
+LEAST_SPARE = 500_000_000  # beside the weights, for one short rollout; a guess
 
 
-def choose_device(name: str | None, flag: str = "--device") -> torch.device:
+@dataclass(frozen=True)
+class Card:
+    name: str
+    total: int
+    free: int
+    generation: int | None = None  # NVIDIA's compute capability, without its fraction
+    place: Sequence[int] = ()  # on the PCI bus
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """An engine's cards as they were before it loaded anything. None are known on a CPU, or on a Mac."""
+
+    cards: tuple[Card, ...] = ()
+    share: float = 1.0  # of a model's bytes, the least that each card holds: less if it is split or quantised
+    offloaded: float = 0  # bytes of that which stay in host memory
+    dtype: str | None = None  # that the engine has been told to compute in
+    spare: int = LEAST_SPARE
+
+    def weights(self, model_bytes: int) -> float:
+        """On each card."""
+        return max(model_bytes * self.share - self.offloaded, 0)
+
+    def admit(self, info: VersionInfo, *, has_served: bool) -> None:
+        self.check(info.served.nbytes, main_dtype(info.served), has_served=has_served)
+
+    def check(self, model_bytes: int, dtype: str | None, *, has_served: bool) -> None:
+        """Once an engine has served, it may itself be what fills the cards, so only their size counts."""
+        needed = self.weights(model_bytes) + self.spare
+        needs = f"This swarm's model needs at least {size(needed)} of GPU memory"
+        needs += f" on each of {counted(len(self.cards), 'card')}" * (len(self.cards) > 1)
+        for card in self.cards:
+            if (self.dtype or dtype) == "BF16" and (card.generation or _FIRST_WITH_BF16) < _FIRST_WITH_BF16:
+                raise Unservable(
+                    f"This swarm's model is in bf16, which the {card.name} cannot compute in. Use a card of"
+                    " the RTX 30 series or later, ask the trainer to publish fp16, or help with `pulse join`."
+                )
+            if card.total < needed:
+                raise Unservable(
+                    f"{needs}, and the {card.name} has {size(card.total)}. Choose a larger card with"
+                    " --device, split the model over several with vLLM or SGLang, or help with `pulse join`."
+                )
+        if not has_served and (busy := [card for card in self.cards if card.free < needed]):
+            raise EngineError(
+                f"{needs}, and the {busy[0].name} has {size(busy[0].free)} free."
+                " Close what else uses the card, choose another with --device, or help with `pulse join`."
+            )
+
+
+def describe(index: int) -> list[Any]:
+    """A `Card`'s fields. An engine's own Python runs this too, so it may use nothing but torch."""
+    card: Any = torch.cuda.get_device_properties(index)
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        torch.zeros(1, device=device).item()
+        free = card.total_memory if card.is_integrated else torch.cuda.mem_get_info(index)[0]
+    except RuntimeError:  # it is too full even to ask
+        free = 0
+    place = card.pci_domain_id, card.pci_bus_id, card.pci_device_id
+    return [card.name, card.total_memory, free, None if torch.version.hip else card.major, place]
+
+
+def hardware_of(device: torch.device) -> Hardware:
+    if device.type != "cuda":
+        return Hardware()
+    return Hardware((Card(*describe(torch.cuda.current_device() if device.index is None else device.index)),))
+
+
+def in_bus_order(places: Sequence[Sequence[int]]) -> list[int]:
+    """CUDA's number for each card, as nvidia-smi lists them. CUDA itself counts from the fastest."""
+    return sorted(range(len(places)), key=lambda index: tuple(places[index]))
+
+
+def engine_device(name: str | None) -> torch.device:
+    """By default a GPU, if the machine has one. `cuda:N` is the card that nvidia-smi calls N."""
+    if name is None:
+        name = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        if name == "cpu" and (fault := drivers.fault(drivers.torch_facts())):
+            raise EngineError(fault)
+    elif name.partition(":")[0] == "cuda" and not torch.cuda.is_available():
+        if fault := drivers.fault(drivers.torch_facts()):
+            raise EngineError(fault)
+    elif name.startswith("cuda:") and not (torch.version.hip or "CUDA_VISIBLE_DEVICES" in os.environ):
+        cards: list[Any] = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+        order = in_bus_order([(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards])
+        name = {f"cuda:{number}": f"cuda:{index}" for number, index in enumerate(order)}.get(name, name)
+    return choose_device(name)
+
+
+def choose_device(name: str, flag: str = "--device") -> torch.device:
+    """In torch's own numbering."""
+    try:
+        device = torch.device(name)
+        torch.ones(1, device=device).item()  # which runs a kernel
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = plain(str(error).partition("\n")[0], 160)
-        raise EngineError(f"The device '{plain(name)}' cannot be used ({reason}). Try {flag} cpu.") from None
+        remedy = (
+            "Install a build of torch for this card from pytorch.org, or try"
+            if "kernel image" in reason
+            else "Try"
+        )
+        raise EngineError(
+            f"The device '{plain(name)}' cannot be used ({reason}). {remedy} {flag} cpu."
+        ) from None
     return device

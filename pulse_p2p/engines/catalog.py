@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from pulse_p2p.engines.base import Engine
-from pulse_p2p.engines.cards import choose_device
+from pulse_p2p.engines.cards import engine_device
 from pulse_p2p.engines.servers.engine import ServerEngine
 from pulse_p2p.engines.servers.installation import find
 from pulse_p2p.engines.servers.server import Server
@@ -35,7 +35,7 @@ def make_engine(
         return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size, verify)
     from pulse_p2p.engines.hf.engine import TransformersEngine  # transformers takes seconds
 
-    log.info("Running transformers on %s.", chosen := choose_device(device))
+    log.info("Running transformers on %s.", chosen := engine_device(device))
     return TransformersEngine(chosen, batch_size)
 
 

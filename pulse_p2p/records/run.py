@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_ABOUT, MAX_NAME
-from pulse_p2p.records.wire import Length
+from pulse_p2p.records.wire import Length, appended
 from pulse_p2p.text import plain, size
 
 
@@ -18,6 +18,7 @@ class Run:
     weights: int = 0
     about: Annotated[str, Length(MAX_ABOUT)] = ""
     is_finished: bool = False
+    dtype: Annotated[str, Length(MAX_NAME)] = appended("")  # that an engine computes in
 
 
 def family_of(files: Mapping[str, bytes]) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.checkpoints.sharded import ShardedSource
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource
@@ -133,7 +134,12 @@ class Author:
             patch=patch,
             origin=Ref.of(origin) if origin else None,
             served_bytes=layout.served.nbytes if layout.is_on_grid else None,
-            run=replace(self._run(files), weights=layout.served.count, is_finished=is_last),
+            run=replace(
+                self._run(files),
+                weights=layout.served.count,
+                is_finished=is_last,
+                dtype=main_dtype(layout.served) or "",
+            ),
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)

@@ -9,10 +9,12 @@ import pytest
 import torch
 
 from pulse_p2p.doctor import connection, resources
+from pulse_p2p.engines.cards import Card, Hardware
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.run import Run
 from pulse_p2p.store.home import Network
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, pulse
@@ -20,7 +22,9 @@ from tests.support.nodes import LONG, LOOPBACK, pulse
 pytestmark = pytest.mark.slow
 
 GB = 10**9
-MANIFEST = SimpleNamespace(model_bytes=8 * GB, engine_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10))
+MANIFEST = SimpleNamespace(
+    model_bytes=8 * GB, engine_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10), run=Run(dtype="BF16")
+)
 
 
 @pytest.fixture
@@ -106,11 +110,26 @@ def test_disk(monkeypatch, tmp_path, free, quota, remedy):
     assert (found.remedy or "").startswith(remedy) and found.verdict == ("warn" if remedy else "ok")
 
 
-@pytest.mark.parametrize(("free", "verdict"), [(7, "fail"), (9, "warn"), (24, "ok")])
-def test_a_made_up_gpu(monkeypatch, free, verdict):
-    monkeypatch.setattr(
-        resources, "make_engine", lambda *_: SimpleNamespace(name="transformers", device_name="Card")
-    )
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free * GB, 24 * GB))
-    assert resources.engine(MANIFEST, False, "transformers", None, None, None)[1].verdict == verdict
+@pytest.mark.parametrize(
+    ("card", "is_running", "verdict", "remedy"),
+    [
+        (Card("Card", 24 * GB, 24 * GB, 8), False, "ok", ""),
+        (Card("Card", 24 * GB, 9 * GB, 8), False, "warn", "Close"),
+        (Card("Card", 24 * GB, 7 * GB, 8), False, "fail", "Close"),
+        (Card("Card", 24 * GB, 1 * GB, 8), True, "ok", ""),
+        (Card("Card", 8 * GB, 8 * GB, 8), False, "fail", "Choose a larger card"),
+        (Card("T4", 16 * GB, 16 * GB, 7), False, "fail", "Use a card of the RTX 30 series"),
+    ],
+)
+def test_a_made_up_gpu(monkeypatch, card, is_running, verdict, remedy):
+    made = SimpleNamespace(name="vllm", device_name=card.name, hardware=Hardware((card,)))
+    monkeypatch.setattr(resources, "make_engine", lambda *_: made)
+    found = resources.engine(MANIFEST, is_running, "vllm", None, None, None)[1]
+    assert found.verdict == verdict and (found.remedy or "").startswith(remedy)
+
+
+def test_the_manifest_names_the_dtype_that_an_engine_computes_in(nodes):
+    publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16, quantize="int8")
+    publisher.publish(tiny_model()).result(LONG)
+    (follower := nodes.follower(publisher.invite, "a")).wait(1, LONG)
+    assert follower.head.run.dtype == "BF16"

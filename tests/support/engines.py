@@ -71,6 +71,11 @@ class Rig:
         self.node = nodes.volunteer(self.publisher.invite, "a", self.engine, **options)
         self.folder = nodes.folder / "a" / "engine"
 
+    @property
+    def worker(self):
+        """The volunteer, as the trainer's scheduler knows it."""
+        return self.publisher.sender.gateway.dispatcher.scheduler.workers[self.node.id]
+
     def publish(self, weights):
         self.publisher.publish(weights).result(LONG)
         self.trainer = weights

@@ -8,11 +8,13 @@ from functools import partial
 import torch
 
 from pulse_p2p.engines.base import Supply
+from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.caches import Traits
 from pulse_p2p.engines.hf.decoder import check_decodable
 from pulse_p2p.engines.hf.loading import Loaded, load, recipe
 from pulse_p2p.engines.loadable import check_family, check_version
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
@@ -34,6 +36,7 @@ class TransformersEngine:
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         # On recent cards torch prefers cuDNN, which builds a graph for each shape. Every token is a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
+        self.hardware = hardware_of(device)
         self.version = 0
         self.loaded: Loaded | None = None
         self.built_from: VersionInfo | None = None
@@ -47,9 +50,14 @@ class TransformersEngine:
     def batch_size(self, most: int) -> None:
         self._most = most
 
+    @property
+    def context(self) -> int:
+        return ModelConfig.of(self.built_from).context if self.built_from else 0
+
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
         check_decodable(info.files())
+        self.hardware.admit(info, has_served=self.built_from is not None)
 
     def sync(self, supply: Supply) -> dict[str, object]:
         if via := self._update(supply):

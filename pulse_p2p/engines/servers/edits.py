@@ -13,6 +13,7 @@ from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
 from pulse_p2p.weights.packing import Packed
 
 _LAYER = re.compile(r"(.*?\.)?\d+\.")
+_ROOM_SHARE, _ROOM_BYTES = 1.25, 128 << 20  # the second is for the slice that `worker/job.py` is writing
 
 
 def is_sparse(spec: TensorSpec) -> bool:
@@ -44,8 +45,20 @@ def job(layout: Layout, steps: Sequence[Packed]) -> str:
     return f'{{"calls": {_calls(layout)}, "packs": {json.dumps(packs)}}}'
 
 
+def room(layout: Layout) -> int:
+    """Device memory that an update takes on each rank: one call's tensors whole, and their changes."""
+    largest = max((sum(spec.nbytes for _, spec in group) for group in _groups(layout)), default=0)
+    return int(_ROOM_SHARE * largest) + _ROOM_BYTES
+
+
 @functools.lru_cache(maxsize=1)
 def _calls(layout: Layout) -> str:
+    return json.dumps(
+        [[(name, s.name, s.shape, DTYPES[s.dtype][1]) for name, s in group] for group in _groups(layout)]
+    )
+
+
+def _groups(layout: Layout) -> list[list[tuple[str, TensorSpec]]]:
     """The tensors for each call of the loader: a layer at a time, changed or not.
 
     Some loaders fuse two tensors only if they come together. With calls that never vary, what the probe has
@@ -55,5 +68,5 @@ def _calls(layout: Layout) -> str:
     for name, spec in sorted(layout.specs.items()):
         if is_sparse(spec):
             group = layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0]
-            groups[group].append((name, spec.name, spec.shape, DTYPES[spec.dtype][1]))
-    return json.dumps(list(groups.values()))
+            groups[group].append((name, spec))
+    return list(groups.values())

@@ -23,7 +23,7 @@ from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
 from pulse_p2p.engines.servers.server import Server, is_scaled
 from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
-from pulse_p2p.errors import Closed, EngineError, InputError, Unloadable, Unservable
+from pulse_p2p.errors import Closed, EngineError, InputError, Returned, Unloadable, Unservable
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
@@ -34,6 +34,7 @@ from pulse_p2p.text import plain
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 3600  # a first start compiles kernels
+_CONTEXT_STEP = 1024  # see `Engine.context`
 _MOST_FAILURES = 3  # in a row, with no batch or update that worked in between
 # A node contacts nobody but its swarm.
 _QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -46,6 +47,7 @@ class ServerEngine:
         """With `verify`, each `serving` event has the engine's own checksums."""
         self.name, self.device_name = installation.kind.package, installation.device_name
         self._most, self.abilities = batch_size or MAX_ROWS, installation.kind.abilities
+        self.hardware, self.context = installation.hardware, 0
         self.built_from: VersionInfo | None = None
         self.obstacle: str | None = None  # to sparse updates
         self.server: Server | None = None
@@ -58,6 +60,7 @@ class ServerEngine:
         self._salt = ""
         self._streams: streams.Streams | None = None  # of the running server
         self._waiting: dict[int, Row] = {}  # not sent to it yet
+        self._room = self._most  # rows that its cache is thought to hold
         self._is_scaled: bool | None = False  # unknown after a switch has failed
         self._starting, self._closed = threading.Lock(), False
 
@@ -72,12 +75,13 @@ class ServerEngine:
     @property
     def batch_size(self) -> int:
         queued = self._streams.queued if self._streams else 0
-        return min(max(len(self._streams or ()) - queued, 1), self._most) if queued else self._most
+        return min(max(len(self._streams or ()) - queued, 1), self._room) if queued else self._room
 
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
         if ADAPTER_CONFIG in info.files():
             raise Unservable("This swarm trains a LoRA adapter, which needs --engine transformers.")
+        self.hardware.admit(info, has_served=self.built_from is not None)
 
     def sync(self, supply: Supply) -> dict[str, object]:
         while True:
@@ -101,7 +105,14 @@ class ServerEngine:
             self._close_if_idle()
 
     def step(self) -> list[Part | Failure]:
-        return self._step(self._most)
+        news = self._step(self._most)
+        ended = sum(isinstance(each, Part) and each.last for each in news)
+        self._room = min(self._room + ended, self._most) if self._streams else self._most
+        if self._streams and (starved := self._streams.drop_starved()):
+            self._room = max(len(self._streams) - self._streams.queued, 1)
+            news += [Failure(number, Returned(f"{self._title}'s cache is full.")) for number in starved]
+            self._close_if_idle()
+        return news
 
     def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
         """A server forms its own batches, so this only gives it the rows together."""
@@ -273,6 +284,7 @@ class ServerEngine:
                 else:
                     log.info("%s takes sparse updates of this model exactly.", self._title)
             (server := self.server or server).label(info.version)
+            self.context = self._context(server, info)
             server.noise = (
                 probe.noise(server, info) if server.steady_noise(is_sparse=not self.obstacle) else None
             )
@@ -286,6 +298,15 @@ class ServerEngine:
             self.process, fatal = None, self._fatal(error)
             # Once it has served with these arguments, the fault is more likely the version's.
             raise (Unloadable(str(fatal)) if self.built_from and not self._closed else fatal) from None
+
+    def _context(self, server: Server, info: VersionInfo) -> int:
+        whole = ModelConfig.of(info).context
+        if (context := server.context) >= whole:
+            return whole
+        if context > 4 * _CONTEXT_STEP and not self._installation.arguments.has(*server.context_flags):
+            context -= context % _CONTEXT_STEP
+        log.info("%s has room for a context of %d tokens, of the model's %d.", self._title, context, whole)
+        return context
 
     def _launch(self, workspace: Workspace, info: VersionInfo) -> Server:
         self._stop_process()
@@ -301,7 +322,7 @@ class ServerEngine:
             filter(None, [str(workspace.path), environment.get("PYTHONPATH")])
         )
         dtype = DTYPES[code][1] if (code := main_dtype(info.served)) else "auto"
-        command = server.command(dtype, self._installation.all_arguments)
+        command = server.command(dtype, self._installation.all_arguments(info))
         with self._starting:
             if self._closed:
                 raise Closed("The node is shutting down.")
@@ -354,7 +375,7 @@ class ServerEngine:
         if self._closed:
             return Closed("The node is shutting down.")
         where = f" Its log is {self._workspace.log}." if self._workspace else ""
-        given = " with these --engine-args" if self._installation.arguments else ""
+        given = " with these --engine-args" if self._installation.arguments.words else ""
         stop = "" if str(reason).endswith(".") else "."
         return EngineError(f"{self._title} cannot serve{given}: {reason}{stop}{where}")
 

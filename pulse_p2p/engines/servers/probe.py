@@ -28,7 +28,7 @@ from pulse_p2p.weights.packing import Packed, Packer
 
 _SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8
-_DRAWS, _RIVALS, _HOT = 16, 20, 2.0
+_REQUESTS, _TOKENS, _RIVALS, _HOT = 6, 6, 20, 2.0
 _NOISE = 0.02  # nats; a guess at kernels that add in another order each time
 
 
@@ -93,29 +93,27 @@ def noise(server: Server, info: VersionInfo) -> str | None:
     """Which of the known kinds it draws with. That is no part of any engine's interface, so it is tried.
 
     With the right noise, each token that it draws beats the likeliest others. They are drawn hot, since any
-    noise would explain a sure token.
+    noise would explain a sure token. Each request draws several, since the first may take a way of its own.
     """
-    config, totals = ModelConfig.of(info), dict.fromkeys(NOISES, 0)
-    for draw in range(_DRAWS):
-        prompt = tuple(np.random.default_rng(draw).integers(config.vocabulary, size=1 + draw % 3).tolist())
-        row = Row(
-            prompt,
-            derive_seed(draw),
-            Sampling(1, _HOT, top_k=draw % 2 * _RIVALS, top_logprobs=min(_RIVALS, config.vocabulary)),
-        )
+    config, fitting = ModelConfig.of(info), set(NOISES)
+    for request in range(_REQUESTS):
+        prompt = np.random.default_rng(request).integers(config.vocabulary, size=1 + request % 3).tolist()
+        count, rivals = max(min(_TOKENS, server.context - len(prompt)), 1), min(_RIVALS, config.vocabulary)
+        sampling = Sampling(count, _HOT, top_k=request % 2 * _RIVALS, top_logprobs=rivals)
         try:
-            part = streams.first_token(server, row)
+            part = streams.draw(server, row := Row(tuple(prompt), derive_seed(request), sampling))
         except streams.NotFinite:
             return None
-        tokens, logprobs = zip((part.tokens[0], part.logprobs[0]), *part.alternatives[0], strict=True)
-        for name, noise_of in NOISES.items():
-            scores = (
-                torch.tensor(logprobs) / _HOT
-                + noise_of(row.seed, len(prompt) - 1, config.vocabulary)[[*tokens]]
-            )
-            totals[name] += int(scores[0] >= scores.max() - _NOISE)
-    fitting = [name for name, wins in totals.items() if wins == _DRAWS]
-    return fitting[0] if len(fitting) == 1 else None
+        for place, others in enumerate(part.alternatives):
+            tokens, logprobs = zip((part.tokens[place], part.logprobs[place]), *others, strict=True)
+            for name in list(fitting):
+                added = NOISES[name](row.seed, len(prompt) - 1 + place, config.vocabulary)[[*tokens]]
+                scores = torch.tensor(logprobs) / _HOT + added
+                if scores[0] < scores.max() - _NOISE:
+                    fitting.remove(name)
+        if not fitting:
+            return None
+    return fitting.pop() if len(fitting) == 1 else None
 
 
 def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool) -> None:
@@ -156,6 +154,6 @@ def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float
     prompt = tuple(np.random.default_rng(0).integers(config.vocabulary, size=length).tolist())
     row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
     try:
-        return [logprob for _, logprob in streams.first_token(server, row).alternatives[0]]
+        return [logprob for _, logprob in streams.draw(server, row).alternatives[0]]
     except streams.NotFinite:
         return []

@@ -2,7 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +10,19 @@ from typing import Any, ClassVar
 
 import httpx2
 
+from pulse_p2p.engines.cards import Card
+from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.engines.servers.arguments import Arguments
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.errors import EngineError
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import PromptScores, Row, Sampling
 from pulse_p2p.text import plain
 
 # Guesses. The longer one is for whatever reads all weights, perhaps from a slow disk.
 CALL_SECONDS, LONG_CALL_SECONDS = 120, 1800
+QUANTISING = "--quantization", "-q", "--quantization-config", "--torchao-config"
+SPECULATES = "speculative decoding does not draw the tokens that a rollout's seed calls for"
 TOKENS_AT_ONCE = 8  # in one event of a stream, which spares both ends; a guess
 
 
@@ -32,6 +38,9 @@ class Server(ABC):
     package: ClassVar[str]
     release: ClassVar[str]  # that `scripts/check-engines.sh` runs
     reserved: ClassVar[frozenset[str]]  # flags that are not the user's to give
+    speculative: ClassVar[tuple[str, ...]] = ()  # flags that switch on speculative decoding
+    context_flags: ClassVar[tuple[str, ...]] = ()
+    splitting: ClassVar[tuple[tuple[str, ...], ...]] = ()  # the names of each flag that multiplies its cards
     on_cpu: ClassVar[tuple[str, ...]] = ()
     modest: ClassVar[tuple[str, ...]] = ()  # for the demo, where it shares a machine and should start soon
     environment: ClassVar[dict[str, str]]
@@ -40,6 +49,7 @@ class Server(ABC):
     # The node sees to these itself. A subclass adds those that mean to its engine what they mean to vLLM.
     abilities: ClassVar[frozenset[str]] = frozenset({"cache_salt", "skip_special_tokens"})
     ranks: int  # that run the plug-in
+    context: int  # the most tokens that a request may come to
 
     def __init__(self, workspace: Workspace, port: int) -> None:
         self.workspace, self.port = workspace, port
@@ -77,13 +87,18 @@ class Server(ABC):
         """For its environment. `scratch` is a folder that lasts as long as its process."""
         return self.environment
 
+    @classmethod
+    def defaults(cls, info: VersionInfo, cards: Sequence[Card], given: Arguments) -> list[str]:
+        """Flags that suit this model and these cards, except those that the user has given."""
+        return []
+
     @abstractmethod
     def command(self, dtype: str, extra: list[str]) -> list[str]:
         """What follows `python`."""
 
     @abstractmethod
     def meet(self) -> None:
-        """Learns `ranks`, and whatever else is known only once it is up. Raises at unusable settings."""
+        """Learns `ranks` and `context`, which are known only once it is up. Raises at unusable settings."""
 
     @abstractmethod
     def pause(self) -> None:
@@ -146,6 +161,10 @@ class Server(ABC):
     @abstractmethod
     def is_full(self, event: Any) -> bool:
         """Whether the event says that the rollout has ended for its length."""
+
+
+def is_quantised(info: VersionInfo, given: Arguments) -> bool:
+    return given.has(*QUANTISING) or "quantization_config" in json.loads(ModelConfig.of(info).file)
 
 
 def reason_in(reply: str) -> str:

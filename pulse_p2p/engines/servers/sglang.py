@@ -3,13 +3,27 @@
 import base64
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.cards import Card
+from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.engines.servers import edits
+from pulse_p2p.engines.servers.arguments import Arguments
+from pulse_p2p.engines.servers.server import (
+    LONG_CALL_SECONDS,
+    SPECULATES,
+    TOKENS_AT_ONCE,
+    Drawn,
+    Server,
+    is_quantised,
+    is_scaled,
+)
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling
 
 _UPDATE, _RAW, _SCALED = (f"{PLUGIN}.in_sglang.{n}" for n in ("update", "raw_logprobs", "scaled_logprobs"))
@@ -17,18 +31,25 @@ _BY_TOKEN = f"{PLUGIN}.in_sglang.draw_by_token"
 _NO_TENSORS = base64.b64encode(pickle.dumps([])).decode()
 _FLUSH_SECONDS = 30  # it cannot flush until the requests that the pause has ended are gone
 _PROMPT_MARGIN = 6  # by which the longest prompt is shorter than the context
+# Guesses at the memory that it needs beside weights and cache. Its own guess is 7 GB on a 24 GB card.
+_FIXED_BYTES, _FIXED_SHARE = 1_000_000_000, 0.02  # CUDA graphs and kernels' workspaces; the second, of a card
+_READING_BYTES = 128  # for each token that is read at once, times the model's width
+_DRAWING_BYTES = 48  # for each rollout, times the vocabulary
+_LARGE_CARD, _USUAL_WIDTH = 60 << 30, 8192
 
 
 class Sglang(Server):
     title, package, release = "SGLang", "sglang", "1.0.1"
     generate_route = "/generate"
+    speculative = ("--speculative-algorithm",)
+    context_flags = "--context-length", "--max-total-tokens"
+    splitting = ("--tp-size", "--tensor-parallel-size"), ("--pp-size", "--pipeline-parallel-size")
     on_cpu = ("--device", "cpu")
     modest = ("--attention-backend", "torch_native", "--max-total-tokens", "8192")
     reserved = frozenset(
         {
             "--admin-api-key",
             "--api-key",
-            "--config",
             "--custom-weight-loader",
             "--host",
             "--model",
@@ -41,6 +62,26 @@ class Sglang(Server):
     def variables(self, scratch: Path) -> dict[str, str]:
         # Its ranks would meet at a TCP store, which listens on every interface whatever --host says.
         return self.environment | {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/rendezvous"}
+
+    @classmethod
+    def defaults(cls, info: VersionInfo, cards: Sequence[Card], given: Arguments) -> list[str]:
+        if not cards:
+            return []
+        config, smallest = ModelConfig.of(info), min(cards, key=lambda card: card.free)
+        at_once = 8192 if smallest.total > _LARGE_CARD else 2048
+        words = given.unless_given("--chunked-prefill-size", at_once)
+        at_once = int(given.number("--chunked-prefill-size", default=at_once))
+        width = getattr(config.text, "hidden_size", _USUAL_WIDTH)
+        stepping = _READING_BYTES * width * (at_once if at_once > 0 else config.context)
+        stepping += _DRAWING_BYTES * config.vocabulary * MAX_ROWS
+        # It takes no step during an update, so the two can share their room.
+        kept = _FIXED_BYTES + _FIXED_SHARE * smallest.total + max(stepping, edits.room(info.served))
+        share = max(1 - kept / max(smallest.free, 1), 0.01)  # it is a share of what is free
+        words += given.unless_given("--mem-fraction-static", f"{share:.3f}")
+        if not (is_quantised(info, given) or given.has("--moe-a2a-backend")):
+            # On some cards it would choose kernels that reorder experts, which rules out sparse updates.
+            words += given.unless_given("--moe-runner-backend", "triton")
+        return words
 
     def command(self, dtype: str, extra: list[str]) -> list[str]:
         keys = self.workspace.path / "keys.yaml"  # any user could read them on a command line
@@ -60,9 +101,12 @@ class Sglang(Server):
         if info["dp_size"] > 1:
             raise EngineError("its data-parallel replicas take no updates; run a node for each")
         if info["speculative_algorithm"]:
-            raise EngineError("speculative decoding ignores seeds and the scaling of log-probabilities")
+            raise EngineError(SPECULATES)
         self.ranks = info["tp_size"] * info["pp_size"]
-        self._longest = info["max_req_input_len"] + _PROMPT_MARGIN
+        cache = (
+            info["max_total_num_tokens"] - 2 * (info["page_size"] or 1) - _PROMPT_MARGIN
+        )  # it keeps some back
+        self.context = min(info["max_req_input_len"] + _PROMPT_MARGIN, cache)
 
     def pause(self) -> None:
         self.call("/pause_generation", {"mode": "abort"})
@@ -108,8 +152,7 @@ class Sglang(Server):
             "return_logprob": True,
             "top_logprobs_num": sampling.top_logprobs,
             "sampling_params": {
-                # It refuses what might not fit, although most rollouts end early.
-                "max_new_tokens": max(min(sampling.max_tokens, self._longest - len(row.prompt)), 1),
+                "max_new_tokens": sampling.max_tokens,
                 "temperature": sampling.temperature,
                 "top_p": sampling.top_p,
                 "top_k": sampling.top_k or -1,

@@ -26,7 +26,9 @@ from pulse_p2p.text import plain
 
 _SILENCE_SECONDS = 600  # of all streams; a single one may wait longer for room in the cache
 _LOOK_SECONDS = 0.02
-_QUEUED_SECONDS = 3.0  # without a first token, while others draw: the server has no room for it
+# Without a token, while others draw: the server has no room for it. After the longer time, it is given up.
+_QUEUED_SECONDS, _STARVED_SECONDS = 3.0, 10.0
+_READ_A_SECOND, _LONGEST_READ = 2000, 30.0  # tokens and seconds, which a long prompt is allowed on top
 
 
 class Unreachable(EngineError):
@@ -46,7 +48,7 @@ def new_salt() -> str:
 class _Stream:
     row: Row
     version: int  # that the server had when it was sent
-    sent_at: float
+    moved_at: float  # when it was sent, or when tokens last came
     task: asyncio.Task[None] = field(init=False)
     tokens: list[int] = field(default_factory=list)
     has_crossed: bool = False  # an update
@@ -64,15 +66,26 @@ class Streams:
         self._streams: dict[int, _Stream] = {}
         self._news: list[Part | Failure] = []
         self._has_news, self._heard_at = asyncio.Event(), 0.0
+        self._passed_at = 0.0  # a stream has been served in full since, so all that run should have been
 
     def __len__(self) -> int:
         return len(self._streams)
 
     @property
     def queued(self) -> int:
-        """Rows that the server has no room for yet."""
-        before = self._heard_at - _QUEUED_SECONDS
-        return sum(not stream.tokens and stream.sent_at < before for stream in self._streams.values())
+        """Rows that the server has no room for yet, or has set aside for others."""
+        return sum(stream.moved_at < self._passed_at - _QUEUED_SECONDS for stream in self._streams.values())
+
+    def drop_starved(self) -> list[int]:
+        """Ends those that have long been queued, unless they could not go on from their tokens."""
+        starved = []
+        for number, stream in list(self._streams.items()):
+            reading = min((len(stream.row.prompt) + len(stream.tokens)) / _READ_A_SECOND, _LONGEST_READ)
+            is_starved = stream.moved_at < self._passed_at - _STARVED_SECONDS - reading
+            if is_starved and not (stream.tokens and stream.row.sampling.counts_tokens):
+                starved.append(number)
+                self.abort(number)
+        return starved
 
     def start(self, number: int, row: Row, version: int, salt: str) -> None:
         self._heard_at = self._heard_at if self._streams else self._loop.time()
@@ -168,6 +181,7 @@ class Streams:
                     raise self._refused(
                         data, isinstance(error, dict) and not stream.tokens and error.get("code")
                     )
+                self._passed_at, stream.moved_at = max(self._passed_at, stream.moved_at), self._loop.time()
                 for part in self._parts(number, stream, event):
                     part.prompt, scores = scores, None
                     self._tell(part)
@@ -194,15 +208,17 @@ class Streams:
         return kind(f"{self._server.title} refused a rollout: {reason_in(reply)}")
 
 
-def first_token(server: Server, row: Row) -> Part:
-    """While nothing else runs on the server."""
+def draw(server: Server, row: Row) -> Part:
+    """A whole rollout, while nothing else runs on the server."""
+    whole = Part(0)
     with Streams(server) as streams:
         streams.start(0, row, 0, new_salt())
-        while not (news := streams.take()):
-            pass
-    if isinstance(news[0], Failure):
-        raise news[0].error
-    return news[0]
+        while not whole.last:
+            for news in streams.take():
+                if isinstance(news, Failure):
+                    raise news.error
+                whole.extend(news)
+    return whole
 
 
 def _part(number: int, row: Row, drawn: Drawn) -> Part:

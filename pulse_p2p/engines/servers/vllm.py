@@ -1,18 +1,31 @@
 """vLLM's flags and routes."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from pulse_p2p.engines.servers.server import LONG_CALL_SECONDS, TOKENS_AT_ONCE, Drawn, Server, is_scaled
+from pulse_p2p.engines.cards import Card
+from pulse_p2p.engines.servers import edits
+from pulse_p2p.engines.servers.arguments import Arguments
+from pulse_p2p.engines.servers.server import (
+    LONG_CALL_SECONDS,
+    SPECULATES,
+    TOKENS_AT_ONCE,
+    Drawn,
+    Server,
+    is_quantised,
+    is_scaled,
+)
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import SETTINGS, PromptScores, Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
 _EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
 _COLDEST, _HOTTEST = 0.01, 2.0
+_UNMEASURED = 500_000_000  # on a card before vLLM first looks at it, such as NCCL's buffers; a guess
 
 
 class Vllm(Server):
@@ -20,6 +33,9 @@ class Vllm(Server):
     generate_route = "/inference/v1/generate"
     keeps_streams = True
     abilities = frozenset(SETTINGS)
+    speculative = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
+    context_flags = ("--max-model-len",)
+    splitting = ("--tensor-parallel-size", "-tp"), ("--pipeline-parallel-size", "-pp")
     modest = (
         *("--enforce-eager", "--max-num-seqs", "16", "--max-model-len", "128"),
         *("--kv-cache-memory-bytes", "200M", "--gpu-memory-utilization", "0.2"),
@@ -43,6 +59,19 @@ class Vllm(Server):
         "VLLM_NO_USAGE_STATS": "1",
     }
 
+    @classmethod
+    def defaults(cls, info: VersionInfo, cards: Sequence[Card], given: Arguments) -> list[str]:
+        words = given.unless_given("--max-model-len", "auto")
+        if cards and not given.has("--device-memory-utilization"):
+            # Its cache would take all that is free, and leave none for an update under running rollouts.
+            kept = edits.room(info.served) + _UNMEASURED
+            share = max(min((card.free - kept) / card.total for card in cards), 0.01)
+            words += given.unless_given("--gpu-memory-utilization", f"{share:.3f}")
+        if cards and not (is_quantised(info, given) or given.has("--kernel-config")):
+            # The other kernels reorder experts, which rules out sparse updates. A dense model ignores this.
+            words += given.unless_given("--moe-backend", "triton")
+        return words
+
     def command(self, dtype: str, extra: list[str]) -> list[str]:
         return [
             *("-m", "vllm.entrypoints.cli.main", "serve", str(self.workspace.model), "--dtype", dtype),
@@ -57,7 +86,11 @@ class Vllm(Server):
         ]
 
     def meet(self) -> None:
+        # A model's config can ask for it too, with no flag.
+        if self.call("/collective_rpc", {"method": "pulse_settings"})["results"][0]["speculates"]:
+            raise EngineError(SPECULATES)
         self.ranks = self.call("/get_world_size")["world_size"]
+        self.context = self.call("/v1/models")["data"][0]["max_model_len"]
 
     def pause(self) -> None:
         self.call("/pause", {}, mode="abort")
@@ -123,7 +156,7 @@ class Vllm(Server):
                 "presence_penalty": sampling.presence_penalty,
                 "frequency_penalty": sampling.frequency_penalty,
                 "logit_bias": {bias.token: bias.nats for bias in sampling.logit_bias} or None,
-                "min_tokens": max(sampling.min_tokens - row.drawn, 0),
+                "min_tokens": min(max(sampling.min_tokens - row.drawn, 0), sampling.max_tokens),
                 "_all_stop_token_ids": sampling.early_ends,  # it has no tokenizer to learn them from
                 "seed": row.seed,
                 "stop_token_ids": sampling.end_tokens,

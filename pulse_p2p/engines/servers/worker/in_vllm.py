@@ -1,16 +1,12 @@
 """A weight transfer backend, which vLLM registers as it imports the worker extension."""
 
 import secrets
-import sys
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from starlette.responses import Response
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
-from vllm.model_executor.model_loader.checkpoint_weight_patch import (
-    CheckpointWeightPatch,
-    load_checkpoint_weight_patches,
-)
 
 from . import job
 
@@ -24,15 +20,7 @@ class Backend(WeightTransferEngine):
     init_info_cls = update_info_cls = Nothing
 
     def receive_weights(self, update_info: Nothing) -> None:
-        job.run(self._load, self.device)
-
-    def _load(self, patches: list[job.Patch]) -> None:
-        load_checkpoint_weight_patches(
-            self.model,
-            [CheckpointWeightPatch(p.name, p.shape, p.values.dtype, p.values, p.indices) for p in patches],
-            max_chunk_bytes=sys.maxsize,  # the node has chosen what shares a call
-            validate_unique_indices=False,
-        )
+        job.run(partial(job.write, self.model), self.device)
 
     # Patches go into the live tensors, so there is nothing to set up or finish.
     def init_transfer_engine(self, init_info: Nothing) -> None: ...
@@ -45,6 +33,9 @@ WeightTransferEngineFactory.register_engine("pulse", Backend)
 
 
 class Extension:
+    def pulse_settings(self: Any) -> dict[str, bool]:
+        return {"speculates": self.vllm_config.speculative_config is not None}
+
     def pulse_logprobs(self: Any, mode: str) -> None:
         if self.model_runner.sampler is not None:  # only a pipeline's last stage has one
             self.model_runner.sampler.logprobs_mode = mode

@@ -1,15 +1,20 @@
 """Reads the node's changes, and tells it how they went. Every rank does so for itself."""
 
 import json
+import math
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 FOLDER = Path(__file__).parents[1]
+SLICE = 1 << 23  # elements that are written at a time, since the cache has most of the memory
+
+_copy = torch.Tensor.copy_
 
 
 class Patch(NamedTuple):
@@ -45,6 +50,34 @@ def run(load: Callable[[list[Patch]], None], device: torch.device) -> None:
             )
         if device.type != "cpu":
             torch.accelerator.synchronize()
+
+
+def write(model: Any, patches: list[Patch]) -> None:
+    """The model's loader gets whole tensors that are NaN where nothing changed, and fuses and shards them."""
+    tensors = [(patch.name, _spread(patch)) for patch in patches]
+    # A torch function mode would not reach the threads that some loaders start.
+    with mock.patch.object(torch.Tensor, "copy_", _copy_changes):
+        model.load_weights(tensors)
+
+
+def _spread(patch: Patch) -> torch.Tensor:
+    whole = patch.values.new_full(patch.shape, math.nan)
+    for indices, values in zip(patch.indices.split(SLICE // 4), patch.values.split(SLICE // 4), strict=True):
+        whole.view(-1)[indices.long()] = values
+    return whole
+
+
+def _copy_changes(target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    if target.numel() <= SLICE:
+        source = source.to(target.device)
+        return _copy(target, source.to(target.dtype).where(~source.isnan(), target), non_blocking)
+    source, rows = source.expand_as(target), SLICE * len(target) // target.numel()
+    pieces = (
+        zip(target.split(rows), source.split(rows), strict=True) if rows else zip(target, source, strict=True)
+    )
+    for piece, changes in pieces:
+        _copy_changes(piece, changes, non_blocking)
+    return target
 
 
 def _changes(

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import pkgutil
+from types import SimpleNamespace
 
 import standin
 import torch
@@ -18,7 +19,7 @@ from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("command")
 parser.add_argument("model")
-for flag in ("host", "dtype", "quantization", "quirk", "worker-extension-cls"):
+for flag in ("host", "dtype", "quantization", "quirk", "max-model-len", "worker-extension-cls"):
     parser.add_argument(f"--{flag}")
 for flag in ("port", "tensor-parallel-size"):
     parser.add_argument(f"--{flag}", type=int, default=1)
@@ -29,6 +30,7 @@ engine = standin.Engine(options.model, options)
 class Worker(pkgutil.resolve_name(options.worker_extension_cls)):
     def __init__(self, model):
         kind = WeightTransferEngineFactory.registry["pulse"]
+        self.vllm_config = SimpleNamespace(speculative_config=None)
         self.model, self.backend = model, kind(torch.device("cpu"), model)
 
     def reload_weights(self):
@@ -58,6 +60,10 @@ def failure(message, code):
 
 route("/health", "GET")(Response)
 route("/get_world_size", "GET")(lambda: {"world_size": len(workers)})
+context = (
+    engine.config["max_position_embeddings"] if options.max_model_len == "auto" else options.max_model_len
+)
+route("/v1/models", "GET")(lambda: {"data": [{"max_model_len": int(context)}]})
 
 
 @route("/pause")
@@ -119,6 +125,9 @@ def weight_checker(action):
 
 @route("/inference/v1/generate")
 def generate(token_ids, sampling_params, stream, cache_salt):
+    if len(token_ids) + sampling_params["max_tokens"] > int(context):
+        return failure("The request is longer than the context", 400)
+
     async def events():
         spans, draws = [], engine.draw(token_ids, cache_salt, sampling_params["max_tokens"])
         for count in range(1, sampling_params["max_tokens"] + 1):
@@ -131,6 +140,8 @@ def generate(token_ids, sampling_params, stream, cache_salt):
             if count == 3 and engine.fault("refuses"):
                 yield 'data: {"error": {"message": "Internal server error", "code": 500}}\n\n'
                 break
+            if count == 3 and engine.fault("sets aside"):
+                await asyncio.sleep(2)
             likeliest = logprobs.topk(max(sampling_params["logprobs"], 1)).indices.tolist()
             top = [{"token_id": token, "logprob": logprobs[token].item()} for token in likeliest]
             choice = {"finish_reason": None, "logprobs": {"content": [top[0] | {"top_logprobs": top}]}}
