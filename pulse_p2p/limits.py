@@ -97,6 +97,7 @@ MAX_RELAYED_FOR_ONE = 4  # a volunteer needs one, and another while the last is 
 # One record on a rollout channel. It crosses the slowest allowed link in 3 s, which is not yet silence.
 MAX_LINE_RECORD_BYTES = 32 * KIB
 MAX_TASK_TOKENS = 1 << 20  # of the distinct prompts in one batch
+MAX_CONTEXT = 1 << 30  # tokens that a volunteer may say it has room for; beyond any model's context
 MAX_TASK_BYTES = 9 * MIB  # those tokens, and each row's stop strings and biases
 MAX_OPEN_TASKS = 4  # fixed batches on a volunteer; the trainer sends one ahead of the one that runs
 MAX_OPEN_ROWS = 4 * MAX_ROWS  # of its other tasks; the trainer sends its places and a quarter more

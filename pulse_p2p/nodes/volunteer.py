@@ -23,7 +23,7 @@ import torch
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.engines.base import Engine
 from pulse_p2p.errors import Closed, EngineError, PulseError, Returned, Unloadable, WaitTimeout
-from pulse_p2p.limits import MAX_WAITING_GENERATIONS
+from pulse_p2p.limits import MAX_CONTEXT, MAX_WAITING_GENERATIONS
 from pulse_p2p.net.loop import Mailbox
 from pulse_p2p.nodes.events import OnEvent, event, guarded
 from pulse_p2p.nodes.follower import Follower
@@ -159,6 +159,7 @@ class Volunteer:
                 if isinstance(report, Begun):
                     begun, narrators = report, [Narrator(report.language, row) for row in report.rows]
                     continue
+                assert isinstance(report, list), "this order hands nothing back"
                 if not is_started:
                     is_started = True
                     version, served = report[0].version, self._served
@@ -248,7 +249,7 @@ class Volunteer:
             self._runner.end_all(EngineError("The engine has stopped."))
         newest, before = self._supply.newest, self._engine.built_from
         is_due = newest is not None and newest.version > max(self.version, self._refused[0])
-        self._is_draining = is_due and (self._runner.holds_version or self._would_cut(newest, before))
+        self._is_draining = is_due and (self._is_version_needed() or self._would_cut(newest, before))
         if newest and is_due and not self._is_draining:
             try:
                 _check_tokenizer(newest, self._engine)
@@ -267,6 +268,12 @@ class Volunteer:
             self._offer(self.version)
             if not self.version or self._would_cut(self._engine.built_from, before):
                 self._runner.end_all(EngineError("The model was replaced while this rollout ran."))
+
+    def _is_version_needed(self) -> bool:
+        """By a rollout that runs, or by one that has begun on it and waits for a place."""
+        with self._changed:
+            is_awaited = any(order.pinned and order.min_version == self.version for order in self._orders)
+        return is_awaited or self._runner.holds_version
 
     def _would_cut(self, new: VersionInfo | None, old: VersionInfo | None) -> bool:
         """No rollout goes on under another config or tokenizer, where its tokens may mean something else."""
@@ -290,6 +297,7 @@ class Volunteer:
                 self._runner.is_continuous,
                 self._is_draining,
                 tuple(sorted(self._engine.abilities)),
+                self._engine.context if self._engine.built_from else MAX_CONTEXT,
             )
         )
 

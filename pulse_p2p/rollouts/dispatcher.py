@@ -185,7 +185,9 @@ class Dispatcher:
             if isinstance(message, Signed):
                 body = message.open(identity, messages.RESULT, "the volunteer's")
                 self.scheduler.received(peer, wire.unpack(messages.Result, body), _now())
-            elif isinstance(message, messages.Ready | messages.Results | messages.Ended):
+            elif isinstance(
+                message, messages.Ready | messages.Results | messages.Ended | messages.HandedBack
+            ):
                 self.scheduler.received(peer, message, _now())
         except PeerError as error:
             self.scheduler.set_aside(peer, str(error), _now())

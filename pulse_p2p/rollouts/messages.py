@@ -90,6 +90,7 @@ class Ready:
     continuous: bool = False  # it takes `OpenTask`
     draining: bool = False  # a newer version waits for rollouts that must end on this one
     abilities: Annotated[tuple[_Ability, ...], Length(limits.MAX_ABILITIES)] = ()
+    context: int = limits.MAX_CONTEXT  # the most tokens, prompt and rollout, that a row may reach
 
 
 @dataclass(frozen=True)
@@ -212,6 +213,14 @@ class Ended:
 
 
 @dataclass(frozen=True)
+class HandedBack:
+    """The engine has no room to go on with these rows. All their tokens have been sent."""
+
+    task: int
+    rows: Annotated[tuple[int, ...], Length(limits.MAX_ROWS, 1)]
+
+
+@dataclass(frozen=True)
 class Dismissed:
     """The trainer gives this volunteer no work."""
 
@@ -228,11 +237,11 @@ class Standing:
     works: bool
 
 
-Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Results | Standing
+Message = Task | Withdraw | Ready | Signed | Ended | Dismissed | OpenTask | Results | Standing | HandedBack
 
 # Append only.
 MESSAGES = wire.Messages[Message](
-    Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Results, Standing
+    Task, Withdraw, Ready, Signed, Ended, Dismissed, OpenTask, Results, Standing, HandedBack
 )
 
 

@@ -15,7 +15,14 @@ class Begun:
     rows: list[Row]
 
 
-Report = Begun | list[Part] | PulseError | None  # an error or None is the last
+@dataclass(frozen=True)
+class NoRoomFor:
+    """These rows have left the engine unfinished. Only the trainer's orders hear of it."""
+
+    rows: tuple[int, ...]
+
+
+Report = Begun | list[Part] | NoRoomFor | PulseError | None  # an error or None is the last
 
 
 @dataclass(eq=False)
@@ -29,6 +36,7 @@ class Order:
     spans: bool = False  # it goes on across updates
     pinned: bool = False  # to `min_version`
     is_shared: bool = False  # the trainer's: it can be returned, and a row that fails leaves the others be
+    hands_back: bool = False  # the trainer's, shared or fixed: it finds a row that has no room another place
     min_step: int | None = None
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
 

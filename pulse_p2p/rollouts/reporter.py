@@ -15,8 +15,17 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts import messages
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.messages import Ended, Message, OpenTask, PackedPart, Result, Results, Task
-from pulse_p2p.rollouts.orders import Begun, Order, Report
+from pulse_p2p.rollouts.messages import (
+    Ended,
+    HandedBack,
+    Message,
+    OpenTask,
+    PackedPart,
+    Result,
+    Results,
+    Task,
+)
+from pulse_p2p.rollouts.orders import Begun, NoRoomFor, Order, Report
 from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.text import plain
 
@@ -35,7 +44,11 @@ class Batch:
         self.left = len(self._rows)
         self._receipts: dict[int, Receipt] = {}
         self.order = Order(
-            self._checked, self.task.min_version, lambda news: report(self, news), self.is_fixed
+            self._checked,
+            self.task.min_version,
+            lambda news: report(self, news),
+            self.is_fixed,
+            hands_back=True,
         )
         self.seconds = _FIXED_SECONDS
         if isinstance(message, OpenTask):
@@ -92,6 +105,10 @@ class Reporter:
                 self.flush()
             elif batch.task.streamed or any(part.last for part in report):
                 self._flush([batch])
+        elif isinstance(report, NoRoomFor):
+            self._flush([batch])
+            batch.left -= len(report.rows)
+            self._send(HandedBack(batch.task.id, report.rows))
         elif not isinstance(report, Begun):
             self._flush([batch])
             self._send(self._ending(batch, report))

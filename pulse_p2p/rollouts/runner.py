@@ -1,16 +1,20 @@
-"""Runs a volunteer's orders on its engine, and sends each order the tokens of its own rows."""
+"""Runs a volunteer's orders on its engine, and sends each order the tokens of its own rows.
+
+A row may run out of room: the engine's cache is full, or the row has reached the engine's context. The
+trainer's rows are then handed back. One from the node's own API waits for the cache, or fails at the context.
+"""
 
 import itertools
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from pulse_p2p.engines.base import ContinuousEngine, Engine
-from pulse_p2p.errors import EngineError, PulseError
-from pulse_p2p.records.work import Failure, Part
+from pulse_p2p.errors import EngineError, InputError, PulseError, Returned
+from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.orders import Begun, Order
+from pulse_p2p.rollouts.orders import Begun, NoRoomFor, Order
 from pulse_p2p.rollouts.transcript import Narrator
 from pulse_p2p.text import plain
 
@@ -25,9 +29,24 @@ class Counts(Protocol):
 @dataclass(eq=False)
 class _Run:
     order: Order
-    narrators: dict[int, Narrator]  # text is needed here only to find stop strings
-    numbers: dict[int, int]  # the engine's number for each row that has not ended
+    rows: list[Row] = field(default_factory=list)
+    tokens: list[list[int]] = field(default_factory=list)  # that each has drawn here
+    narrators: dict[int, Narrator] = field(default_factory=dict)  # text is needed only to find stop strings
+    numbers: dict[int, int] = field(default_factory=dict)  # the engine's, for each row that has not ended
     error: PulseError | None = None
+
+    def length(self, place: int) -> int:
+        return len(self.rows[place].prompt) + len(self.tokens[place])
+
+    def rest(self, place: int, context: int) -> Row:
+        """What is left of a row, as far as the context goes."""
+        row = self.rows[place].after(self.tokens[place])
+        most = min(row.sampling.max_tokens, context - len(row.prompt))
+        return replace(row, sampling=replace(row.sampling, max_tokens=most))
+
+    def is_whole(self, place: int) -> bool:
+        sampling, tokens = self.rows[place].sampling, self.tokens[place]
+        return len(tokens) >= sampling.max_tokens or tokens[-1] in sampling.end_tokens
 
 
 class Runner:
@@ -39,6 +58,7 @@ class Runner:
         self._runs: dict[_Run, None] = {}
         self._rows: dict[int, tuple[_Run, int]] = {}
         self._numbers = itertools.count()
+        self._put_back: set[int] = set()  # of those rows, the ones that wait here for the engine to have room
 
     @property
     def is_continuous(self) -> bool:
@@ -46,7 +66,7 @@ class Runner:
 
     @property
     def load(self) -> int:
-        """Rows that the engine has."""
+        """Rows that the engine has, or is to have again."""
         return len(self._rows)
 
     @property
@@ -56,24 +76,22 @@ class Runner:
 
     def start(self, order: Order) -> None:
         """A fixed batch needs an empty engine, and has ended when this returns."""
-        run = _Run(order, {}, {})
+        run = _Run(order)
         try:
             assert self._engine.built_from is not None, "an engine with a version has been built"
             language = Language.of(self._engine.built_from)
-            rows = order.rows(language)
+            run.rows = rows = order.rows(language)
+            run.tokens = [[] for _ in rows]
             order.report(Begun(language, rows))
             run.narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
             if self._continuous and not order.is_fixed:
-                for place, row in enumerate(rows):
+                for place in range(len(rows)):
                     run.numbers[place] = number = next(self._numbers)
                     self._rows[number] = run, place
-                    self._continuous.add(number, row)
+                    self._add(number)
                 self._runs[run] = None
                 return
-            for parts in self._engine.generate(rows, order.dropped):
-                if reason := self._interruption():
-                    raise reason
-                self._report(run, [replace(part, version=self._engine.version) for part in parts])
+            self._run_fixed(run)
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
             run.error = _in_words(error)
         self._end(run)
@@ -83,19 +101,30 @@ class Runner:
         if not (self._continuous and self._rows):
             return
         drawn: dict[_Run, list[Part]] = defaultdict(list)
+        crowded: dict[_Run, list[int]] = defaultdict(list)
         try:
+            while self._put_back and self.load - len(self._put_back) < max(self._engine.batch_size, 1):
+                self._put_back.remove(number := min(self._put_back))
+                self._add(number)
             for news in self._continuous.step():
                 if news.row not in self._rows:
                     continue
                 run, place = self._rows[news.row]
-                if isinstance(news, Failure):
-                    run.error = run.error or news.error
-                    self._abort(run, place)
-                else:
+                if not isinstance(news, Failure):
                     news.row = place
                     drawn[run].append(news)
+                elif isinstance(news.error, Returned):
+                    crowded[run].append(place)
+                else:
+                    run.error = run.error or news.error
+                    self._abort(run, place)
             for run, parts in drawn.items():
                 self._report(run, parts)
+            for run, places in crowded.items():  # only now, so that their last tokens go first
+                if run.order.hands_back:
+                    self._hand_back(run, places)
+                else:
+                    self._put_back.update(run.numbers[place] for place in places)
         except Exception as error:  # noqa: BLE001 - as above
             self.end_all(_in_words(error))
         self._retire()
@@ -105,19 +134,59 @@ class Runner:
             run.error = run.error or error
             self._end(run)
 
+    def _run_fixed(self, run: _Run) -> None:
+        places, context = range(len(run.rows)), self._engine.context
+        if full := [place for place in places if run.length(place) >= context]:
+            self._outgrown(run, full)
+            return
+        for parts in self._engine.generate([run.rest(place, context) for place in places], run.order.dropped):
+            if reason := self._interruption():
+                raise reason
+            self._report(run, [replace(part, version=self._engine.version) for part in parts])
+
+    def _add(self, number: int) -> None:
+        assert self._continuous is not None
+        (run, place), context = self._rows[number], self._engine.context
+        if run.length(place) < context:
+            self._continuous.add(number, run.rest(place, context))
+        else:
+            self._outgrown(run, [place])
+
+    def _outgrown(self, run: _Run, places: list[int]) -> None:
+        if run.order.hands_back:
+            self._hand_back(run, places)
+            return
+        run.order.dropped.update(places)
+        run.error = run.error or InputError(
+            f"This node's engine has room for a context of {self._engine.context:,} tokens, and a rollout"
+            f" needs more than {run.length(places[0]):,}. Shorten the prompt, or lower max_tokens."
+        )
+
+    def _hand_back(self, run: _Run, places: list[int]) -> None:
+        if wanted := tuple(place for place in places if place not in run.order.dropped):
+            run.order.dropped.update(wanted)
+            run.order.report(NoRoomFor(wanted))
+
     def _report(self, run: _Run, parts: list[Part]) -> None:
-        kept, dropped = [], run.order.dropped
+        kept, full, dropped = [], [], run.order.dropped
         for part in (part for part in parts if part.row not in dropped):
+            run.tokens[part.row] += part.tokens
+            is_cut = part.last and not run.is_whole(part.row)  # by `rest`
+            part.last = part.last and not is_cut
             if narrator := run.narrators.get(part.row):
                 narrator.add(*part.tokens)
                 part.last = part.last or bool(narrator.reason)
             if part.last:
                 dropped.add(part.row)
+            elif is_cut:
+                full.append(part.row)
             kept.append(part)
         self._work.tokens += sum(len(part.tokens) for part in kept)
         self._work.rollouts += sum(part.last for part in kept)
         if kept:
             run.order.report(kept)
+        if full:
+            self._outgrown(run, full)
 
     def _retire(self) -> None:
         for run in list(self._runs):
@@ -129,6 +198,7 @@ class Runner:
     def _abort(self, run: _Run, place: int) -> None:
         assert self._continuous is not None
         del self._rows[number := run.numbers.pop(place)]
+        self._put_back.discard(number)
         self._continuous.abort(number)
 
     def _end(self, run: _Run) -> None:

@@ -15,14 +15,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from pulse_p2p.limits import MAX_CONTEXT
 from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.messages import Ended, OpenTask, PackedPart, Ready, Result, Results, Task, Withdraw
+from pulse_p2p.rollouts.messages import (
+    Ended,
+    HandedBack,
+    OpenTask,
+    PackedPart,
+    Ready,
+    Result,
+    Results,
+    Task,
+    Withdraw,
+)
 from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.scheduling.outputs import Output, Tell
 from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 
 VOCABULARY, END = 10, 9
-Said = Ready | Result | Results | Ended
+Said = Ready | Result | Results | Ended | HandedBack
 _NINE = struct.pack("<9I", *range(9))
 
 
@@ -41,13 +52,21 @@ class Volunteer:
     """One that is `released` runs one fixed batch at a time."""
 
     def __init__(
-        self, world: "World", name: str, step: float, size: int, *, released: bool = False, error: str = ""
+        self,
+        world: "World",
+        name: str,
+        step: float,
+        size: int,
+        *,
+        released: bool = False,
+        error: str = "",
+        context: int = MAX_CONTEXT,
     ) -> None:
         self.name, self.step, self.size, self.released, self.error = name, step, size, released, error
         self.version = self.arrived = world.head
         self.jobs: dict[int, _Job] = {}
         self.sizes: list[int] = []  # of the tasks that it was given
-        self.drawn = 0
+        self.drawn, self.context = 0, context
         self._world, self._ready = world, Ready(0, 0)
         self._waiting: deque[tuple[_Job, int]] = deque()
         self._ends: list[tuple[int, int, int]] = []  # the step, task and row
@@ -67,11 +86,20 @@ class Volunteer:
             self._take(message)
         self.work()
 
+    def hand_back(self, task: int, row: int) -> None:
+        self._advance()
+        self._report([job := self.jobs[task]])
+        if job.rows.pop(row, None):
+            self._running -= job.started.pop(row, None) is not None
+            self._world.say(self, HandedBack(task, (row,)))
+            self._end_if_empty(job)
+
     def work(self) -> None:
         self._advance()
         while self._ends and self._ends[0][0] <= self._steps:
-            if job := self.jobs.get(heapq.heappop(self._ends)[1]):
-                self._report([job])
+            _, task, row = heapq.heappop(self._ends)
+            if task in self.jobs:
+                self.hand_back(task, row)  # unless it has ended, as the report will show
         if self._world.now >= self._sent_at + self._seconds - 1e-9:
             self._report(list(self.jobs.values()))
             self._sent_at = self._world.now
@@ -79,7 +107,9 @@ class Volunteer:
         if self.arrived > self.version and not is_held:
             self._report(list(self.jobs.values()))
             self.version = self.arrived
-        ready = Ready(self.version, self.size, not self.released, is_held and not self.released)
+        ready = Ready(
+            self.version, self.size, not self.released, is_held and not self.released, (), self.context
+        )
         if ready != self._ready:
             self._ready = ready
             self._world.say(self, ready)
@@ -138,7 +168,9 @@ class Volunteer:
             else:
                 for row, (start, stop) in job.rows.items():
                     job.started[row] = self._steps
-                    heapq.heappush(self._ends, (self._steps + stop - start, job.task.id, row))
+                    heapq.heappush(
+                        self._ends, (self._steps + min(stop, self.context - 2) - start, job.task.id, row)
+                    )
                 self._running += len(job.rows)
 
     def _report(self, jobs: list[_Job]) -> None:
@@ -155,7 +187,7 @@ class Volunteer:
         parts = []
         for row, since in list(job.started.items()):
             start, stop = job.rows[row]
-            if count := min(self._steps - since, stop - start):
+            if count := min(self._steps - since, min(stop, self.context - 2) - start):
                 tokens = (_NINE * (count // 9 + 2))[start % 9 * 4 :][: count * 4]
                 logprobs = struct.pack("<f", -self.version) * count
                 parts.append(PackedPart(row, tokens, logprobs, b"", b"", start + count == stop))

@@ -65,8 +65,8 @@ def test_raw_and_scaled_rows_share_a_batch(rig):
 
 def test_a_row_that_an_engine_will_not_do_fails_alone_once_and_in_words(rig, real, caplog):
     wrong = {
-        r"after \d+ of 100 tokens": ([1, 2, 3], {"max_tokens": 100}),
-        r"refused a rollout: [A-Z][^{}]*\b70\b[^{}]*$": ([1] * 70, {"max_tokens": 1}),
+        "room for a context of more than 64 tokens": ([1, 2, 3], {"max_tokens": 100, "ignore_eos": True}),
+        "context of more than 64 tokens": ([1] * 70, {"max_tokens": 1}),
     }
     if real.name == "vllm":
         wrong["temperature of 3"] = [1], {"max_tokens": 1, "temperature": 3}
@@ -77,7 +77,28 @@ def test_a_row_that_an_engine_will_not_do_fails_alone_once_and_in_words(rig, rea
         with pytest.raises(InputError, match=words):
             bad.result(rig.patience)
         assert len(good.result(rig.patience)[0].token_ids) == 37
-        assert caplog.text.count("A batch from the trainer failed") == 1
+        assert caplog.text.count("A batch from the trainer failed") == ("temperature" in words)
+
+
+def test_a_rollout_may_fill_the_context_that_the_engine_has(rig):
+    assert rig.engine.context == 64
+    assert len(rig.generate([[1, 2, 3]], max_tokens=61, ignore_eos=True)[0].token_ids) == 61
+
+
+def test_a_small_cache_shortens_the_context_and_crowded_rollouts_come_whole(nodes, real, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.engines.servers.streams._STARVED_SECONDS", 0.0)
+    monkeypatch.setattr("pulse_p2p.engines.servers.streams._LONGEST_READ", 0.0)
+    small = {"vllm": "--kv-cache-memory-bytes 1400K", "sglang": "--max-total-tokens 600"}[real.name]
+    trainer = model()
+    trainer.config.max_position_embeddings = 4096
+    rig = Rig(nodes, real.name, small, real).publish(trainer)
+    assert 256 <= rig.engine.context < 4096
+    prompts = [[n] * 100 for n in range(1, 17)]
+    rollouts = rig.generate(prompts, max_tokens=100, ignore_eos=True, timeout=rig.patience)
+    assert all(len(rollout.token_ids) == 100 and rig.gap(rollout) < NOISE for rollout in rollouts)
+    assert not rig.worker.withholding
+    with pytest.raises(InputError, match="No volunteer has room"):
+        rig.generate([[1] * (rig.engine.context - 20)], max_tokens=40, ignore_eos=True)
 
 
 def test_it_listens_on_loopback_and_demands_a_key_that_is_on_no_command_line(rig):

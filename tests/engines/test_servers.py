@@ -4,8 +4,10 @@ import itertools
 import os
 import signal
 import sys
+from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -13,11 +15,16 @@ from pulse_p2p import EngineError, InputError
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.engines.noise import NOISES
+from pulse_p2p.engines.servers import probe, streams
 from pulse_p2p.engines.servers.worker import job
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.records.work import GUMBEL, Part
+from pulse_p2p.rollouts.messages import HandedBack
+from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.weights.packing import Packer
-from tests.support.engines import Rig, model, standin_environment, step
+from tests.support.engines import NOISE, Rig, model, standin_environment, step
 from tests.support.nodes import LONG, Nodes, eventually, pulse
 
 pytestmark = pytest.mark.slow
@@ -71,6 +78,59 @@ def test_an_engine_that_is_killed_is_said_to_be(rig, caplog):
     os.kill(rig.engine.process.pid, signal.SIGKILL)
     eventually(lambda: "signal 9" in caplog.text)
     rig.assert_right()
+
+
+def test_a_row_that_the_server_sets_aside_goes_back_to_the_trainer_and_comes_whole(rig, monkeypatch):
+    monkeypatch.setattr(streams, "_STARVED_SECONDS", 0.0)
+    monkeypatch.setattr(streams, "_LONGEST_READ", 0.0)
+    heard, received = [], Scheduler.received
+    monkeypatch.setattr(Scheduler, "received", lambda *given: heard.append(given[2]) or received(*given))
+    rig.fault("sets aside")
+    rollouts = rig.generate(n=2, max_tokens=30, ignore_eos=True)
+    assert all(len(rollout.token_ids) == 30 and rig.gap(rollout) < NOISE for rollout in rollouts)
+    assert any(isinstance(message, HandedBack) for message in heard)
+    assert not rig.worker.withholding
+
+
+def test_the_context_is_read_back_from_the_server(rig):
+    assert "--max-model-len auto" in " ".join(psutil.Process(rig.engine.process.pid).cmdline())
+    assert rig.worker.context == rig.engine.server.context == rig.trainer.config.max_position_embeddings
+
+
+def test_vllm_is_refused_if_it_speculates_without_a_flag(tmp_path):
+    server = SERVERS["vllm"](Workspace(tmp_path / "engine"), 1)
+    server.call = lambda *_: {"results": [{"speculates": True}]}
+    with pytest.raises(EngineError, match="speculative"):
+        server.meet()
+
+
+@pytest.mark.parametrize(
+    ("seeded", "found"), [(99, GUMBEL), (1, None)], ids=["all tokens", "the first alone"]
+)
+def test_the_noise_must_explain_every_token_of_a_request(rig, monkeypatch, seeded, found):
+    def draw(_, row):
+        part, random = Part(0), torch.Generator().manual_seed(0)
+        for place in range(row.sampling.max_tokens):
+            logprobs = torch.randn(20, generator=random).log_softmax(0)
+            noise = NOISES[GUMBEL](row.seed + (place >= seeded), len(row.prompt) - 1 + place, 20)
+            token = int((logprobs / row.sampling.temperature + noise).argmax())
+            part.extend(Part(0, [token], [float(logprobs[token])], [list(enumerate(logprobs.tolist()))]))
+        return part
+
+    monkeypatch.setattr(streams, "draw", draw)
+    assert probe.noise(rig.engine.server, rig.engine.built_from) == found
+
+
+@pytest.mark.parametrize("shape", [(1000,), (50, 20), (2, 5, 100)])
+def test_changes_are_written_a_slice_at_a_time(monkeypatch, shape):
+    weight, sizes = torch.zeros(shape), []
+    monkeypatch.setattr(job, "SLICE", 64)
+    monkeypatch.setattr(job, "_copy", lambda a, b, _, copy=job._copy: sizes.append(b.numel()) or copy(a, b))
+    loader = SimpleNamespace(load_weights=lambda tensors: weight.copy_(tensors[0][1]))
+    indices = torch.arange(3, 1000, 7, dtype=torch.int32)
+    job.write(loader, [job.Patch("w", shape, indices.bfloat16(), indices)])
+    assert torch.equal(weight.view(-1), torch.zeros(1000).index_put((indices,), indices.bfloat16().float()))
+    assert max(sizes) <= 64
 
 
 @pytest.mark.parametrize(
@@ -136,7 +196,9 @@ def test_what_is_missing_is_named_before_anything_starts(name, tmp_path, monkeyp
     (tmp_path / "packages" / name).mkdir(parents=True)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "packages"))
     for python, arguments, error, words in [
-        (environment, None, EngineError, "finds no GPU"),
+        (environment, None, EngineError, "finds no GPU|has an .* GPU, but"),
+        (environment, "--config my.yaml", InputError, "Put its flags"),
+        (environment, f"{SERVERS[name].speculative[0]}=x", InputError, "Speculative decoding"),
         (tmp_path / "absent", None, EngineError, "No such file.*--engine-python"),
         (environment, "--host=0.0.0.0", InputError, "--host itself"),
         (environment, "--x 'open", InputError, "no closing quotation"),

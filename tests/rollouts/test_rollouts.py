@@ -15,7 +15,9 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.records.work import Row, Sampling
 from pulse_p2p.rollouts.front import Front
+from pulse_p2p.rollouts.orders import Order
 from pulse_p2p.rollouts.sealing import Handshake
 from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
@@ -387,3 +389,16 @@ def test_a_model_that_has_diverged_is_an_error_that_says_so(nodes):
     publisher.publish(model, 1)
     with pytest.raises(pulse_p2p.EngineError, match="a said: The model's logits are not finite"):
         publisher.generate(PROMPT, max_tokens=2)
+
+
+def test_a_begun_rollout_that_waits_for_a_place_keeps_its_version(nodes):
+    (publisher, model), reports = trainer(nodes), []
+    node = paused(nodes, publisher)
+    publisher.submit([PROMPT], max_tokens=4, ignore_eos=True)
+    assert node.engine.stopped.wait(LONG)
+    node.volunteer.take(Order(lambda _: [Row((*PROMPT,), 0, Sampling(1))], 1, reports.append, pinned=True))
+    train(model, 0)
+    node.follower.wait(publisher.publish(model, 1).result(LONG), LONG)
+    node.engine.go.set()
+    eventually(lambda: None in reports and node.engine.version == 2)
+    assert [part.version for part in reports[1]] == [1]

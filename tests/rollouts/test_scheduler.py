@@ -272,9 +272,13 @@ def test_under_any_churn_each_bundle_is_answered_once_and_whole(seed):
             options = {"max_staleness": random.choice([None, 0, 1])}
             options[random.choice(["alone", "spans", "spans"])] = random.random() < 0.6
             bundles += world.ask(random.randint(1, 6), random.randint(1, 3), random.randint(1, 40), **options)
+        elif name in world.volunteers and world.volunteers[name].jobs and random.random() < 0.5:
+            if not (job := random.choice([*world.volunteers[name].jobs.values()])).is_fixed:
+                world.volunteers[name].hand_back(job.task.id, random.choice([*job.rows]))
         elif name not in world.volunteers:
             step, error = random.choice([0.02, 0.1, 2, math.inf]), random.choice(["", "", "", "failed"])
-            world.join(name, step, random.randint(1, 8), error=error, released=random.random() < 0.3)
+            kind = {"released": True} if random.random() < 0.3 else {"context": random.choice([12, 30, 99])}
+            world.join(name, step, random.randint(1, 8), error=error, **kind)
         else:
             random.choice([world.leave, world.upgrade])(name)
         if world.head == 1 or random.random() < 0.1:

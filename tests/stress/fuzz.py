@@ -163,7 +163,13 @@ def rollouts():
         if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task | kinds.OpenTask):
             assert message.digest and message.rows()
 
-    messages = [task, kinds.OpenTask(task, (1,), True, False, 0.5), kinds.Ready(1, 2), kinds.Ended(1, "no")]
+    messages = [
+        task,
+        kinds.OpenTask(task, (1,), True, False, 0.5),
+        kinds.Ready(1, 2),
+        kinds.Ended(1, "no"),
+        kinds.HandedBack(1, (0,)),
+    ]
     results = kinds.Results((kinds.Result(1, bytes(32), 1, (part,)),))
     return [wire.pack(results), *map(kinds.MESSAGES.encode, [*messages, kinds.Withdraw(1, (0,))])], parse
 

@@ -31,7 +31,7 @@ def assign(
     assignment = Assignment(
         worker, number, task.digest, worker.version, is_fixed, spans, slots, wanted, read, now, now, is_queued
     )
-    assignment.noise, assignment.signs = worker.noise, worker.continuous
+    assignment.noise, assignment.signs, assignment.context = worker.noise, worker.continuous, worker.context
     for bundle in bundles:
         bundle.assignment = assignment
     drawn = tuple(row.drawn for row in rows)
@@ -63,6 +63,7 @@ def record(assignment: Assignment, slot: Slot, part: PackedPart, version: int) -
     draft, peer = bundle.drafts[slot.place], assignment.worker.id
     draft.add(part, peer, version, is_first=not slot.version, noise=assignment.noise, signs=assignment.signs)
     bundle.oldest, bundle.latest = min(bundle.oldest or version, version), max(bundle.latest, version)
+    bundle.owed_by = None
 
 
 def _goes_on(worker: Worker, sampling: Sampling) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from pulse_p2p.limits import MAX_CONTEXT
 from pulse_p2p.records.work import NOISE_NAMES, Row
 from pulse_p2p.rollouts.scheduling.drafts import Draft
 
@@ -30,6 +31,8 @@ class Terms(NamedTuple):
     begun_on: int  # the version of its latest token; 0 if it has none
     avoid: frozenset[str]
     abilities: frozenset[str] = frozenset()
+    context: int = 0  # the least that a volunteer must have
+    crowded: frozenset[str] = frozenset()  # volunteers that get it only if no other could
 
     def needs(self, versions: Versions) -> int:
         """Of a rollout's first token."""
@@ -72,14 +75,31 @@ class Bundle:
     moves: int = 0  # for being late
     prefers: str | None = None  # the volunteer that drew the episode's last turn, and may have it cached
     abilities: frozenset[str] = frozenset()  # that its rows take
+    context: int = 0  # the least that it is known to need; raised only by meeting a volunteer with less
+    handed_back_by: frozenset[str] = frozenset()
+    crowded: frozenset[str] = frozenset()  # those that have done so twice
+    owed_by: str | None = None  # the one that handed its tokens back, until somebody has gone on from them
 
     def __post_init__(self) -> None:
         self.abilities = self.abilities.union(*(row.sampling.needs for row in self.rows))
 
     @property
     def terms(self) -> Terms:
-        bounds = self.min_version, self.max_staleness
-        return Terms(*bounds, self.spans, self.alone, self.latest, self.avoid, self.abilities)
+        bounds, room = (self.min_version, self.max_staleness), (self.context, self.crowded)
+        return Terms(*bounds, self.spans, self.alone, self.latest, self.avoid, self.abilities, *room)
+
+    @property
+    def length(self) -> int:
+        """Of its longest unfinished row, with the prompt. A volunteer's context must be longer."""
+        lengths = (
+            len(self.rows[n].prompt) + (self.drafts[n].count if self.drafts else 0) for n in self.unfinished
+        )
+        return max(lengths, default=0)
+
+    @property
+    def reach(self) -> int:
+        """The length that a row may come to."""
+        return max(len(row.prompt) + row.sampling.max_tokens for row in self.rows)
 
     @property
     def unfinished(self) -> list[int]:
@@ -101,7 +121,7 @@ class Bundle:
         return self.oldest < self.terms.needs(versions) or versions.model(self.oldest) is None
 
     def start_again(self) -> None:
-        self.drafts, self.oldest, self.latest = (), 0, 0
+        self.drafts, self.oldest, self.latest, self.owed_by = (), 0, 0, None
 
 
 @dataclass(eq=False, slots=True)
@@ -113,7 +133,8 @@ class Slot:
     count: int  # tokens that the row has, whether or not they are still wanted
     moved_at: float
     version: int = 0  # of the last that this volunteer sent
-    last: bool = False
+    last: bool = False  # nothing more may come for it
+    is_handed_back: bool = False
 
 
 @dataclass(eq=False, slots=True)
@@ -136,6 +157,8 @@ class Assignment:
     steps: int = 0  # tokens that its longest row has drawn
     noise: str = ""  # as the volunteer had declared when it was sent
     signs: bool = False
+    context: int = MAX_CONTEXT  # as `noise`
+    has_handed_back: bool = False
 
 
 @dataclass(slots=True)
@@ -165,6 +188,7 @@ class Worker:
     continuous: bool = False
     draining: bool = False
     abilities: frozenset[str] = frozenset()
+    context: int = MAX_CONTEXT  # as it last said
     limit: float = math.inf  # on its places after a failed batch, which may not have fitted its memory
     assignments: dict[int, Assignment] = field(default_factory=dict)
     load: int = 0  # their rows that have not ended

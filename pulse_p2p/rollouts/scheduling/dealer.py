@@ -4,6 +4,9 @@ The oldest bundle goes to whoever would finish it first, together with the next 
 Done again and again, that fills volunteers in proportion to their speed. A prompt's rollouts are only parted
 so as not to leave volunteers idle. A released volunteer runs one batch at a time, and so gets its whole share
 at once.
+
+Most rollouts end long before their limit, so a volunteer gets any that it can begin. One whose context would
+hold the whole of it comes first, if it has a free place.
 """
 
 import math
@@ -15,6 +18,7 @@ from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions, Worker
 from pulse_p2p.rollouts.scheduling.lanes import Lane, Lanes
 
 _TOGETHER = 16  # rollouts of one prompt that may go to a volunteer beyond its free places
+_MOST_MOVED = 256  # at a time, to another lane, since they are too long for a volunteer that has come
 _RESERVED_SECONDS = 1.0  # a share is kept this long for volunteers that are about to get a new version
 # For a released volunteer, requests that come close together are gathered into one batch.
 QUIET_SECONDS, _GATHER_SECONDS = 0.02, 0.25
@@ -46,12 +50,21 @@ class Dealer:
 
     def deal(self, lane: Lane, versions: Versions, now: float) -> Iterator[tuple[Worker, list[Bundle]]]:
         """The caller starts each assignment before it asks for the next."""
-        while lane.count and not lane.head.is_stale(versions):
-            suiting, avoid = self._pools.suiting(lane.terms, versions), lane.terms.avoid
-            if not (rank := pools.best(suiting, avoid if pools.has_other(suiting, avoid) else frozenset())):
+        moved = 0
+        while lane.count and not lane.head.is_stale(versions) and moved < _MOST_MOVED:
+            if (least := self._pools.least_context(head := lane.head)) > head.context:
+                self._lanes.remove(head)
+                head.context = least
+                self._lanes.add(head)
+                moved += 1
+                continue
+            suiting = self._pools.suiting(lane.terms, versions)
+            if not (rank := _best(suiting, head)):
                 return
             worker = self._workers[rank.id]
-            if rank.is_full and self._lanes.rows <= self._pools.ahead:
+            # A volunteer keeps the version that a begun rollout needs only while that waits with it.
+            is_urgent = worker.draining and lane.terms.begun_on and not lane.terms.spans
+            if rank.is_full and self._lanes.rows <= self._pools.ahead and not is_urgent:
                 return  # another may have a place first
             if (
                 not worker.continuous
@@ -62,7 +75,7 @@ class Dealer:
                 return
             if (rows := self._portion(worker, lane, suiting, versions, now, is_full=rank.is_full)) <= 0:
                 return
-            yield worker, self._take(lane, rows, versions, of_one_prompt=worker.continuous)
+            yield worker, self._take(lane, rows, versions, worker)
 
     def _portion(
         self,
@@ -86,7 +99,7 @@ class Dealer:
         total = max(coming + sum(pool.speed for pool in suiting), speed)
         return worker.places if is_full else min(math.ceil(lane.rows * speed / total - 1e-6), worker.places)
 
-    def _take(self, lane: Lane, rows: int, versions: Versions, *, of_one_prompt: bool) -> list[Bundle]:
+    def _take(self, lane: Lane, rows: int, versions: Versions, worker: Worker) -> list[Bundle]:
         """The oldest bundle whatever its size, and those after it that fit."""
         chosen: list[Bundle] = []
         rows, tokens = min(rows, MAX_ROWS), MAX_TASK_TOKENS
@@ -94,7 +107,7 @@ class Dealer:
             bundle = lane.head
             rows -= len(bundle.rows)
             if not (chosen and _is_same_prompt(bundle, chosen[-1])):
-                if chosen and of_one_prompt:
+                if chosen and (worker.continuous or bundle.length >= worker.context):
                     break
                 tokens -= bundle.prompt_tokens
             if chosen and (
@@ -104,6 +117,14 @@ class Dealer:
             self._lanes.remove(bundle)
             chosen.append(bundle)
         return chosen
+
+
+def _best(suiting: list[pools.Pool], bundle: Bundle) -> pools.Rank | None:
+    choices = bundle.avoid | bundle.crowded, bundle.avoid
+    avoid = next((each for each in choices if pools.has_other(suiting, each)), frozenset[str]())
+    reach = bundle.reach
+    roomy = pools.best([pool for pool in suiting if pool.context >= reach], avoid)
+    return roomy if roomy and not roomy.is_full else pools.best(suiting, avoid)
 
 
 def _is_same_prompt(bundle: Bundle, other: Bundle) -> bool:

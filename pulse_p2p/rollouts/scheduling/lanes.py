@@ -13,6 +13,7 @@ class Lane:
     bundles: deque[Bundle] = field(default_factory=deque)  # some behind the head may have been removed
     count: int = 0
     rows: int = 0
+    too_long_since: float | None = None  # for every volunteer that serves
 
     @property
     def head(self) -> Bundle:
@@ -56,4 +57,4 @@ class Lanes:
 
 
 def _urgency(lane: Lane) -> tuple[float, bool]:
-    return lane.head.since, not (lane.terms.begun_on or lane.terms.avoid)
+    return lane.head.since, not (lane.terms.begun_on or lane.terms.avoid or lane.terms.crowded)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedList
 
-from pulse_p2p.rollouts.scheduling.bundles import Terms, Versions, Worker
+from pulse_p2p.rollouts.scheduling.bundles import Bundle, Terms, Versions, Worker
 
 _AHEAD_SHARE = 1 / 4  # of its places: what may wait at a volunteer, so that no round trip is lost
 _FIRST_PACE = 0.05  # only until one has been measured
@@ -16,11 +16,16 @@ class Kind(NamedTuple):
     version: int
     draining: bool
     abilities: frozenset[str]
+    context: int
+
+    def is_able(self, terms: Terms) -> bool:
+        """Whatever its version."""
+        return terms.abilities <= self.abilities and terms.context <= self.context
 
     def suits(self, terms: Terms, versions: Versions) -> bool:
         """One that drains takes nothing new that would hold its update up further."""
         is_welcome = not self.draining or bool(terms.begun_on) or (terms.spans and not terms.alone)
-        return is_welcome and terms.abilities <= self.abilities and terms.accepts(self.version, versions)
+        return is_welcome and self.is_able(terms) and terms.accepts(self.version, versions)
 
 
 class Rank(NamedTuple):
@@ -31,6 +36,7 @@ class Rank(NamedTuple):
 
 @dataclass
 class Pool:
+    context: int
     members: set[str] = field(default_factory=set)
     ranks: SortedList = field(default_factory=SortedList)  # of those that take more
     speed: float = 0.0  # of those with a free place, in tokens a second for one row each
@@ -42,6 +48,7 @@ class Pools:
         self.pace: float | None = None  # of the swarm's tokens lately, so fast volunteers count for more
         self.ahead = 0  # rows that could wait at volunteers in all
         self._pools: dict[Kind, Pool] = {}
+        self._contexts = SortedList()  # of each pool
         self._filed: dict[str, tuple[Kind, Rank | None, float, float, int]] = {}
 
     def __iter__(self) -> Iterator[tuple[Kind, Pool]]:
@@ -61,12 +68,16 @@ class Pools:
         self._unfile(worker.id)
         if not (worker.connected and worker.version and worker.places) or worker.set_aside or worker.waits:
             return
-        kind, pace, rank = Kind(worker.version, worker.draining, worker.abilities), self.pace_of(worker), None
+        kind = Kind(worker.version, worker.draining, worker.abilities, worker.context)
+        pace, rank = self.pace_of(worker), None
         if now >= worker.rests_until and room(worker, ahead=True) > 0:
             seconds = (worker.load + 1) * pace * (1 + worker.failures)
             rank = Rank(room(worker, ahead=False) <= 0, seconds, worker.id)
         speed = 1 / pace if rank and not rank.is_full else 0.0
-        pool, ahead = self._pools.get(kind) or self._pools.setdefault(kind, Pool()), _ahead(worker)
+        if kind not in self._pools:
+            self._pools[kind] = Pool(kind.context)
+            self._contexts.add(kind.context)
+        pool, ahead = self._pools[kind], _ahead(worker)
         idle_speed = 0.0 if worker.load else speed
         self._filed[worker.id] = kind, rank, speed, idle_speed, ahead
         pool.idle_speed += idle_speed
@@ -77,6 +88,11 @@ class Pools:
 
     def suiting(self, terms: Terms, versions: Versions) -> list[Pool]:
         return [pool for kind, pool in self if kind.suits(terms, versions)]
+
+    def least_context(self, bundle: Bundle) -> int:
+        """Just enough to rule out those that it is too long for, so that all lengths share few lanes."""
+        too_short = self._contexts.bisect_right(bundle.length)
+        return max(bundle.context, self._contexts[too_short - 1] + 1 if too_short else 0)
 
     def _unfile(self, peer: str) -> None:
         if filed := self._filed.pop(peer, None):
@@ -89,6 +105,7 @@ class Pools:
                 pool.ranks.remove(rank)
             if not pool.members:
                 del self._pools[kind]
+                self._contexts.remove(kind.context)
 
 
 def room(worker: Worker, *, ahead: bool) -> int:

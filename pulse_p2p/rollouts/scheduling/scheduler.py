@@ -5,6 +5,9 @@ either waits in a lane, or is with one volunteer as part of an *assignment*. The
 kept with the bundle. So when its volunteer leaves, fails or is late, it waits again and the next one goes on
 from there. It starts again only if its tokens have turned stale, or no volunteer has a version to go on with.
 
+A volunteer may *hand back* a row that it has no room for, at no cost. That is no way to be rid of a rollout:
+its tokens and its seed stay. Only if those tokens are lost because of it does the row count as withheld.
+
 The driver reports what happened through the methods below, then calls `poll` and carries out what it returns.
 It also calls `poll` once `tick` has passed. No call looks at all bundles or all volunteers: `poll` stops when
 it has done its share, and sets `tick` to 0.
@@ -16,9 +19,9 @@ from dataclasses import replace
 from itertools import islice
 
 from pulse_p2p.errors import Malformed, PeerError
-from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_REPORT_SECONDS, MAX_ROWS
+from pulse_p2p.limits import MAX_CONTEXT, MAX_KNOWN_PEERS, MAX_REPORT_SECONDS, MAX_ROWS
 from pulse_p2p.records.work import COUNTS_DRAWN, NOISE_NAMES, SETTINGS
-from pulse_p2p.rollouts.messages import Ended, Ready, Result, Results, Withdraw
+from pulse_p2p.rollouts.messages import Ended, HandedBack, Ready, Result, Results, Withdraw
 from pulse_p2p.rollouts.scheduling import assignments, pools
 from pulse_p2p.rollouts.scheduling.bundles import Assignment, Bundle, Terms, Versions, Worker
 from pulse_p2p.rollouts.scheduling.dealer import QUIET_SECONDS, Dealer
@@ -30,6 +33,7 @@ from pulse_p2p.text import plain
 _MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
 _FIRST_REST, _LONGEST_REST = 0.25, 30.0
 _TICK = 0.1
+_LOADING_SECONDS = 300.0  # that a long rollout waits for a volunteer that may have room once it has loaded
 _REMEMBERED_BUNDLES = 50  # over which a volunteer's withholding is averaged
 _ABILITIES = frozenset({*SETTINGS, *NOISE_NAMES, COUNTS_DRAWN})
 _POLL_WORK, _TOKENS_A_ROW = 96, 256  # in rows that are dealt; so many tokens of a prompt cost as much as one
@@ -51,7 +55,7 @@ class Scheduler:
     def add(self, bundles: Iterable[Bundle], now: float) -> None:
         self._dealer.added_at = now
         for bundle in bundles:
-            bundle.since = now
+            bundle.since, bundle.context = now, self._pools.least_context(bundle)
             if bundle.prefers and (worker := self._dealer.preferred(bundle, self._versions(), now)):
                 self._start(worker, [bundle], now)
             else:
@@ -95,7 +99,7 @@ class Scheduler:
             worker.set_aside, worker.waits = None, waits
             self._release(worker, now) if waits else self._pools.file(worker, now)
 
-    def received(self, peer: str, message: Ready | Result | Results | Ended, now: float) -> None:
+    def received(self, peer: str, message: Ready | Result | Results | Ended | HandedBack, now: float) -> None:
         worker = self.workers[peer]
         try:
             if isinstance(message, Ready):
@@ -103,6 +107,9 @@ class Scheduler:
             elif isinstance(message, Ended):
                 if message.task > worker.forgotten:
                     self._ended(_assignment(worker, message.task), message, now)
+            elif isinstance(message, HandedBack):
+                if message.task > worker.forgotten:
+                    self._handed_back(_assignment(worker, message.task), message.rows, now)
             else:
                 results = message.results if isinstance(message, Results) else (message,)
                 if results := tuple(result for result in results if result.task > worker.forgotten):
@@ -117,6 +124,7 @@ class Scheduler:
         is_behind = self._sweep(versions, now)
         for lane in self._lanes:
             self._unblock(lane, versions)
+            self._refuse_too_long(lane, now)
             for worker, bundles in self._dealer.deal(lane, versions, now):
                 self._start(worker, bundles, now)
                 if self._work <= 0:
@@ -139,9 +147,11 @@ class Scheduler:
         needed = terms.begun_on or terms.needs(versions)
         if needed > versions.head:
             return f"version {needed} has not been published"
-        able = [kind for kind, _ in self._pools if terms.abilities <= kind.abilities]
+        able = [kind for kind, _ in self._pools if kind.is_able(terms)]
         if bundle.assignment or any(terms.accepts(kind.version, versions) for kind in able):
             return None
+        if not able and (longest := self._longest_context(terms)):
+            return f"no volunteer has room for a context of more than {longest:,} tokens"
         if len(self._pools) and not able:
             lacking = min((terms.abilities - kind.abilities for kind, _ in self._pools), key=len)
             return f"no volunteer can follow {' and '.join(sorted(lacking))}, with its engine and release"
@@ -183,9 +193,12 @@ class Scheduler:
                 if bundle.is_stale(versions):
                     self._requeue(bundle, again=True)
                     continue
+                if assignment.has_handed_back and self._take_back(assignment, bundle, versions):
+                    continue
                 is_withheld = is_passed_over(assignment, bundle, self._report_seconds)
                 if is_on_time and not is_withheld:  # which spares the search for another volunteer
                     continue
+                bundle.context = self._pools.least_context(bundle)
                 if (terms := bundle.terms) not in helpers:
                     helpers[terms] = self._helper(bundle, bundle.avoid | {worker.id}, versions)
                 if terms.avoid and not helpers[terms][0]:  # one that was slow is better than one that hangs
@@ -223,7 +236,7 @@ class Scheduler:
         if terms.begun_on and not pools.has_other(
             suiting := self._pools.suiting(terms, versions), terms.avoid
         ):
-            held = [kind.version for kind, _ in self._pools if terms.abilities <= kind.abilities]
+            held = [kind.version for kind, _ in self._pools if kind.is_able(terms)]
             if lane.head.streamed:
                 is_stuck = not suiting and min(held, default=0) > terms.begun_on
             else:
@@ -236,12 +249,37 @@ class Scheduler:
                 return
             self._lanes.remove(bundle := lane.head)
             self._work -= 0.25
+            self._blame_for_loss(bundle, versions)
             if bundle.streamed:
                 reason = f"Its volunteer was lost, and no other still serves version {terms.begun_on}."
                 self._out.append(GaveUp(bundle, reason))
             else:
                 bundle.start_again()
                 self._lanes.add(bundle, first=True)
+
+    def _longest_context(self, terms: Terms) -> int:
+        return max((kind.context for kind, _ in self._pools if terms.abilities <= kind.abilities), default=0)
+
+    def _refuse_too_long(self, lane: Lane, now: float) -> None:
+        needed = lane.terms.context
+        if not (lane.count and needed and 0 < (longest := self._longest_context(lane.terms)) < needed):
+            lane.too_long_since = None
+            return
+        lane.too_long_since = lane.too_long_since or now
+        if now < lane.too_long_since + _LOADING_SECONDS and any(
+            w.connected and not (w.version or w.set_aside or w.waits) and w.context >= needed
+            for w in self.workers.values()
+        ):
+            return
+        while lane.count and self._work > 0:
+            self._lanes.remove(bundle := lane.head)
+            self._work -= 0.25
+            reason = (
+                f"No volunteer has room for a context of more than {longest:,} tokens, and a rollout needs"
+                " more, with its prompt. Shorten the prompt, lower max_tokens, or add a volunteer with a"
+                " larger card."
+            )
+            self._out.append(GaveUp(bundle, reason, refused=True))
 
     def _start(self, worker: Worker, bundles: list[Bundle], now: float) -> None:
         self._tasks += 1
@@ -258,6 +296,7 @@ class Scheduler:
         worker.version, worker.batch_size = ready.version, min(ready.batch_size, MAX_ROWS)
         worker.continuous, worker.draining = ready.continuous, ready.draining
         worker.abilities = _ABILITIES.intersection(ready.abilities)
+        worker.context = min(max(ready.context, 1), MAX_CONTEXT)
         self._dealer.serves(min(ready.version, self._versions().head), now)
         if not ready.version:  # it loads all weights again, which others need not wait for
             for bundle in [bundle for each in worker.assignments.values() for bundle in each.wanted]:
@@ -305,13 +344,69 @@ class Scheduler:
                     self._withdraw(bundle)
                     self._out.append(Answer(bundle, worker.id))
                     self._blame(bundle, worker)
+            elif part.last and bundle.assignment is assignment and assignment.has_handed_back:
+                self._take_back(assignment, bundle, versions)
+
+    def _handed_back(self, assignment: Assignment, rows: tuple[int, ...], now: float) -> None:
+        worker, slots = assignment.worker, assignment.slots
+        bundles: dict[Bundle, None] = {}
+        if len(set(rows)) < len(rows) or any(row >= len(slots) or slots[row].last for row in rows):
+            raise Malformed("it handed back a rollout that it did not have")
+        for slot in (slots[row] for row in rows):
+            slot.last = slot.is_handed_back = assignment.has_handed_back = True
+            self._carry(worker, -1)
+            if (bundle := slot.bundle).assignment is not assignment:
+                continue
+            bundles[bundle] = None
+            if len(bundle.rows[slot.place].prompt) + slot.count >= assignment.context:
+                bundle.context = max(bundle.context, assignment.context + 1)
+            elif not worker.draining:  # others with room come first, and its new `Ready` has time to arrive
+                worker.rests_until = max(worker.rests_until, now + _FIRST_REST)
+        for bundle in reversed(bundles):
+            self._take_back(assignment, bundle, self._versions())
+
+    def _take_back(self, assignment: Assignment, bundle: Bundle, versions: Versions) -> bool:
+        """If rows of it were handed back. It moves as one, so its other rows run on until that is of use."""
+        slots = [assignment.slots[n] for n in assignment.wanted[bundle]]
+        if not any(slot.is_handed_back for slot in slots):
+            return False
+        if not (assignment.is_fixed or all(slot.last for slot in slots)):
+            bundle.context = self._pools.least_context(bundle)
+            rank = pools.best(
+                self._pools.suiting(bundle.terms, versions), bundle.avoid | {assignment.worker.id}
+            )
+            if not rank or pools.room(self.workers[rank.id], ahead=False) < len(bundle.unfinished):
+                return False
+        if bundle.context <= assignment.context:  # or it has done all that it had promised
+            self._note_handing_back(assignment, bundle)
+        self._requeue(bundle)
+        return True
+
+    def _note_handing_back(self, assignment: Assignment, bundle: Bundle) -> None:
+        peer = assignment.worker.id
+        bundle.crowded |= bundle.handed_back_by & {peer}
+        bundle.handed_back_by |= {peer}
+        if assignment.is_fixed:  # which starts again
+            bundle.withheld_by |= {peer}
+        elif bundle.drafts:
+            bundle.owed_by = peer
+
+    def _blame_for_loss(self, bundle: Bundle, versions: Versions) -> None:
+        """Whoever handed its tokens back will not go on from them now, or kept on until they were stale."""
+        if (worker := self.workers.get(bundle.owed_by or "")) and worker.connected and worker.version:
+            has_let_go = not (bundle.spans or worker.id in bundle.avoid)
+            if worker.id in bundle.crowded if bundle.is_stale(versions) else has_let_go:
+                self._withheld(worker, bundle)
 
     def _blame(self, bundle: Bundle, finisher: Worker) -> None:
         """Only now is it plain that the work could be done."""
         finisher.withholding -= finisher.withholding / _REMEMBERED_BUNDLES
         for worker in filter(None, map(self.workers.get, bundle.withheld_by - {finisher.id})):
-            worker.withholding += (1 - worker.withholding) / _REMEMBERED_BUNDLES
-            self._out.append(Withheld(worker.id, len(bundle.rows)))
+            self._withheld(worker, bundle)
+
+    def _withheld(self, worker: Worker, bundle: Bundle) -> None:
+        worker.withholding += (1 - worker.withholding) / _REMEMBERED_BUNDLES
+        self._out.append(Withheld(worker.id, len(bundle.rows)))
 
     def _ended(self, assignment: Assignment, ended: Ended, now: float) -> None:
         worker, unfinished = assignment.worker, list(assignment.wanted)
@@ -321,7 +416,7 @@ class Scheduler:
         elif ended.error or unfinished:
             worker.limit = max(len(assignment.slots) // 2, 1) if assignment.is_fixed else worker.limit
             self._rest(worker, now)
-        elif all(slot.last for slot in assignment.slots):
+        elif all(slot.last for slot in assignment.slots) and not assignment.has_handed_back:
             worker.failures, worker.limit = 0, worker.limit + 1
         for bundle in reversed(unfinished):
             if not ended.returned:
@@ -329,6 +424,8 @@ class Scheduler:
             # An engine refuses a setting before it has drawn anything, and work is handed back unstarted.
             if not ended.returned and (assignment.steps or not ended.refused):
                 bundle.withheld_by |= {worker.id}
+            elif ended.returned and assignment.steps:
+                self._note_handing_back(assignment, bundle)
             by_all = sum(peer in self._pools for peer in set(bundle.failed_on)) == len(self._pools)
             if by_all and not ended.returned and (ended.refused or len(bundle.failed_on) >= _MOST_FAILURES):
                 said = f"{plain(worker.name)} said: {plain(ended.error) or 'nothing'}"
@@ -366,6 +463,7 @@ class Scheduler:
         self._withdraw(bundle)
         if again or bundle.alone:
             bundle.start_again()
+        bundle.context = self._pools.least_context(bundle)
         self._lanes.add(bundle, first=True)
 
     def _withdraw(self, bundle: Bundle) -> None:
