@@ -31,6 +31,7 @@ class _Run:
     order: Order
     rows: list[Row] = field(default_factory=list)
     tokens: list[list[int]] = field(default_factory=list)  # that each has drawn here
+    ends: dict[int, int] = field(default_factory=dict)  # the length at which the engine ends each
     narrators: dict[int, Narrator] = field(default_factory=dict)  # text is needed only to find stop strings
     numbers: dict[int, int] = field(default_factory=dict)  # the engine's, for each row that has not ended
     error: PulseError | None = None
@@ -42,11 +43,14 @@ class _Run:
         """What is left of a row, as far as the context goes."""
         row = self.rows[place].after(self.tokens[place])
         most = min(row.sampling.max_tokens, context - len(row.prompt))
+        self.ends[place] = len(row.prompt) + most
         return replace(row, sampling=replace(row.sampling, max_tokens=most))
 
-    def is_whole(self, place: int) -> bool:
+    def is_cut(self, place: int) -> bool:
+        """Whether it has come to the end of the context, and not to its own."""
         sampling, tokens = self.rows[place].sampling, self.tokens[place]
-        return len(tokens) >= sampling.max_tokens or tokens[-1] in sampling.end_tokens
+        is_whole = len(tokens) >= sampling.max_tokens or tokens[-1] in sampling.end_tokens
+        return not is_whole and self.length(place) >= self.ends[place]
 
 
 class Runner:
@@ -171,7 +175,7 @@ class Runner:
         kept, full, dropped = [], [], run.order.dropped
         for part in (part for part in parts if part.row not in dropped):
             run.tokens[part.row] += part.tokens
-            is_cut = part.last and not run.is_whole(part.row)  # by `rest`
+            is_cut = part.last and run.is_cut(part.row)
             part.last = part.last and not is_cut
             if narrator := run.narrators.get(part.row):
                 narrator.add(*part.tokens)

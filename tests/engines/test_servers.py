@@ -20,7 +20,7 @@ from pulse_p2p.engines.servers import probe, streams
 from pulse_p2p.engines.servers.worker import job
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
-from pulse_p2p.records.work import GUMBEL, Part
+from pulse_p2p.records.work import GUMBEL, Part, Row, Sampling
 from pulse_p2p.rollouts.messages import HandedBack
 from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
 from pulse_p2p.weights.packing import Packer
@@ -95,6 +95,19 @@ def test_a_row_that_the_server_sets_aside_goes_back_to_the_trainer_and_comes_who
 def test_the_context_is_read_back_from_the_server(rig):
     assert "--max-model-len auto" in " ".join(psutil.Process(rig.engine.process.pid).cmdline())
     assert rig.worker.context == rig.engine.server.context == rig.trainer.config.max_position_embeddings
+
+
+def test_sglang_is_held_to_its_cache_and_to_a_rows_own_end_tokens(tmp_path):
+    server = SERVERS["sglang"](Workspace(tmp_path / "engine"), 1)
+    model().config.save_pretrained(server.workspace.model)
+    info = dict.fromkeys(["dp_size", "tp_size", "pp_size"], 1) | {"speculative_algorithm": None}
+    server.call = lambda _: info | {"max_req_input_len": 994, "max_total_num_tokens": 1000, "page_size": 16}
+    server.meet()
+    assert 900 < server.context < 1000 - 16
+    requests = [
+        server.request(Row((1,), 0, Sampling(5, end_tokens=ends)), "") for ends in [(), (7,), (7, 256)]
+    ]
+    assert [request["sampling_params"]["ignore_eos"] for request in requests] == [True, True, False]
 
 
 def test_vllm_is_refused_if_it_speculates_without_a_flag(tmp_path):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from pulse_p2p.checkpoints.config import CONFIG, read_config
 from pulse_p2p.engines.cards import Card
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits
@@ -106,6 +107,11 @@ class Sglang(Server):
         cache = (
             info["max_total_num_tokens"] - 2 * (info["page_size"] or 1) - _PROMPT_MARGIN
         )  # it keeps some back
+        config = read_config((self.workspace.model / CONFIG).read_bytes())
+        named = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config())]
+        self._own_ends = {
+            token for each in named for token in (each if isinstance(each, list) else [each])
+        } - {None}
         self.context = min(info["max_req_input_len"] + _PROMPT_MARGIN, cache)
 
     def pause(self) -> None:
@@ -158,6 +164,8 @@ class Sglang(Server):
                 "top_k": sampling.top_k or -1,
                 "sampling_seed": row.seed,
                 "stop_token_ids": sampling.end_tokens,
+                # Only if need be: it then ignores all end tokens, and keeps room for the whole length.
+                "ignore_eos": not self._own_ends.issubset(sampling.end_tokens),
                 "stream_interval": TOKENS_AT_ONCE,
             },
         }
