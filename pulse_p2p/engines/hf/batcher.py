@@ -101,13 +101,14 @@ class Batcher:
         self._room.lift()
         self._piece, spare = _CPU_PIECE if self.model.device.type == "cpu" else _PIECE, self._store.spare()
         self.places = self._limit = max(min(int(_BESIDE_CACHE * spare // self._row_bytes), self._most), 1)
-        # Rounded down, since free memory never stands still, and the trainer is told of each change.
-        coarse = max(spare.bit_length() - 4, 0)
-        self._context = bisect_right(
+        fitting = bisect_right(
             range(1, self._longest + 1),
-            spare >> coarse << coarse,
+            spare,
             key=lambda length: self._store.cost(0, length, self._traits.piece_end(0, length, self._piece)),
         )
+        # Rounded down, since free memory never stands still, and the trainer is told of each change.
+        coarse = max(fitting.bit_length() - 4, 0) if fitting < self._longest else 0
+        self._context = fitting >> coarse << coarse
 
     def _running(self) -> list[Going]:
         return [row for row in self._rows.values() if row.held is not None]

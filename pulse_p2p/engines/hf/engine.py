@@ -54,6 +54,8 @@ class TransformersEngine:
 
     @property
     def context(self) -> int:
+        if self._batcher:
+            return self._batcher.context
         return ModelConfig.of(self.built_from).context if self.built_from else 0
 
     def admit(self, info: VersionInfo) -> None:
