@@ -1,6 +1,5 @@
-"""Records what a release offers and stores. Usage: python -m tests.released.record COMMIT"""
+"""Records what a release stores. Usage: python -m tests.released.record COMMIT"""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -11,26 +10,36 @@ import torch
 from safetensors.torch import save_file
 
 import pulse_p2p
+from pulse_p2p.records.address import Contact
 from tests.support.releases import RECORDED, unpack
-from tests.support.surface import surface
 
 LOOPBACK = "127.0.0.1:0"
 
 
 def record(out):
     """Runs under the release."""
-    rows = (f"{json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(surface().items()))
-    (out / "surface.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")
     torch.manual_seed(0)
-    weights, versions = {"matrix": torch.randn(48, 32).bfloat16(), "bias": torch.randn(32)}, []
+    weights, versions = {"matrix": torch.randn(48, 32).bfloat16(), "bias": torch.randn(32).bfloat16()}, []
+    options = {
+        "merge": False,
+        "name": "trainer",
+        "dtype": torch.bfloat16,
+        "quantize": "int8",
+        "about": "Sums",
+    }
     with (
-        pulse_p2p.Publisher(out / "trainer", LOOPBACK, merge=False, name="trainer") as publisher,
+        pulse_p2p.Publisher(out / "trainer", LOOPBACK, **options) as publisher,
         pulse_p2p.Follower(publisher.invite, out / "volunteer", LOOPBACK, name="volunteer") as follower,
     ):
         for step in (10, 20, 30):
             weights["matrix"].view(-1)[torch.randint(48 * 32, [20])] += 0.25
             versions.append({name: tensor.clone() for name, tensor in weights.items()})
             follower.wait(publisher.publish(weights, step).result(), 60)
+        publisher.approve(Contact.parse(follower.addresses[0]).id)
+        publisher.ban(Contact.parse(publisher.addresses[0]).id)
+        follower.export(out / "export")
+        (out / "export" / "model.safetensors").rename(out / "served-3.safetensors")
+        shutil.rmtree(out / "export")
         (out / "invite").write_text(publisher.invite + "\n")
     for version in (2, 3):
         save_file(versions[version - 1], out / f"version-{version}.safetensors")

@@ -13,11 +13,11 @@ from tests.support.releases import RECORDED, RELEASES
 from tests.support.surface import surface
 from tests.support.weights import assert_same
 
-pytestmark = pytest.mark.parametrize("release", RELEASES)
+each_release = pytest.mark.parametrize("release", RELEASES)
 
 
-def test_every_name_flag_and_argument_is_still_there(release):
-    then, now = json.loads((RECORDED / release / "surface.json").read_text()), surface()
+def test_every_name_flag_and_argument_is_still_there():
+    then, now = json.loads((RECORDED / "3fd2c36" / "surface.json").read_text()), surface()
     assert sorted(then.keys() - now.keys()) == []
     for name, old in then.items():
         if old is not None:
@@ -28,6 +28,7 @@ def test_every_name_flag_and_argument_is_still_there(release):
             assert [each for each in needed if each not in old] == [], name
 
 
+@each_release
 def test_its_patch_file_applies_and_its_invite_reads_the_same(release):
     folder = RECORDED / release
     weights = load_file(folder / "version-2.safetensors")
@@ -37,20 +38,27 @@ def test_its_patch_file_applies_and_its_invite_reads_the_same(release):
     assert Invite.parse(invite).encode() == invite.strip()
 
 
+@each_release
 def test_its_home_folders_open_whole_and_carry_on(release, nodes):
     folder = RECORDED / release
     for home in ("trainer", "volunteer"):
         shutil.copytree(folder / home, nodes.folder / home)
     invite, weights = (folder / "invite").read_text(), load_file(folder / "version-3.safetensors")
+    is_on_grid = (folder / "served-3.safetensors").exists()
+    served = load_file(folder / "served-3.safetensors") if is_on_grid else weights
     with nodes.follower(invite, "volunteer") as alone:
         assert (alone.version, alone.head.step) == (3, 30)
-        assert_same(nodes.weights(alone), weights)
+        assert_same(nodes.weights(alone), served)
 
-    publisher = nodes.publisher()
+    publisher = nodes.publisher(quantize="int8" if is_on_grid else None)
+    assert sorted(each.approved for each in publisher.roster if each.approved or each.banned) == (
+        [False, True] if is_on_grid else []
+    )
     assert publisher.version == 3
     assert Invite.parse(publisher.invite).contacts[0].id == Invite.parse(invite).contacts[0].id
     follower = nodes.follower(invite, "volunteer", peers=publisher.addresses)
-    weights["matrix"][0, 0] += 1
+    weights["bias"][0] += 1
     assert follower.wait(publisher.publish(weights, 40).result(LONG), LONG) == 4
     assert nodes.vias("volunteer") == [(3, "patch"), (4, "patch")]
-    assert_same(nodes.weights(follower), weights)
+    assert_same(nodes.weights(follower), served | {"bias": weights["bias"]})
+    assert follower.head.about == ("Sums" if is_on_grid else "")

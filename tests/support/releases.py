@@ -5,7 +5,7 @@ import subprocess
 from tests import ROOT
 
 RECORDED = ROOT / "tests" / "released"
-RELEASES = sorted(path.name for path in RECORDED.iterdir() if (path / "surface.json").exists())
+RELEASES = sorted(path.name for path in RECORDED.iterdir() if (path / "invite").exists())
 
 
 def unpack(commit, folder):
