@@ -13,6 +13,7 @@ from pulse_p2p.codec.jit import kernel
 
 LARGEST, FRESH, SMALLEST = 127, 120, 60  # the code of a row's largest value: at most, when renewed, at least
 TINY = 1e-30  # a row below this counts as zeros, since its scale would lose its own precision
+_LARGEST_F16 = 65504.0
 
 
 def round_rows(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
@@ -70,9 +71,10 @@ def _rows(bits: np.ndarray, dtype: str, count: int) -> np.ndarray:
 
 
 def _narrow(wide: np.ndarray, dtype: str) -> np.ndarray:
+    """A weight near the dtype's largest may have been rounded to a code beyond it, and stays finite."""
     if dtype == "F16":
-        with np.errstate(over="ignore"):
-            return np.where(np.isnan(wide), np.uint16(0x7E00), wide.astype(np.float16).view(np.uint16))
+        narrow = wide.clip(-_LARGEST_F16, _LARGEST_F16).astype(np.float16)
+        return np.where(np.isnan(wide), np.uint16(0x7E00), narrow.view(np.uint16))
     return _to_bf16(wide.view(np.uint32))
 
 
@@ -82,6 +84,7 @@ def _to_bf16(bits: np.ndarray) -> np.ndarray:
     for index in range(len(bits)):
         own = bits[index]
         rounded = np.uint32(own + np.uint32(0x7FFF) + (own >> np.uint32(16) & np.uint32(1))) >> np.uint32(16)
+        rounded -= np.uint32(rounded & np.uint32(0x7FFF) == np.uint32(0x7F80))  # infinity
         narrow[index] = np.uint32(0x7FC0) if own & np.uint32(0x7FFFFFFF) > np.uint32(0x7F800000) else rounded
     return narrow
 

@@ -199,6 +199,19 @@ def test_the_grid_is_the_same_as_on_the_host(kernel, dtype, is_cast):
     assert codes[2, :4].tolist() == [120, 0, 2, -2]
 
 
+@either_way
+@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "BF16"), (torch.float16, "F16")])
+def test_the_largest_weights_stay_finite_on_the_grid(kernel, dtype, name):
+    largest = torch.finfo(dtype).max
+    new = torch.tensor([[largest, -largest, *[0] * 14]], dtype=dtype)
+    own = np.array([largest / 123.6], np.float32)  # kept from before, so the nearest code lies beyond
+    codes, scales = torch.zeros(1, 16, dtype=torch.int8, device=DEVICE), torch.tensor(own, device=DEVICE)
+    cuda_ops.grid_diff(new.to(DEVICE), codes, scales, dtype, kernel=kernel)
+    expected = grid.round_rows(raw := new.view(torch.uint16).numpy(), name, own)
+    assert codes[0].tolist() == expected.view(np.int8).tolist() == [124, -124, *[0] * 14]
+    assert grid.expand(expected, scales.cpu().numpy(), 0, 16, name).tolist() == raw[0].tolist()
+
+
 @needs_triton
 @pytest.mark.parametrize("module", ["scatter", "diff", "checksum", "grid"])
 def test_each_kernel_passes_the_trial_that_a_gpu_is_given(module):
