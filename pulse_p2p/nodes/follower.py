@@ -190,7 +190,7 @@ class Follower(Member):
             if told is None:
                 log.info("This swarm has %s.", manifest.model_words)
             return
-        disk = JOIN_MODELS * manifest.model_bytes
+        disk = JOIN_MODELS * (manifest.model_bytes + (manifest.files.size if manifest.files else 0))
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
         patch = "" if told or held else patch  # the one that brings another model says nothing of the next
         cache = self._core.cache

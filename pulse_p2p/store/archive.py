@@ -152,6 +152,11 @@ class Archive:
             + sum({(s := path.stat()).st_ino: s.st_size for path in self._folder.iterdir()}.values())
         )
 
+    def outdated_bytes(self, info: VersionInfo) -> int:
+        """Of the configs, tokenizers and layouts that only earlier versions have."""
+        outdated = set(self._folder.glob("*.blob")) - set(map(self._blob, info.manifest.refs))
+        return sum(path.stat().st_size for path in outdated)
+
     def least_room(self, info: VersionInfo) -> int:
         """With less for patches than an eighth of the model, the snapshot would be rewritten too often."""
         return _OTHER_BYTES + _snapshot_bytes(info) * 9 // 8 + sum(ref.size for ref in info.manifest.refs)
@@ -233,7 +238,7 @@ class Archive:
             return True
         since = [path for version, path in self._numbered(_VERSION_FILE).items() if version > snapshot[0]]
         coming = info.manifest.patch.size if info.manifest.patch else 0
-        stored = coming + sum(path.stat().st_size for path in since)
+        stored = coming + sum(path.stat().st_size for path in since) + self.outdated_bytes(info)
         return len(since) >= _MOST_PATCHES or stored > info.layout.nbytes // 2
 
     def prune(self, info: VersionInfo | None) -> None:

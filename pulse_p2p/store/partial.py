@@ -35,7 +35,8 @@ class Partial:
         self._patches.append(sum(len(chunk or b"") for chunk in chunks))
         archive = self._archive()
         archive.save_records(info, chunks)
-        too_many = len(self._patches) >= HISTORY or sum(self._patches) > info.layout.nbytes // 2
+        stored = sum(self._patches) + archive.outdated_bytes(info)
+        too_many = len(self._patches) >= HISTORY or stored > info.layout.nbytes // 2
         if too_many or not chunks:
             held = [b for b in info.layout.blocks if replica.versions.get(b.key, UNKNOWN) >= info.version]
             for stale in set(self._folder.glob("*.block")) - set(map(self._path, held)):

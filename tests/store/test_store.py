@@ -1,5 +1,6 @@
 """The archive in a home folder, written by a real author and read back."""
 
+import os
 import stat
 
 import pytest
@@ -125,3 +126,13 @@ def test_keys_are_private_and_a_damaged_one_is_never_replaced(tmp_path):
     with pytest.raises(HomeError, match="lost its trainer"):
         home.found("name")
     home.unlock()
+
+
+def test_a_config_that_changes_with_each_version_does_not_pile_up(tmp_path):
+    run, (author, _) = Run(), start(tmp_path)
+    for _ in range(12):
+        info = write(author, run.step(), {"config.json": os.urandom(1 << 18)})
+        author.finish_saving()
+        held_bytes = sum(path.stat().st_size for path in tmp_path.iterdir())
+        assert held_bytes < 1.6 * info.layout.nbytes + (2 << 18)
+    assert start(tmp_path)[0].last.files() == info.files()
