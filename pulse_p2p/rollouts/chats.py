@@ -2,23 +2,21 @@
 
 import functools
 import inspect
-import itertools
 import json
 import logging
 import re
-import sys
-import time
-from types import FrameType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import TEMPLATE_SECONDS
 from pulse_p2p.rollouts.requests import Chat
+from pulse_p2p.rollouts.sandbox import Sandbox
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
 _ROLES = ("system", "user", "assistant")
+_SANDBOX = Sandbox()
 
 
 class Chats:
@@ -66,20 +64,14 @@ class Chats:
                 )
         return text
 
-    def _apply(self, *given: Any, **named: Any) -> str:
-        """A template is a program. It is compiled to Python, so tracing that can end one that runs on."""
-        deadline, ticks, earlier = time.thread_time() + TEMPLATE_SECONDS, itertools.count(), sys.gettrace()
+    def _apply(self, messages: list[dict[str, Any]], tools: Any = None, **variables: Any) -> str:
+        """As the tokenizer's `apply_chat_template`, within the limits on a template."""
+        from transformers.utils import get_json_schema
 
-        def watch(frame: FrameType, *_: object) -> Any:
-            if not next(ticks) % 1024 and time.thread_time() > deadline:
-                raise TimeoutError(f"it ran past the limit of {TEMPLATE_SECONDS:g} s")
-            return watch
-
-        sys.settrace(lambda frame, *_: watch if frame.f_code.co_filename == "<template>" else None)
-        try:
-            return self._tokenizer.apply_chat_template(*given, tokenize=False, **named)
-        finally:
-            sys.settrace(earlier)
+        tokenizer = self._tokenizer
+        tools = tools and [get_json_schema(tool) if callable(tool) else tool for tool in tools]
+        given = tokenizer.special_tokens_map | variables | {"tools": tools}
+        return _SANDBOX.render(tokenizer.get_chat_template(None, tools), messages, given)
 
     def warnings(self, chat: Chat, *, parses_tools: bool) -> list[str]:
         """What the model's own format has no room for. Each is also logged, once."""

@@ -17,6 +17,7 @@ from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Bias, Row, Sampling, Style, derive_seed
+from pulse_p2p.rollouts import growth
 from pulse_p2p.rollouts.chats import Chats
 from pulse_p2p.rollouts.requests import Chat, Prompt, Request
 from pulse_p2p.rollouts.spelling import Spelling
@@ -181,6 +182,7 @@ def _tokenizer(files: dict[str, bytes]) -> Any | None:
 
     if VOCABULARIES.isdisjoint(files):
         return None
+    growth.check_files(files)
     with tempfile.TemporaryDirectory() as folder:
         if json.loads(files.get(TOKENIZER_CONFIG, b"{}")).get(KEEPS_ITS_CLASS):
             files = {name: content for name, content in files.items() if name != "config.json"}
