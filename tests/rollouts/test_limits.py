@@ -42,7 +42,9 @@ def post(url, path="/v1/completions", **body):
 
 def begin(url, length=100):
     client = socket.create_connection(("127.0.0.1", httpx2.URL(url).port))
-    client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n{" % length)
+    client.sendall(
+        b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n{" % length
+    )
     return client
 
 
@@ -66,6 +68,20 @@ def test_a_template_that_runs_on_is_ended(url, monkeypatch):
     status, message = post(url, "/v1/chat/completions", messages=[{"role": "user", "content": "a"}])
     assert status == 400 and "ran past the limit of 0.1 s" in message
     assert post(url, prompt="a", max_tokens=1) == (200, None)
+
+
+def test_a_web_page_cannot_call_an_api_that_has_no_key(url):
+    for headers, status in [
+        ({"Origin": "http://site.example"}, 403),
+        ({"Origin": "http://localhost:1"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Sec-Fetch-Site": "cross-site"}, 403),
+        ({"Host": "site.example"}, 421),
+        ({"Host": "127.0.0.1.site.example:80"}, 421),
+    ]:
+        assert httpx2.post(url + "/pause", headers=headers, trust_env=False).status_code == status
+    reply = httpx2.get(url + "/is_paused", headers={"Host": "localhost:9"}, trust_env=False)
+    assert reply.json() == {"is_paused": False}
 
 
 def test_a_billion_rollouts_are_refused_at_the_call(swarm):

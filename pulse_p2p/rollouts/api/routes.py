@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import json
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing, suppress
@@ -41,6 +42,7 @@ Model = TypeVar("Model", bound=BaseModel)
 Answers = AsyncGenerator[Started | Token, None]
 
 _FIRST_VERSION_SECONDS, _PAUSE_SECONDS = 60, 600
+_LOOPBACK = re.compile(r"(localhost|127(\.[0-9]{1,3}){3}|\[::1\])(:[0-9]+)?")
 
 
 class _MaybeChat(BaseModel):
@@ -64,6 +66,8 @@ class Backend(Protocol):
 
 def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     async def authorise(http: fastapi.Request) -> None:
+        if not api_key:
+            _refuse_web_pages(http)
         given = http.headers.get("authorization", "").encode("latin-1")
         is_open = not api_key or http.scope["path"] == "/health"
         if not is_open and not hmac.compare_digest(given, f"Bearer {api_key}".encode()):
@@ -77,6 +81,18 @@ def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     _add_text_routes(app, backend)
     _add_generating_routes(app, backend)
     return app
+
+
+def _refuse_web_pages(http: fastapi.Request) -> None:
+    """Without a key the API is on loopback, which any page in the user's browser can send to."""
+    host = http.headers.get("host", "localhost").lower()
+    if not _LOOPBACK.fullmatch(host):  # a site can point its own name at 127.0.0.1
+        raise HTTPException(
+            421, "Call this API at localhost or 127.0.0.1. For any other name, add --api-key."
+        )
+    is_own = http.headers.get("origin", f"http://{host}") == f"http://{host}"
+    if not is_own or http.headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
+        raise HTTPException(403, "This API takes no calls from web pages, unless it has an --api-key.")
 
 
 def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
