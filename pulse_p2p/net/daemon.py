@@ -9,12 +9,9 @@ import ctypes
 import errno
 import itertools
 import os
-import re
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
@@ -26,6 +23,7 @@ from pulse_p2p.limits import MAX_ADDRESSES, MAX_KNOWN_PEERS, MAX_VOLUNTEERS
 from pulse_p2p.machine import allow_open_files
 from pulse_p2p.net import hivemind_api, interfaces
 from pulse_p2p.net.loop import tick
+from pulse_p2p.net.sockets_folder import sockets_folder
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.text import plain
@@ -39,8 +37,6 @@ _CONNECTIONS = MAX_VOLUNTEERS + 512
 # One thread carries far more than a home link, and wakes no others to do so.
 _ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
 _SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
-_FOLDER_PREFIX = "p2pd-"
-_SHORT_PATH = re.compile(r"[A-Za-z0-9_./-]{1,62}")  # a socket's path has 104 bytes, and 41 are added to this
 
 
 @dataclass
@@ -141,10 +137,10 @@ async def run_daemon(
 ) -> AsyncIterator[Daemon]:
     """Without `accept` it opens no port, and `listen` says only whether it keeps to loopback."""
     allow_open_files(4 * _CONNECTIONS)  # a channel that is passed on has two sockets, and HTTP has its own
-    with _private_folder(home) as folder:
+    with sockets_folder(home) as folder:
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
-        endpoints = tuple(dict.fromkeys([*announce, *(interfaces.endpoints(listen) if accept else ())]))
+        endpoints = tuple(dict.fromkeys([*announce, *(interfaces.advertised(listen) if accept else ())]))
         flags = [f"-listen=/unix{control}", f"-id={key}", *_flags(listen, endpoints if accept else None)]
         process, p2p = await _start(flags, control, output)
         try:
@@ -173,31 +169,6 @@ async def _start(flags: list[str], control: Path, output: Path) -> tuple[subproc
                 raise
         await asyncio.sleep(0.5)
     raise AssertionError("the last try returns or raises")
-
-
-@contextmanager
-def _private_folder(home: Path | None) -> Iterator[Path]:
-    """In the home folder if sockets work there, so that a node that is killed leaves nothing elsewhere."""
-    for leftover in home.glob(f"{_FOLDER_PREFIX}*/control") if home else ():
-        shutil.rmtree(leftover.parent, ignore_errors=True)
-    parent = home if home and _takes_sockets(home) else "/tmp"
-    # TemporaryDirectory recurses without end if the folder cannot be written to when it is removed.
-    name = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=parent)
-    try:
-        yield Path(name)
-    finally:
-        shutil.rmtree(name, ignore_errors=True)
-
-
-def _takes_sockets(folder: Path) -> bool:
-    if not _SHORT_PATH.fullmatch(str(folder)):
-        return False
-    try:
-        with tempfile.TemporaryDirectory(dir=folder) as name, socket.socket(socket.AF_UNIX) as probe:
-            probe.bind(f"{name}/probe")
-    except OSError:  # some network and WSL file systems
-        return False
-    return True
 
 
 def _flags(listen: Endpoint, endpoints: Sequence[Endpoint] | None) -> list[str]:

@@ -53,7 +53,7 @@ class Locator:
 
     def _read_interfaces(self) -> None:
         own = [each for each in interfaces.covered_by(self._listen) if not each.is_loopback]
-        endpoints = tuple(Endpoint(str(each.ip), self._listen.port) for each in own)
+        endpoints = tuple(each for each in interfaces.advertised(self._listen) if not each.is_loopback)
         self.here.local = Contact(self.here.local.id, endpoints[:MAX_ADDRESSES])
         self.here.networks = tuple(each.network for each in own)
 
