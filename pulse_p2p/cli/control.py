@@ -7,7 +7,7 @@ from pathlib import Path
 from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, OptionalInvite, Peers
 from pulse_p2p.cli.output import Events, start_logging
-from pulse_p2p.errors import HomeError, InputError, WaitTimeout
+from pulse_p2p.errors import InputError, WaitTimeout
 from pulse_p2p.nodes.events import event
 from pulse_p2p.store.signals import FINISH, PAUSE, SERVING, WATCHING, WORKING, Signals
 
@@ -31,10 +31,7 @@ def finish(
 
     from pulse_p2p.nodes.publisher import Publisher
 
-    try:
-        folder.lock()
-    except HomeError as error:
-        raise HomeError(f"{error} A training script ends its run with publisher.finish().") from None
+    folder.lock("A training script ends its run with publisher.finish().")
     folder.unlock()
     events = Events(json)
     if listen is None and (own := folder.network().own) and all(at.is_loopback for at in own.endpoints):

@@ -214,6 +214,7 @@ def seed(
             )
         )
         with suppress(KeyboardInterrupt):
-            events(event("ready", invite=own.invite, addresses=own.addresses, **ports.open(own.node)))
+            where = {"addresses": own.addresses, "home": str(own.node.home.path)}
+            events(event("ready", invite=own.invite, **where, **ports.open(own.node)))
             for _ in watch(own.node, stack, until_finished=exit_when_finished):
                 pass

@@ -27,7 +27,7 @@ Listen = Annotated[
 ]
 Peers = Annotated[list[str] | None, option("--peer", "ADDRESS", "A further entry point. May be repeated.")]
 Name = Annotated[
-    str | None, option("--name", "TEXT", "What others see this node as. By default, the host name.")
+    str | None, option("--name", "TEXT", "What others see this node as. By default, a name made from its id.")
 ]
 Config = Annotated[
     Path | None, option("--config", "FILE", "A TOML file of options.", is_eager=True, callback=load_config)

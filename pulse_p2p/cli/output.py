@@ -6,6 +6,7 @@ import sys
 import threading
 
 from pulse_p2p.nodes.events import Event
+from pulse_p2p.nodes.invitation import for_output
 from pulse_p2p.text import counted, plain, size, without_secrets
 
 _LABELS = {logging.WARNING: "Warning: ", logging.ERROR: "Error: ", logging.CRITICAL: "Error: "}
@@ -61,7 +62,8 @@ def _sentence(event: Event) -> str:
             lines += [f"API at {event['api']}/v1"] if "api" in event else []
             lines += [f"Page at {event['web']}"] if "web" in event else []
             lines += [f"Metrics at {event['metrics']}/metrics"] if "metrics" in event else []
-            lines += ["Invite (whoever has it can join):", event["invite"]] if "invite" in event else []
+            if "invite" in event:
+                lines += ["Invite (whoever has it can join):", for_output(event["invite"], event["home"])]
             return "\n".join(lines)
         case {"event": "published", "version": version, "step": step}:
             full = size(event["full_bytes"])

@@ -192,7 +192,8 @@ def publish(
         watching.enter_context(signals.holding(WATCHING))
         opened = {key: url for key, url in (("api", publisher.api), ("metrics", publisher.metrics)) if url}
         with suppress(KeyboardInterrupt):
-            events(event("ready", invite=publisher.invite, addresses=publisher.addresses, **opened))
+            where = {"addresses": publisher.addresses, "home": str(publisher.sender.node.home.path)}
+            events(event("ready", invite=publisher.invite, **where, **opened))
             log.info("Watching %s for checkpoints.", watched)
             folder = FolderPublisher(publisher.sender, watched, base, takes_text=bool(endpoint))
             for _ in watch(publisher.sender.node, stack):

@@ -156,7 +156,7 @@ class PulseCallback(TrainerCallback):
 
     def _publish(self, model: Any, state: Any, step: int, tokenizer: Any) -> None:
         if self._at is None and self.publisher.is_sender:
-            print(f"Volunteers join with: pulse serve {self.invite}", flush=True)
+            self.publisher.print_invite()
             if tokenizer is not None:
                 vetter = self.publisher.sender.vetter
                 vetter.given = files_from(tokenizer) | vetter.given

@@ -55,7 +55,7 @@ class PulseAsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):
         if publisher.is_sender:
             vetter = publisher.sender.vetter
             vetter.given = files_from(self.processing_class) | vetter.given
-            print(f"Volunteers join with: pulse serve {publisher.invite}", flush=True)
+            publisher.print_invite()
 
     def _init_lora_sync(self, model: Any) -> bool:
         return False  # an adapter is published with its model

@@ -5,7 +5,6 @@ import atexit
 import errno
 import logging
 import os
-import socket
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -44,7 +43,7 @@ class Options:
     """What every node takes from its user."""
 
     listen: Endpoint
-    name: str
+    name: str  # empty if none was given
     max_upload: float | None
     max_download: float | None
     announce: list[Endpoint]
@@ -62,7 +61,7 @@ class Options:
         max_disk: object = None,
         upnp: bool = False,
     ) -> "Options":
-        name = plain(name or socket.gethostname(), MAX_NAME)
+        name = plain(name or "", MAX_NAME)
         rates = parse_rate(max_upload, "--max-upload"), parse_rate(max_download, "--max-download")
         where = parse_listen(listen)
         if upnp and (where.is_loopback or not isinstance(where.ip, IPv4Address)):
@@ -117,7 +116,7 @@ class Node:
             home.path,
             home.key("identity"),
             listen := self._claim(options.listen),
-            options.name,
+            options.name or home.default_name(),
             role,
             options.max_upload,
             options.max_download,

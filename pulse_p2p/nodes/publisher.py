@@ -17,6 +17,7 @@ from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, publ
 from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
+from pulse_p2p.nodes.invitation import for_output
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.nodes.ports import Ports, api_endpoint
 from pulse_p2p.nodes.rollout_service import Trust
@@ -187,6 +188,12 @@ class Publisher:
     def roster(self) -> list[Member]:
         """Every volunteer's record over the life of the swarm, as `pulse volunteers` lists it."""
         return self._sender.rollouts.members.all() if self._sender else []
+
+    def print_invite(self) -> None:
+        """Prints how volunteers join. Unless that is to a terminal, it names `pulse invite` instead."""
+        if self._sender:
+            shown = for_output(self.invite, self._sender.node.home.path)
+            print(f"Volunteers join with: pulse serve {shown}", flush=True)
 
     def ban(self, volunteer: str) -> None:
         """It lasts across restarts. `volunteer` is an id, or its last four letters or more."""

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, BinaryIO, TypeVar
@@ -15,10 +16,12 @@ from pulse_p2p.checkpoints import atomic
 from pulse_p2p.errors import HomeError, Malformed
 from pulse_p2p.limits import MAX_KNOWN_PEERS
 from pulse_p2p.records import blobs, wire
-from pulse_p2p.records.address import Contact
+from pulse_p2p.records.address import Contact, peer_id_of
 from pulse_p2p.records.invite import SECRET_BYTES, Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.store import folder
+from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
@@ -89,9 +92,18 @@ class Home:
         self._lock: BinaryIO | None = None
         self._unwritten: set[str] = set()
 
-    def lock(self) -> None:
+    def is_established(self) -> bool:
+        """Whether a node has made this its home."""
+        for name, kind in (("swarm", Swarm), ("identity.key", Key)):
+            with suppress(HomeError):
+                if self.read(name, kind):
+                    return True
+        return False
+
+    def lock(self, remedy: str = "Stop it, or give this one its own --home.") -> None:
+        """Makes a home of a folder that is new or empty, and refuses any other that is not one already."""
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._prepare()
             file = (self.path / "lock").open("ab")
         except OSError as error:
             raise HomeError(
@@ -101,13 +113,28 @@ class Home:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise HomeError(
-                f"{self.path} is in use by another node. Stop it, or give this one its own --home."
-            ) from None
+            raise HomeError(f"{self.path} is in use by another node. {remedy}") from None
         self._lock = file
+        with suppress(OSError):  # the next write says what is wrong with the disk
+            folder.hide_from_git(self.path)
         for leftover in self.path.glob(f"{atomic.TEMPORARY}*"):
             if leftover.is_file():
                 leftover.unlink()
+
+    def _prepare(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.is_established():
+            with suppress(PermissionError):  # it is shared with its owner, on purpose
+                folder.make_private(self.path)
+        elif names := folder.strangers(self.path):
+            if (self.path / "lock").exists():
+                self.swarm()  # a home that is damaged, or from a later release, says so
+            raise HomeError(
+                f"{self.path} is not a home folder, and holds other files, such as {plain(names[0], 80)}."
+                " Name a new or empty folder with --home."
+            )
+        else:
+            folder.make_private(self.path)
 
     def unlock(self) -> None:
         if self._lock:
@@ -140,7 +167,9 @@ class Home:
         swarm = self.swarm()
         if swarm is None:
             owner, trainer = SigningKey(self.key("owner")), SigningKey(self.key("trainer"))
-            credentials = Credentials.found(owner, trainer, name, secrets.token_bytes(16))
+            credentials = Credentials.found(
+                owner, trainer, name or self.default_name(), secrets.token_bytes(16)
+            )
             swarm = Swarm(
                 FORMAT, Invite(credentials.swarm, secrets.token_bytes(SECRET_BYTES), ()), credentials
             )
@@ -192,6 +221,10 @@ class Home:
         if key is None:
             self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
+
+    def default_name(self) -> str:
+        """From the node's id, so that it tells nobody anything about the machine."""
+        return f"node-{peer_id_of(SigningKey(self.key('identity')).public)[-6:]}"
 
     def dtype(self) -> str | None:
         return record.dtype if (record := self.read("publishing", Publishing)) else None

@@ -53,7 +53,7 @@ def learn(rollouts: list[pulse_p2p.Rollout], rewards: torch.Tensor) -> None:
 
 
 with pulse_p2p.Publisher(options.home, options.listen, torch.bfloat16) as publisher:
-    print("Volunteers join with: pulse serve", publisher.invite, flush=True)
+    publisher.print_invite()
     publisher.publish(model, step=0)
     ahead = [ask(publisher) for _ in range(STALENESS)]
     for step in range(options.steps):

@@ -217,7 +217,8 @@ def test_the_examples_run(nodes, tmp_path, monkeypatch, capsys, example):
     monkeypatch.setattr(sys, "argv", [example, *arguments])
     runpy.run_path(str(ROOT / "scripts" / "examples" / f"{example}.py"))
     output = capsys.readouterr()
-    assert f"pulse serve {first.invite}" in output.out + output.err
+    assert f"pulse serve $(pulse invite --home {tmp_path / 'trainer'})" in output.out
+    assert "pulse1-" not in output.out + output.err
     eventually(lambda: volunteer.engine.version >= 2)
     if example == "torch_loop":
         behind = re.findall(r"staleness (-?\d+)", output.out)

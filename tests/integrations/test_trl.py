@@ -168,7 +168,8 @@ def test_a_processor_gives_the_ids_that_trl_would_make(runs, tmp_path, prompts):
     assert {tokenizer.decode(ids[1:]) for ids in asked} <= set(PROMPTS["prompt"])
 
 
-def test_the_invite_is_printed_before_an_evaluation_waits(tmp_path, capsys):
+def test_the_invite_is_printed_before_an_evaluation_waits(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     swarm = PulseCallback(tmp_path / "trainer", LOOPBACK, timeout=0.2)
     with swarm.publisher, pytest.raises(pulse_p2p.WaitTimeout):
         grpo_trainer(swarm, tiny_model(), PROMPTS, Reward(), tmp_path, **EVALUATED).evaluate()

@@ -142,8 +142,14 @@ def test_a_snapshot_whose_records_are_damaged_is_still_used(nodes):
     assert_same(nodes.weights(follower), run.weights)
 
 
-def test_an_announced_address_leads_the_invite(nodes):
-    publisher = nodes.publisher(announce=["example.org", "[2001:db8::1]:7"])
+def test_an_announced_address_leads_the_invite_and_no_name_tells_of_the_machine(nodes):
+    publisher = pulse_p2p.Publisher(nodes.folder / "t", LOOPBACK, announce=["example.org", "[2001:db8::1]:7"])
+    nodes.callback(publisher.close, 0)
+    assert (
+        publisher.sender.node.setup.name
+        == publisher.sender.gateway.name
+        == f"node-{publisher.addresses[0][-6:]}"
+    )
     first, second, own = Invite.parse(publisher.invite).contacts[0].endpoints
     assert (first, second) == (Endpoint("example.org", own.port), Endpoint("2001:db8::1", 7))
     nodes.follower(publisher.invite, "a")  # on loopback, so it dials neither of those

@@ -1,0 +1,56 @@
+"""`pulse leave`."""
+
+import json as json_module
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from pulse_p2p.cli.options import Config, HomeDir, Json, OptionalInvite
+from pulse_p2p.errors import InputError
+from pulse_p2p.nodes.events import event
+from pulse_p2p.text import plain
+
+if TYPE_CHECKING:
+    from pulse_p2p.store.home import Home
+
+
+def leave(
+    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
+) -> None:
+    """Delete a volunteer's home folders: the one named, or all in the usual place. A trainer's is kept."""
+    from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store import folder
+    from pulse_p2p.store.home import Home, default_home
+
+    def say(kind: str, found: Home, words: str) -> None:
+        print(
+            json_module.dumps(event(kind, home=str(found.path))) if json else plain(words, 2000), flush=True
+        )
+
+    if home or invite:
+        chosen = [Home(home or default_home(Invite.parse(invite or "")))]
+        if reason := _why_kept(chosen[0]):
+            raise InputError(f"{chosen[0].path} {reason}, so nothing was deleted. Name a volunteer's --home.")
+    else:
+        chosen = []
+        for found in map(Home, sorted(default_home(None).parent.glob("*/"))):
+            if reason := _why_kept(found):
+                say("kept", found, f"Keeping {found.path}, which {reason}.")
+            else:
+                chosen.append(found)
+    with ExitStack() as stack:
+        for found in chosen:  # all of them first, so that a running node stops this before any is gone
+            found.lock("Stop it, and run this again. Nothing was deleted.")
+            stack.callback(found.unlock)
+        for found in chosen:
+            say("deleting", found, f"Deleting {found.path}")
+            if left := folder.remove(found.path):
+                say("kept", found, f"Keeping what else it holds: {', '.join(left)}")
+    if not chosen and not json:
+        print("No volunteer has a home in the usual place. Name any other with --home.")
+
+
+def _why_kept(home: "Home") -> str | None:
+    if any((home.path / name).exists() for name in ("owner.key", "trainer.key")):
+        return "holds a trainer's or an owner's key"
+    is_home = home.path.is_dir() and (home.is_established() or any(home.path.glob("monitor-" + "?" * 16)))
+    return None if is_home else "is not a home folder"
