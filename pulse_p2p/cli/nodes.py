@@ -164,7 +164,7 @@ def serve(
                 admit=chosen.admit,
             )
         )
-        volunteer = stack.enter_context(Volunteer(follower, chosen, events))
+        volunteer = stack.enter_context(Volunteer(follower, chosen, events, has_api=bool(endpoint)))
         opened = ports.open(follower.node, endpoint and make_app(volunteer, api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))

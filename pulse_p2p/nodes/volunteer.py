@@ -95,8 +95,16 @@ class _Supply:
 
 class Volunteer:
     def __init__(
-        self, follower: Follower, engine: Engine, on_event: OnEvent, version_timeout: float = 60.0
+        self,
+        follower: Follower,
+        engine: Engine,
+        on_event: OnEvent,
+        version_timeout: float = 60.0,
+        *,
+        has_api: bool = False,
     ) -> None:
+        """If it `has_api` of its own, it goes on serving the last weights once the run is over."""
+        self._has_api = has_api
         self.error: PulseError | None = None
         self._follower, self._supply = follower, _Supply(follower, lambda: self._offer(0))
         self._engine, self._on_event = engine, guarded(on_event)
@@ -129,6 +137,11 @@ class Volunteer:
     @property
     def info(self) -> VersionInfo | None:
         return self._engine.built_from or self._supply.newest
+
+    def obstacle(self) -> str | None:
+        if interruption := self._interruption():
+            return str(interruption)
+        return None if self._work.serving else "This node has no model loaded."
 
     def take(self, order: Order) -> None:
         """Queues it, from any thread. Whatever happens is reported to it."""
@@ -197,6 +210,8 @@ class Volunteer:
     def _why_resting(self) -> str:
         if self._signals.is_set(PAUSE):
             return PAUSED
+        if self._has_api:
+            return ""
         newest = self._supply.newest  # which may still be of the last run when the next is announced
         known = self._follower.head, newest and newest.manifest
         return FINISHED if any(manifest and manifest.is_finished for manifest in known) else ""

@@ -81,11 +81,13 @@ class Nodes(ExitStack):
             Follower(invite, self.folder / name, LOOPBACK, **self._options(name, options))
         )
 
-    def volunteer(self, invite, name, engine=None, version_timeout=LONG, **options):
+    def volunteer(self, invite, name, engine=None, version_timeout=LONG, has_api=False, **options):
         """A follower with an engine. Closing `.follower` is how it leaves without a word."""
         follower = self.follower(invite, name, role="volunteer", **options)
         engine, events = engine or TransformersEngine(torch.device("cpu")), []
-        volunteer = self.enter_context(Volunteer(follower, engine, events.append, version_timeout))
+        volunteer = self.enter_context(
+            Volunteer(follower, engine, events.append, version_timeout, has_api=has_api)
+        )
         return SimpleNamespace(
             follower=follower, engine=engine, volunteer=volunteer, events=events, id=peer_id(follower)
         )
