@@ -109,6 +109,7 @@ MAX_REPORT_SECONDS = 10.0  # that the trainer may ask a volunteer to keep tokens
 MAX_RESULT_TOKENS = 4096  # a volunteer sends what it has at this many
 MAX_RESULT_BYTES = 3 * MIB  # those, each with 20 alternatives, and one prompt's log-probabilities
 MAX_REASON = 400
+MAX_WAITING_EVENTS = 1 << 16  # for a trainer's `on_event`; beyond that, the next version waits for it
 MAX_MEMBERS = 50_000  # in a trainer's roster; beyond that, those that have given least are dropped
 RECALLED_ROLLOUTS = 1 << 18  # the latest, that a ban can name
 MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS = 1000, 10_000_000  # fewer would miss all rare margins

@@ -2,12 +2,12 @@
 
 import logging
 import math
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pulse_p2p.checkpoints.checkpoint import INDEX, SINGLE
+from pulse_p2p.checkpoints.gaps import has_gap
 from pulse_p2p.checkpoints.trainers import (
     STABLE,
     children,
@@ -24,9 +24,8 @@ from pulse_p2p.text import plain
 log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 1.0  # a checkpoint is read once its files have stayed the same for this long
-# A file with holes may be a copy that has stalled, or may only hold zeros on a disk that compresses them.
-_HOLES_SECONDS = 60.0
 _SURVEY_SECONDS = 10.0
+_STAGING = "tmp-"  # before a checkpoint's name, while transformers writes it
 # Of many checkpoints, only the latest few are looked at each time. Each of the rest adds this to their turn.
 _MANY, _LATEST, _RESTING_SECONDS = 50, 4, 0.06
 
@@ -54,15 +53,32 @@ class Candidate:
             raise IncompleteCheckpoint(f"{self.path} changed while it was read.")
 
 
+@dataclass(frozen=True)
+class Bookmark:
+    """How far a folder has been followed, by the times at which checkpoints were written."""
+
+    published: int = 0  # of the last one that was
+    latest: int = 0  # of that, and of those that were passed over for it
+
+
 def is_checkpoint(path: Path) -> bool:
     """Whether `path` is itself a checkpoint, sound or not, rather than a folder that receives them."""
     return [found for found, _ in places(path)] == [path]
 
 
+def written_since(path: Path, bookmark: Bookmark) -> Path | None:
+    """A checkpoint that follows the last one published, whole or not."""
+    found = [Candidate(each, step, _signature(each)) for each, step in places(path)]
+    step = max((each.step or 0 for each in found if each.written == bookmark.published), default=None)
+    later = (each for each in found if step is None or (each.step or 0) > step)
+    new = (each.path for each in later if each.written > bookmark.latest or (step and not each.weights))
+    return next(new, None)
+
+
 class Watcher:
-    def __init__(self, path: Path, *, resumed: bool) -> None:
-        self._path = path
-        self._by_step = not resumed  # a new swarm starts with the highest step
+    def __init__(self, path: Path, bookmark: Bookmark) -> None:
+        self._path, self.bookmark = path, bookmark
+        self._last: Candidate | None = None
         self._seen: dict[Candidate, float] = {}
         self._done: set[Candidate] = set()
         self._passed: dict[Path, _Signature] = {}  # the weights of those that are older than the last one
@@ -86,7 +102,7 @@ class Watcher:
             c
             for c, since in self._seen.items()
             if now - since >= SETTLE_SECONDS and c not in self._done and not self._is_passed(c)
-            if now - since >= _HOLES_SECONDS or not self._awaits_holes(c)
+            if not self._is_unwritten(c)
         ]
         is_idle = len(found) > _MANY and all(c in self._done or self._is_passed(c) for c in found)
         self._rests_until = now + _RESTING_SECONDS * len(found) if is_idle else -math.inf
@@ -96,13 +112,28 @@ class Watcher:
     def look_again(self) -> None:
         self._rests_until = -math.inf
 
+    def unpublished(self) -> list[Candidate]:
+        """Those that are later than the last one published, whole or not, as `ready` last saw them."""
+        staged = [
+            Candidate(child, step, _signature(child))
+            for child in children(self._path)
+            if child.name.startswith(_STAGING)
+            if (step := step_of(Path(child.name.removeprefix(_STAGING)))) is not None
+        ]
+        return sorted(filter(self.is_later, [*self._seen, *staged]), key=self._order, reverse=True)
+
+    def complaint(self, candidate: Candidate) -> str:
+        return self._said.get(candidate.path, "").partition(": ")[2]
+
     def published(self, chosen: Candidate) -> None:
         """Skips all that are older."""
         self._done |= {candidate for candidate in self._seen if self._order(candidate) <= self._order(chosen)}
         older = (c for c in self._seen if self._order(c) < self._order(chosen) and c.weights)
-        self._passed = {candidate.path: candidate.weights for candidate in older}
+        self._passed |= {candidate.path: candidate.weights for candidate in older}
+        self._passed.pop(chosen.path, None)
         self._said.pop(chosen.path, None)
-        self._by_step = False
+        latest = max(each.written for each in self._seen if self._order(each) <= self._order(chosen))
+        self._last, self.bookmark = chosen, Bookmark(chosen.written, latest)
 
     def failed(self, candidate: Candidate, error: InputError) -> None:
         """It is tried again when its files change."""
@@ -135,20 +166,35 @@ class Watcher:
             self._said[candidate.path] = text
             log.warning("%s", plain(text))
 
-    def _awaits_holes(self, candidate: Candidate) -> bool:
+    def _is_unwritten(self, candidate: Candidate) -> bool:
         folder = candidate.path if candidate.path.is_dir() else candidate.path.parent
-        if holed := next(
-            (folder / name for name, *_ in candidate.weights if _has_holes(folder / name)), None
-        ):
+        if file := next((folder / name for name, *_ in candidate.weights if has_gap(folder / name)), None):
             self._say(
                 candidate,
-                f"Waiting: {holed} has parts that were never written, as during a copy."
-                f" If it stays the same for {_HOLES_SECONDS:.0f} s, they are published as zeros.",
+                f"Waiting: {file} has parts that were never written, as during a copy. If that has stopped,"
+                " copy it again. If those zeros are meant, publish the weights from Python.",
             )
-        return holed is not None
+        return file is not None
+
+    def is_later(self, candidate: Candidate) -> bool:
+        """Than the last one that was published. An empty folder has only its step to go by."""
+        if (last := self._last) is None:
+            return True
+        if candidate.step == last.step:
+            return (
+                candidate.path == last.path and candidate.weights != last.weights and bool(candidate.weights)
+            )
+        is_higher = (candidate.step or 0) > (last.step or 0)
+        return (is_higher or candidate.written > last.written) and not self._is_passed(candidate)
 
     def _is_passed(self, candidate: Candidate) -> bool:
-        """A late tokenizer in an old checkpoint, or its being deleted, is no reason to go back to it."""
+        """An old checkpoint that gets a late tokenizer, is deleted or is copied in does not count again."""
+        if (
+            (last := self._last)
+            and (candidate.step or 0) < (last.step or 0)
+            and candidate.written < last.written
+        ):
+            return True
         return candidate.path in self._passed and set(candidate.weights) <= set(self._passed[candidate.path])
 
     def _mention_passed_over(self, now: float) -> None:
@@ -166,9 +212,12 @@ class Watcher:
             log.warning("Skipping %s: %s.", plain(child), reasons[child])
         self._mentioned = set(reasons)
 
-    def _order(self, candidate: Candidate) -> tuple[int, int]:
-        step = -1 if candidate.step is None else candidate.step
-        return (step, candidate.written) if self._by_step else (candidate.written, step)
+    def _order(self, candidate: Candidate) -> tuple[int, ...]:
+        """A copy writes checkpoints in any order, so a start takes the highest step of those that are new."""
+        step, written = -1 if candidate.step is None else candidate.step, candidate.written
+        if self._last:
+            return written, step
+        return written > self.bookmark.latest, written == self.bookmark.published, step, written
 
 
 def _signature(path: Path) -> _Signature:
@@ -180,9 +229,3 @@ def _signature(path: Path) -> _Signature:
             status = file.stat()
             entries.append((file.name, status.st_size, status.st_mtime_ns, status.st_ino))
     return tuple(entries)
-
-
-def _has_holes(file: Path) -> bool:
-    with suppress(OSError), file.open("rb", buffering=0) as opened:  # whoever reads it says what is wrong
-        return opened.seek(0, os.SEEK_HOLE) < opened.seek(0, os.SEEK_END)
-    return False

@@ -1,8 +1,10 @@
 """`pulse finish`, `pause` and `resume`. Each leaves word in a home folder, for the node that runs there."""
 
 import json as json_module
+import os
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, OptionalInvite, Peers
@@ -10,6 +12,9 @@ from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.errors import InputError, WaitTimeout
 from pulse_p2p.nodes.events import event
 from pulse_p2p.store.signals import FINISH, PAUSE, SERVING, WATCHING, WORKING, Signals
+
+if TYPE_CHECKING:
+    from pulse_p2p.store.home import Home
 
 _POLL_SECONDS, _FREEING_SECONDS, _MEETING_SECONDS = 0.1, 30, 15
 
@@ -24,6 +29,8 @@ def finish(
     if signals.is_held(WATCHING):
         signals.set(FINISH, True)
         while signals.is_held(WATCHING):
+            if reason := signals.why_declined():
+                raise InputError(reason)
             time.sleep(_POLL_SECONDS)
         if not signals.is_set(FINISH):
             _say(json, "finished", "The trainer has published its last checkpoint, and ended the run.")
@@ -33,6 +40,7 @@ def finish(
 
     folder.lock("A training script ends its run with publisher.finish().")
     folder.unlock()
+    _need_last_checkpoint(folder)
     events = Events(json)
     if listen is None and (own := folder.network().own) and all(at.is_loopback for at in own.endpoints):
         listen = str(own.endpoints[0])  # a swarm on one machine stays there
@@ -41,6 +49,18 @@ def finish(
         publisher.finish()
         signals.set(FINISH, False)
         publisher.sender.await_neighbours(_MEETING_SECONDS)
+
+
+def _need_last_checkpoint(home: "Home") -> None:
+    from pulse_p2p.checkpoints.watcher import written_since
+    from pulse_p2p.store.this_run import read_run
+
+    run = read_run(home, None)
+    is_followed = run.is_folder and run.source and run.bookmark.published
+    if is_followed and (later := written_since(Path(os.fsdecode(run.source)), run.bookmark)):
+        raise InputError(
+            f"{later} is newer than the last version. Run `pulse publish`, and finish while that is running."
+        )
 
 
 def pause(

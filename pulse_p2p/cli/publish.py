@@ -3,7 +3,7 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -32,6 +32,10 @@ from pulse_p2p.nodes.ports import api_endpoint
 from pulse_p2p.store.signals import FINISH, WATCHING, Signals
 from pulse_p2p.text import plain
 
+if TYPE_CHECKING:
+    from pulse_p2p.nodes.folder_publisher import FolderPublisher
+    from pulse_p2p.nodes.publisher import Publisher
+
 log = logging.getLogger(__name__)
 
 _LINGER_SECONDS = 2.0
@@ -47,14 +51,12 @@ def publish(
     ],
     dtype: Annotated[
         str | None,
-        option("--dtype", "bf16|fp16|fp32|keep", "Cast floating-point tensors to this. It is remembered."),
+        option("--dtype", "bf16|fp16|fp32|keep", "Cast floating-point tensors to this, for this run."),
     ] = None,
     quantize: Annotated[
-        str | None, option("--quantize", "int8|none", "Publish matrices as 8-bit codes. It is remembered.")
+        str | None, option("--quantize", "int8|none", "Publish matrices as 8-bit codes, which is lossy.")
     ] = None,
-    about: Annotated[
-        str | None, option("--about", "TEXT", "What the run is and whom to contact. It is remembered.")
-    ] = None,
+    about: Annotated[str | None, option("--about", "TEXT", "What the run is and whom to contact.")] = None,
     files: Annotated[
         str | None,
         option("--files", "MODEL", "A folder or hub id with the config and tokenizer, if PATH has none."),
@@ -66,7 +68,12 @@ def publish(
     api_key: ApiKey = None,
     api_timeout: Annotated[
         float,
-        option("--api-timeout", "SECONDS", "The longest that a request may take. By default, 300.", min=0.1),
+        option(
+            "--api-timeout",
+            "SECONDS",
+            "The longest that a request may go without a token. By default, 300.",
+            min=0.1,
+        ),
     ] = 300,
     max_staleness: Annotated[
         int | None,
@@ -75,8 +82,9 @@ def publish(
         ),
     ] = None,
     audit: Annotated[
-        float, option("--audit", "SHARE", "Replay this share of the rollouts, like 0.1. By default, none.")
-    ] = 0,
+        float | None,
+        option("--audit", "SHARE", "Replay this share of the rollouts, like 0.1. It is remembered."),
+    ] = None,
     audit_tolerance: Annotated[
         float | None,
         option("--audit-tolerance", "NATS", "The mean error in a log-probability to put up with."),
@@ -93,9 +101,17 @@ def publish(
         ),
     ] = 0,
     require_replay: Annotated[
-        bool, option("--require-replay", None, "Refuse volunteers whose tokens cannot be replayed.")
-    ] = False,
-    approve: Annotated[bool, option("--approve", None, "Give prompts only to approved volunteers.")] = False,
+        bool | None,
+        option(
+            "--require-replay/--no-require-replay",
+            None,
+            "Refuse volunteers whose tokens cannot be replayed. It is remembered.",
+        ),
+    ] = None,
+    approve: Annotated[
+        bool | None,
+        option("--approve/--no-approve", None, "Give prompts only to approved volunteers. It is remembered."),
+    ] = None,
     merge: Annotated[
         bool,
         option("--merge/--no-merge", None, "Wait for the swarm between versions, skipping to the newest."),
@@ -161,6 +177,7 @@ def publish(
             files=files,
             quantize=quantize,
             about=about,
+            source=watched,
             merge=merge,
             min_interval=min_interval,
             max_interval=max_interval,
@@ -198,9 +215,19 @@ def publish(
             folder = FolderPublisher(publisher.sender, watched, base, takes_text=bool(endpoint))
             for _ in watch(publisher.sender.node, stack):
                 folder.poll(time.monotonic())
-                if signals.is_set(FINISH):
-                    folder.drain()
-                    publisher.finish()
-                    signals.set(FINISH, False)
+                if signals.is_set(FINISH) and _finished(folder, publisher, signals):
                     publisher.close()
                     break
+
+
+def _finished(folder: "FolderPublisher", publisher: "Publisher", signals: Signals) -> bool:
+    """If the run cannot end on its last checkpoint, `pulse finish` is told why, and the run goes on."""
+    try:
+        if not folder.drain(time.monotonic()):
+            return False
+        publisher.finish()
+    except InputError as error:
+        signals.decline(FINISH, str(error))
+        return False
+    signals.set(FINISH, False)
+    return True

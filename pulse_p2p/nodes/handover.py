@@ -15,9 +15,11 @@ from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials, Grant
+from pulse_p2p.store import numbers, this_run
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, Network, read_key
 from pulse_p2p.store.roster import Roster
+from pulse_p2p.store.this_run import ThisRun
 
 log = logging.getLogger(__name__)
 
@@ -70,12 +72,17 @@ def hand_over(
         if to is None:
             home.remember(replace(network, peers=contacts))
             home.appoint(invite, credentials, key)
+            (home.path / numbers.NAME).unlink(missing_ok=True)  # the new key has signed nothing
         else:
             stack.callback((heir := Home(to)).unlock)
             heir.lock()
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
             Roster(home.path).copy_to(Roster(heir.path))
+            if run := home.read(
+                this_run.NAME, ThisRun
+            ):  # the run goes on, from wherever its new trainer has it
+                heir.write(this_run.NAME, replace(run, source=b"", weights=0))
             heir.remember(Network(peers=contacts))
             heir.appoint(invite.with_contacts(*filter(None, [network.own])), credentials, key)
             home.appoint(invite, credentials, None)

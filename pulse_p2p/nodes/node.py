@@ -72,16 +72,16 @@ class Options:
         return cls(where, name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk"), upnp)
 
 
-def as_pulse_error(error: BaseException, home: Home) -> PulseError:
-    """Words for whatever stopped a node."""
+def as_pulse_error(error: BaseException, home: Home, what: str = "The node stopped") -> PulseError:
+    """Words for whatever stopped a node, or its work."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     if isinstance(error := home.explained(error), PulseError):
         return error
     if isinstance(error, OSError | MemoryError):
-        wrapped: PulseError = MachineError(f"The node stopped: {str(error) or 'out of memory'}.")
+        wrapped: PulseError = MachineError(f"{what}: {str(error) or 'out of memory'}.")
     else:
-        wrapped = PulseError(f"The node stopped on a bug in pulse-p2p: {error!r}.")
+        wrapped = PulseError(f"{what} on a bug in pulse-p2p: {error!r}.")
     wrapped.__cause__ = error
     return wrapped
 

@@ -1,9 +1,11 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -14,14 +16,14 @@ from pulse_p2p.checkpoints.live import Saver, piece_specs
 from pulse_p2p.checkpoints.model_files import Description, describe, files_from
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
-from pulse_p2p.errors import InputError
+from pulse_p2p.errors import InputError, PulseError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.invitation import for_output
 from pulse_p2p.nodes.node import Options
 from pulse_p2p.nodes.ports import Ports, api_endpoint
-from pulse_p2p.nodes.rollout_service import Trust
-from pulse_p2p.nodes.trainer_node import INT8, KEEP, TrainerNode
+from pulse_p2p.nodes.runs import INT8, KEEP, Asked
+from pulse_p2p.nodes.trainer_node import TrainerNode
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.run import checked_about
 from pulse_p2p.rollouts.audit.auditor import Audit
@@ -36,20 +38,21 @@ from pulse_p2p.text import plain
 class Publisher:
     """Creates a swarm in `home`, or resumes the one that is there, and seeds it until it is closed.
 
-    `dtype` is what floating-point weights are cast to, or "keep" for no cast. The home remembers it, and a
-    new home casts nothing. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
+    `dtype` is what floating-point weights are cast to, or "keep" for no cast. A restart of the run keeps
+    it, as it does `about`. `files` gives the config and tokenizer (a folder, a hub id or a tokenizer) where
     they cannot be found from the model itself.
-    `quantize="int8"` publishes matrices as 8-bit codes, which is lossy; the home remembers it until "none".
-    `about` tells volunteers what the run is and whom to contact; the swarm remembers it.
+    `quantize="int8"` publishes matrices as 8-bit codes, which is lossy. Give it at each start of the run.
+    `about` tells volunteers what the run is and whom to contact.
+    `source` is the folder of checkpoints that the weights come from, if any. Another folder is another run.
     `gpu_copy` keeps the last version on the GPU, so that only changes leave it; by default, if there is room.
-    `on_event` gets the `published`, `banned` and `finished` events, on background threads.
+    `on_event` gets the `published`, `banned` and `finished` events, on a background thread.
 
     While the swarm is behind, steps merge into fewer versions. Versions come at least `min_interval` seconds
     apart, and a step waits for the swarm at most until `max_interval` after the last version. With
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
 
     `audit` is the share of rollouts that are replayed, by a model on `audit_device`. With `approve`, only
-    approved volunteers get prompts. docs/volunteers.md has the rest.
+    approved volunteers get prompts. The home remembers both, and docs/volunteers.md has the rest.
     `api` and `metrics` are ports or addresses to serve HTTP on. `max_staleness` is for the API's requests.
     In a torch.distributed run only `rank` runs a node; with None, this process does, whatever its rank.
     """
@@ -63,18 +66,19 @@ class Publisher:
         files: Any = None,
         quantize: str | None = None,
         about: str | None = None,
+        source: str | os.PathLike[str] | None = None,
         gpu_copy: bool | None = None,
         merge: bool = True,
         min_interval: float = 0.0,
         max_interval: float | None = None,
-        audit: float = 0.0,
+        audit: float | None = None,
         audit_tolerance: float | None = None,
         audit_device: str | torch.device | None = None,
         audit_margin: float | None = None,
         audit_dtype: torch.dtype | str | None = None,
         audit_calibrate: int = 0,
-        require_replay: bool = False,
-        approve: bool = False,
+        require_replay: bool | None = None,
+        approve: bool | None = None,
         api: str | int | None = None,
         api_key: str | None = None,
         api_timeout: float = 300.0,
@@ -116,7 +120,19 @@ class Publisher:
         if self.rank != sharded.own_rank():
             return
         given = {} if files is None else files_from(files)
-        checks = Audit.of(audit, audit_tolerance, audit_margin, audit_device, audit_dtype, audit_calibrate)
+        share = 1 if audit is None else audit  # only so that bad settings are refused before a home is made
+        Audit.of(share, audit_tolerance, audit_margin, audit_device, audit_dtype, audit_calibrate)
+        protections = [
+            ("approve", approve, bool),
+            ("require_replay", require_replay, bool),
+            ("audit", audit, float),
+            ("audit_tolerance", audit_tolerance, float),
+            ("audit_margin", audit_margin, float),
+            ("audit_device", audit_device, str),
+            ("audit_dtype", cast_code(audit_dtype), str),
+        ]
+        chosen = {name: kind(value) for name, value, kind in protections if value is not None}
+        folder = None if source is None else Path(source).expanduser()
         with ExitStack() as stack:
             ports = Ports(stack, metrics, endpoint)
             self._sender = sender = TrainerNode(
@@ -125,11 +141,9 @@ class Publisher:
                 entry_points,
                 pace=pace,
                 tuning=tuning or Tuning(),
-                dtype_code=dtype_code,
-                quantize=quantize,
-                about=about,
+                asked=Asked(dtype_code, quantize, about, chosen, folder, names_home=home is not None),
                 gpu_copy=gpu_copy,
-                trust=Trust(checks, approve, require_replay),
+                audit_calibrate=audit_calibrate,
                 on_event=on_event,
             )
             sender.vetter.given, app = given, None
@@ -211,7 +225,7 @@ class Publisher:
 
         It waits for the previous encode, never for the network. The weights may change as soon as it returns.
         If later steps merge with this one, the version has the last one's weights. With sharded weights,
-        every rank must call it.
+        every rank must call it. After a step has failed, it waits for this one, and raises if that fails too.
         """
         tensors = published_tensors(weights)
         is_spread = any(map(sharded.is_spread, tensors.values()))
@@ -222,7 +236,9 @@ class Publisher:
             nothing.set_result(0)
             return nothing
         with sharded.gathering(tensors) if is_spread else nullcontext() as shards:
-            saver, files = self._saver_for(weights, sharded.whole_shapes(tensors))
+            shapes = sharded.whole_shapes(tensors)
+            self._sender.prepare(step, sum(map(math.prod, shapes.values())))
+            saver, files = self._saver_for(weights, shapes)
             tensors, pieces = saver.pieces(tensors, rules_of(weights))
             specs = piece_specs(tensors, pieces)
             cast = self._sender.cast(specs, files)
@@ -289,6 +305,7 @@ class Publisher:
         has the rest.
         """
         self.sender.check()
+        self.sender.gateway.requests.raise_failure()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
             raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
         _check_seconds(timeout, "timeout")
@@ -339,7 +356,10 @@ class Publisher:
         return self._sender.finish() if self._sender else 0
 
     def close(self, linger: float = 60.0) -> None:
-        """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds."""
+        """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds.
+
+        Raises if the last step was not published, and nothing has raised that yet.
+        """
         with self._ports:
             if self._sender:
                 self._sender.close(linger)
@@ -348,7 +368,8 @@ class Publisher:
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        self.close(0.0) if error else self.close()
+        with suppress(PulseError) if error else nullcontext():  # the first error is the one to see
+            self.close(0.0) if error else self.close()
 
 
 def _check_seconds(seconds: object, name: str) -> None:

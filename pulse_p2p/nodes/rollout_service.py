@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.tally import Tally
@@ -17,6 +18,7 @@ from pulse_p2p.rollouts.gateway import Gateway
 from pulse_p2p.rollouts.members import Members
 from pulse_p2p.rollouts.returns import Returns
 from pulse_p2p.store.roster import Member, Roster
+from pulse_p2p.store.this_run import Protections
 from pulse_p2p.weights.history import History
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,13 @@ class Trust:
     audit: Audit | None
     approve: bool
     require_replay: bool
+
+    @classmethod
+    def of(cls, rules: Protections, calibration: int) -> "Trust":
+        dtype = TORCH_DTYPES[rules.audit_dtype] if rules.audit_dtype else None
+        limits = rules.audit_tolerance, rules.audit_margin
+        audit = Audit.of(rules.audit, *limits, rules.audit_device, dtype, calibration)
+        return cls(audit, rules.approve, rules.require_replay)
 
 
 class RolloutService:

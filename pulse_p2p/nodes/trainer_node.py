@@ -19,17 +19,19 @@ from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.errors import BadCheckpoint, Closed, Halted, HomeError, InputError, PulseError
 from pulse_p2p.limits import MAX_TENSORS
-from pulse_p2p.nodes.events import OnEvent, event, guarded
-from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.nodes.events import EventThread, OnEvent, event
+from pulse_p2p.nodes.node import Node, Options, as_pulse_error
 from pulse_p2p.nodes.rollout_service import RolloutService, Trust
+from pulse_p2p.nodes.runs import KEEP, Asked, Runs
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
+from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
+from pulse_p2p.store.numbers import Numbers
 from pulse_p2p.store.restore import restore
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm import bitset
@@ -47,9 +49,6 @@ from pulse_p2p.weights.transitions import measure_digest
 
 log = logging.getLogger(__name__)
 
-KEEP = "keep"  # in place of a dtype to cast to
-INT8 = "int8"
-
 _HEARING_SECONDS = 4.0
 
 
@@ -61,6 +60,22 @@ class _Step:
     is_last: bool = False
 
 
+class _Outcome(Future[int]):
+    """Says when it is read."""
+
+    def __init__(self, on_read: Callable[[BaseException | None], None]) -> None:
+        super().__init__()
+        self._on_read = on_read
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        self._on_read(error := super().exception(timeout))
+        return error
+
+    def result(self, timeout: float | None = None) -> int:
+        self.exception(timeout)
+        return super().result()
+
+
 class TrainerNode:
     def __init__(
         self,
@@ -70,21 +85,20 @@ class TrainerNode:
         *,
         pace: Pace,
         tuning: Tuning,
-        dtype_code: str | None,
-        quantize: str | None,
-        about: str | None,
+        asked: Asked,
         gpu_copy: bool | None,
-        trust: Trust,
+        audit_calibrate: int,
         on_event: OnEvent,
     ) -> None:
         self.vetter = Vetter()
-        self._on_event, self._patience, self._warned = guarded(on_event), tuning.patience, False
+        self._patience, self._warned = tuning.patience, False
         self._origin: OriginWeights | None = None
         self._open_files = ExitStack()
         self._closed, self._last_step = False, 0
-        self._earlier_dtype: str | None = None
         self._inherited = math.inf  # the newest version from before this start, once that is known
         with ExitStack() as stack:
+            self._on_event = EventThread(on_event)
+            stack.callback(self._on_event.close)
             self._home = Home(default_home(None) if home is None else home)
             self._home.lock()
             stack.callback(self._home.unlock)
@@ -98,9 +112,9 @@ class TrainerNode:
             stack.callback(self._author.close)
             self._core = Core(invite.swarm, tuning, Random(), is_trainer=True)
             self._resume(archive)
-            self._recall_grid(quantize)
-            self._recall_dtype(dtype_code)
-            self._author.about = about
+            self.runs = Runs(self._home, self._author.last, asked)
+            trust = Trust.of(self.runs.protections, audit_calibrate)
+            self._take_up_numbers(archive)
             self._node = Node(
                 self._core,
                 Summary(self._core),
@@ -130,9 +144,10 @@ class TrainerNode:
             self.gateway = self.rollouts.gateway
             stack.callback(self.rollouts.close)
             stack.callback(self._node.close)  # first, which ends the requests that the gateway waits for
-            self._merger = Merger(pace, self._swarm_is_behind, self._announce)
+            self._merger = Merger(pace, self._swarm_is_behind, self._announce, lambda: _Outcome(self._read))
             atexit.register(self._merger.close)  # before the node closes, so that the last step is not lost
             stack.callback(atexit.unregister, self._merger.close)
+            self.runs.start()
             self._cleanup = stack.pop_all()
 
     @property
@@ -170,15 +185,27 @@ class TrainerNode:
         """Whether a step that is published now becomes a version at once, rather than waiting to merge."""
         return self._merger.is_due()
 
+    def prepare(self, step: int | None, weights: int, written: int = 0) -> None:
+        """Before `cast`, with the number of weights. The first of a start or a run settle which run it is."""
+        if (runs := self.runs).is_settled:
+            return
+        runs.propose(checked_step(step), weights, written)
+        run, last = runs.current, self._author.last if runs.is_resumed else None
+        self._author.is_on_grid, self._author.about = runs.is_on_grid, run.about
+        self.vetter.dtype = None if run.dtype == KEEP else run.dtype
+        self.vetter.last_files = last.files() if last else {}
+        self.vetter.last_names = frozenset(held.served.specs if (held := self._author.last) else ())
+
     def cast(self, specs: Mapping[str, TensorSpec], files: Mapping[str, bytes]) -> Cast:
         """How these weights are to be cast, before they go to `publish_source`."""
-        if self._earlier_dtype and main_dtype(specs) == "F32":
-            self._recall_dtype(self._earlier_dtype)
-            log.info("Casting to %s, which is what this swarm has.", DTYPES[self.vetter.dtype or ""][1])
-        elif self._author.is_on_grid and not self.vetter.dtype and main_dtype(specs) == "F32":
-            self._recall_dtype("BF16")
-            log.info("Casting to bfloat16, since the 8-bit grid is served in 16 bits.")
-        self._earlier_dtype = None
+        runs, last = self.runs, self._author.last
+        if not self.vetter.dtype and main_dtype(specs) == "F32":
+            # An older home has not stored its dtype, but its weights show what fp32 was cast to.
+            is_unknown = runs.is_resumed and not runs.is_settled and runs.current.dtype is None
+            if is_unknown and last and (held := main_dtype(last.served)) in ("BF16", "F16"):
+                self.vetter.dtype = held
+            elif runs.is_on_grid:  # which is served in 16 bits
+                self.vetter.dtype = "BF16"
         return self.vetter.cast(specs, files)
 
     def publish_source(
@@ -189,28 +216,38 @@ class TrainerNode:
         confirm: Callable[[], None] = lambda: None,
     ) -> Future[int]:
         """Returns once the weights have been read, after which `confirm` may still raise."""
-        step = _checked_step(step)
+        step = checked_step(step)
         if not source.layout.tensors:
             raise InputError("There are no tensors to publish.")
         if (count := len(source.layout.tensors)) > MAX_TENSORS:
             raise InputError(f"These weights have {count:,} tensors, and the limit is {MAX_TENSORS:,}.")
         approved = self.vetter.approve(source.layout, files)
         self._warn_if_fp32(source.layout)
+        is_retry = False
 
         def take() -> _Step:
+            nonlocal is_retry
             self.check()
-            capture = self._author.capture(source)
+            capture, is_retry = self._author.capture(source), bool(self.gateway.requests.failure)
             confirm()
-            first = self._author.grant.first_version
-            self.gateway.promised = max(self.version + 1, self._last_heard() + 1, first)
-            # Weights from before a restart or a rollback are not stale ones of this run, but another run's.
-            if not self.gateway.floor or (step is not None and step < self._last_step):
-                self.gateway.floor = self.gateway.promised
+            promised = max(self._author.used + 1, self._last_heard() + 1, self._author.grant.first_version)
+            if not self.runs.is_settled:
+                self.runs.settle(promised, self.vetter.dtype)
+                self.gateway.first = self.gateway.floor = promised
+            self.gateway.promised = promised
+            if (
+                step is not None and step < self._last_step
+            ):  # weights from before a rollback are not just stale
+                self.gateway.floor = promised
             self._last_step = self._last_step if step is None else step
             self.vetter.last_files, self.vetter.last_names = approved, frozenset(source.layout.specs)
             return _Step(capture, step, approved)
 
-        return self._merger.submit(take)
+        pending = self._merger.submit(take)
+        if is_retry:  # nobody may have read the last future, or will read this one
+            self._merger.hurry()
+            pending.result()
+        return pending
 
     @contextmanager
     def unpaced(self) -> Iterator[None]:
@@ -226,16 +263,26 @@ class TrainerNode:
 
         def take() -> _Step:
             self.check()
+            self.gateway.requests.raise_failure()
             last, replica = self._author.last, self._author.replica
             if last is None:
                 raise InputError("Nothing has been published, so there is no run to finish.")
             if measure_digest(replica) != last.manifest.digest or self._last_heard() > last.version:
                 raise HomeError("This home lacks the swarm's last weights. Publish them, and then finish.")
             capture = Capture.take(replica, replica, last.version)
+            self._author.about = last.manifest.about
+            self.runs.end()
             return _Step(capture, last.manifest.step, last.files(), is_last=True)
 
-        with self.unpaced():
-            return self._merger.submit(take).result()
+        return self._merger.submit(take, alone=True).result()
+
+    def refuse(self, step: int | None, cause: PulseError, *, is_heard: bool = False) -> PulseError:
+        """Until the next version, requests get this error rather than rollouts from the weights before."""
+        error = type(cause)(
+            f"{'The last step' if step is None else f'Step {step}'} was not published. {cause}"
+        )
+        self.gateway.requests.fail(error, is_heard=is_heard)
+        return error
 
     def await_neighbours(self, seconds: float) -> None:
         """For a trainer that has only just started, and would otherwise leave unheard."""
@@ -264,6 +311,8 @@ class TrainerNode:
             self._merger.close()
             with suppress(PulseError):  # a node that has stopped has nothing left to send
                 self._linger(time.monotonic() + linger)
+        if not self.gateway.requests.is_failure_heard:
+            self.gateway.requests.raise_failure()
 
     def _resume(self, archive: Archive) -> None:
         replica = self._author.replica
@@ -277,30 +326,24 @@ class TrainerNode:
             )
             self._open_origin(info)
             self._hold(info, (), Holdings(missing, not missing), 0.0)
-            self.vetter.last_files, self.vetter.last_names = info.files(), frozenset(info.served.specs)
 
     def _hold(self, info: VersionInfo, chunks: Sequence[bytes], holdings: Holdings, now: float) -> None:
         self._core.planner.start.is_origin = self._origin is not None
         self._core.hold(info, chunks, holdings, now)
 
-    def _recall_dtype(self, given: str | None) -> None:
-        """An older home has not stored it, but its weights show what fp32 was cast to."""
-        if given is not None:
-            self._home.remember_dtype(given)
-        chosen, last = given or self._home.dtype(), self._author.last
-        self.vetter.dtype = None if chosen == KEEP else chosen
-        held = main_dtype(last.served) if last and chosen is None else None
-        self._earlier_dtype = held if held in ("BF16", "F16") else None
-        if given is None and self.vetter.dtype:
-            way_out = "" if self._author.is_on_grid else " --dtype keep ends that."
-            log.info("Casting to %s, as at the last start.%s", DTYPES[self.vetter.dtype][1], way_out)
+    def _take_up_numbers(self, archive: Archive) -> None:
+        self._numbers = Numbers(self._home, archive.newest)
+        self._author.used = self._numbers.used
+        if self._numbers.is_copy:
+            log.warning(
+                "This home is a copy. So that no number is signed twice, versions go on from %d.",
+                self._numbers.used + 1,
+            )
 
-    def _recall_grid(self, given: str | None) -> None:
-        """The last version remembers it, so it also lasts through a handover."""
-        was_on_grid = bool((last := self._author.last) and last.layout.is_on_grid)
-        self._author.is_on_grid = was_on_grid if given is None else given == INT8
-        if given is None and was_on_grid:
-            log.info("Publishing on the 8-bit grid, as before. --quantize none ends that.")
+    def _read(self, error: BaseException | None) -> None:
+        self._on_event.catch_up()
+        if error is self.gateway.requests.failure:
+            self.gateway.requests.is_failure_heard = True
 
     def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
         """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
@@ -354,12 +397,12 @@ class TrainerNode:
             capture.mend()
             seen = node.call(lambda: self._core.head)
             self._inherited = min(self._inherited, seen.version if seen else 0)
+            self._numbers.renew()
             written = self._author.write(capture, step, files, seen, is_last=taken.is_last)
-        except Exception as cause:  # noqa: BLE001 - raised again below
-            error = self._home.explained(cause)
+        except Exception as cause:
             self.gateway.promised = 0
-            log.error("Step %s was not published: %s", step, error)  # the caller may never look at the future
-            raise error from (None if error is cause else cause)
+            raise self.refuse(step, as_pulse_error(cause, self._home, "The trainer failed")) from cause
+        self.runs.published(written.info)
         if self._history:
             self._history.add(written.info)
         manifest, traffic = written.info.manifest, node.summary.latest.traffic
@@ -406,7 +449,7 @@ class TrainerNode:
             )
 
 
-def _checked_step(step: Any) -> int | None:
+def checked_step(step: Any) -> int | None:
     try:
         if step is None or 0 <= operator.index(step) < 1 << 63:
             return None if step is None else operator.index(step)

@@ -21,11 +21,14 @@ class Front:
 
     @property
     def version(self) -> int:
-        return self._gateway.version
+        return info.version if (info := self.info) else 0
 
     @property
     def info(self) -> VersionInfo | None:
-        return self._gateway.last()
+        return self._gateway.last() if self._gateway.has_begun else None
+
+    def obstacle(self) -> str | None:
+        return self._gateway.obstacle()
 
     async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
         if self._open >= MAX_WAITING_REQUESTS:

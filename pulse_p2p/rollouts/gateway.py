@@ -49,11 +49,12 @@ class Gateway:
     ) -> None:
         self.name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
+        self.first = 0  # the first version of this start and this run; none before it answers anything
         self.floor = 0  # the first version since training last started or went back; none before it is stale
         self._node, self._ledger, self.last, self._members = node, ledger, last, members
         self.returns = returns
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
-        self.requests = PendingRequests(node, self.dispatcher, lambda: self.version)
+        self.requests = PendingRequests(node, self.dispatcher)
         self._manifest = functools.lru_cache(HISTORY)(self._find_manifest)
         self._episodes = Episodes()
         self._background = Background("pulse-gateway")
@@ -61,6 +62,25 @@ class Gateway:
     @property
     def version(self) -> int:
         return info.version if (info := self.last()) else 0
+
+    @property
+    def has_begun(self) -> bool:
+        return 0 < self.first <= self.version
+
+    def obstacle(self) -> str | None:
+        """Why no request can be answered now, if none can."""
+
+        def can_work(worker: Worker) -> bool:
+            return (
+                worker.connected and worker.version >= self.first and not (worker.set_aside or worker.waits)
+            )
+
+        if self.requests.failure:
+            return "The last step could not be published."
+        if not self.has_begun:
+            return "Nothing has been published since the trainer started."
+        is_served = self._node.call(lambda: any(map(can_work, self.dispatcher.scheduler.workers.values())))
+        return None if is_served else "No volunteer can generate now."
 
     def volunteers(self) -> list[VolunteerInfo]:
         def described(worker: Worker) -> VolunteerInfo:
@@ -93,7 +113,7 @@ class Gateway:
 
     async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
         """All of a reply's choices make one bundle, so that its version holds for each."""
-        with PendingRequest(self.requests, timeout) as pending:
+        with PendingRequest(self.requests, timeout, is_patient=True) as pending:
             request, language, rows, peers = await self._rows(request, pending)
             bundle = _bundle(rows, language, request, peers[0], streamed=request.stream)
             if request.stream:
@@ -139,8 +159,10 @@ class Gateway:
             first = await asyncio.to_thread(self._node.read, lambda: self._first_at(step))
             request = replace(request, min_version=max(first, request.min_version or 0))
         # The step that is waited for may bring another tokenizer.
-        needed = max(min(request.min_version or 0, self.promised), 1)
-        await pending.until_published(needed)
+        needed = min(request.min_version or 0, self.promised)
+        awaited = f"version {max(needed, self.first, self.version + 1)}"
+        await pending.until(lambda: self.has_begun and self.version >= needed, awaited)
+        request = replace(request, min_version=max(request.min_version or 0, self.first))
         info = self.last()
         assert info is not None
 
@@ -154,7 +176,7 @@ class Gateway:
 
     def _has_reached(self, step: int) -> bool:
         info = self.last()
-        return bool(info and info.version >= self.floor and info.manifest.has_reached(step))
+        return bool(info and 0 < self.floor <= info.version and info.manifest.has_reached(step))
 
     def _first_at(self, step: int) -> int:
         """The version since which this run has been at that step or beyond."""

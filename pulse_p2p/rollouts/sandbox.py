@@ -80,7 +80,7 @@ def _serve() -> None:
 
     with suppress(ValueError):  # a lower limit holds already, or the system has none
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + TEMPLATE_BYTES,) * 2)
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         seconds, template, chat = pickle.load(sys.stdin.buffer)
         signal.setitimer(signal.ITIMER_PROF, seconds)  # its signal ends the process
         try:

@@ -15,7 +15,7 @@ _FOLDERS = ("weights", "joining", "engine", "p2pd-*")
 _OWN = (
     *_EARLY,
     *("swarm", "trust", "this-run", "publishing", "signed", "signed-*", "volunteers.sqlite*"),
-    *("pause", "finish", "unfinished", "watching.lock", "serving.lock", "working.lock"),
+    *("pause", "finish", "declined", "watching.lock", "serving.lock", "working.lock"),
     *_FOLDERS,
 )
 _HARMLESS = (IGNORE, "lost+found", ".DS_Store")

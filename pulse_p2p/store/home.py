@@ -65,14 +65,6 @@ class Network:
     entry_points: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()  # with each --peer
 
 
-@dataclass(frozen=True)
-class Publishing:
-    """How the trainer was last told to publish."""
-
-    format: int
-    dtype: Annotated[str, wire.Length(16)]  # by its name in a layout, or "keep"
-
-
 def default_home(invite: Invite | None) -> Path:
     """A folder for each swarm that is followed, and one for the trainer."""
     return platformdirs.user_data_path("pulse-p2p") / (invite.swarm.hex()[:16] if invite else "trainer")
@@ -173,7 +165,7 @@ class Home:
             swarm = Swarm(
                 FORMAT, Invite(credentials.swarm, secrets.token_bytes(SECRET_BYTES), ()), credentials
             )
-            self._write("swarm", swarm)
+            self.write("swarm", swarm)
         if swarm.credentials is None:
             raise HomeError(
                 f"{self.path} is a volunteer's home, and cannot publish. Choose another with --home."
@@ -196,13 +188,13 @@ class Home:
         if swarm and swarm.invite.swarm != invite.swarm:
             raise HomeError(f"{self.path} belongs to another swarm. Choose another with --home.")
         if swarm is None or swarm.invite != invite:
-            self._write("swarm", Swarm(FORMAT, invite, swarm.credentials if swarm else None))
+            self.write("swarm", Swarm(FORMAT, invite, swarm.credentials if swarm else None))
 
     def appoint(self, invite: Invite, credentials: Credentials, trainer_key: bytes | None) -> None:
         """Without a key, this home is no longer a trainer's, and can follow or seed."""
         if trainer_key:
-            self._write("trainer.key", Key(FORMAT, trainer_key))
-        self._write("swarm", Swarm(FORMAT, invite, credentials))
+            self.write("trainer.key", Key(FORMAT, trainer_key))
+        self.write("swarm", Swarm(FORMAT, invite, credentials))
         if not trainer_key:
             (self.path / "trainer.key").unlink(missing_ok=True)
 
@@ -219,18 +211,12 @@ class Home:
         """An Ed25519 seed, made on first use."""
         key = self.read(f"{name}.key", Key)
         if key is None:
-            self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
+            self.write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
 
     def default_name(self) -> str:
         """From the node's id, so that it tells nobody anything about the machine."""
         return f"node-{peer_id_of(SigningKey(self.key('identity')).public)[-6:]}"
-
-    def dtype(self) -> str | None:
-        return record.dtype if (record := self.read("publishing", Publishing)) else None
-
-    def remember_dtype(self, dtype: str) -> None:
-        self.write_if_room("publishing", Publishing(FORMAT, dtype))
 
     def network(self) -> Network:
         try:
@@ -243,7 +229,7 @@ class Home:
 
     def write_if_room(self, name: str, record: object) -> None:
         try:
-            self._write(name, record)
+            self.write(name, record)
             self._unwritten.discard(name)
         except OSError as error:
             if name not in self._unwritten:
@@ -264,6 +250,6 @@ class Home:
         except (Malformed, OSError) as error:
             raise HomeError(f"{self.path / name} cannot be read: {error}.") from None
 
-    def _write(self, name: str, record: object) -> None:
+    def write(self, name: str, record: object) -> None:
         body = wire.pack(record)
         atomic.write(self.path / name, body + blobs.hash_of(body)[:_CHECKSUM_BYTES], _PRIVATE)

@@ -1,7 +1,7 @@
-"""How a command and a running node reach each other: through empty files in the node's home folder.
+"""How a command and a running node reach each other: through files in the node's home folder.
 
 A command *sets* a wish by making its file. A node *holds* a lock on a file while something is true of it, so
-that ends with its process.
+that ends with its process. A node that *declines* a wish leaves its reason in place of it.
 """
 
 import fcntl
@@ -11,6 +11,7 @@ from pathlib import Path
 
 PAUSE, FINISH = "pause", "finish"
 WATCHING, SERVING, WORKING = "watching.lock", "serving.lock", "working.lock"
+_DECLINED = "declined"
 
 
 class Signals:
@@ -18,7 +19,17 @@ class Signals:
         self._home = home
 
     def set(self, name: str, is_wished: bool) -> None:
+        (self._home / _DECLINED).unlink(missing_ok=True)
         (self._home / name).touch() if is_wished else (self._home / name).unlink(missing_ok=True)
+
+    def decline(self, name: str, reason: str) -> None:
+        (self._home / _DECLINED).write_bytes(reason.encode(errors="replace"))
+        (self._home / name).unlink(missing_ok=True)
+
+    def why_declined(self) -> str | None:
+        with suppress(FileNotFoundError):
+            return (self._home / _DECLINED).read_bytes().decode(errors="replace") or None
+        return None
 
     def is_set(self, name: str) -> bool:
         return (self._home / name).exists()

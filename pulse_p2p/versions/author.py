@@ -50,13 +50,13 @@ class Author:
         self.replica = Replica()
         self.last: VersionInfo | None = None
         self.is_on_grid = False  # whether the next version is to be
-        self.about: str | None = None  # None keeps the last version's
+        self.about = ""
         self._saver = Saver(self.replica)
         self._mirror = Mirror(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
         self.grant = credentials.verify(credentials.swarm)[1]
         # A number whose file is damaged may still have been announced.
-        self._used = archive.newest if archive else 0
+        self.used = archive.newest if archive else 0
         self._files: tuple[Mapping[str, bytes], bytes] | None = None
 
     def capture(self, source: Source) -> Capture:
@@ -94,7 +94,7 @@ class Author:
         )
         parent_id = parent.id if parent else grant.last_id
         parent = parent or next((each for each in known if each.id == parent_id), None)
-        version = max(self._used + 1, parent.version + 1 if parent else 0, grant.first_version)
+        version = max(self.used + 1, parent.version + 1 if parent else 0, grant.first_version)
         base = last if last and (last.version, last.announcement.id) == (version - 1, parent_id) else None
 
         def encode(block: Block) -> tuple[bytes, bytes, int]:
@@ -147,7 +147,7 @@ class Author:
             self._saver.finish()
             archive.save(info, patch_chunks, capture, by_patch=False)
         capture.commit(version)
-        self.last, self._used = info, version
+        self.last, self.used = info, version
         if archive and is_quick and archive.is_renewal_due:
             self._saver.submit(version, partial(_renew, archive, info))
         return Written(info, patch_chunks)
@@ -161,8 +161,7 @@ class Author:
 
     def _run(self, files: Mapping[str, bytes] | None) -> Run:
         last = self.last
-        about = (last.manifest.about if last else "") if self.about is None else self.about
-        return Run(family_of((last.files() if last else {}) if files is None else files), about=about)
+        return Run(family_of((last.files() if last else {}) if files is None else files), about=self.about)
 
     def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
         """A blob of the last version."""

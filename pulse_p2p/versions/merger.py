@@ -17,7 +17,14 @@ _POLL_SECONDS = 0.02
 class Merger(Generic[T]):
     """A later step takes the place of one that still waits, and shares its future. So no queue grows."""
 
-    def __init__(self, pace: Pace, swarm_is_behind: Callable[[], bool], write: Callable[[T], int]) -> None:
+    def __init__(
+        self,
+        pace: Pace,
+        swarm_is_behind: Callable[[], bool],
+        write: Callable[[T], int],
+        new_future: Callable[[], Future[int]] = Future,
+    ) -> None:
+        self._new_future = new_future
         self._pace, self._swarm_is_behind, self._write = pace, swarm_is_behind, write
         self._turn = threading.Condition()  # held while a step is taken or written
         self._waiting: tuple[T, Future[int]] | None = None
@@ -34,22 +41,31 @@ class Merger(Generic[T]):
             return True
         return elapsed >= self._pace.most or self._pace.is_due(elapsed, self._swarm_is_behind())
 
-    def submit(self, take: Callable[[], T]) -> Future[int]:
-        """`take` runs while nothing is being written. If it raises, the step before it still waits."""
+    def submit(self, take: Callable[[], T], *, alone: bool = False) -> Future[int]:
+        """`take` runs while nothing is being written. If it raises, the step before it still waits.
+
+        A step that is `alone` is written at once, and merges with no other.
+        """
         with self._turn:
             # Otherwise steps that follow each other closely could keep the writer from ever having its turn.
-            if self._waiting and self.is_due():
+            while self._waiting and (alone or self._hurry or self.is_due()):
                 self._hurry = True
                 self._turn.notify_all()
-                self._turn.wait_for(lambda: self._waiting is None)
+                self._turn.wait()
             if self._closed:
                 raise Closed("The publisher has been closed.")
-            step, future = take(), self._waiting[1] if self._waiting else Future()
+            step, future = take(), self._waiting[1] if self._waiting else self._new_future()
             if self._waiting is None:
                 future.set_running_or_notify_cancel()
-            self._waiting = step, future
+            self._waiting, self._hurry = (step, future), alone
             self._turn.notify_all()
             return future
+
+    def hurry(self) -> None:
+        """Has the step that waits written now."""
+        with self._turn:
+            self._hurry = self._waiting is not None
+            self._turn.notify_all()
 
     def close(self) -> None:
         """Writes the step that waits, whatever the pace."""

@@ -287,7 +287,7 @@ def test_the_dtype_is_remembered_until_it_is_taken_back(nodes, tmp_path, is_of_t
 
     assert published(dtype=torch.bfloat16) == ({"BF16"}, "bfloat16")
     if is_of_the_first_release:
-        (tmp_path / "trainer/publishing").unlink()
+        (tmp_path / "trainer/this-run").unlink()
     assert published() == ({"BF16"}, "bfloat16")
     assert published(dtype="keep")[0] == {"F32"}
     assert published()[0] == {"F32"}

@@ -3,17 +3,25 @@
 import json
 import os
 import shutil
+import time
 from concurrent.futures import Future
+from contextlib import nullcontext
 from itertools import count
+from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 from safetensors.torch import save_file
 
+from pulse_p2p import BadCheckpoint
 from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.checkpoint import INDEX
+from pulse_p2p.checkpoints.gaps import has_gap
 from pulse_p2p.checkpoints.vetting import Vetter
+from pulse_p2p.checkpoints.watcher import Bookmark, written_since
 from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.store.this_run import ThisRun
 
 
 class Recorder:
@@ -21,13 +29,22 @@ class Recorder:
 
     has_files = is_due = True
 
-    def __init__(self, folder, version=0):
-        self.version, self.published, self.while_reading = version, [], lambda: None
-        self.vetter = Vetter()
-        self._folder, self._clock = FolderPublisher(self, folder), count()
+    def __init__(self, folder, bookmark=None, **options):
+        self.version, self.published, self.while_reading = 0, [], lambda: None
+        self.vetter, self.runs = Vetter(), mock.Mock(current=ThisRun(bookmark=bookmark or Bookmark()))
+        self._folder, self._clock = FolderPublisher(self, folder, **options), count()
 
     def check(self):
         pass
+
+    def prepare(self, step, weights, written):
+        pass
+
+    def unpaced(self):
+        return nullcontext()
+
+    def drain(self, polls=12):
+        return any(self._folder.drain(next(self._clock)) for _ in range(polls))
 
     def cast(self, specs, files):
         return Cast()
@@ -59,11 +76,23 @@ def save(path, value):
 
 
 @pytest.mark.parametrize("pattern", ["checkpoint-{}", "step_{}", "step_{:03}.safetensors", "global_step_{}"])
-def test_a_new_swarm_starts_at_the_highest_step_and_a_resumed_one_at_the_last_written(tmp_path, pattern):
+def test_a_start_takes_the_highest_step_of_those_written_since_the_last_start(tmp_path, pattern):
+    def restarted(earlier):
+        return Recorder(tmp_path, earlier.runs.took.call_args.args[0])
+
     for step in (100, 9, 20):
         save(tmp_path / pattern.format(step), step)
-    assert Recorder(tmp_path).news() == [(100, 100)]
-    assert Recorder(tmp_path, version=3).news() == [(20, 20)]
+    recorder = Recorder(tmp_path)
+    assert recorder.news(8) == [(100, 100)]
+    assert recorder.drain()
+    assert restarted(recorder).news(8) == [(100, 100)]
+    for step in (1000, 500):  # as a copy writes them
+        save(tmp_path / pattern.format(step), step)
+    recorder = restarted(recorder)
+    assert recorder.news(8) == [(1000, 1000)]
+    assert restarted(recorder).news(8) == [(1000, 1000)]
+    save(tmp_path / pattern.format(600), 600)  # a rollback
+    assert recorder.news() == restarted(recorder).news() == [(600, 600)]
 
 
 def test_each_that_appears_or_is_rewritten_is_published_unless_a_newer_one_waits(tmp_path):
@@ -174,7 +203,58 @@ def test_a_copy_that_has_its_full_length_and_not_its_content_is_waited_for(tmp_p
     file.write_bytes(whole)
     assert recorder.news() == [(1, 7)]
     os.truncate(file, 1000), os.truncate(file, len(whole))
-    assert recorder.news(polls=65) == [(1, 7)]
+    assert recorder.news(polls=200) == []
+
+
+@pytest.mark.parametrize("is_sparse", [True, False])
+def test_real_zeros_are_told_from_a_copy_that_stalled(tmp_path, is_sparse):
+    def found(tensors, *gap):
+        data = bytearray(safetensors.torch.save(tensors))
+        data[slice(*gap or (0, 0))] = bytes(len(data[slice(*gap or (0, 0))]))
+        with (path := tmp_path / "model.safetensors").open("wb") as file:
+            for page in (data[at : at + 4096] for at in range(0, len(data), 4096)):
+                file.seek(len(page), os.SEEK_CUR) if is_sparse and not any(page) else file.write(page)
+            file.truncate()
+        return has_gap(path)
+
+    torch.manual_seed(0)
+    tensors = {f"{name}.weight": torch.randn(100, 100) for name in "abcd"}
+    assert found(tensors, 81920, None) and found(tensors, 135168, None) and found(tensors, -80_000, None)
+    assert found(tensors, 8192, 24576) == is_sparse  # as a download in several parts leaves it
+    tensors["a.weight"][50:], tensors["c.lora_B.weight"] = 0, torch.zeros(100, 100)
+    assert not found(tensors)
+
+
+def test_a_run_does_not_end_before_its_last_checkpoint(tmp_path):
+    save(tmp_path / "checkpoint-1", 1)
+    recorder = Recorder(tmp_path)
+    assert recorder.drain()
+    (staged := tmp_path / "tmp-checkpoint-2").mkdir()
+    with pytest.raises(BadCheckpoint, match="tmp-checkpoint-2 has not been published"):
+        recorder.drain()
+    last = staged.rename(tmp_path / "checkpoint-2")
+    with pytest.raises(BadCheckpoint, match="/checkpoint-2 has not been published"):
+        recorder.drain()
+    save(last, 2)
+    whole = (last / "model.safetensors").read_bytes()
+    for length in (10, 20, 30):
+        (last / "model.safetensors").write_bytes(whole[:length])
+        assert not recorder.drain(8)
+    with pytest.raises(BadCheckpoint, match=r"Complete it or remove it.*cut short"):
+        recorder.drain()
+    assert written_since(tmp_path, recorder.runs.took.call_args.args[0]) == last
+    (last / "model.safetensors").write_bytes(whole)
+    assert recorder.drain() and recorder.published == [(1, 1), (2, 2)]
+    assert written_since(tmp_path, recorder.runs.took.call_args.args[0]) is None
+
+
+def test_the_wait_for_a_tokenizer_is_timed_from_the_first_checkpoint(tmp_path):
+    recorder, news = Recorder(tmp_path, takes_text=True), []
+    for step in range(5):
+        save(tmp_path / f"step_{step}", step)
+        os.utime(tmp_path / f"step_{step}" / "model.safetensors", ns=(time.time_ns(),) * 2)
+        news.append(recorder.news(polls=6))
+    assert news == [[], [], [], [(3, 3)], [(4, 4)]]
 
 
 def test_a_late_tokenizer_makes_a_version_only_if_it_differs(tmp_path):

@@ -36,7 +36,11 @@ def test_every_option_is_a_flag_a_variable_and_a_key(name, tmp_path, monkeypatch
         ]
         key = option.opts[0].removeprefix("--")
         value = str(not option.default).lower() if option.is_flag else "7"
-        flag = [(option.secondary_opts or option.opts)[0]] if option.is_flag else [option.opts[0], value]
+        flag = (
+            [(option.secondary_opts if option.default else option.opts)[0]]
+            if option.is_flag
+            else [option.opts[0], value]
+        )
         expected = parsed(name, *base, *flag)[option.name]
         assert expected != option.default
         (tmp_path / "c.toml").write_text(f"{key} = {value}\r\n", encoding="utf-16")

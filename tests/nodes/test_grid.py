@@ -23,17 +23,20 @@ def test_scales_last_through_restarts_and_a_handover(nodes):
         assert_same(nodes.weights(follower), grid.served(weights))
         publisher.close(0)
 
-    publisher = nodes.publisher(quantize="int8")
+    publisher = nodes.publisher(quantize="int8", approve=True)
     follower = nodes.follower(invite := publisher.invite, "a")
     spread(publisher)
     follower.close()
     follower = nodes.follower(invite, "a")
-    spread(nodes.publisher())
+    with pytest.raises(pulse_p2p.InputError, match=r"int8.*none"), nodes.publisher() as forgetful:
+        forgetful.publish(run.weights)
+    spread(nodes.publisher(quantize="int8"))
     hand_over(Home(nodes.folder / "trainer"), None, None, nodes.folder / "heir", [], Endpoint("127.0.0.1", 0))
-    spread(nodes.publisher("heir"))
+    spread(nodes.publisher("heir", quantize="int8"))
     assert [via for version, via in nodes.vias("a") if version > 1] == ["patch"] * 2
     grid.exact = set(run.master)
-    spread(nodes.publisher("heir", quantize="none"))
+    spread(heir := nodes.publisher("heir", quantize="none"))
+    assert heir.sender.runs.protections.approve
 
 
 def test_experts_are_codes_and_routers_are_not_and_an_honest_volunteer_passes_its_audits(nodes):

@@ -41,10 +41,14 @@ def backed_up(nodes, run):
     return follower
 
 
-def test_a_trainer_restored_from_a_backup_asks_the_swarm_before_it_signs(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", LONG)
-    follower = backed_up(nodes, run := Run())
-    assert spread(nodes.publisher("backup"), run.step(), follower) == 4
+def test_a_trainer_restored_from_a_backup_takes_a_new_number_though_no_peer_is_online(nodes, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", 0)
+    (follower := backed_up(nodes, run := Run())).close()
+    publisher = nodes.publisher("backup")
+    version = publisher.publish(run.step()).result(LONG)
+    follower = nodes.follower(publisher.invite, "a")
+    assert follower.wait(version, LONG) == version > 3
+    assert spread(publisher, run.step(), follower) == version + 1
     assert_same(nodes.weights(follower), run.weights)
 
 
@@ -52,7 +56,8 @@ def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):
     follower = backed_up(nodes, run := Run())
     invite = follower.invite
     follower.close()
-    (nodes.folder / "backup" / "network").unlink()
+    for name in ("network", "signed"):  # as a thief would
+        (nodes.folder / "backup" / name).unlink()
     publisher = nodes.publisher("backup")
     for seed in (8, 9):
         publisher.publish(Run(seed=seed).weights).result(LONG)

@@ -5,8 +5,12 @@ import errno
 import json
 import logging
 import shutil
+import threading
 import weakref
+from concurrent.futures import wait
+from functools import partial
 
+import httpx2
 import pytest
 import torch
 
@@ -23,6 +27,10 @@ ABOUT = "Sums, for a paper. Write to the lab."
 
 def kinds(events):
     return [each["event"] for each in events]
+
+
+def health(url):
+    return httpx2.get(url + "/health", trust_env=False)
 
 
 def test_a_run_ends_and_another_begins_with_a_new_model(nodes, caplog):
@@ -51,7 +59,7 @@ def test_a_run_ends_and_another_begins_with_a_new_model(nodes, caplog):
     node = nodes.volunteer(publisher.invite, "b")
     (publisher := nodes.publisher(files=tiny_tokenizer())).publish(tiny_model(layers=3).bfloat16(), step=0)
     assert publisher.generate(["a"], max_tokens=1, timeout=LONG)[0].version == follower.wait(4, LONG) == 4
-    assert follower.head.about == ABOUT
+    assert follower.head.about == ""
     assert "A new run has begun" in caplog.text
     assert "This swarm now has a llama model" in caplog.text
 
@@ -105,7 +113,7 @@ def test_a_trainer_stops_when_another_signs_with_its_key(nodes, monkeypatch):
     first, run = nodes.publisher(), Run()
     follower = nodes.follower(first.invite, "a")
     follower.wait(first.publish(run.weights).result(LONG), LONG)
-    unique = shutil.ignore_patterns("p2pd-*", "identity.key", "network")
+    unique = shutil.ignore_patterns("p2pd-*", "identity.key", "network", "signed*")
     shutil.copytree(nodes.folder / "trainer", nodes.folder / "copy", ignore=unique)
     second = nodes.publisher("copy", peers=follower.addresses)
     follower.wait(second.publish(run.step()).result(LONG), LONG)
@@ -115,11 +123,78 @@ def test_a_trainer_stops_when_another_signs_with_its_key(nodes, monkeypatch):
     assert follower.wait(second.publish(run.step()).result(LONG), LONG) == 3
 
 
-def test_a_trainer_whose_home_is_deleted_says_so(nodes):
-    (publisher := nodes.publisher()).publish((run := Run()).weights).result(LONG)
-    shutil.rmtree(nodes.folder / "trainer")
-    with pytest.raises(pulse_p2p.HomeError, match=r"has been deleted or moved.*Put it back"):
-        publisher.publish(run.step()).result(LONG)
+def test_a_step_that_is_not_published_fails_all_that_depends_on_it_until_one_is(nodes):
+    publisher, home = nodes.publisher(files=tiny_tokenizer(), api=0), nodes.folder / "trainer"
+    publisher.publish(model := tiny_model().bfloat16(), step=0).result(LONG)
+    waiting = publisher.submit("a", max_tokens=1, timeout=LONG)
+    home.rename(away := nodes.folder / "away")
+    publisher.publish(model, step=1)
+    post = partial(httpx2.post, publisher.api + "/v1/completions", json={"prompt": "a"}, trust_env=False)
+    for call in (
+        waiting.result,
+        partial(publisher.generate, "a"),
+        publisher.finish,
+        partial(publisher.publish, model, 1),
+    ):
+        with pytest.raises(
+            pulse_p2p.HomeError, match=r"Step 1 was not published.*deleted or moved.*Put it back"
+        ):
+            call()
+    assert "Step 1 was not published" in post().json()["error"]["message"]
+    assert "could not be published" in health(publisher.api).text
+
+    away.rename(home)
+    assert publisher.publish(model, step=2).result(0) == 2
+    assert "No volunteer" in health(publisher.api).text
+    home.rename(away)
+    publisher.publish(model, step=3)
+    with pytest.raises(pulse_p2p.HomeError, match="Step 3 was not published"):
+        publisher.close(0)
+
+
+def test_a_restart_keeps_its_protections_and_answers_nothing_from_the_weights_before(nodes):
+    publisher, model = nodes.publisher(approve=True, files=tiny_tokenizer()), tiny_model().bfloat16()
+    publisher.publish(model, step=500).result(LONG)
+    node = nodes.volunteer(publisher.invite, "a", has_api=True)
+    publisher.close(0)
+    publisher = nodes.publisher(api=0)
+    eventually(lambda: any(each.waits for each in publisher.volunteers))
+    publisher.approve(node.id)
+    serving(publisher, node)
+    asked = [{"min_step": 3}, {"min_version": 1}, {"max_staleness": 9}, {}]
+    early = [publisher.submit([1], max_tokens=1, timeout=LONG, **bound) for bound in asked]
+    assert not wait(early, 0.3).done and health(publisher.api).status_code == 503
+    publisher.publish(model, step=3)
+    assert [each.result()[0].step for each in early] == [3] * 4 and health(publisher.api).status_code == 200
+
+    node.follower.wait(publisher.finish(), LONG)
+    own = nodes.client(node.volunteer)
+    assert own.completions.create(model="", prompt=[1], extra_body={"min_version": 3}).policy_version == 3
+    url = str(own.base_url).removesuffix("/v1/")
+    assert health(url).status_code == 200
+    Signals(nodes.folder / "a").set(PAUSE, True)
+    assert (health(url).status_code, "paused" in health(url).text) == (503, True)
+
+    publisher.publish(model.state_dict(), step=0).result(LONG)  # another run, which has no config
+    assert "config.json" not in publisher.sender.vetter.last_files
+
+
+def test_on_event_may_be_slow_and_may_finish_the_run(nodes):
+    heard, go_on = [], threading.Event()
+
+    def on_event(event):
+        go_on.wait(LONG)
+        heard.append((event["event"], event["version"]))
+        if heard == [("published", 1)]:
+            publisher.finish()
+
+    publisher, run = nodes.publisher(on_event=on_event, merge=False), Run()
+    for _ in range(2):
+        pending = publisher.publish(run.step())
+    assert (pending.result(LONG), heard) == (2, [])
+    go_on.set()
+    eventually(lambda: len(heard) == 4)
+    assert heard == [("published", 1), ("published", 2), ("published", 3), ("finished", 3)]
 
 
 def test_an_epoch_that_cannot_be_stored_is_warned_of_once(tmp_path, monkeypatch, caplog):

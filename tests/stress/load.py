@@ -83,7 +83,7 @@ def _ask_together(port, count):
         async with room:
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             writer.write(
-                b'POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
+                b'POST /v1/completions HTTP/1.1\r\nHost: [::1]\r\nContent-Length: 14\r\n\r\n{"prompt":"a"}'
             )
             with suppress(TimeoutError, ConnectionError):
                 assert b" 503 " in await asyncio.wait_for(reader.readline(), 8) or reader.at_eof()

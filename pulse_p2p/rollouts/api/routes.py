@@ -60,6 +60,9 @@ class Backend(Protocol):
     def info(self) -> VersionInfo | None:
         """A version with the config and tokenizer that requests get now."""
 
+    def obstacle(self) -> str | None:
+        """Why it cannot generate now, if it cannot. These words need no key, so they hold nothing private."""
+
     def answer(self, request: Request) -> Answers:
         """Closing the generator abandons the request."""
 
@@ -106,7 +109,9 @@ def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
         return model | {"policy_version": backend.version, "max_model_len": context}
 
     @app.get("/health")
-    async def health() -> Response:
+    def health() -> Response:
+        if obstacle := backend.obstacle():
+            raise HTTPException(503, obstacle)
         return Response()
 
     @app.get("/v1/models")

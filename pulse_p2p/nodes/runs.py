@@ -1,0 +1,173 @@
+"""Decides whether a trainer's start resumes its home's run or begins another, and with which settings.
+
+A run ends with `finish`. Another also begins if the checkpoints are in another folder, the model has another
+size, or the steps start over. The last two show only with the first weights, which so settle the run.
+"""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pulse_p2p.checkpoints.trainers import step_of
+from pulse_p2p.checkpoints.watcher import Bookmark
+from pulse_p2p.errors import HomeError, InputError
+from pulse_p2p.records.layout import DTYPES
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store import this_run
+from pulse_p2p.store.home import Home
+from pulse_p2p.store.this_run import Protections, ThisRun, read_run
+from pulse_p2p.text import plain
+
+KEEP = "keep"  # in place of a dtype to cast to
+INT8 = "int8"
+
+_NOT_YET = (1 << 63) - 1  # as the first version of a run that has none
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The options of this start. One that is None was not given."""
+
+    dtype: str | None
+    quantize: str | None
+    about: str | None
+    protections: Mapping[str, Any]  # those that were given
+    folder: Path | None  # of checkpoints; without one, a script publishes
+    names_home: bool
+
+
+class Runs:
+    def __init__(self, home: Home, last: VersionInfo | None, asked: Asked) -> None:
+        self._home, self._last, self._asked = home, last, asked
+        self._source, self._is_folder = _source_of(asked.folder), asked.folder is not None
+        self._stored = stored = read_run(home, last)
+        self._is_over = bool(last and last.manifest.is_finished and last.version >= stored.first_version)
+        self._is_first, self._said = True, ""
+        self.is_settled = False
+        kept = stored.protections
+        if asked.protections.get("audit") == 0:
+            kept = Protections(kept.approve, kept.require_replay)
+        self.protections = replace(kept, **asked.protections)
+        if stored.source not in (b"", self._source):
+            self._need_named_home()
+        self.current = self._proposed(is_other=False)
+        if self._is_folder:
+            self._need_grid_named()
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the last version from before is of the current run."""
+        return bool(self._last and self._last.version >= self.current.first_version)
+
+    @property
+    def is_on_grid(self) -> bool:
+        return self._asked.quantize == INT8
+
+    def start(self) -> None:
+        """A start that then publishes nothing leaves the home's run as it was, but for the protections."""
+        self._store(replace(self._stored, protections=self.protections) if self._last else self.current)
+        if self._is_folder:
+            self._say()
+
+    def propose(self, step: int | None, weights: int, written: int) -> None:
+        """Makes `current` the run that these weights are of."""
+        stored, last_step = self._stored, self._last.manifest.step if self._last else None
+        is_early = step is not None and step <= stored.first_step
+        is_other = (is_early and (step or 0) < (last_step or 0)) or (
+            stored.is_folder == self._is_folder and stored.weights not in (0, weights)
+        )
+        goes_on = (
+            (written == stored.bookmark.published or not is_early)
+            if self._is_folder
+            else bool(step) and not is_early
+        )
+        if self._is_first and (is_other or (stored.source and not goes_on)):
+            self._need_named_home()
+        self.current = run = self._proposed(is_other=is_other)
+        self.current = replace(
+            run, weights=weights, first_step=run.first_step if self.is_resumed else step or 0
+        )
+        self._need_grid_named()
+
+    def settle(self, version: int, dtype: str | None) -> None:
+        """The proposed weights have been taken, cast to `dtype`, and are to be this version."""
+        run = self.current
+        first = run.first_version if self.is_resumed else version
+        self.current = replace(run, first_version=first, dtype=dtype or run.dtype)
+        self._store(self.current)
+        self._is_first, self._is_over, self.is_settled = False, False, True
+        self._say()
+
+    def published(self, info: VersionInfo) -> None:
+        self._last = info
+
+    def took(self, bookmark: Bookmark) -> None:
+        self.current = replace(self.current, bookmark=bookmark)
+        self._store(self.current)
+
+    def end(self) -> None:
+        self._is_over, self.is_settled = True, False
+
+    def _proposed(self, *, is_other: bool) -> ThisRun:
+        run, asked, last = self._stored, self._asked, self._last
+        is_elsewhere = self._is_folder and run.is_folder and run.source not in (b"", self._source)
+        if is_other or is_elsewhere or self._is_over:
+            has_begun = bool(last and last.version >= run.first_version)
+            run = ThisRun(number=run.number + has_begun, first_version=_NOT_YET)
+        return replace(
+            run,
+            protections=self.protections,
+            source=self._source,
+            is_folder=self._is_folder,
+            dtype=asked.dtype or run.dtype,
+            about=run.about if asked.about is None else asked.about,
+        )
+
+    def _store(self, run: ThisRun) -> None:
+        if run != self._stored:
+            try:
+                self._home.write(this_run.NAME, run)
+            except OSError as error:
+                raise self._home.explained(error) from None
+            self._stored = run
+
+    def _need_named_home(self) -> None:
+        """Whoever has the invite of the last run would get this one's weights and prompts."""
+        if self._last and not self._asked.names_home:
+            source = f" of {plain(os.fsdecode(self._stored.source), 200)}" if self._stored.source else ""
+            raise HomeError(
+                f"The usual home folder has the swarm of an earlier run{source}. For a new invite, give"
+                " --home (home= in Python) a new folder. To go on with that swarm and its volunteers, give"
+                f" --home {self._home.path}"
+            )
+
+    def _need_grid_named(self) -> None:
+        if self._asked.quantize is None and self.is_resumed and self._last and self._last.layout.is_on_grid:
+            raise InputError(
+                "This run's weights are rounded to 8 bits. Give --quantize int8 (quantize= in Python) to go"
+                " on so, or --quantize none for exact weights, which volunteers must download again."
+            )
+
+    def _say(self) -> None:
+        """Printed, since a training script shows no log below a warning."""
+        run, rules = self.current, self.protections
+        cast = [f"cast to {DTYPES[run.dtype][1]}"] if run.dtype and run.dtype != KEEP else []
+        precision = " and ".join(cast + ["rounded to int8"] * self.is_on_grid) or "sent lossless"
+        who = "approved volunteers only" if rules.approve else "anyone who has the invite"
+        audit = f"{100 * rules.audit:g}% of rollouts are audited" if rules.audit else "nothing is audited"
+        line = (
+            f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
+            f" Prompts go to {who}, and {audit}."
+        )
+        if line != self._said:
+            print(line, file=sys.stderr, flush=True)
+            self._said = line
+
+
+def _source_of(folder: Path | None) -> bytes:
+    """The checkpoints in one folder are of one run, even if they are published one by one."""
+    path = (folder or Path(sys.argv[0] if sys.argv else "")).absolute()
+    return os.fsencode((path.parent if folder and step_of(path) is not None else path).resolve())

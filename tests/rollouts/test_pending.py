@@ -1,0 +1,46 @@
+"""How long a request waits. The loop's clock is fake."""
+
+import asyncio
+import selectors
+from unittest import mock
+
+import pytest
+
+from pulse_p2p import WaitTimeout
+from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
+from pulse_p2p.rollouts.scheduling.bundles import Bundle
+from pulse_p2p.rollouts.scheduling.drafts import Draft
+
+
+class Skipping(selectors.DefaultSelector):
+    now = 0.0
+
+    def select(self, timeout=None):
+        self.now += timeout
+        return []
+
+
+@pytest.mark.parametrize(
+    ("is_patient", "counts", "seconds"),
+    [
+        (True, [], 300),
+        (True, [1, 2, 3, 4, 5], 1300),
+        (True, [1, 2, 0, 1, 2], 700),  # it is drawn again and again
+        (False, [1, 2, 3, 4, 5], 300),
+    ],
+)
+def test_on_the_api_only_time_without_progress_counts(is_patient, counts, seconds):
+    async def wait():
+        requests = PendingRequests(mock.Mock(read=lambda function: function()), mock.Mock())
+        with PendingRequest(requests, 300, is_patient=is_patient) as pending:
+            pending.add([Bundle((), 1, 1, drafts=(draft := Draft(),))])
+            for turn, count in enumerate(counts, 1):
+                loop.call_later(200 * turn, setattr, draft, "count", count)
+            await pending.next()
+
+    loop = asyncio.SelectorEventLoop(clock := Skipping())
+    loop.time = lambda: clock.now
+    with pytest.raises(WaitTimeout, match="300 s"):
+        loop.run_until_complete(wait())
+    loop.close()
+    assert seconds <= clock.now <= seconds + 40
