@@ -4,7 +4,6 @@ swarm = PulseCallback(home="trainer-home")
 GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
-import logging
 import os
 import time
 from collections import Counter
@@ -17,15 +16,18 @@ import torch
 from transformers import TrainerCallback
 
 from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, cast_code
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import InputError
-from pulse_p2p.integrations import ranks
+from pulse_p2p.integrations import ranks, trl_settings
 from pulse_p2p.nodes.publisher import Publisher
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.interface import Rollout, check_fixed
 
-log = logging.getLogger(__name__)
-
-_TRL_GAP = "sampling/sampling_logp_difference/mean"
+_FROM_TRL = {
+    "swarm/logprob_gap": "sampling/sampling_logp_difference/mean",
+    "swarm/importance_weight": "sampling/importance_sampling_ratio/mean",
+}
 
 
 class PulseCallback(TrainerCallback):
@@ -33,7 +35,8 @@ class PulseCallback(TrainerCallback):
 
     `max_staleness` lets rollouts come from that many versions back, and with `span_versions` they go on
     across updates. `timeout` bounds the wait for one step's, and `batch_size` fixes their batches.
-    Make one on every rank.
+    `importance_sampling` is one of TRL's modes, and by default weights each token. With `rollouts=False`,
+    it only publishes. Make one on every rank.
     """
 
     def __init__(
@@ -46,8 +49,12 @@ class PulseCallback(TrainerCallback):
         span_versions: bool = False,
         timeout: float | None = 3600.0,
         batch_size: int | None = None,
+        importance_sampling: str | None = None,
+        rollouts: bool = True,
         **options: Any,
     ) -> None:
+        if importance_sampling not in (None, *trl_settings.MODES):
+            raise InputError(f"importance_sampling must be one of {', '.join(trl_settings.MODES)}.")
         check_fixed(span_versions, batch_size)
         cast = "keep" if dtype is None else dtype
         self.publisher = Publisher(home, listen, cast, max_staleness=max_staleness, **options)
@@ -57,7 +64,9 @@ class PulseCallback(TrainerCallback):
             "timeout": timeout,
             "batch_size": batch_size,
         }
-        self._is_rounded = dtype == torch.bfloat16
+        self._cast = TORCH_DTYPES[code] if cast != "keep" and (code := cast_code(cast)) else None
+        self._is_on_grid, self._weighting = options.get("quantize") == "int8", importance_sampling
+        self._awaits_rollouts = rollouts
         self._at: int | None = None  # the trainer's `global_step` when it last published
         self._step = 0  # that those weights are from; an earlier one once the best model has been loaded
         self._may_differ = False  # outside `train`, the user can change the weights unseen
@@ -69,6 +78,16 @@ class PulseCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._publish(given["model"], state, state.global_step, given.get("processing_class"))
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        """A callback is not shown its trainer, so only now is it clear that this one generates by itself."""
+        if self._awaits_rollouts and hasattr(args, "num_generations"):
+            raise InputError(
+                "The trainer generates by itself, while volunteers stand idle. Give it"
+                " rollout_func=swarm.rollout_func. Only to publish, use PulseCallback(rollouts=False)."
+            )
+
+    on_substep_end = on_pre_optimizer_step
 
     def on_step_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._publish(given["model"], state, state.global_step, given.get("processing_class"))
@@ -87,14 +106,17 @@ class PulseCallback(TrainerCallback):
 
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """Reward functions also get `policy_version`, `token_versions`, `volunteer` and `rollout_id`."""
-        _check(trainer)
+        self._awaits_rollouts = False
+        trainer.vllm_importance_sampling_mode = trl_settings.weighting(trainer.args, self._weighting)
+        served = self._cast or trainer.model.dtype
+        trl_settings.check(trainer, torch.bfloat16 if self._is_on_grid and served.itemsize > 2 else served)
         self._attach(trainer)
         state = trainer.state
         if self._at != state.global_step:
             self._publish(trainer.model, state, state.global_step, trainer.processing_class)
         elif self._may_differ and not trainer.is_in_train:
             self._publish(trainer.model, state, self._step, trainer.processing_class)
-        rollouts = self._turn(_encode(prompts, trainer), trainer, is_first=True) or []
+        rollouts = self._turn(_encode(prompts, trainer), trainer) or []
         return {
             "prompt_ids": [rollout.prompt_ids for rollout in rollouts],
             "completion_ids": [rollout.token_ids for rollout in rollouts],
@@ -113,44 +135,35 @@ class PulseCallback(TrainerCallback):
         if self not in trainer.callback_handler.callbacks:
             trainer.add_callback(self)
         if not isinstance(trainer.compute_loss, _WeightedLoss):
-            self._warn_of_drift(trainer)
             trainer.compute_loss = _WeightedLoss(trainer)
             # `rollout_func` gets only an episode's first turn. TRL would draw the later ones itself.
             trainer._generate_single_turn = partial(self._later_turn, trainer)
             trainer._tool_call_loop = partial(self._tool_calls, trainer, trainer._tool_call_loop)
 
-    def _warn_of_drift(self, trainer: Any) -> None:
-        """Rounding drops small updates, so volunteers' weights stay put while fp32 ones move away."""
-        args = trainer.args
-        is_wider = trainer.model.dtype == torch.float32 and not (args.bf16 or args.fp16)
-        if is_wider and self._is_rounded and args.vllm_importance_sampling_correction:
-            log.warning(
-                "The trainer computes in fp32, and volunteers in bf16. Their policies will drift apart, until"
-                " the importance weights stop all learning. Set bf16=True in the GRPOConfig."
-            )
-
-    def _turn(self, prompts: list[list[int]], trainer: Any, *, is_first: bool) -> list[Rollout] | None:
+    def _turn(self, prompts: list[list[int]], trainer: Any) -> list[Rollout] | None:
         """Every rank calls it together. None if none of them had a prompt."""
         asked, own = ranks.gather(prompts)
         if not asked:
             return None
         mode, began, sender = _mode(trainer), time.monotonic(), self.publisher.rank
         self._calls[mode] += 1
-        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer, is_first=is_first), sender)
+        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer), sender)
         figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
         for name, value in ranks.broadcast(figures, sender).items():
             trainer._metrics[mode][f"swarm/{name}"].append(value)
         return rollouts[own]
 
-    def _later_turn(self, trainer: Any, prompts: list[list[int]], *_: Any, **given: Any) -> tuple[Any, ...]:
-        if given.get("has_tool_images"):
+    def _later_turn(
+        self, trainer: Any, prompts: list[list[int]], images: Any, *_: Any, **given: Any
+    ) -> tuple[Any, ...]:
+        if any(images or ()) or given.get("has_tool_images"):
             raise InputError("Volunteers take text alone, and a tool has returned an image.")
-        rollouts = self._turn(prompts, trainer, is_first=False) or []
+        rollouts = self._turn(prompts, trainer) or []
         return [each.token_ids for each in rollouts], [each.logprobs for each in rollouts], None
 
     def _tool_calls(self, trainer: Any, loop: Any, *given: Any) -> Any:
         result = loop(*given)
-        while self._turn([], trainer, is_first=False) is not None:  # other ranks' episodes go on
+        while self._turn([], trainer) is not None:  # other ranks' episodes go on
             pass
         return result
 
@@ -164,15 +177,15 @@ class PulseCallback(TrainerCallback):
         self._at, self._step, self._may_differ = state.global_step, step, False
         self._calls.clear()
 
-    def _submit(self, prompts: list[list[int]], trainer: Any, *, is_first: bool) -> Future[list[Rollout]]:
+    def _submit(self, prompts: list[list[int]], trainer: Any) -> Future[list[Rollout]]:
         args, mode = trainer.args, _mode(trainer)
         # An evaluation takes no stale rollouts. It has its own seeds, since a resumed run does not repeat it.
         is_eval = mode == "eval"
         settings: dict[str, Any] = self._settings | ({"max_staleness": None} if is_eval else {})
         most = args.max_completion_length
-        if most and not is_first:  # as TRL, which lets a tool's output take an episode near the context's end
-            context = trainer.model.config.get_text_config().max_position_embeddings
-            most = [min(most, context - len(prompt)) for prompt in prompts]
+        if most:  # as on vLLM, a rollout ends with the context
+            context = ModelConfig(self.publisher.sender.vetter.last_files).context
+            most = [max(min(most, context - len(prompt)), 1) for prompt in prompts]
         return self.publisher.submit(
             prompts,
             max_tokens=most,
@@ -215,28 +228,14 @@ class _WeightedLoss:
         finally:
             trainer.use_vllm = False
         metrics = trainer._metrics[_mode(trainer)]
-        if gaps := metrics.get(_TRL_GAP):
-            metrics["swarm/logprob_gap"].append(gaps[-1])
+        for name, theirs in _FROM_TRL.items():
+            if values := metrics.get(theirs):
+                metrics[name].append(values[-1])
         return loss
 
 
 def _mode(trainer: Any) -> str:
     return "train" if trainer.model.training else "eval"
-
-
-def _check(trainer: Any) -> None:
-    args = trainer.args
-    if args.generation_kwargs:
-        raise InputError("Volunteers do not sample with generation_kwargs. Leave it out of the GRPOConfig.")
-    if args.use_vllm:
-        raise InputError("Rollouts from a swarm cannot be combined with use_vllm.")
-    is_by_sequence = (
-        args.vllm_importance_sampling_correction and "sequence" in args.vllm_importance_sampling_mode
-    )
-    if args.loss_type == "vespo" and is_by_sequence:  # as TRL itself demands with vLLM
-        raise InputError(
-            "The vespo loss needs vllm_importance_sampling_mode='token_truncate' or 'token_mask'."
-        )
 
 
 def _encode(prompts: list[Any], trainer: Any) -> list[list[int]]:

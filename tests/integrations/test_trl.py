@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import peft
 import pytest
@@ -78,8 +79,14 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
     log = trainer.state.log_history[1]
     assert (log["swarm/volunteers"], log["swarm/staleness"]) == (1, 0)
     assert log["swarm/seconds_waited"] > 0 and log["swarm/patch_bytes"] > 0
-    assert 0 < log["swarm/logprob_gap"] < 0.1  # bf16 against fp32, at the same temperature
+    assert 0 < log["swarm/logprob_gap"] < 0.1  # rounding, at the same temperature
+    assert log["swarm/importance_weight"] == pytest.approx(1, abs=0.05)
 
+    near_the_end = swarm.rollout_func(["a" * 126, "a"], trainer)["completion_ids"]
+    assert len(near_the_end[0]) <= 2 < len(near_the_end[1])
+    with pytest.raises(pulse_p2p.InputError, match="a tool has returned an image"):
+        trainer._generate_single_turn([[1], [2]], [None, ["an image"]], num_generations=1)
+    trainer.args.vllm_importance_sampling_correction = False
     trainer.args.min_p = 1  # which leaves one token
     assert len({tuple(ids) for ids in swarm.rollout_func(["a"] * 4, trainer)["completion_ids"]}) == 1
     trainer.args.generation_kwargs = {"typical_p": 0.5}
@@ -88,8 +95,8 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
 
 
 def test_the_volunteers_log_probabilities_weight_the_loss(runs, tmp_path):
-    def gradient(shift, **settings):
-        swarm, model = runs()[0], tiny_model()
+    def gradient(shift, mode=None, **settings):
+        swarm, model = runs(importance_sampling=mode)[0], tiny_model()
         settings |= {"max_steps": 1, "logging_strategy": "steps", "logging_steps": 1}
         trainer = grpo_trainer(swarm, model, PROMPTS, Reward(), tmp_path, **settings)
 
@@ -101,19 +108,33 @@ def test_the_volunteers_log_probabilities_weight_the_loss(runs, tmp_path):
         trainer.train()
         return trainer.state.log_history[0]["grad_norm"]
 
-    by_token = {"vllm_importance_sampling_mode": "token_truncate"}
-    plain = gradient(0, **by_token)
+    plain = gradient(0)
     # Tokens that the sampler found twice as likely count half.
-    assert gradient(torch.tensor(2.0).log().item(), **by_token) == pytest.approx(plain / 2, rel=1e-3)
-    assert gradient(-50) == 0 < plain  # by default, TRL masks a rollout whose weight is too large
+    assert gradient(torch.tensor(2.0).log().item()) == pytest.approx(plain / 2, rel=1e-2)
+    assert gradient(-50, "sequence_mask") == 0 < plain  # it masks a rollout whose weight is too large
     assert gradient(-50, vllm_importance_sampling_correction=False) == pytest.approx(plain, rel=0.1)
 
 
-@pytest.mark.parametrize("bf16", [False, True])
-def test_a_trainer_in_fp32_is_warned_that_it_will_drift_from_the_volunteers(runs, tmp_path, caplog, bf16):
-    swarm, _ = runs()
-    grpo_trainer(swarm, tiny_model(), PROMPTS, Reward(), tmp_path, bf16=bf16).train()
-    assert caplog.text.count("Set bf16=True") == (not bf16)
+def test_settings_under_which_it_would_not_learn_from_the_swarm_are_refused(runs, tmp_path):
+    swarm, model = runs()[0], tiny_model()
+    trainer = grpo_trainer(swarm, model, PROMPTS, lambda completions, **_: [*map(len, completions)], tmp_path)
+    trainer.rollout_func = None
+    with pytest.raises(pulse_p2p.InputError, match=r"rollout_func=.*rollouts=False"):
+        trainer.train()
+    assert_same(model.state_dict(), tiny_model().state_dict())
+    for settings, words in [
+        ({"bf16": False}, "bf16=True.*dtype=torch.float32"),
+        ({"bf16": False, "fp16": True}, "bf16=True.*dtype=torch.float16"),
+        ({"top_p": 0.9}, "top_p"),
+        ({"top_k": 50}, "top_k"),
+        ({"min_p": 0.1}, "min_p"),
+        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+    ]:
+        with (
+            mock.patch.multiple(trainer.args, **settings),
+            pytest.raises(pulse_p2p.InputError, match=f"{words}.*correction=False"),
+        ):
+            swarm.rollout_func(["a"], trainer)
 
 
 def test_an_evaluation_scores_the_model_that_the_trainer_holds(runs, tmp_path):

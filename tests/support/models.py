@@ -98,7 +98,6 @@ def grpo_trainer(
     tokenizer.pad_token = tokenizer.eos_token
     defaults = {
         "max_steps": 2,
-        "bf16": False,
         "per_device_train_batch_size": 4,
         "num_generations": 4,
         "max_completion_length": 6,
