@@ -26,6 +26,7 @@ PARTS = (
     "scheduling",
     "audit",
     "learning",
+    "long_rollouts",
     "spanning",
     "grid",
     "grid_learning",
