@@ -164,7 +164,7 @@ def serve(
                 admit=chosen.admit,
             )
         )
-        volunteer = stack.enter_context(Volunteer(follower, chosen, events))
+        volunteer = stack.enter_context(Volunteer(follower, chosen, events, has_api=bool(endpoint)))
         opened = ports.open(follower.node, endpoint and make_app(volunteer, api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))
@@ -214,6 +214,7 @@ def seed(
             )
         )
         with suppress(KeyboardInterrupt):
-            events(event("ready", invite=own.invite, addresses=own.addresses, **ports.open(own.node)))
+            where = {"addresses": own.addresses, "home": str(own.node.home.path)}
+            events(event("ready", invite=own.invite, **where, **ports.open(own.node)))
             for _ in watch(own.node, stack, until_finished=exit_when_finished):
                 pass

@@ -5,6 +5,7 @@ import fcntl
 import logging
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, BinaryIO, TypeVar
@@ -15,10 +16,12 @@ from pulse_p2p.checkpoints import atomic
 from pulse_p2p.errors import HomeError, Malformed
 from pulse_p2p.limits import MAX_KNOWN_PEERS
 from pulse_p2p.records import blobs, wire
-from pulse_p2p.records.address import Contact
+from pulse_p2p.records.address import Contact, peer_id_of
 from pulse_p2p.records.invite import SECRET_BYTES, Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.store import folder
+from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
@@ -62,14 +65,6 @@ class Network:
     entry_points: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()  # with each --peer
 
 
-@dataclass(frozen=True)
-class Publishing:
-    """How the trainer was last told to publish."""
-
-    format: int
-    dtype: Annotated[str, wire.Length(16)]  # by its name in a layout, or "keep"
-
-
 def default_home(invite: Invite | None) -> Path:
     """A folder for each swarm that is followed, and one for the trainer."""
     return platformdirs.user_data_path("pulse-p2p") / (invite.swarm.hex()[:16] if invite else "trainer")
@@ -89,9 +84,18 @@ class Home:
         self._lock: BinaryIO | None = None
         self._unwritten: set[str] = set()
 
-    def lock(self) -> None:
+    def is_established(self) -> bool:
+        """Whether a node has made this its home."""
+        for name, kind in (("swarm", Swarm), ("identity.key", Key)):
+            with suppress(HomeError):
+                if self.read(name, kind):
+                    return True
+        return False
+
+    def lock(self, remedy: str = "Stop it, or give this one its own --home.") -> None:
+        """Makes a home of a folder that is new or empty, and refuses any other that is not one already."""
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._prepare()
             file = (self.path / "lock").open("ab")
         except OSError as error:
             raise HomeError(
@@ -101,13 +105,28 @@ class Home:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise HomeError(
-                f"{self.path} is in use by another node. Stop it, or give this one its own --home."
-            ) from None
+            raise HomeError(f"{self.path} is in use by another node. {remedy}") from None
         self._lock = file
+        with suppress(OSError):  # the next write says what is wrong with the disk
+            folder.hide_from_git(self.path)
         for leftover in self.path.glob(f"{atomic.TEMPORARY}*"):
             if leftover.is_file():
                 leftover.unlink()
+
+    def _prepare(self) -> None:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if self.is_established():
+            with suppress(PermissionError):  # it is shared with its owner, on purpose
+                folder.make_private(self.path)
+        elif names := folder.strangers(self.path):
+            if (self.path / "lock").exists():
+                self.swarm()  # a home that is damaged, or from a later release, says so
+            raise HomeError(
+                f"{self.path} is not a home folder, and holds other files, such as {plain(names[0], 80)}."
+                " Name a new or empty folder with --home."
+            )
+        else:
+            folder.make_private(self.path)
 
     def unlock(self) -> None:
         if self._lock:
@@ -140,11 +159,13 @@ class Home:
         swarm = self.swarm()
         if swarm is None:
             owner, trainer = SigningKey(self.key("owner")), SigningKey(self.key("trainer"))
-            credentials = Credentials.found(owner, trainer, name, secrets.token_bytes(16))
+            credentials = Credentials.found(
+                owner, trainer, name or self.default_name(), secrets.token_bytes(16)
+            )
             swarm = Swarm(
                 FORMAT, Invite(credentials.swarm, secrets.token_bytes(SECRET_BYTES), ()), credentials
             )
-            self._write("swarm", swarm)
+            self.write("swarm", swarm)
         if swarm.credentials is None:
             raise HomeError(
                 f"{self.path} is a volunteer's home, and cannot publish. Choose another with --home."
@@ -167,13 +188,13 @@ class Home:
         if swarm and swarm.invite.swarm != invite.swarm:
             raise HomeError(f"{self.path} belongs to another swarm. Choose another with --home.")
         if swarm is None or swarm.invite != invite:
-            self._write("swarm", Swarm(FORMAT, invite, swarm.credentials if swarm else None))
+            self.write("swarm", Swarm(FORMAT, invite, swarm.credentials if swarm else None))
 
     def appoint(self, invite: Invite, credentials: Credentials, trainer_key: bytes | None) -> None:
         """Without a key, this home is no longer a trainer's, and can follow or seed."""
         if trainer_key:
-            self._write("trainer.key", Key(FORMAT, trainer_key))
-        self._write("swarm", Swarm(FORMAT, invite, credentials))
+            self.write("trainer.key", Key(FORMAT, trainer_key))
+        self.write("swarm", Swarm(FORMAT, invite, credentials))
         if not trainer_key:
             (self.path / "trainer.key").unlink(missing_ok=True)
 
@@ -190,14 +211,12 @@ class Home:
         """An Ed25519 seed, made on first use."""
         key = self.read(f"{name}.key", Key)
         if key is None:
-            self._write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
+            self.write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
 
-    def dtype(self) -> str | None:
-        return record.dtype if (record := self.read("publishing", Publishing)) else None
-
-    def remember_dtype(self, dtype: str) -> None:
-        self.write_if_room("publishing", Publishing(FORMAT, dtype))
+    def default_name(self) -> str:
+        """From the node's id, so that it tells nobody anything about the machine."""
+        return f"node-{peer_id_of(SigningKey(self.key('identity')).public)[-6:]}"
 
     def network(self) -> Network:
         try:
@@ -210,7 +229,7 @@ class Home:
 
     def write_if_room(self, name: str, record: object) -> None:
         try:
-            self._write(name, record)
+            self.write(name, record)
             self._unwritten.discard(name)
         except OSError as error:
             if name not in self._unwritten:
@@ -231,6 +250,6 @@ class Home:
         except (Malformed, OSError) as error:
             raise HomeError(f"{self.path / name} cannot be read: {error}.") from None
 
-    def _write(self, name: str, record: object) -> None:
+    def write(self, name: str, record: object) -> None:
         body = wire.pack(record)
         atomic.write(self.path / name, body + blobs.hash_of(body)[:_CHECKSUM_BYTES], _PRIVATE)

@@ -41,10 +41,14 @@ def backed_up(nodes, run):
     return follower
 
 
-def test_a_trainer_restored_from_a_backup_asks_the_swarm_before_it_signs(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", LONG)
-    follower = backed_up(nodes, run := Run())
-    assert spread(nodes.publisher("backup"), run.step(), follower) == 4
+def test_a_trainer_restored_from_a_backup_takes_a_new_number_though_no_peer_is_online(nodes, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", 0)
+    (follower := backed_up(nodes, run := Run())).close()
+    publisher = nodes.publisher("backup")
+    version = publisher.publish(run.step()).result(LONG)
+    follower = nodes.follower(publisher.invite, "a")
+    assert follower.wait(version, LONG) == version > 3
+    assert spread(publisher, run.step(), follower) == version + 1
     assert_same(nodes.weights(follower), run.weights)
 
 
@@ -52,7 +56,8 @@ def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):
     follower = backed_up(nodes, run := Run())
     invite = follower.invite
     follower.close()
-    (nodes.folder / "backup" / "network").unlink()
+    for name in ("network", "signed"):  # as a thief would
+        (nodes.folder / "backup" / name).unlink()
     publisher = nodes.publisher("backup")
     for seed in (8, 9):
         publisher.publish(Run(seed=seed).weights).result(LONG)
@@ -142,8 +147,14 @@ def test_a_snapshot_whose_records_are_damaged_is_still_used(nodes):
     assert_same(nodes.weights(follower), run.weights)
 
 
-def test_an_announced_address_leads_the_invite(nodes):
-    publisher = nodes.publisher(announce=["example.org", "[2001:db8::1]:7"])
+def test_an_announced_address_leads_the_invite_and_no_name_tells_of_the_machine(nodes):
+    publisher = pulse_p2p.Publisher(nodes.folder / "t", LOOPBACK, announce=["example.org", "[2001:db8::1]:7"])
+    nodes.callback(publisher.close, 0)
+    assert (
+        publisher.sender.node.setup.name
+        == publisher.sender.gateway.name
+        == f"node-{publisher.addresses[0][-6:]}"
+    )
     first, second, own = Invite.parse(publisher.invite).contacts[0].endpoints
     assert (first, second) == (Endpoint("example.org", own.port), Endpoint("2001:db8::1", 7))
     nodes.follower(publisher.invite, "a")  # on loopback, so it dials neither of those
