@@ -102,7 +102,8 @@ def attend_gathered(
     most = max(_MOST_SCORES // (rows * pages * PAGE * (1 if scoring.is_plain else heads)), 1)
     found = []
     for some, first, last in zip(*(each.split(most, 2) for each in (query, firsts, lasts)), strict=True):
-        mask = ((first <= at) & (at <= last)).expand(key_heads, -1, -1, -1, -1).flatten(0, 1)
+        mask = torch.where((first <= at) & (at <= last), query.new_zeros(()), -math.inf)
+        mask = mask.expand(key_heads, -1, -1, -1, -1).flatten(0, 1)
         found.append((_plainly if scoring.is_plain else _by_scores)(some, keys, values, mask, scoring))
     whole = torch.cat(found, 2).view(key_heads, rows, heads // key_heads, count // rows, -1)
     return whole.permute(1, 3, 0, 2, 4).reshape(count, heads, -1)
@@ -158,7 +159,7 @@ def _by_scores(
     if (sinks := scoring.sinks) is not None:
         sinks = sinks.view(-1, shape[0], 1, 1)
         sinks = sinks.repeat_interleave(len(query) // len(sinks), 0)
-    shares = _shares(scores.masked_fill(~mask, -math.inf), sinks).to(values.dtype)
+    shares = _shares(scores + mask, sinks).to(values.dtype)
     return (shares.flatten(1, 2) @ values[:, 0]).unflatten(1, shape)
 
 

@@ -102,7 +102,8 @@ def gumbel_kernel(
     tl.store(tokens + slot, tl.program_id(0) * TILE + place)
 
 
-@triton.jit
+# Or it would be compiled again for each way that these happen to be aligned.
+@triton.jit(do_not_specialize=["table", "owners", "firsts", "lasts", "table_stride"])
 def attention_kernel(
     query: tl.tensor,
     keys: tl.tensor,

@@ -71,7 +71,7 @@ def recorded(monkeypatch):
 
     if not HAS_GPU:
         monkeypatch.setattr(cpu_attention, "attend_in_place", kernel)
-        monkeypatch.setattr(graphs, "capture_on", lambda _: lambda: Recording.capture)
+        monkeypatch.setattr(graphs, "capture_on", lambda _: Recording.capture)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gemma3", "qwen3_vl", "qwen3_5", "mamba2"])
@@ -104,7 +104,7 @@ def test_a_step_that_waits_for_the_device_runs_plainly(caplog):
 
 
 def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
-    monkeypatch.setattr(graphs, "capture_on", lambda _: lambda: lambda step: partial(torch.clone, step()))
+    monkeypatch.setattr(graphs, "capture_on", lambda _: lambda step: partial(torch.clone, step()))
     assert (
         Batcher(family_model("llama").to(DEVICE), 8).reader.graphs is None and "other numbers" in caplog.text
     )
@@ -112,6 +112,6 @@ def test_a_graph_that_gives_other_numbers_is_not_used(monkeypatch, caplog):
 
 def test_a_capture_that_fails_later_loses_no_token(monkeypatch):
     batcher = Batcher(model := family_model("qwen3_5").to(DEVICE), 8)
-    monkeypatch.setattr(batcher.reader.graphs, "_new_capture", lambda: None)
+    monkeypatch.setattr(batcher.reader.graphs, "_capture", None)
     assert_as_alone(model, run(batcher, STAGGERED))
     assert batcher.reader.graphs is None

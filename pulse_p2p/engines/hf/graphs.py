@@ -7,7 +7,6 @@ the cache moves. There is one for each of a few numbers of rows, and a step is p
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -20,13 +19,12 @@ Capture = Callable[[Step], Step]
 
 
 class Graphs:
-    def __init__(self, capture: Callable[[], Capture], device: torch.device) -> None:
-        self._new_capture, self._device = capture, device
-        self.clear()
+    def __init__(self, capture: Capture, device: torch.device) -> None:
+        self._capture, self._device = capture, device
+        self._graphs: dict[tuple[int, int], tuple[Inputs, Step]] = {}
 
     def clear(self) -> None:
-        self._capture = self._new_capture()
-        self._graphs: dict[tuple[int, int], tuple[Inputs, Step]] = {}
+        self._graphs.clear()
 
     def run(self, forward: Callable[[Inputs], torch.Tensor], pieces: Sequence[Piece]) -> torch.Tensor:
         """`forward` is the same each time. If it cannot be captured, this raises, and no row has changed."""
@@ -46,32 +44,33 @@ class Graphs:
         return replay()[:count].clone()  # the graphs share their memory
 
 
-def capture_on(device: torch.device) -> Callable[[], Capture] | None:
-    return (lambda: _CudaCapture(device)) if device.type == "cuda" else None
+def capture_on(device: torch.device) -> Capture | None:
+    return _CudaCapture(device) if device.type == "cuda" else None
 
 
 class _CudaCapture:
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
-        self._pool: Any = None  # the memory of all these graphs
+        # The next graph shares this one's memory. It is kept even when dropped, or that would be freed.
+        self._last: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, step: Step) -> Step:
         torch.cuda.synchronize(self._device)
         with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
             step()  # compiles kernels, and lets libraries set themselves up
-            if self._pool is None:
+            if self._last is None:
                 with _never_waiting():
                     step()
             self._stream.synchronize()
             torch.cuda.empty_cache()  # a graph has memory of its own, and a capture cannot free any
-            graph = torch.cuda.CUDAGraph()
+            graph, pool = torch.cuda.CUDAGraph(), self._last.pool() if self._last else None
             # Another thread may be uploading the next version's changes.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
                 logits = step()
             finally:
                 graph.capture_end()
-        self._pool = graph.pool()
+        self._last = graph
 
         def replay() -> torch.Tensor:
             with torch.cuda.device(self._device):

@@ -7,7 +7,8 @@ states lie in pages too. Page 0 is nobody's: it stands for a page that a row lac
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -76,8 +77,9 @@ class Pages:
         """Bytes that rows can still get."""
         used, allocated = self._used * self._page_bytes, self.memory.nbytes - self._page_bytes
         room = self._room.bytes(allocated, used)
-        if self._is_whole and not used and room * (1 - _SMALL) > allocated:
-            self.clear()  # something else has freed the device
+        # A GPU keeps an idle block, and so its graphs, unless a larger one would now fit.
+        if self._is_whole and not used and (self.memory.is_cpu or room * (1 - _SMALL) > allocated):
+            self.clear()
         return (min(room, allocated) if self._is_whole else room) - used
 
     def cost(self, start: int, stop: int, piece: int) -> int:
@@ -117,14 +119,17 @@ class Pages:
             taken = self._take(len(self.windows) * further).reshape(len(self.windows), further)
             held.tables = np.concatenate([held.tables, taken], axis=1)
 
-    def states_in(self, copied: torch.Tensor) -> list[torch.Tensor]:
-        """Views of each state, in a copy of some rows' state pages."""
-        found, start = [], 0
+    @contextmanager
+    def states(self, pages: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+        """Each state of the rows that have these pages. It is a copy, which is then written back."""
+        words = self.memory.view(torch.int64)  # which are gathered sooner than bytes
+        copied, found, start = words[pages], [], 0
         for state in self._states:
-            own = copied.flatten(1)[:, start : start + state.nbytes]
+            own = copied.view(torch.uint8).flatten(1)[:, start : start + state.nbytes]
             found.append(own.view(state.dtype).unflatten(1, state.shape[1:]))
             start += _aligned(state.nbytes)
-        return found
+        yield found
+        words[pages] = copied
 
     def _take(self, count: int) -> np.ndarray:
         if not count:

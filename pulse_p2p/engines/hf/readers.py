@@ -108,21 +108,19 @@ class _InPages:
         self, running: Pass, inputs: Inputs, rows: int, is_first: bool, **given: Any
     ) -> torch.Tensor:
         tokens, positions, _ = inputs.numbers.view(3, rows, -1)
+        cache = Cache(config=self._model.config) if is_first and self.store.state_pages else self._cache
+        given |= {"input_ids": tokens, self._traits.cache_name: cache}
         given |= {"position_ids": positions} if self._traits.takes_positions else {}
         if not self.store.state_pages:
-            return running.run(
-                self._model, input_ids=tokens, **{self._traits.cache_name: self._cache}, **given
-            )
-        cache = Cache(config=self._model.config) if is_first else self._cache
-        states = self.store.states_in(copied := self.store.memory[inputs.states])
-        for (kept, index), state in zip(cache.states(), states, strict=not is_first):
-            kept[index] = state
-        logits = running.run(self._model, input_ids=tokens, **{self._traits.cache_name: cache}, **given)
-        for (kept, index), state in zip(cache.states(), states, strict=True):
-            if kept[index] is not state:
-                state.copy_(kept[index])
-            kept[index] = state.new_empty(0)  # or the copy would stay in memory
-        self.store.memory[inputs.states] = copied
+            return running.run(self._model, **given)
+        with self.store.states(inputs.states) as states:
+            for (kept, index), state in zip(cache.states(), states, strict=not is_first):
+                kept[index] = state
+            logits = running.run(self._model, **given)
+            for (kept, index), state in zip(cache.states(), states, strict=True):
+                if kept[index] is not state:
+                    state.copy_(kept[index])
+                kept[index] = state.new_empty(0)  # or the copy would stay in memory
         return logits
 
 
