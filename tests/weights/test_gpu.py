@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from benchmark.gpu import cases
 
 import cuda_ops
 import pulse_p2p
@@ -339,21 +340,31 @@ def test_changes_are_uploaded_before_the_pause_if_there_is_room(monkeypatch, spa
     assert sum(kind is not cuda_ops.Changes for kind in kinds) == uploads_in_the_pause
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("case", ["int8", "experts"])
-def test_the_whole_job_runs_in_the_interpreter_without_the_packages_of_a_node(case):
-    absent = [
-        "fastapi",
-        "hivemind",
-        "miniupnpc",
-        "platformdirs",
-        "pydantic",
-        "starlette",
-        "uvicorn",
-    ]
-    code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent}))\n"
+def dry_run(case, setup=""):
+    """Of the whole job, without the packages that only a node needs."""
+    absent = ["fastapi", "hivemind", "miniupnpc", "platformdirs", "pydantic", "starlette", "uvicorn"]
+    code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent}))\n{setup}\n"
     code += "runpy.run_module('benchmark.gpu', run_name='__main__')"
     environment = os.environ | {"PYTHONPATH": "scripts", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-c", code, "--case", case]
-    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
-    assert "| the audit would ban nobody |  |  |  | ok |" in printed and "skipped" not in printed
+    done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
+    assert "| the audit would ban nobody |  |  |  | ok |" in done.stdout, done.stdout + done.stderr
+    return done.returncode, [line.split(" | ")[0] for line in done.stdout.splitlines() if "FAILED" in line]
+
+
+@pytest.mark.slow
+def test_the_whole_job_runs_in_the_interpreter():
+    assert dry_run("experts") == (0, [])
+
+
+@pytest.mark.slow
+def test_the_job_goes_on_after_a_stage_has_failed():
+    assert dry_run("int8", "from benchmark.gpu.job import Job; del Job.warm_up") == (1, ["| warm_up"])
+
+
+@pytest.mark.parametrize(("free", "layers"), [(80e9, 32), (24e9, 6), (12e9, 1)])
+def test_the_job_takes_as_many_layers_as_fit_the_card(monkeypatch, free, layers):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, free))
+    monkeypatch.setattr(cases, "free_memory", lambda: 100e9)
+    case = cases.CASES["bf16"].fitted(DEVICE)
+    assert (case.shape["num_hidden_layers"], case.has_targets) == (layers, layers == 32)

@@ -29,11 +29,11 @@ _EXPERTS = _LLAMA_8B | {
     "num_experts_per_tok": 4,
 }
 _TINY = {
-    "vocab_size": 300,
-    "hidden_size": 64,
-    "intermediate_size": 64,
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 32,
     "num_hidden_layers": 1,
-    "num_attention_heads": 4,
+    "num_attention_heads": 2,
     "num_key_value_heads": 1,
     "head_dim": 16,
     "moe_intermediate_size": 32,

@@ -165,7 +165,11 @@ class Job:
         )
         self.report.check("the engine has the bits that were signed", is_same)
         pairs = zip(self.model.parameters(), served.parameters(), strict=True)
-        error = max(float((own - other).abs_().max() / own.abs().max()) for own, other in pairs)
+        error = max(
+            float((own - other).abs().max() / own.abs().max())
+            for pair in pairs
+            for own, other in zip(*map(_slices, pair), strict=True)
+        )
         allowed = _GRID_ERROR if self.case.is_on_grid else 0
         self.report.check("they are the trainer's weights", error <= allowed, f"off by at most {error:.2%}")
 
@@ -204,9 +208,7 @@ class Job:
 
         def step(weights: torch.Tensor) -> None:
             assert weights.grad is not None
-            for own, gradient in zip(
-                *(t.view(-1).split(_SLICE) for t in (weights.data, weights.grad)), strict=True
-            ):
+            for own, gradient in zip(_slices(weights), _slices(weights.grad), strict=True):
                 master = own.float()
                 master.grad = gradient.float()
                 torch.optim.AdamW([master], self.case.rate).step()
@@ -243,3 +245,7 @@ class Job:
     def _need(self, thing: object, what: str) -> None:
         if not thing:
             raise Skipped(what)
+
+
+def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tensor.detach().view(-1).split(_SLICE)
