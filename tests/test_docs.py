@@ -55,6 +55,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         rest += ["--home", "publish" if name in ("invite", "volunteers") else name]
         rest += [] if name == "volunteers" else ["--listen", LOOPBACK]
         rest += ["--device", "cpu"] if name == "serve" else []
+        if name == "publish" and "--quantize" not in rest:  # every page's trainer has the same home
+            rest += ["--quantize", "none"]
         if name not in SIGNS or "--help" in rest:
             done = pulse(name, *rest)
             assert done.returncode == 0 and done.stdout, (line, done.stderr)

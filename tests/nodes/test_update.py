@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import cuda_ops
-from pulse_p2p import LayoutChanged, WaitTimeout
+from pulse_p2p import LayoutChanged, MachineError, WaitTimeout
 from pulse_p2p.checkpoints.tensors import TensorSource, to_numpy
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
@@ -174,7 +174,7 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
 
     assert [reads_in_a_step() > 0 for _ in range(3)] == [True, False, False]
     # The copy moves on, and the replica does not.
-    with monkeypatch.context() as patched, pytest.raises(OSError):
+    with monkeypatch.context() as patched, pytest.raises(MachineError, match="nonexistent"):
         patched.setattr(
             publisher.sender._author._archive,
             "save_patch",

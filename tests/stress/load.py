@@ -73,7 +73,7 @@ def http_clients(nodes, count, measured):
         clients.join()
     assert clients.exitcode == 0
     assert publisher.publish(tiny_model(seed=1)).result() == 2
-    assert httpx2.get(publisher.api + "/health", trust_env=False).status_code == 200
+    assert httpx2.get(publisher.api + "/v1/models", trust_env=False).status_code == 200
 
 
 def _ask_together(port, count):
