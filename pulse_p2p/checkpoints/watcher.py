@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 SETTLE_SECONDS = 1.0  # a checkpoint is read once its files have stayed the same for this long
 _SURVEY_SECONDS = 10.0
-_STAGING = "tmp-"  # before a checkpoint's name, while transformers writes it
+_STAGING = "tmp-"  # before a checkpoint's name, while some trainers write it
 # Of many checkpoints, only the latest few are looked at each time. Each of the rest adds this to their turn.
 _MANY, _LATEST, _RESTING_SECONDS = 50, 4, 0.06
 

@@ -50,7 +50,9 @@ def leave(
 
 
 def _why_kept(home: "Home") -> str | None:
+    from pulse_p2p.store.folder import MONITORS
+
     if any((home.path / name).exists() for name in ("owner.key", "trainer.key")):
         return "holds a trainer's or an owner's key"
-    is_home = home.path.is_dir() and (home.is_established() or any(home.path.glob("monitor-" + "?" * 16)))
+    is_home = home.path.is_dir() and (home.is_established() or any(home.path.glob(MONITORS)))
     return None if is_home else "is not a home folder"

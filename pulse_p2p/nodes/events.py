@@ -1,5 +1,6 @@
 """What nodes report. With `--json`, each is one line of standard output."""
 
+import atexit
 import logging
 import queue
 import threading
@@ -42,6 +43,7 @@ class EventThread:
         self._latest: threading.Event | None = None
         self._thread = threading.Thread(target=self._run, name="pulse-events", daemon=True)
         self._thread.start()
+        atexit.register(self.close)
 
     def __call__(self, each: Event) -> None:
         self._latest = is_handled = threading.Event()
@@ -54,6 +56,7 @@ class EventThread:
 
     def close(self) -> None:
         """Waits until every event has been handled."""
+        atexit.unregister(self.close)
         self._queue.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pulse_p2p.checkpoints import atomic
 
-IGNORE = ".gitignore"
+IGNORE, MONITORS = ".gitignore", "monitor-" + 16 * "?"
 # A start that was cut short, or a monitor, leaves no more than these.
-_EARLY = ("lock", "owner.key", "trainer.key", "identity.key", "network", "monitor-*", f"{atomic.TEMPORARY}*")
+_EARLY = ("lock", "owner.key", "trainer.key", "identity.key", "network", MONITORS, f"{atomic.TEMPORARY}*")
 _FOLDERS = ("weights", "joining", "engine", "p2pd-*")
 _OWN = (
     *_EARLY,
-    *("swarm", "trust", "this-run", "publishing", "signed", "signed-*", "volunteers.sqlite*"),
+    *("swarm", "trust", "this-run", "publishing", "signed", "signed-[0-9]*", "volunteers.sqlite*"),
     *("pause", "finish", "declined", "watching.lock", "serving.lock", "working.lock"),
     *_FOLDERS,
 )

@@ -39,5 +39,5 @@ class Numbers:
         """Before each version is signed."""
         (mark := self._home.path / f"{NAME}-{(now := time.time_ns())}").touch()
         self._home.write(NAME, _Signed(FORMAT, self.used, now, mark.stat().st_ctime_ns))
-        for earlier in set(self._home.path.glob(f"{NAME}-*")) - {mark}:
+        for earlier in set(self._home.path.glob(f"{NAME}-[0-9]*")) - {mark}:
             earlier.unlink()
