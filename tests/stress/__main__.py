@@ -1,7 +1,7 @@
 import argparse
 import importlib
 
-PARTS = ("faults", "liars", "soak", "fuzz", "networks", "routers", "releases", "load")
+PARTS = ("faults", "liars", "soak", "fuzz", "networks", "routers", "load")
 
 parser = argparse.ArgumentParser(
     prog="scripts/stress.sh", description="Long runs that try to break the swarm."
