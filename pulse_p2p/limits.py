@@ -77,6 +77,7 @@ MAX_DHT_TTL = 3600.0  # a record without an end would lock its key's owner out
 MAX_HTTP_BODY_BYTES = 8 * MIB  # a million token ids
 MAX_HTTP_HELD_BYTES = 256 * MIB  # the bodies of all requests that are open
 MAX_HTTP_CLIENTS, MAX_PAGE_CLIENTS = 8192, 128  # of an API, and of metrics or the page
+MAX_BODY_ITEMS = 1 << 19  # its lists, objects and strings; the longest chat may have 50 to a message
 MAX_FIELDS = 256  # of one object in a request
 MAX_REQUEST_ROLLOUTS = 100_000  # of one `generate` or `submit`
 MAX_TOKENIZED = 1 << 18  # tokens that /tokenize gives, unless the model's context is longer
@@ -113,6 +114,7 @@ MAX_REASON = 400
 MAX_WAITING_EVENTS = 1 << 16  # for a trainer's `on_event`; beyond that, the next version waits for it
 MAX_MEMBERS = 50_000  # in a trainer's roster; beyond that, those that have given least are dropped
 RECALLED_ROLLOUTS = 1 << 18  # the latest, that a ban can name
+RECALLED_VERSIONS = 1 << 18  # that a rollout can outlast; the trainer keeps 200 bytes of each
 MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS = 1000, 10_000_000  # fewer would miss all rare margins
 AUDITED_VERSIONS = 32  # before the newest; rollouts that are staler are not audited
 

@@ -16,6 +16,7 @@ from pulse_p2p.checkpoints.names import from_peft_module, plain_names, unwrapped
 from pulse_p2p.checkpoints.source import Source, find_layout, preference
 from pulse_p2p.codec.change import Change, bits_dtype, compare, compare_rounded
 from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_TENSORS
 from pulse_p2p.records.layout import DTYPES, Block, Layout, TensorSpec
 from pulse_p2p.text import plain
 
@@ -36,6 +37,8 @@ def named_tensors(weights: Weights, *, sharded: bool = False) -> dict[str, torch
         raise InputError(
             f"Expected a torch module or a mapping of names to tensors, not {type(weights).__name__}."
         )
+    if len(weights) > MAX_TENSORS:
+        raise InputError(f"These weights have {len(weights):,} tensors, and the limit is {MAX_TENSORS:,}.")
     for name, tensor in weights.items():
         if not isinstance(name, str) or not isinstance(tensor, torch.Tensor):
             raise InputError(

@@ -1,9 +1,11 @@
 """What an engine needs to know from a swarm's config.json. No code comes with it."""
 
 import functools
+from typing import Any
 
 from pulse_p2p.checkpoints.config import CONFIG, IMPORTING, defuse, read_config
 from pulse_p2p.errors import EngineError
+from pulse_p2p.limits import MAX_CONTEXT
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
@@ -13,6 +15,7 @@ NO_CONFIG = (
     " The trainer can add one with --files; `pulse join` works without."
 )
 _DEFAULT_CONTEXT = 2048  # for a config that states none
+_LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 
 
 class ModelConfig:
@@ -33,8 +36,20 @@ class ModelConfig:
             return _parsed(info.files_blob)
 
 
-def context_of(text_config: object) -> int:
-    return int(getattr(text_config, "max_position_embeddings", None) or _DEFAULT_CONTEXT)
+def context_of(text_config: Any) -> int:
+    """The length that the config states, stretched as far as its positions are scaled."""
+    stated = next(filter(None, (getattr(text_config, key, None) for key in _LENGTHS)), _DEFAULT_CONTEXT)
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    ropes = [each for each in rope.values() if isinstance(each, dict)] or [rope]  # for each type of layer
+    if text_config.model_type.startswith("gemma3"):  # it states the stretched length
+        ropes = [{}]
+    return int(min(max(stated, *(_stretched(stated, each) for each in ropes)), MAX_CONTEXT))
+
+
+def _stretched(stated: int, rope: dict[str, Any]) -> float:
+    """Other kinds state their full length, but for `dynamic`, past which a row would depend on its batch."""
+    starts = {"linear": stated, "yarn": rope.get("original_max_position_embeddings") or stated}
+    return starts.get(rope.get("rope_type", ""), 0) * (rope.get("factor") or 1)
 
 
 def unreadable(error: Exception) -> EngineError:

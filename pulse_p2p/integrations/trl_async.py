@@ -10,6 +10,7 @@ import trl
 from trl.trainer import async_grpo_trainer as asynchronous
 
 from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.engines.model_config import context_of
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.publisher import Publisher
 
@@ -51,7 +52,7 @@ class PulseAsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):
         with mock.patch.object(asynchronous, "WeightTransferClient", return_value=None):  # it needs vLLM
             super().__init__(*given, args=args, **named)
         if args.token_budget is None:  # TRL would ask the API, before the first version is there
-            args.token_budget = self.model.config.get_text_config().max_position_embeddings
+            args.token_budget = context_of(self.model.config.get_text_config())
         if publisher.is_sender:
             vetter = publisher.sender.vetter
             vetter.given = files_from(self.processing_class) | vetter.given

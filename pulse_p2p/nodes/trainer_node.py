@@ -402,6 +402,7 @@ class TrainerNode:
         except Exception as cause:
             self.gateway.promised = 0
             raise self.refuse(step, as_pulse_error(cause, self._home, "The trainer failed")) from cause
+        self.gateway.versions.add(written.info.manifest)
         self.runs.published(written.info)
         if self._history:
             self._history.add(written.info)

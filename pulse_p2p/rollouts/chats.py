@@ -4,18 +4,18 @@ import functools
 import inspect
 import json
 import logging
-import re
 from types import SimpleNamespace
 from typing import Any
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.rollouts.chat_forms import Marked, Message, forms
 from pulse_p2p.rollouts.requests import Chat
-from pulse_p2p.rollouts.sandbox import Sandbox
+from pulse_p2p.rollouts.sandbox import OverLimit, Sandbox
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
-_ROLES = ("system", "user", "assistant")
+_UNPARSED = "This model's tokenizer has no response_template for tool calls, so they stay in `content`."
 _SANDBOX = Sandbox()
 
 
@@ -25,9 +25,10 @@ class Chats:
             raise InputError("This model has no chat template. Send the prompt as plain text.")
         self._tokenizer, self._family = tokenizer, family
         self._source = json.dumps(tokenizer.chat_template)  # there may be several, by name
-        self._said: set[str] = set()
+        self._has_warned = False
 
     def render(self, chat: Chat) -> str:
+        """What transformers makes of it. It is refused if that would lack a message, a call or a tool."""
         # As arguments of transformers' own, these could replace the template, or what it returns.
         taken = {
             *inspect.signature(self._tokenizer.apply_chat_template).parameters,
@@ -37,58 +38,62 @@ class Chats:
         }
         if name := min(taken.intersection(chat.variables) - {"documents"}, default=None):
             raise InputError(f"chat_template_kwargs.{name}: This is not a variable that a request may set.")
-        messages = [self._flattened(message) for message in chat.messages]
-        if chat.continue_final_message and messages[-1].get("tool_calls"):
+        if chat.continue_final_message and chat.messages[-1].get("tool_calls"):
             raise InputError(
-                f"messages[{len(messages) - 1}].tool_calls: Only a message's text can be continued."
+                f"messages[{len(chat.messages) - 1}].tool_calls: Only a message's text can be continued."
             )
-        try:
-            text = self._apply(
-                messages,
-                chat.tools or None,  # some templates announce an empty list
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                **chat.variables,
-            )
-            text.encode()  # a call's arguments can spell half a surrogate pair
-        except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way
-            raise InputError(f"The model's chat template refuses these messages: {plain(error)}") from None
-        for number, message in enumerate(messages):
-            role, content = message["role"], message.get("content")
-            is_known = role in _ROLES or re.search(f"['\"]{re.escape(str(role))}\\\\?['\"]", self._source)
-            if not is_known and (
-                content.strip() not in text if isinstance(content, str) else role not in text
-            ):
-                raise InputError(
-                    f"messages[{number}].role: The model's chat template has no '{plain(role, 40)}'."
-                )
-        return text
+        self._refuse_control_tokens(chat)
+        variables = {
+            "add_generation_prompt": chat.add_generation_prompt,
+            "continue_final_message": chat.continue_final_message,
+            **chat.variables,
+        }
+        failure, garbled = None, None
+        for messages in forms(chat, lambda: self._takes_parts):
+            try:
+                tools = _schemas(chat.tools)
+                text = self._apply(messages, tools, variables)
+                text.encode()  # a call's arguments can spell half a surrogate pair
+                marked = Marked(messages, tools)
+                traced = self._apply(marked.messages, marked.tools, variables)
+            except Exception as error:  # noqa: BLE001 - a template is a program, and fails in any way
+                failure = failure or error
+                if isinstance(error, OverLimit):
+                    break
+                continue
+            if complaint := marked.missed(traced):
+                raise InputError(complaint)
+            if not marked.is_garbled(traced):
+                return text
+            garbled = garbled or text
+        if garbled is None:
+            raise InputError(f"The model's chat template refuses these messages: {plain(failure)}")
+        return garbled
 
-    def _apply(self, messages: list[dict[str, Any]], tools: Any = None, **variables: Any) -> str:
+    def _refuse_control_tokens(self, chat: Chat) -> None:
+        """Some tokenizers tell transformers to spell them out, where a prompt's text would give the token."""
+        if not getattr(self._tokenizer, "sanitize_control_tokens", False):
+            return
+        text = json.dumps([chat.messages, chat.tools, dict(chat.variables)], ensure_ascii=False, default=str)
+        if token := next((each for each in self._tokenizer.added_tokens_encoder if each in text), None):
+            raise InputError(
+                f"This chat holds {plain(token, 40)}, which the model's tokenizer keeps for its template."
+                " Leave it out, or send token ids."
+            )
+
+    def _apply(self, messages: list[Message], tools: list[Any] | None, variables: dict[str, Any]) -> str:
         """As the tokenizer's `apply_chat_template`, within the limits on a template."""
-        from transformers.utils import get_json_schema
+        given = self._tokenizer.special_tokens_map | variables | {"tools": tools}
+        return _SANDBOX.render(self._tokenizer.get_chat_template(None, tools), messages, given)
 
-        tokenizer = self._tokenizer
-        tools = tools and [get_json_schema(tool) if callable(tool) else tool for tool in tools]
-        given = tokenizer.special_tokens_map | variables | {"tools": tools}
-        return _SANDBOX.render(tokenizer.get_chat_template(None, tools), messages, given)
-
-    def warnings(self, chat: Chat, *, parses_tools: bool) -> list[str]:
-        """What the model's own format has no room for. Each is also logged, once."""
-        used = {"tools": chat.tools, "tool_calls": any(each.get("tool_calls") for each in chat.messages)}
-        found = [
-            f"This model's chat template never mentions {name}, so the model may not see them."
-            for name, is_used in used.items()
-            if is_used and name not in self._source
-        ]
-        if parses_tools and "tool_calls" not in (self.response_template or {}).get("fields", ()):
-            found.append(
-                "This model's tokenizer has no response_template for tool calls, so they stay in `content`."
-            )
-        for warning in set(found) - self._said:
-            self._said.add(warning)
-            log.warning("%s", warning)
-        return found
+    def tool_warnings(self) -> list[str]:
+        """For a reply whose calls are to be parsed. It is also logged, once."""
+        if "tool_calls" in (self.response_template or {}).get("fields", ()):
+            return []
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning(_UNPARSED)
+        return [_UNPARSED]
 
     @functools.cached_property
     def response_template(self) -> dict[str, Any] | None:
@@ -113,14 +118,14 @@ class Chats:
     def _takes_parts(self) -> bool:
         parts = [{"type": "text", "text": text} for text in ("first-part", "second-part")]
         try:
-            text = self._apply([{"role": "user", "content": parts}])
+            text = self._apply([{"role": "user", "content": parts}], None, {})
         except Exception:  # noqa: BLE001 - as above
             return False
         return "second-part" in text and "'type'" not in text
 
-    def _flattened(self, message: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(parts := message.get("content"), list):
-            return message
-        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-            raise InputError("Volunteers take text alone, and a message has a part that is not text.")
-        return message if self._takes_parts else message | {"content": "\n".join(p["text"] for p in parts)}
+
+def _schemas(tools: list[Any] | None) -> list[Any] | None:
+    """None for no tools, since some templates announce an empty list."""
+    from transformers.utils import get_json_schema
+
+    return [get_json_schema(tool) if callable(tool) else tool for tool in tools] if tools else None

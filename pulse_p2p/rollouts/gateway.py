@@ -4,18 +4,17 @@ Text is made here from token ids, so no volunteer can send text that its log-pro
 """
 
 import asyncio
-import functools
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import repeat
 
-from pulse_p2p.errors import EngineError, InputError, WaitTimeout
-from pulse_p2p.limits import HISTORY, MAX_TASK_TOKENS
+from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.limits import MAX_TASK_TOKENS
 from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
-from pulse_p2p.records.manifest import Credentials, Manifest
+from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.audit.suspicion import Caught
@@ -24,6 +23,7 @@ from pulse_p2p.rollouts.episodes import Episodes
 from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.members import Members
+from pulse_p2p.rollouts.past_versions import PastVersions
 from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
 from pulse_p2p.rollouts.requests import Request, Started, Token
 from pulse_p2p.rollouts.returns import Returns
@@ -55,7 +55,7 @@ class Gateway:
         self.returns = returns
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
         self.requests = PendingRequests(node, self.dispatcher)
-        self._manifest = functools.lru_cache(HISTORY)(self._find_manifest)
+        self.versions = PastVersions(last)
         self._episodes = Episodes()
         self._background = Background("pulse-gateway")
 
@@ -143,12 +143,8 @@ class Gateway:
         self.returns.close()
 
     def _versions(self) -> Versions:
-        def model(version: int) -> object:
-            known = self._ledger.get(version)
-            return known and (known.manifest.files or "no files")
-
         head = self.version
-        return Versions(head, max(head, self.promised), model, self.floor)
+        return Versions(head, max(head, self.promised), self.versions.model, self.floor)
 
     async def _rows(
         self, request: Request, pending: PendingRequest
@@ -225,7 +221,7 @@ class Gateway:
             except Caught as caught:
                 self._members.ban(caught.peer, caught.reason)
                 again(bundle)
-        line = self._manifest(self.version).line
+        line = self.versions[self.version].line
         return [
             (answer, [replace(rollout, superseded=rollout.line != line) for rollout in rollouts])
             for _, (answer, rollouts) in sorted(done.items())
@@ -233,7 +229,7 @@ class Gateway:
 
     async def _read(self, id: int, bundle: Bundle, place: int, language: Language) -> Rollout:
         draft = bundle.drafts[place]
-        manifest = self._manifest(draft.stretches[0].version)
+        manifest = self.versions[draft.stretches[0].version]
         return await self.returns.read(id, bundle.rows[place], draft, language, manifest)
 
     async def _stream(
@@ -265,22 +261,14 @@ class Gateway:
             for token in tokens:
                 yield token
 
-    def _find_manifest(self, version: int) -> Manifest:
-        if (last := self.last()) and last.version == version:
-            return last.manifest
-        announcement = self._node.read(lambda: self._ledger.get(version))
-        if announcement is None:
-            raise WaitTimeout(f"Version {version} has been forgotten while this request waited.")
-        return announcement.manifest
-
     def _started(
         self, version: int, peer: str, language: Language, rows: list[Row], ids: list[int]
     ) -> Started:
-        manifest = self._manifest(version)
+        manifest = self.versions[version]
         more = {
             "policy_step": manifest.step,
             "policy_line": manifest.line,
-            "superseded": manifest.line != self._manifest(self.version).line,
+            "superseded": manifest.line != self.versions[self.version].line,
             "volunteer": peer,
         }
         return Started(version, language, rows, more, ids)

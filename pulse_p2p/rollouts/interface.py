@@ -99,11 +99,12 @@ def make_request(prompts: Any, seed: Any, tools: Any, variables: Any, **settings
         body = Settings(**settings, seed=None if _is_list(seed) else seed)
     except ValidationError as error:
         raise refusal(error) from None
-    given = _prompts(_plain(prompts))
-    if (count := len(given) * body.n) > MAX_REQUEST_ROLLOUTS:
+    listed = _listed(prompts)
+    if (count := len(listed) * body.n) > MAX_REQUEST_ROLLOUTS:
         raise InputError(
             f"One call may ask for {MAX_REQUEST_ROLLOUTS:,} rollouts at most, not {count:,}. Split it up."
         )
+    given = [_prompt(_plain(each)) for each in listed]
     if tools or variables:
         if not all(isinstance(prompt, Chat) for prompt in given):
             raise InputError("tools and chat_template_kwargs need every prompt to be chat messages.")
@@ -130,11 +131,13 @@ def check_fixed(span_versions: bool, batch_size: int | None) -> None:
         )
 
 
-def _prompts(given: Any) -> list[Prompt]:
-    if isinstance(given, str) or not _is_list(given):
-        return [_prompt(given)]
-    is_one = bool(given) and (_is_number(given[0]) or isinstance(given[0], Mapping))
-    return [_prompt(given)] if is_one else [_prompt(_plain(each)) for each in given]
+def _listed(given: Any) -> Sequence[Any]:
+    """One prompt or several, not yet looked into."""
+    if getattr(given, "ndim", 0) > 1:
+        return given
+    if not _is_list(given := _plain(given)):
+        return [given]
+    return [given] if given and (_is_number(given[0]) or isinstance(given[0], Mapping)) else given
 
 
 def _prompt(given: Any) -> Prompt:

@@ -5,6 +5,7 @@ import json
 import secrets
 import tempfile
 import threading
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -133,6 +134,11 @@ class Language:
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
+    def decoder(self, hidden: frozenset[int], stop: tuple[str, ...]) -> Callable[[list[int]], str]:
+        """Leaves out these special tokens, but for any in a stop string, which could not be found then."""
+        left_out = _not_named(self.spelling, hidden, stop)
+        return lambda tokens: self.decode([token for token in tokens if token not in left_out], special=True)
+
     def encode(
         self, prompt: Prompt, add_special_tokens: bool | None = None, most: int = 0
     ) -> tuple[int, ...]:
@@ -140,7 +146,9 @@ class Language:
         if isinstance(prompt, list):
             return tuple(prompt)
         if self.tokenizer is None:
-            raise InputError("This swarm has no tokenizer. Send the prompt as token ids.")
+            raise InputError(
+                "This swarm has no tokenizer. Give the trainer one with --files, or send token ids."
+            )
         adds = not isinstance(prompt, Chat) if add_special_tokens is None else add_special_tokens
         text = self.chats.render(prompt) if isinstance(prompt, Chat) else prompt
         if len(text) <= _PIECE_CHARS:
@@ -175,6 +183,12 @@ class Language:
 @functools.lru_cache(maxsize=2)  # one version after another has the same
 def _language(blob: bytes) -> Language:
     return Language(unpack_files(blob) if blob else {})
+
+
+@functools.lru_cache(maxsize=4)  # each of a request's rows has the same
+def _not_named(spelling: Spelling, tokens: frozenset[int], stop: tuple[str, ...]) -> frozenset[int]:
+    names = {token: spelling.name(token) for token in tokens}
+    return frozenset(token for token, name in names.items() if not any(name in each for each in stop))
 
 
 def _tokenizer(files: dict[str, bytes]) -> Any | None:

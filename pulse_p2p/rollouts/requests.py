@@ -17,6 +17,7 @@ class Chat:
     variables: Mapping[str, Any] = field(default_factory=dict)  # further ones for the template
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    has_json_arguments: bool = False  # as over HTTP; transformers' own calls have an object
 
 
 Prompt = str | list[int] | Chat

@@ -11,13 +11,13 @@ from dataclasses import asdict, replace
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import RECALLED_ROLLOUTS
-from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.audit.auditor import Auditor
 from pulse_p2p.rollouts.audit.suspicion import Caught
 from pulse_p2p.rollouts.interface import Rollout
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.members import Members
+from pulse_p2p.rollouts.past_versions import Past
 from pulse_p2p.rollouts.runner import Counts
 from pulse_p2p.rollouts.scheduling.drafts import Draft
 from pulse_p2p.rollouts.transcript import Narrator
@@ -34,7 +34,7 @@ class Returns:
     def new_id(self) -> int:
         return next(self._ids)
 
-    async def read(self, id: int, row: Row, draft: Draft, language: Language, manifest: Manifest) -> Rollout:
+    async def read(self, id: int, row: Row, draft: Draft, language: Language, manifest: Past) -> Rollout:
         """`manifest` is of its first token. Raises `Caught`."""
         part, narrator = draft.part(), Narrator(language, row)
         try:

@@ -20,6 +20,10 @@ from pulse_p2p.errors import InputError, MachineError
 from pulse_p2p.limits import MAX_REASON, MAX_RENDERED_CHARS, MIB, TEMPLATE_BYTES, TEMPLATE_SECONDS
 
 
+class OverLimit(InputError):
+    """The template has used up its time."""
+
+
 class Sandbox:
     """For any thread. Its process starts with the first chat, and again after a template has ended it."""
 
@@ -45,7 +49,7 @@ class Sandbox:
                 if not reply.endswith(b"\n"):  # or the next chat would get this one's text
                     self._stop()
         if process.returncode == -signal.SIGPROF:
-            raise InputError(f"it ran past the limit of {TEMPLATE_SECONDS:g} s")
+            raise OverLimit(f"it ran past the limit of {TEMPLATE_SECONDS:g} s")
         if process.returncode is not None:
             raise MachineError(f"the process that runs it ended with status {process.returncode}. Try again.")
         text, complaint = json.loads(reply)

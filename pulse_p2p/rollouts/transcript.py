@@ -101,6 +101,8 @@ class Narrator:
         self._language, self._sampling, start = language, row.sampling, len(row.prompt) - row.drawn
         context = row.prompt[:start] if row.sampling.continues else ()
         special = row.style.shows_special or not row.sampling.skip_special_tokens
+        if decode is None and row.sampling.stop and not special:
+            decode = language.decoder(language.spelling.special, row.sampling.stop)
         self._keeps_stop = row.style.keeps_stop
         self._transcript = Transcript(
             decode or partial(language.decode, special=special),

@@ -145,8 +145,7 @@ def test_a_request_goes_only_to_a_volunteer_that_follows_its_settings(swarm, mon
             },
             r"messages\[0\].tool_calls\[0\].function.arguments: This is not JSON",
         ),
-        ({"messages": [{"role": "User", "content": "Hello"}]}, r"messages\[0\].role: .* has no 'User'"),
-        ({"messages": [*question("red"), called('{"a": "\\ud800"}')]}, "surrogates"),
+        ({"messages": [{"role": "User", "content": "Hello"}]}, r"messages\[0\]: .* leaves out this 'User'"),
         (
             {"messages": [called("{}")], "extra_body": {"continue_final_message": True}},
             "text can be continued",

@@ -131,9 +131,10 @@ def test_prompts_of_different_lengths_share_a_batch_without_mixing(node):
 def test_a_streamed_chat_adds_up_to_the_whole_one(node):
     options = {"model": "any", "messages": CHAT, "max_tokens": 30, "seed": 5, "logprobs": True}
     whole = node.client.chat.completions.create(**options)
-    *chunks, last = node.client.chat.completions.create(
+    first, *chunks, last = node.client.chat.completions.create(
         **options, stream=True, stream_options={"include_usage": True}
     )
+    assert (first.choices[0].delta.role, first.choices[0].logprobs.content) == ("assistant", [])
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
     assert [chunk.choices[0].logprobs.content[0] for chunk in chunks] == whole.choices[0].logprobs.content
     assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason

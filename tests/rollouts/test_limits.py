@@ -54,13 +54,16 @@ def test_bodies_that_are_large_within_the_cap(url, monkeypatch):
     for body, words in [
         ({"prompt": [0.5] * 100_000}, "prompt[0]"),
         ({"prompt": "ab " * 1_000_000}, "over 128 tokens"),
+        ({"prompt": [[5]] * 600_000}, "524,288 lists"),
+        ({"prompt": [[5]] * 1000}, "128 choices"),
+        ({"prompt": '[{\\"' * 600_000}, "over 128 tokens"),
         ({"prompt": "a", "stop": ["b"] * 10_000}, "at most 16"),
         ({"prompt": "a", "logit_bias": {f"x{n}": 1 for n in range(10_000)}}, "1024 entries"),
         ({f"x{n}": 1 for n in range(10_000)}, "256 fields"),
     ]:
         status, message = post(url, **body)
         assert status == 400 and words in message, message
-    assert sum(lengths) < 100_000
+    assert sum(lengths) < 150_000
 
 
 def test_a_template_that_runs_on_is_ended(url, monkeypatch):
@@ -82,6 +85,13 @@ def test_a_web_page_cannot_call_an_api_that_has_no_key(url):
         assert httpx2.post(url + "/pause", headers=headers, trust_env=False).status_code == status
     reply = httpx2.get(url + "/is_paused", headers={"Host": "localhost:9"}, trust_env=False)
     assert reply.json() == {"is_paused": False}
+
+
+def test_too_many_prompts_or_tensors_are_counted_before_they_are_looked_at(swarm):
+    with pytest.raises(pulse_p2p.InputError, match="100,000 rollouts at most"):
+        swarm[0].submit([None] * 200_000)
+    with pytest.raises(pulse_p2p.InputError, match="300,000 tensors, and the limit"):
+        swarm[0].publish(dict.fromkeys(range(300_000)))
 
 
 def test_a_billion_rollouts_are_refused_at_the_call(swarm):

@@ -123,10 +123,37 @@ def test_other_formats_by_their_chat_template_or_by_the_tokenizers_own_response_
     assert parsed(language_of(templates.add_response_schema(words)), call)[2] == [{"colour": "red"}]
 
 
-def test_a_format_without_tools_says_so(caplog):
+def test_a_format_whose_calls_cannot_be_parsed_says_so(caplog):
+    (words := tiny_tokenizer()).chat_template += "{{ tools | tojson }}"
     body = ChatBody(messages=question("red"), tools=TOOLS)
-    first, second = replies(language_of(tiny_tokenizer()), body, [1])[0]["warnings"]
-    assert "never mentions tools" in first and "no response_template" in second and first in caplog.text
+    (warning,) = replies(language_of(words), body, [1])[0]["warnings"]
+    assert "no response_template" in warning and warning in caplog.text
+
+
+@pytest.mark.parametrize("is_chat", [False, True])
+@pytest.mark.parametrize("stop", ["<|im_start|>", "<|im_start|>u"])
+def test_a_stop_string_may_hold_a_special_token(qwen, is_chat, stop):
+    body = ChatBody(messages=question("red"), stop=stop) if is_chat else CompletionBody(prompt="a", stop=stop)
+    tokens = qwen.tokenizer.encode(f"ab{stop}xyz", add_special_tokens=False)
+    (choice,) = replies(qwen, body, tokens)[0]["choices"]
+    assert (choice["message"]["content"] if is_chat else choice["text"]) == "ab"
+    assert (choice["finish_reason"], choice["stop_reason"]) == ("stop", stop)
+    assert qwen.decode(tokens[: len(choice["token_versions"])], special=True) == f"ab{stop}"
+
+
+@pytest.mark.parametrize(
+    ("family", "stated", "rope", "context"),
+    [
+        ("llama", 128, {"rope_type": "linear", "factor": 4.0}, 512),
+        ("qwen3", 160, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
+        ("qwen3", 512, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
+        ("llama", 128, {"rope_type": "dynamic", "factor": 4.0}, 128),
+        ("gemma3_text", 128, {"rope_type": "linear", "factor": 8.0}, 128),
+    ],
+)
+def test_the_context_is_stretched_by_position_scaling(family, stated, rope, context):
+    config = {"model_type": family, "max_position_embeddings": stated, "rope_scaling": rope}
+    assert Language({"config.json": json.dumps(config).encode()}).context == context
 
 
 @pytest.mark.parametrize("tokenizer", [tiny_tokenizer, fallback_tokenizer])

@@ -224,6 +224,20 @@ def test_a_spanning_rollout_takes_a_version_between_two_tokens_and_keeps_its_cac
         assert rollout.logprobs != pytest.approx(spanning_logprobs(*drawn, keeps_cache=False), abs=0.8)
 
 
+def test_a_spanning_rollout_outlasts_the_manifest_of_its_first_version(nodes, monkeypatch):
+    publisher, _ = trainer(nodes)
+    volunteer = paused(nodes, publisher)
+    pending = publisher.submit(PROMPT, max_tokens=8, ignore_eos=True, span_versions=True)
+    assert volunteer.engine.stopped.wait(LONG)
+    volunteer.follower.wait(publisher.publish(tiny_model(seed=1), 1).result(LONG), LONG)
+    monkeypatch.setattr(
+        publisher.sender.gateway._ledger, "get", {2: publisher.sender.gateway._ledger.get(2)}.get
+    )
+    volunteer.engine.go.set()
+    (rollout,) = pending.result(LONG)
+    assert (rollout.token_versions, rollout.step) == ([1] * 4 + [2] * 4, 0)
+
+
 def test_an_audit_finds_a_volunteer_that_only_says_it_took_a_version_midway(nodes):
     publisher, _, _ = spanning(nodes, lie=True)
     assert "not those of version 2" in eventually(lambda: publisher.volunteers[0].set_aside)

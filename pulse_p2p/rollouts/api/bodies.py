@@ -125,6 +125,13 @@ class CompletionBody(Body, Settings):
     logprobs: _Top | None = None
     add_special_tokens: bool = True
 
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _count_prompts_first(cls, given: object) -> object:
+        if isinstance(given, list) and len(given) > limits.MAX_ROWS and isinstance(given[0], str | list):
+            raise ValueError(f"A request may have {limits.MAX_ROWS} choices at most, over all its prompts")
+        return given
+
     @property
     def ranked(self) -> int | None:
         return self.logprobs

@@ -1,9 +1,9 @@
-"""A chat as clients send it, and as chat templates want it."""
+"""A chat as clients send it. It is checked here, and reaches the template as it came."""
 
 import json
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from pulse_p2p.limits import MAX_MESSAGES, MAX_TOOLS
 from pulse_p2p.rollouts.api.fields import Fields, List
@@ -21,15 +21,18 @@ class Call(Fields):
     harmless = frozenset({"parsed_arguments"})  # which OpenAI's client adds
 
     name: str
-    arguments: dict[str, Any] = Field(default={})
+    arguments: str | dict[str, Any] = "{}"
 
-    @field_validator("arguments", mode="before")
+    @field_validator("arguments")
     @classmethod
-    def _parse(cls, arguments: Any) -> Any:
+    def _check(cls, arguments: str | dict[str, Any]) -> str | dict[str, Any]:
         try:
-            return json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+            parsed = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError):
             raise ValueError("This is not JSON") from None
+        if not isinstance(parsed, dict):
+            raise ValueError("This is not a JSON object")
+        return arguments
 
 
 class ToolCall(Fields):
@@ -45,7 +48,7 @@ class Message(Fields):
     off: ClassVar = {"annotations": [], "refusal": "", "provider_specific_fields": {}}
 
     role: str
-    content: str | List[TextPart] = ""
+    content: str | List[TextPart] | None = None
     name: str | None = None
     tool_calls: List[ToolCall] = Field(default=[])
     tool_call_id: str | None = None
@@ -53,10 +56,7 @@ class Message(Fields):
     reasoning: str | None = None  # vLLM's name for it
 
     def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
-        if (reasoning := self.reasoning_content or self.reasoning) is not None:
-            message["reasoning_content"] = message["reasoning"] = reasoning
-        return message | {"role": "system" if self.role == "developer" else self.role}
+        return self.model_dump(exclude_none=True, exclude=set() if self.tool_calls else {"tool_calls"})
 
 
 class Function(Fields):
@@ -70,6 +70,19 @@ class Function(Fields):
 class Tool(Fields):
     type: Literal["function"] = "function"
     function: Function
+    _sent: dict[str, Any] = PrivateAttr()
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep(cls, given: Any, validate: Any) -> Self:
+        checked = validate(given)
+        if isinstance(given, dict):
+            checked._sent = given
+        return checked
+
+    def for_template(self) -> dict[str, Any]:
+        """As it was sent, since templates print its keys in their order."""
+        return self._sent
 
 
 class Conversation(Fields):
@@ -91,8 +104,9 @@ class Conversation(Fields):
         implied = {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
         return Chat(
             [message.for_template() for message in self.messages],
-            [tool.model_dump(by_alias=True, exclude_none=True) for tool in self.tools],
+            [tool.for_template() for tool in self.tools],
             implied | self.chat_template_kwargs,
             not continues if self.add_generation_prompt is None else self.add_generation_prompt,
             continues,
+            has_json_arguments=True,
         )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_FIELDS
+from pulse_p2p.limits import MAX_BODY_ITEMS, MAX_FIELDS, MAX_ROWS
 from pulse_p2p.text import plain
 
 T = TypeVar("T")
@@ -32,6 +32,19 @@ class Fields(BaseModel):
             for key, value in given.items()
             if not (value is None or key in cls.harmless or value == cls.off.get(key))
         }
+
+
+def check_size(body: bytearray) -> None:
+    """Before it is parsed, which takes some 100 bytes for each list, object and string."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    if (count := unescaped.count(b'"') // 2) <= MAX_BODY_ITEMS:
+        outside = b"".join(unescaped.split(b'"')[::2])
+        count += outside.count(b"[") + outside.count(b"{")
+    if count > MAX_BODY_ITEMS:
+        raise InputError(
+            f"A request may have {MAX_BODY_ITEMS:,} lists, objects and strings at most, and"
+            f" {MAX_ROWS} choices over all its prompts. Split it up."
+        )
 
 
 def refusal(error: ValidationError) -> InputError:

@@ -27,9 +27,7 @@ class Parsing:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
         hidden = frozenset() if row.style.shows_special else language.chats.hidden_tokens
-        self._narrator = Narrator(
-            language, row, lambda ids: language.decode([n for n in ids if n not in hidden], special=True)
-        )
+        self._narrator = Narrator(language, row, language.decoder(hidden, row.sampling.stop))
         ends = [] if row.style.shows_special else [n for n in language.end_tokens if not language.decode([n])]
         self._ends = [language.decode([token], special=True) for token in ends]
         self._tools, self._unsent = tools, ""  # text that has been fed, and is in no delta yet

@@ -49,6 +49,10 @@ class Reply:
         choices = [self._choice(index, tokens, is_whole=True) for index, tokens in enumerate(self._tokens)]
         return self._head | {"object": self.kinds[0], "choices": choices, "usage": self._usage()}
 
+    def opening(self) -> list[Json]:
+        """The chunks of a stream before its first token."""
+        return []
+
     def chunk(self, token: Token) -> Json:
         """For a stream: the token that was added last."""
         choice = self._choice(token.choice, [token], is_whole=False)
@@ -96,9 +100,6 @@ class OnePrompt(Reply):
     def whole(self) -> Json:
         return super().whole() | self._prompt_ids() | {"prompt_logprobs": self._prompt_logprobs(0)}
 
-    def chunk(self, token: Token) -> Json:
-        return super().chunk(token) | (self._prompt_ids() if sum(map(len, self._tokens)) == 1 else {})
-
     def _prompt_ids(self) -> Json:
         return {"prompt_token_ids": self._rows[0].prompt if self._body.return_token_ids else None}
 
@@ -109,6 +110,9 @@ class GenerateReply(OnePrompt):
     def __init__(self, body: Body, request: Request, started: Started, model: str) -> None:
         super().__init__(body, request, started, model)
         self._head["request_id"] = self._head["id"]
+
+    def chunk(self, token: Token) -> Json:
+        return super().chunk(token) | (self._prompt_ids() if sum(map(len, self._tokens)) == 1 else {})
 
     def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
         return logprobs.of_ids(tokens)
@@ -125,7 +129,7 @@ class ChatReply(OnePrompt):
         language, chat = started.language, request.prompts[0]
         assert isinstance(body, ChatBody) and isinstance(chat, Chat)
         tools = chat.tools if body.tool_choice == "auto" else None
-        if warnings := language.chats.warnings(chat, parses_tools=bool(tools)):
+        if tools and (warnings := language.chats.tool_warnings()):
             self._head["warnings"] = warnings
         self._parsings: list[Parsing] = []
         if language.chats.response_template and (chat.add_generation_prompt or chat.continue_final_message):
@@ -135,6 +139,15 @@ class ChatReply(OnePrompt):
         self._calls = [0] * len(self._rows)  # that have
         self._role = "assistant" if chat.add_generation_prompt else chat.messages[-1]["role"]
         self._reasoning_tokens, self._most_calls = 0, sys.maxsize if body.parallel_tool_calls else 1
+
+    def opening(self) -> list[Json]:
+        """OpenAI's client needs choices to begin in order, and counts a first chunk's logprobs twice."""
+        choice: Json = {"delta": {"role": self._role, "content": ""}, "finish_reason": None}
+        choice["logprobs"] = None if self._body.ranked is None else {"content": []}
+        choice |= {"token_versions": []} | ({"token_ids": []} if self._body.return_token_ids else {})
+        head = self._head | {"object": self.kinds[1]}
+        chunks = [head | {"choices": [choice | {"index": index}]} for index in range(len(self._rows))]
+        return [chunks[0] | self._prompt_ids(), *chunks[1:]]
 
     def add(self, token: Token) -> None:
         super().add(token)
@@ -155,7 +168,7 @@ class ChatReply(OnePrompt):
         def parts(field: str) -> list[Any]:
             return [part for name, part in deltas if name == field]
 
-        message: Json = {"role": self._role} if len(tokens) == len(self._tokens[index]) else {}
+        message: Json = {"role": self._role} if is_whole else {}
         message["content"] = "".join(parts("content"))
         if reasoning := "".join(parts("reasoning_content")):
             message["reasoning_content"] = message["reasoning"] = reasoning

@@ -31,7 +31,7 @@ from pulse_p2p.rollouts.api.bodies import (
     TokenizeChat,
     TokenizeText,
 )
-from pulse_p2p.rollouts.api.fields import refusal
+from pulse_p2p.rollouts.api.fields import check_size, refusal
 from pulse_p2p.rollouts.api.replies import ChatReply, GenerateReply, Reply
 from pulse_p2p.rollouts.language import Language
 from pulse_p2p.rollouts.requests import Request, Started, Token
@@ -224,6 +224,7 @@ async def _read(http: fastapi.Request) -> bytearray:
 
 
 def _parse(kind: type[Model], raw: bytearray) -> Model:
+    check_size(raw)
     try:
         return kind.model_validate_json(raw)
     except ValidationError as error:
@@ -271,6 +272,8 @@ async def _events(answers: Answers, reply: Reply, with_usage: bool) -> AsyncIter
 
     try:
         async with aclosing(answers):
+            for chunk in reply.opening():
+                yield event(chunk)
             async for token in answers:
                 if isinstance(token, Started):
                     reply.carry_on(token)
