@@ -15,13 +15,14 @@ from pulse_p2p.checkpoints.source import find_layout
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Malformed, MissingCheckpoint
 from pulse_p2p.limits import MAX_FILES_BYTES, MAX_LAYOUT_BYTES, MAX_TENSORS
-from pulse_p2p.records.files import ADAPTER_CONFIG, KNOWN_FILES
+from pulse_p2p.records.files import ADAPTER_CONFIG, KNOWN_FILES, TOKENIZER_CONFIG
 from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.text import plain
 
 INDEX = "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 ADAPTER = "adapter_model.safetensors"
+_DEFAULT_TEMPLATE, _NAMED_TEMPLATES = "chat_template.jinja", "additional_chat_templates/*.jinja"
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 PICKLE_WEIGHTS = re.compile(r"(pytorch_model|model|consolidated|adapter_model).*\.(bin|pt|pth|ckpt)")
@@ -84,7 +85,11 @@ class Checkpoint:
         return specs
 
 
-def locate(where: str | os.PathLike[str], patterns: Sequence[str] = ("model*.safetensors", INDEX)) -> Path:
+def locate(
+    where: str | os.PathLike[str],
+    patterns: Sequence[str] = ("model*.safetensors", INDEX),
+    revision: str | None = None,
+) -> Path:
     """A local path. A hub id is downloaded first: its config and tokenizer, and the files in `patterns`."""
     path = Path(where).expanduser()
     if path.exists():
@@ -101,19 +106,49 @@ def locate(where: str | os.PathLike[str], patterns: Sequence[str] = ("model*.saf
 
     try:
         with nullcontext() if patterns else disable_progress_bars():
-            return Path(snapshot_download(where, allow_patterns=[*patterns, *KNOWN_FILES]))
+            wanted = [*patterns, *KNOWN_FILES, _NAMED_TEMPLATES]
+            return Path(snapshot_download(where, revision=revision, allow_patterns=wanted))
     except Exception as error:  # noqa: BLE001 - the hub's client raises those of whichever HTTP library it uses
+        at = f" at the revision {plain(revision, 80)}" if revision else ""
         raise MissingCheckpoint(
-            f"{where} does not exist here, and could not be downloaded as a hub id ({type(error).__name__})."
+            f"{where} does not exist here, and could not be downloaded as a hub id{at}"
+            f" ({type(error).__name__})."
         ) from None
+
+
+def cached_revisions(hub_id: str, revision: str | None = None) -> list[Path]:
+    """The folders in the hub's cache that a model may have been loaded from. Downloads nothing."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if not _HUB_ID.fullmatch(hub_id if "/" in hub_id else f"hub/{hub_id}") or Path(hub_id).exists():
+        return []
+    if revision:
+        config = try_to_load_from_cache(hub_id, "config.json", revision=str(revision))
+        return [Path(config).parent] if isinstance(config, str) else []
+    folders = sorted(Path(constants.HF_HUB_CACHE).glob(f"models--{hub_id.replace('/', '--')}/snapshots/*"))
+    return [each for each in folders if any(each.glob("*.safetensors")) or any(each.glob("*.bin"))] or folders
 
 
 def read_files(folder: Path) -> dict[str, bytes]:
     """The config and tokenizer files in a folder."""
     paths = [folder / name for name in sorted(KNOWN_FILES - {ADAPTER_CONFIG}) if (folder / name).is_file()]
-    if sum(path.stat().st_size + 64 for path in paths) > MAX_FILES_BYTES:
+    named = sorted(folder.glob(_NAMED_TEMPLATES))
+    if sum(path.stat().st_size + 64 for path in paths + named) > MAX_FILES_BYTES:
         raise BadCheckpoint(f"The config and tokenizer in {folder} are over {MAX_FILES_BYTES >> 20} MiB.")
-    return {path.name: path.read_bytes() for path in paths}
+    files = {path.name: path.read_bytes() for path in paths}
+    return _with_templates(folder, files, named) if named else files
+
+
+def _with_templates(folder: Path, files: dict[str, bytes], named: list[Path]) -> dict[str, bytes]:
+    """Several chat templates travel in the tokenizer's config, from which transformers reads them as well."""
+    templates = {"default": files.pop(_DEFAULT_TEMPLATE)} if _DEFAULT_TEMPLATE in files else {}
+    templates |= {path.stem: path.read_bytes() for path in named}
+    try:
+        listed = [{"name": name, "template": text.decode()} for name, text in templates.items()]
+        settings = json.loads(files.get(TOKENIZER_CONFIG, b"{}")) | {"chat_template": listed}
+    except (ValueError, TypeError, RecursionError):
+        raise IncompleteCheckpoint(f"The tokenizer in {folder} is cut short or damaged.") from None
+    return files | {TOKENIZER_CONFIG: json.dumps(settings, indent=2).encode()}
 
 
 def _shards(path: Path) -> tuple[list[Path], set[str]]:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from pulse_p2p.checkpoints import lora
-from pulse_p2p.checkpoints.checkpoint import locate, read_files
+from pulse_p2p.checkpoints.checkpoint import cached_revisions, locate, read_files
 from pulse_p2p.checkpoints.tensors import Weights, unwrap
 from pulse_p2p.errors import BadCheckpoint, InputError
-from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG
+from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, TOKENIZER_FILES
 
 
 def files_from(given: Any) -> dict[str, bytes]:
@@ -42,17 +42,30 @@ class Description:
     files: dict[str, bytes] = field(compare=False)
     origin: str = ""
     meaning: object = None  # the files, less what trainers switch back and forth
+    revision: str | None = None  # of the origin; only peft keeps it
 
     def all_files(self) -> dict[str, bytes]:
-        """With the tokenizer where the model was loaded from. Downloads nothing."""
-        return _files_near(self.origin) | self.files
+        """With the tokenizer where the model was loaded from. Downloads nothing.
+
+        Raises `BadCheckpoint` if that may be any of several revisions, and their tokenizers differ.
+        """
+        is_local = bool(self.origin) and Path(self.origin).is_dir()
+        folders = [Path(self.origin)] if is_local else cached_revisions(self.origin, self.revision)
+        first, *others = [read_files(folder) for folder in folders] or [{}]
+        if any(other.get(name) != first.get(name) for other in others for name in TOKENIZER_FILES):
+            raise BadCheckpoint(
+                f"The revisions of {self.origin} on this machine have different tokenizers, and the model"
+                " does not say which is its own. Give the Publisher files=tokenizer."
+            )
+        return first | self.files
 
 
 def describe(weights: Weights, names: Iterable[str]) -> Description:
     model: Any = unwrap(weights) if isinstance(weights, torch.nn.Module) else None
-    files = {}
+    files, revision = {}, None
     if adapter := lora.active_adapter(model):
         files = lora.config_file(model.peft_config[adapter].to_dict(), names)
+        revision = model.peft_config[adapter].revision
         model = model.get_base_model() if hasattr(model, "get_base_model") else model
     config = getattr(model, "config", None)
     if not hasattr(config, "to_json_string") or config is None:
@@ -63,22 +76,16 @@ def describe(weights: Weights, names: Iterable[str]) -> Description:
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()
     meaning = {name: json.loads(content, object_hook=_without_use_cache) for name, content in files.items()}
-    return Description(files, getattr(config, "name_or_path", ""), meaning)
+    return Description(files, getattr(config, "name_or_path", "") or "", meaning, revision)
 
 
 def _without_use_cache(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "use_cache"}
 
 
-def _files_near(origin: str) -> dict[str, bytes]:
-    if not origin:
-        return {}
-    if Path(origin).is_dir():
-        return read_files(Path(origin))
-    from huggingface_hub import try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(origin, "config.json")
-    except ValueError:  # not a hub id
-        return {}
-    return read_files(Path(cached).parent) if isinstance(cached, str) else {}
+def rounded_rotary(weights: Weights) -> str | None:
+    """A buffer of rotary frequencies that was cast with the model. No checkpoint holds them."""
+    for name, buffer in weights.named_buffers() if isinstance(weights, torch.nn.Module) else ():
+        if name.endswith("inv_freq") and buffer.dtype in (torch.bfloat16, torch.float16):
+            return name
+    return None

@@ -6,13 +6,15 @@ load would: tensors that are missing, that have another shape, or that would be 
 """
 
 import copy
+import math
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 
-from pulse_p2p.checkpoints import conversion, lora
+from pulse_p2p.checkpoints import conversion, lora, quantised
+from pulse_p2p.checkpoints.cast import FLOATS
 from pulse_p2p.checkpoints.config import CONFIG, IMPORTING, read_config, settings_of
 from pulse_p2p.checkpoints.names import adapted_module, has_peft_name
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Unservable
@@ -29,7 +31,7 @@ def family(files: Mapping[str, bytes]) -> str:
 
 
 def model_class(files: Mapping[str, bytes]) -> tuple[Any, Any]:
-    """The class that generates text from this model, and a config of its own for it."""
+    """The class that generates text from this model, and a config of its own for it, as one of floats."""
     try:
         config = copy.deepcopy(read_config(files[CONFIG]))
     except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
@@ -46,11 +48,27 @@ def model_class(files: Mapping[str, bytes]) -> tuple[Any, Any]:
         kind = next((table[type(config)] for table in tables if type(config) in table), None)
     if kind is None or getattr(config, "is_encoder_decoder", False) or _looks_ahead(config):
         raise Unservable(f"This model ({family(files)}) is not a decoder that generates text.")
-    if kind.config_class is config.sub_configs.get("text_config"):  # the language model runs by itself
-        quantization, config = getattr(config, "quantization_config", None), config.get_text_config()
-        if quantization is not None:
-            config.quantization_config = quantization
-    return kind, config
+    if own := _own_code(settings_of(files), kind):
+        raise Unservable(
+            f"This model ({family(files)}) has code of its own, {plain(own, 80)}, and volunteers run none."
+            f" If transformers' {kind.__name__} computes the same, remove auto_map from its config."
+        )
+    for level in (config, config.get_text_config()):
+        vars(level).pop(quantised.KEY, None)
+    runs_by_itself = kind.config_class is config.sub_configs.get("text_config")  # the language model does
+    return kind, config.get_text_config() if runs_by_itself else config
+
+
+def _own_code(settings: dict[str, Any], kind: Any) -> str | None:
+    """Many configs still name the code that transformers has since taken in, which is no other model."""
+    table = settings.get("auto_map")
+    for auto in ("AutoModelForCausalLM", "AutoModelForImageTextToText") if isinstance(table, dict) else ():
+        if own := settings["auto_map"].get(auto):
+            module, _, name = str(own).rpartition("--")[2].rpartition(".")
+            is_built_in = kind.__module__.rpartition(".")[2].startswith(module)
+            if not (is_built_in and name.lower() == kind.__name__.lower()):
+                return str(own)
+    return None
 
 
 def _looks_ahead(config: Any) -> bool:
@@ -101,9 +119,13 @@ class Fit:
     def __init__(self, shapes: conversion.Shapes, files: Mapping[str, bytes]) -> None:
         self.model, self._adapter = build(files), files.get(ADAPTER_CONFIG)
         self._own = self.model.state_dict(keep_vars=True)
+        self.quantiser = quantised.quantiser_of(files)
+        self._packed = self.quantiser.find(shapes) if self.quantiser else {}
+        shapes = quantised.not_packed(shapes, self._packed) | {
+            name: each.shape for name, each in self._packed.items()
+        }
         base = {name: shape for name, shape in shapes.items() if not (self._adapter and adapted_module(name))}
         self.conversion = conversion.for_loading(self.model, conversion.shapes_of(self._own), base)
-        self._is_quantised = bool(settings_of(files).get("quantization_config"))
 
     def embedding_and_head(self) -> tuple[str, str]:
         """The module's names for their weights."""
@@ -133,7 +155,9 @@ class Fit:
         """Whether the weights have a head of their own, although the config ties it to the embedding."""
         both = self.embedding_and_head()
         stored = {
-            layout.specs[name].name for name, piece in self.conversion.pieces.items() if piece.whole in both
+            layout.specs[name].name
+            for name, piece in self.conversion.pieces.items()
+            if piece.whole in both and name in layout.specs
         }
         return self.is_tied and len(stored) > 1
 
@@ -144,12 +168,12 @@ class Fit:
                 f"{plain(name)} has the name that peft gives it in a LoRA model, and no adapter config"
                 " says how to apply the adapter. Save the adapter with save_pretrained, or merge it first."
             )
-        if self._is_quantised:  # its tensors are the quantiser's, which the config does not describe
-            return
+        specs = self._as_floats(specs)
         found = self.conversion
         wanted = {name: piece.shape for name, piece in found.pieces.items()} | found.computed
         for name, shape in wanted.items():
-            if specs[name].shape != shape:
+            is_flat = name in self._packed and specs[name].shape == (math.prod(shape),)
+            if specs[name].shape != shape and not is_flat:
                 raise BadCheckpoint(
                     f"{plain(name)} has the shape {specs[name].shape}, and the config calls for {shape}."
                     " Publish whole tensors, not one rank's shards, with the config of the trained model."
@@ -170,6 +194,33 @@ class Fit:
             )
         if self._adapter:
             self._check_adapter(specs, self._adapter)
+
+    def _as_floats(self, specs: Mapping[str, TensorSpec]) -> Mapping[str, TensorSpec]:
+        """Raises unless the config and the weights agree on how they are quantised."""
+        quantiser, remedy = self.quantiser, "Publish the dequantised weights, or FP8, MXFP4 or NF4."
+        if quantiser and not quantiser.is_known:
+            raise BadCheckpoint(f"Weights that are quantised with {quantiser.name} are not served. {remedy}")
+        floats = quantised.not_packed(specs, self._packed)
+        for name, piece in self.conversion.pieces.items():
+            if (
+                name in floats
+                and floats[name].dtype not in FLOATS
+                and self._own[piece.whole].is_floating_point()
+            ):
+                raise BadCheckpoint(
+                    f"{plain(name)} is quantised, and lacks the scales or the {quantised.KEY} to read it by."
+                    f" {remedy}"
+                )
+        if quantiser and not self._packed:
+            raise BadCheckpoint(
+                f"The config says that the weights are quantised as {quantiser.name}, and they are not."
+                f" Remove its {quantised.KEY}, or publish the quantised weights."
+            )
+        for name, packed in self._packed.items():
+            assert quantiser
+            quantiser.check(packed, specs)
+            floats[name] = TensorSpec(name, "F32", packed.shape)
+        return floats
 
     def _missing(self) -> list[str]:
         filled = {

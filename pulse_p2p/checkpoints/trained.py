@@ -12,11 +12,12 @@ import numpy as np
 from pulse_p2p.checkpoints import lora
 from pulse_p2p.checkpoints.checkpoint import ADAPTER, INDEX, SINGLE, Checkpoint, read_files
 from pulse_p2p.checkpoints.config import CONFIG, with_settings
+from pulse_p2p.checkpoints.lora_base import open_base
 from pulse_p2p.checkpoints.names import adapted_module, from_adapter_file, plain_names
 from pulse_p2p.checkpoints.skeleton import Fit
 from pulse_p2p.checkpoints.source import Source, find_layout
-from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, MissingCheckpoint, Unservable
-from pulse_p2p.records.files import ADAPTER_CONFIG
+from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Unservable
+from pulse_p2p.records.files import ADAPTER_CONFIG, layered
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
 
@@ -55,7 +56,7 @@ def open_trained(path: Path, base: str | None = None) -> Iterator[tuple[Source, 
         saved = _plain_places(adapter)
         trained = {name: saved[own] for name, own in from_adapter_file(saved).items()}
         model = stack.enter_context(_open_base(path, settings, base, trained))
-        files = model.files | _whole(path, read_files(path)) | lora.config_file(settings, trained)
+        files = layered(model.files, _whole(path, read_files(path))) | lora.config_file(settings, trained)
         places, files = _overlay(_plain_places(model), trained, settings, files)
         yield _Renamed(places), files
 
@@ -96,17 +97,7 @@ def _open_base(folder: Path, settings: dict[str, Any], base: str | None, trained
     """Weights beside an adapter may have it merged in, so only those of an export count as its base."""
     if _has_model(folder) and settings == json.loads(lora.config_file(settings, trained)[ADAPTER_CONFIG]):
         return Checkpoint(folder)
-    named = base or settings.get("base_model_name_or_path")
-    what, remedy = "a LoRA adapter", "Name its base model with --base."
-    if _has_model(folder):
-        what += ", and weights that it may or may not be merged into"
-        remedy += " If they are merged, you can also remove the adapter's files."
-    if not isinstance(named, str) or not named:
-        raise BadCheckpoint(f"{folder} holds {what}. {remedy}")
-    try:
-        return Checkpoint(named)
-    except MissingCheckpoint as error:
-        raise BadCheckpoint(f"{folder} holds {what}, and {error} {remedy}") from None
+    return open_base(folder, settings, base, has_model=_has_model(folder))
 
 
 def _overlay(

@@ -166,7 +166,8 @@ def publish(
     if is_checkpoint(watched):
         # So that a bad one is an error before a swarm is made. What it lacks may still come.
         with open_trained(watched, base) as (source, own), suppress(IncompleteCheckpoint):
-            Vetter(given=files_from(files) if files else {}, warns=False).approve(source.layout, own)
+            given = files_from(files) if files else {}
+            Vetter(given=given, generates=bool(endpoint), warns=False).approve(source.layout, own)
 
     events, cast = Events(json), dtype and getattr(torch, _DTYPES.get(dtype, dtype), dtype)
     with ExitStack() as watching, ExitStack() as stack:

@@ -21,10 +21,11 @@ def check_version(info: VersionInfo) -> None:
     try:
         ModelConfig.of(info)
         fit = Fit(shapes_of(info.served.specs), info.files())
-        fit.check(info.served.specs)
+        if fit.quantiser is None or fit.quantiser.is_known:  # vLLM and SGLang know more of them
+            fit.check(info.served.specs)
     except (BadCheckpoint, EngineError) as error:
         raise Unloadable(str(error)) from None
-    # A quantised model's tensors are not compared, and loading allocates whatever the config calls for.
+    # Another quantiser's tensors are not compared, and loading allocates whatever the config calls for.
     count = sum(tensor.numel() for tensor in (*fit.model.parameters(), *fit.model.buffers()))
     if count > 2 * info.served.count + _SPARE_ELEMENTS:
         raise Unloadable(f"The config calls for {count} values, and the weights have {info.served.count}.")

@@ -21,6 +21,7 @@ from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks, trl_settings
 from pulse_p2p.nodes.publisher import Publisher
+from pulse_p2p.records.files import layered
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.interface import Rollout, check_fixed
 
@@ -172,7 +173,7 @@ class PulseCallback(TrainerCallback):
             self.publisher.print_invite()
             if tokenizer is not None:
                 vetter = self.publisher.sender.vetter
-                vetter.given = files_from(tokenizer) | vetter.given
+                vetter.given = layered(files_from(tokenizer), vetter.given)
         self.publisher.publish(model, step)
         self._at, self._step, self._may_differ = state.global_step, step, False
         self._calls.clear()

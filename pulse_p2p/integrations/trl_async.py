@@ -13,6 +13,7 @@ from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.engines.model_config import context_of
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.publisher import Publisher
+from pulse_p2p.records.files import layered
 
 TRL_RELEASE = "1.20"
 
@@ -55,7 +56,7 @@ class PulseAsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):
             args.token_budget = context_of(self.model.config.get_text_config())
         if publisher.is_sender:
             vetter = publisher.sender.vetter
-            vetter.given = files_from(self.processing_class) | vetter.given
+            vetter.given = layered(files_from(self.processing_class), vetter.given)
             publisher.print_invite()
 
     def _init_lora_sync(self, model: Any) -> bool:

@@ -12,7 +12,7 @@ from pulse_p2p.checkpoints.trainers import awaited_marker
 from pulse_p2p.checkpoints.watcher import Candidate, Watcher
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, InputError
 from pulse_p2p.nodes.trainer_node import TrainerNode
-from pulse_p2p.records.files import VOCABULARIES
+from pulse_p2p.records.files import VOCABULARIES, layered
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class FolderPublisher:
         if marker := awaited_marker(candidate.path):
             raise IncompleteCheckpoint(f"{marker} has not been written.")
         with open_trained(candidate.path, self._base) as (checkpoint, own_files):
-            files = (read_files(self._path) if self._path.is_dir() else {}) | own_files
+            files = layered(read_files(self._path) if self._path.is_dir() else {}, own_files)
             count = sum(spec.count for spec in checkpoint.layout.specs.values())
             publisher.prepare(candidate.step, count, candidate.written)
             if self._awaits_tokenizer(candidate, checkpoint, files, now):

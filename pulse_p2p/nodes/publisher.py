@@ -1,5 +1,6 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
+import logging
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +14,7 @@ import torch
 from pulse_p2p.checkpoints import sharded, skeleton
 from pulse_p2p.checkpoints.conversion import Shapes
 from pulse_p2p.checkpoints.live import Saver, piece_specs
-from pulse_p2p.checkpoints.model_files import Description, describe, files_from
+from pulse_p2p.checkpoints.model_files import Description, describe, files_from, rounded_rotary
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
 from pulse_p2p.errors import InputError, PulseError
@@ -33,6 +34,8 @@ from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
 
 
 class Publisher:
@@ -146,7 +149,7 @@ class Publisher:
                 audit_calibrate=audit_calibrate,
                 on_event=on_event,
             )
-            sender.vetter.given, app = given, None
+            sender.vetter.given, sender.vetter.generates, app = given, bool(endpoint), None
             if endpoint:
                 from pulse_p2p.rollouts.api.routes import make_app
 
@@ -254,7 +257,15 @@ class Publisher:
     def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
         described = describe(weights, own)
         if self._saving is None or self._saving[0].own != own or described != self._described:
-            files, vetter = described.all_files(), self.sender.vetter
+            vetter = self.sender.vetter
+            files = vetter.own_files(described)
+            if name := rounded_rotary(weights):
+                log.warning(
+                    "The model's rotary buffer %s has been cast to 16 bits. Volunteers compute it in fp32, so"
+                    " their log-probabilities will differ from the trainer's. Load the model with"
+                    " from_pretrained(dtype=...), and do not cast it with .to() or .bfloat16().",
+                    plain(name),
+                )
             # A swarm that began under the module's own names keeps them, or all would be fetched again.
             if vetter.last_names == own.keys():
                 model = None
@@ -306,6 +317,7 @@ class Publisher:
         """
         self.sender.check()
         self.sender.gateway.requests.raise_failure()
+        self.sender.vetter.check_servable()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
             raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
         _check_seconds(timeout, "timeout")

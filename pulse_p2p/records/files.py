@@ -52,6 +52,17 @@ class Files:
     files: Annotated[tuple[File, ...], wire.Length(len(KNOWN_FILES))]
 
 
+def layered(*sources: Mapping[str, bytes]) -> dict[str, bytes]:
+    """Later sources count for more. The tokenizer is from one alone, since its files overrule each other."""
+    files: dict[str, bytes] = {}
+    for source in sources:
+        differs = any(files.get(name) != source[name] for name in TOKENIZER_FILES & source.keys())
+        if differs or VOCABULARIES & source.keys():
+            files = {name: content for name, content in files.items() if name not in TOKENIZER_FILES}
+        files |= source
+    return files
+
+
 def pack_files(files: Mapping[str, bytes]) -> bytes:
     return blobs.compress(wire.pack(Files(FORMAT, tuple(File(*item) for item in sorted(files.items())))))
 

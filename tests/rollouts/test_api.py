@@ -236,7 +236,7 @@ def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, 
 
     publish(intermediate_size=10**9)
     eventually(lambda: "and the config calls for (64, 1000000000)" in caplog.text)
-    publish(intermediate_size=10**9, quantization_config={"quant_method": "fp8"})
+    publish(intermediate_size=10**9, quantization_config={"quant_method": "awq"})
     eventually(lambda: "values, and the weights have" in caplog.text)
     publish(num_hidden_layers=10**9)
     eventually(lambda: re.search("Version 3 cannot be served.*is over", caplog.text))

@@ -78,7 +78,9 @@ class TransformersEngine:
                 supply.update(self.loaded.model)  # from here on, the follower keeps its changes
                 supply.upload_ahead(self.device)
             else:
-                log.info("transformers rearranges this model's tensors, so each version is loaded in full.")
+                log.info(
+                    "This model's tensors are rearranged or unpacked, so each version is loaded in full."
+                )
             try:
                 self._rebuild()
             except torch.OutOfMemoryError:

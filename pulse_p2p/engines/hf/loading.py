@@ -1,5 +1,6 @@
 """Builds a transformers model from what came through the swarm, running no code from it."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,8 +13,9 @@ import transformers
 from torch.overrides import TorchFunctionMode
 
 from cuda_ops.changes import as_bits
-from pulse_p2p.checkpoints import lora
+from pulse_p2p.checkpoints import lora, quantised
 from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.names import adapted_module
 from pulse_p2p.checkpoints.skeleton import model_class
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, elements, named_tensors
@@ -78,22 +80,39 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
     transformers.logging.disable_progress_bar()
     for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
         each.update({name: value for name, value in _LOGITS_ALONE.items() if hasattr(each, name)})
-    if device.type == "cpu" and (free := free_memory()) < layout.nbytes:
+    served = dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"]
+    quantiser = quantised.quantiser_of(info.files())
+    if quantiser and not quantiser.is_known:
+        raise Unloadable(f"This engine cannot read weights that are quantised with {quantiser.name}.")
+    packed = quantiser.find(shapes_of(layout.specs)) if quantiser else {}
+    nbytes = layout.nbytes + sum(
+        math.prod(each.shape) * served.itemsize - layout.specs[each.stored[0]].nbytes
+        for each in packed.values()
+    )
+
+    def unpack(tensor: quantised.Packed) -> torch.Tensor:
+        assert quantiser
+        return quantiser.unpack(tensor, read).to(served).contiguous()
+
+    if device.type == "cpu" and (free := free_memory()) < nbytes:
         raise EngineError(
-            f"The engine needs its own copy of the weights, {size(layout.nbytes)},"
+            f"The engine needs its own copy of the weights, {size(nbytes)},"
             f" and {size(free)} of memory is free. `pulse join` works without."
         )
     try:
         tied = {tie.target for tie in layout.ties}
         state = {s.name: _Lazy(partial(read, s.name), device, is_tied=s.name in tied) for s in layout.tensors}
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
+        state = quantised.not_packed(state, packed) | {
+            name: _Lazy(partial(unpack, each), device, is_tied=False) for name, each in packed.items()
+        }
         adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
         with _LOADING, _whole(), _own_default_dtype() if dtype else nullcontext():
             model, report = kind.from_pretrained(
                 None,
                 config=config,
                 state_dict=state,
-                dtype=dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"],
+                dtype=served,
                 device_map={"": device},
                 use_kernels=False,  # they would be fetched from the hub
                 output_loading_info=True,
@@ -101,10 +120,11 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
         if adapter:
             adapter = {name: tensor.to(dtype or tensor.dtype) for name, tensor in adapter.items()}
             lora.attach(model, adapter, info.files()[ADAPTER_CONFIG])
-        sparse = _is_faithful(model.eval(), layout, read)
+        model.eval()
+        sparse = not packed and _is_faithful(model, layout, read)
     except torch.OutOfMemoryError:
         raise EngineError(
-            f"The model, {size(layout.nbytes)}, does not fit in the free memory of {device}."
+            f"The model, {size(nbytes)}, does not fit in the free memory of {device}."
             " `pulse join` works without."
         ) from None
     except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
