@@ -15,7 +15,7 @@ from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import CastSource, TensorSource, to_torch
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.vetting import Vetter
-from pulse_p2p.engines.hf.loading import load
+from pulse_p2p.engines.hf.loading import load, loaded_bytes
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint
 from pulse_p2p.records.files import TOKENIZER_FILES
 from pulse_p2p.rollouts.language import Language

@@ -248,5 +248,5 @@ def test_choices_take_turns_in_little_memory_and_one_that_cannot_fit_is_refused(
     monkeypatch.setattr(room, "free_memory", lambda: 100_000)
     assert len(node.complete(n=100, max_tokens=1).choices) == 100
     monkeypatch.setattr(room, "free_memory", lambda: 1000)
-    with pytest.raises(openai.InternalServerError, match="does not fit"):
+    with pytest.raises(openai.BadRequestError, match="room for a context"):
         node.complete(max_tokens=1)

@@ -7,12 +7,13 @@ from functools import partial
 
 import torch
 
+from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import check_decodable
 from pulse_p2p.engines.hf.going import Going
-from pulse_p2p.engines.hf.loading import Loaded, load, recipe
+from pulse_p2p.engines.hf.loading import Loaded, load, loaded_bytes, recipe
 from pulse_p2p.engines.hf.room import confine
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.model_config import ModelConfig
@@ -61,7 +62,9 @@ class TransformersEngine:
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
         check_decodable(info.files())
-        self.hardware.admit(info, has_served=self.built_from is not None)
+        self.hardware.check(
+            loaded_bytes(info), main_dtype(info.served), has_served=self.built_from is not None
+        )
 
     def sync(self, supply: Supply) -> dict[str, object]:
         if via := self._update(supply):

@@ -19,7 +19,7 @@ from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.names import adapted_module
 from pulse_p2p.checkpoints.skeleton import model_class
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, elements, named_tensors
-from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
+from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, Unservable
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Layout
@@ -71,6 +71,21 @@ def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, copy=True)
 
 
+def loaded_bytes(info: VersionInfo, dtype: torch.dtype | None = None) -> int:
+    """More than the version's own if it is quantised, since it is unpacked."""
+    layout = info.served
+    width = (dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"]).itemsize
+    packed = _packed(info)[1].values()
+    return layout.nbytes + sum(math.prod(p.shape) * width - layout.specs[p.stored[0]].nbytes for p in packed)
+
+
+def _packed(info: VersionInfo) -> tuple[quantised.Quantiser | None, dict[str, quantised.Packed]]:
+    quantiser = quantised.quantiser_of(info.files())
+    if quantiser and not quantiser.is_known:
+        raise Unservable(f"This engine cannot read weights that are quantised with {quantiser.name}.")
+    return quantiser, quantiser.find(shapes_of(info.served.specs)) if quantiser else {}
+
+
 def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype | None = None) -> Loaded:
     """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives.
 
@@ -81,14 +96,7 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
     for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
         each.update({name: value for name, value in _LOGITS_ALONE.items() if hasattr(each, name)})
     served = dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"]
-    quantiser = quantised.quantiser_of(info.files())
-    if quantiser and not quantiser.is_known:
-        raise Unloadable(f"This engine cannot read weights that are quantised with {quantiser.name}.")
-    packed = quantiser.find(shapes_of(layout.specs)) if quantiser else {}
-    nbytes = layout.nbytes + sum(
-        math.prod(each.shape) * served.itemsize - layout.specs[each.stored[0]].nbytes
-        for each in packed.values()
-    )
+    (quantiser, packed), nbytes = _packed(info), loaded_bytes(info, served)
 
     def unpack(tensor: quantised.Packed) -> torch.Tensor:
         assert quantiser
