@@ -8,7 +8,7 @@ python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo pyth
 export PYTHONPATH=$PWD:$PWD/scripts:$PWD/build/gpu${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 
 if ! "$python" -c 'import os, sys, torch; sys.exit(not (torch.cuda.is_available() or os.getenv("TRITON_INTERPRET")))' 2>/dev/null; then
-  echo "Error: $python has no torch that sees a GPU. Name another in PYTHON, or set TRITON_INTERPRET=1 for a dry run." >&2
+  echo "Error: $python is no Python with a torch that sees a GPU. Name another in PYTHON, or set TRITON_INTERPRET=1 for a dry run." >&2
   exit 1
 fi
 absent() {

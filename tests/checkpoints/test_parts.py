@@ -43,7 +43,9 @@ def signed(folder, base=None, **options):
 def served(folder, base=None):
     tensors, files = signed(folder, base)
     info = SimpleNamespace(files=lambda: files, served=TensorSource(tensors).layout)
-    return load(info, tensors.__getitem__, torch.device("cpu")).model
+    model = load(info, tensors.__getitem__, torch.device("cpu")).model
+    assert loaded_bytes(info) >= sum(tensor.nbytes for tensor in model.parameters())  # as a card is judged
+    return model
 
 
 def saved(folder, model, tensors=None, **settings):

@@ -30,6 +30,7 @@ ODD = {
         | {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
         | {"num_kv_shared_layers": 2, "global_head_dim": 32, "vocab_size_per_layer_input": 272},
     ),
+    "olmoe": (Together, WINDOW | {"num_experts": 4, "num_experts_per_tok": 2}),  # which ignores that window
     "mamba": (Together, SHAPE),  # which cannot go on from its state with a piece
     "bloom": (WithPadding, SHAPE),
     "llama4_text": (WithPadding, TEXT | {"attention_chunk_size": 16, "intermediate_size_mlp": 64}),

@@ -243,4 +243,5 @@ class Batcher:
 
 def _no_room(rows: int) -> EngineError:
     what = "A rollout" if rows == 1 else f"A batch of {rows} rollouts"
-    return EngineError(f"{what} this long does not fit in this machine's memory.")
+    remedy = "Shorten the prompt, or lower max_tokens." if rows == 1 else "Lower batch_size, or leave it out."
+    return EngineError(f"{what} this long does not fit in this machine's memory. {remedy}")

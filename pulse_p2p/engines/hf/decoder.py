@@ -116,12 +116,20 @@ class Decoder:
 
     def _forward(self, tokens: torch.Tensor, kept: int) -> torch.Tensor:
         name, length = self.traits.cache_name, self.length + tokens.shape[1]
-        given = {name: self.cache}
+        given = {name: self.cache if self.length else _first_cache(self.model)}
         if self.traits.takes_positions:  # some families would begin each piece at 0
             given["position_ids"] = torch.arange(self.length, length, device=tokens.device).expand_as(tokens)
         output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=kept, return_dict=True, **given)
         self.cache, self.length = getattr(output, name), length
         return output.logits
+
+
+def _first_cache(model: Any) -> Any:
+    """Or None for the model's own. That would forget by a window in the config, even one that no mask has."""
+    from transformers import DynamicCache, cache_utils
+
+    kinds = {type(layer) for layer in DynamicCache(config=model.config).layers} - {cache_utils.DynamicLayer}
+    return DynamicCache() if kinds == {cache_utils.DynamicSlidingWindowLayer} else None
 
 
 def logits_in_pieces(model: Any, prompt: Sequence[int], tokens: Sequence[int]) -> Iterator[torch.Tensor]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from cuda_ops.attention import PAGE, Kernel, Scoring, Sight, attend_causally, attend_gathered
@@ -283,7 +284,12 @@ def with_our_attention(model: Any) -> Any:
     """A second module on the same tensors, so an update reaches both, and the first is as it was."""
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     twin = copy.deepcopy(model, shared)
-    twin.set_attn_implementation(_OURS)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it warns of a model that cannot take it, which a trial finds
+    try:
+        twin.set_attn_implementation(_OURS)
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     return twin
 
 
