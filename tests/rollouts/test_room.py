@@ -13,6 +13,7 @@ from pulse_p2p.rollouts import runner
 from pulse_p2p.rollouts.messages import Ended, HandedBack, OpenTask, Ready, Results, Task
 from pulse_p2p.rollouts.orders import Order
 from pulse_p2p.rollouts.reporter import Batch, Reporter
+from pulse_p2p.rollouts.scheduling.bundles import Versions
 from pulse_p2p.rollouts.scheduling.outputs import GaveUp, Withheld
 from tests.rollouts.test_scheduler import World
 
@@ -151,6 +152,17 @@ def test_it_waits_a_while_for_a_volunteer_that_is_still_loading(world, loads):
         world.join("large"), world.finish(bundles, 6)
     world.run(210)
     assert len(outputs(world, GaveUp)) == (not loads)
+
+
+def test_a_context_that_was_for_the_last_model_refuses_nothing(world, monkeypatch):
+    a = world.join("a", context=2)
+    monkeypatch.setattr(world.scheduler, "_versions", lambda: Versions(world.head, world.head, str))
+    world.run(0.1), world.publish("nobody")
+    bundles = world.ask(1, tokens=100)
+    world.run(30)
+    assert not outputs(world, GaveUp)
+    a.context, a.arrived = 1000, world.head
+    a.work(), world.finish(bundles, 12)
 
 
 class Cramped:

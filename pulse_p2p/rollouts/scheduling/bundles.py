@@ -189,6 +189,7 @@ class Worker:
     draining: bool = False
     abilities: frozenset[str] = frozenset()
     context: int = MAX_CONTEXT  # as it last said
+    served: int = 0  # the last version that it had, whose model that context is for
     limit: float = math.inf  # on its places after a failed batch, which may not have fitted its memory
     assignments: dict[int, Assignment] = field(default_factory=dict)
     load: int = 0  # their rows that have not ended

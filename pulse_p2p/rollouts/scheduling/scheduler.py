@@ -124,7 +124,7 @@ class Scheduler:
         is_behind = self._sweep(versions, now)
         for lane in self._lanes:
             self._unblock(lane, versions)
-            self._refuse_too_long(lane, now)
+            self._refuse_too_long(lane, versions, now)
             for worker, bundles in self._dealer.deal(lane, versions, now):
                 self._start(worker, bundles, now)
                 if self._work <= 0:
@@ -260,16 +260,21 @@ class Scheduler:
     def _longest_context(self, terms: Terms) -> int:
         return max((kind.context for kind, _ in self._pools if terms.abilities <= kind.abilities), default=0)
 
-    def _refuse_too_long(self, lane: Lane, now: float) -> None:
+    def _refuse_too_long(self, lane: Lane, versions: Versions, now: float) -> None:
         needed = lane.terms.context
         if not (lane.count and needed and 0 < (longest := self._longest_context(lane.terms)) < needed):
             lane.too_long_since = None
             return
         lane.too_long_since = lane.too_long_since or now
-        if now < lane.too_long_since + _LOADING_SECONDS and any(
-            w.connected and not (w.version or w.set_aside or w.waits) and w.context >= needed
-            for w in self.workers.values()
-        ):
+
+        def may_have_room(worker: Worker) -> bool:
+            """Once it has loaded. A context that it had with another model says nothing."""
+            if not worker.connected or worker.set_aside or worker.waits:
+                return False
+            is_outdated = versions.model(worker.served) != versions.model(versions.head)
+            return is_outdated or (not worker.version and worker.context >= needed)
+
+        if now < lane.too_long_since + _LOADING_SECONDS and any(map(may_have_room, self.workers.values())):
             return
         while lane.count and self._work > 0:
             self._lanes.remove(bundle := lane.head)
@@ -297,6 +302,7 @@ class Scheduler:
         worker.continuous, worker.draining = ready.continuous, ready.draining
         worker.abilities = _ABILITIES.intersection(ready.abilities)
         worker.context = min(max(ready.context, 1), MAX_CONTEXT)
+        worker.served = ready.version or worker.served
         self._dealer.serves(min(ready.version, self._versions().head), now)
         if not ready.version:  # it loads all weights again, which others need not wait for
             for bundle in [bundle for each in worker.assignments.values() for bundle in each.wanted]:
