@@ -89,6 +89,8 @@ class Vetter:
     def approve(self, layout: Layout, own: Mapping[str, bytes]) -> dict[str, bytes]:
         """The files to sign with these weights. Raises `BadCheckpoint` if volunteers could not load them."""
         files = self.files(layout.specs, own)
+        if VOCABULARIES & own.keys() and (part := _without_vocabulary(files)):  # `given` has displaced it
+            raise IncompleteCheckpoint(part)
         if self._approved is None or self._approved[0] != (layout, files):
             self._approved = (layout, files), self._checked(layout, files)
         return self._approved[1]
@@ -102,14 +104,10 @@ class Vetter:
                 " on every rank, or save with stage3_gather_16bit_weights_on_model_save, or run"
                 " zero_to_fp32.py first."
             )
-        pieces = TOKENIZER_FILES & files.keys()
-        if self.generates and pieces and VOCABULARIES.isdisjoint(pieces):
-            raise IncompleteCheckpoint(
-                f"The tokenizer has {min(pieces)} and no vocabulary, and must come whole from one place."
-                " Save all of it with save_pretrained, beside the weights or in the folder for --files."
-            )
+        if (part := _without_vocabulary(files)) and self.generates:
+            raise IncompleteCheckpoint(part)
         settings, fit = settings_of(files), self._fit_of(layout.specs, files)
-        obstacle = self._misfit(fit, layout, settings) if isinstance(fit, Fit) else fit
+        obstacle = (self._misfit(fit, layout, settings) if isinstance(fit, Fit) else fit) or part
         if obstacle and self.generates:
             raise BadCheckpoint(f"{obstacle} Without --api, it is published for `pulse join`.")
         if obstacle and obstacle != self._obstacle:
@@ -147,3 +145,13 @@ class Vetter:
             except Unservable as error:
                 self._fit = key, str(error)
         return self._fit[1]
+
+
+def _without_vocabulary(files: Mapping[str, bytes]) -> str | None:
+    """The complaint, if they have only part of a tokenizer."""
+    if not (pieces := TOKENIZER_FILES & files.keys()) or VOCABULARIES & pieces:
+        return None
+    return (
+        f"The tokenizer has {min(pieces)} and no vocabulary, and must come whole from one place."
+        " Save all of it with save_pretrained, beside the weights or in the folder for --files."
+    )

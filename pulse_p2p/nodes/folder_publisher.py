@@ -10,7 +10,7 @@ from pulse_p2p.checkpoints.tensors import CastSource
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.trainers import awaited_marker
 from pulse_p2p.checkpoints.watcher import Candidate, Watcher
-from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, InputError
+from pulse_p2p.errors import IncompleteCheckpoint, InputError
 from pulse_p2p.nodes.trainer_node import TrainerNode
 from pulse_p2p.records.files import VOCABULARIES, layered
 
@@ -47,7 +47,7 @@ class FolderPublisher:
                 if (version := self._publish(candidate, now)) is None:
                     return None
             except InputError as error:
-                self._watcher.failed(candidate, error)
+                self._pass_over(candidate, error)
             else:
                 self._watcher.published(candidate)
                 self._publisher.runs.took(self._watcher.bookmark)
@@ -73,6 +73,15 @@ class FolderPublisher:
             )
         return False
 
+    def _pass_over(self, candidate: Candidate, error: InputError) -> None:
+        """Unless it is still being written, or has gone, training must not go on with the weights before."""
+        named = error if str(candidate.path) in str(error) else type(error)(f"{candidate.path}: {error}")
+        self._watcher.failed(candidate, named)
+        is_final = not isinstance(error, IncompleteCheckpoint) and candidate.path.exists()
+        if is_final and self._watcher.is_later(candidate):
+            self._publisher.refuse(candidate.step, named, is_heard=True)
+            self._has_refused = True
+
     def _publish(self, candidate: Candidate, now: float) -> int | None:
         publisher = self._publisher
         if marker := awaited_marker(candidate.path):
@@ -90,17 +99,9 @@ class FolderPublisher:
             )
             if signing == self._signed:  # a late tokenizer that is the same as the last one
                 return publisher.version
-            try:
-                cast = publisher.cast(checkpoint.layout.specs, files)
-                source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
-                pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
-            except BadCheckpoint as error:
-                where = "" if str(candidate.path) in str(error) else f"{candidate.path}: "
-                named = type(error)(f"{where}{error}")
-                if not isinstance(error, IncompleteCheckpoint) and self._watcher.is_later(candidate):
-                    publisher.refuse(candidate.step, named, is_heard=True)
-                    self._has_refused = True
-                raise named from None
+            cast = publisher.cast(checkpoint.layout.specs, files)
+            source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
+            pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
         version = pending.result()
         if self._step is not None and candidate.step is not None and candidate.step < self._step:
             log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)

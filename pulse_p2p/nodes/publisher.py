@@ -17,7 +17,7 @@ from pulse_p2p.checkpoints.live import Saver, piece_specs
 from pulse_p2p.checkpoints.model_files import Description, describe, files_from, rounded_rotary
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
-from pulse_p2p.errors import InputError, PulseError
+from pulse_p2p.errors import BadCheckpoint, InputError, PulseError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.invitation import for_output
@@ -252,7 +252,11 @@ class Publisher:
                     {name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()}, cast
                 )
             )
-            return self._sender.publish_source(source, step, files)
+            try:
+                return self._sender.publish_source(source, step, files)
+            except BadCheckpoint as error:  # the caller may carry on, and ask for rollouts of these weights
+                self._sender.refuse(step, error, is_heard=True)
+                raise
 
     def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
         described = describe(weights, own)

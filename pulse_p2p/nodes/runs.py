@@ -116,7 +116,9 @@ class Runs:
         is_elsewhere = self._is_folder and run.is_folder and run.source not in (b"", self._source)
         if is_other or is_elsewhere or self._is_over:
             has_begun = bool(last and last.version >= run.first_version)
-            run = ThisRun(number=run.number + has_begun, first_version=_NOT_YET)
+            # The last run's checkpoints may still lie in the folder, and must not pass for this one's.
+            bookmark = Bookmark() if is_elsewhere else run.bookmark
+            run = ThisRun(number=run.number + has_begun, first_version=_NOT_YET, bookmark=bookmark)
         return replace(
             run,
             protections=self.protections,

@@ -53,7 +53,7 @@ class Members:
         """In words for the volunteer and for the trainer's user alike."""
         if (self._needs_approval or self.is_calibrating) and not self.get(peer).approved:
             until = "" if self._needs_approval else " until its audit is calibrated"
-            remedy = f"it can run `pulse volunteers approve {peer}`"
+            remedy = f"its user can run `pulse volunteers approve {peer}`"
             return f"the trainer takes only approved volunteers{until}; {remedy}"
         if self._needs_replay and not replays:
             return "the trainer takes only tokens that it can replay; upgrade pulse-p2p, or change the engine"

@@ -9,9 +9,16 @@ from pathlib import Path
 from pulse_p2p.checkpoints import atomic
 
 IGNORE, MONITORS = ".gitignore", "monitor-" + 16 * "?"
+_TEMPORARY = f"{atomic.TEMPORARY}*"
 # A start that was cut short, or a monitor, leaves no more than these.
-_EARLY = ("lock", "owner.key", "trainer.key", "identity.key", "network", MONITORS, f"{atomic.TEMPORARY}*")
-_FOLDERS = ("weights", "joining", "engine", "p2pd-*")
+_EARLY = ("lock", "owner.key", "trainer.key", "identity.key", "network", MONITORS, _TEMPORARY)
+_ARCHIVE = "[0-9]*.safetensors", "origin.safetensors", "*.version", "*.blob", "*.block", _TEMPORARY
+_FOLDERS = {  # with what a node puts into each
+    "weights": _ARCHIVE,
+    "joining": _ARCHIVE,
+    "engine": ("key", "keys.yaml", "log", "job", "model", "reports", "pulse_worker", _TEMPORARY),
+    "p2pd-*": ("*",),
+}
 _OWN = (
     *_EARLY,
     *("swarm", "trust", "this-run", "publishing", "signed", "signed-[0-9]*", "volunteers.sqlite*"),
@@ -46,8 +53,9 @@ def remove(folder: Path) -> list[str]:
     # The swarm's file goes last, so that a folder that is half removed is still known as a home.
     for path in sorted(folder.iterdir(), key=lambda path: path.name == "swarm"):
         if path.is_dir() and not path.is_symlink():
-            if _is_among(path, _FOLDERS):
-                shutil.rmtree(path)
+            for name, inside in _FOLDERS.items():
+                if fnmatch(path.name, name):
+                    _empty(path, inside)
         elif _is_among(path, _OWN):
             path.unlink()
     with suppress(FileNotFoundError):
@@ -57,6 +65,13 @@ def remove(folder: Path) -> list[str]:
         folder.rmdir()
         return []
     return sorted(path.name for path in folder.iterdir())
+
+
+def _empty(folder: Path, patterns: tuple[str, ...]) -> None:
+    for path in [path for path in folder.iterdir() if _is_among(path, patterns)]:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    with suppress(OSError):  # it holds something else
+        folder.rmdir()
 
 
 def _ignored() -> list[bytes]:

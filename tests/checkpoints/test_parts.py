@@ -30,7 +30,7 @@ QUERY = "model.layers.0.self_attn.q_proj.weight"
 
 def signed(folder, base=None, **options):
     """The tensors and files that a trainer with an API signs."""
-    vetter = Vetter(generates=True, **options)
+    vetter = Vetter(**{"generates": True} | options)
     with open_trained(folder, base) as (source, own):
         source = CastSource(source, vetter.cast(source.layout.specs, own).of)
         files, tensors = vetter.approve(source.layout, own), {}
@@ -149,6 +149,12 @@ def test_a_tokenizer_is_taken_whole_from_one_place(tmp_path, place):
     (own / "tokenizer.json").unlink()
     with pytest.raises(IncompleteCheckpoint, match="no vocabulary"):
         files()
+
+
+def test_part_of_a_tokenizer_displaces_no_whole_one_even_if_nobody_is_to_generate(tmp_path):
+    tiny_tokenizer().save_pretrained(saved(tmp_path, tiny_model()))
+    with pytest.raises(IncompleteCheckpoint, match="no vocabulary"):
+        signed(tmp_path, given={"chat_template.jinja": b"mine"}, generates=False)
 
 
 def test_named_chat_templates_travel(tmp_path):

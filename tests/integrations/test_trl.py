@@ -87,8 +87,8 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
     with pytest.raises(pulse_p2p.InputError, match="a tool has returned an image"):
         trainer._generate_single_turn([[1], [2]], [None, ["an image"]], num_generations=1)
     trainer.args.vllm_importance_sampling_correction = False
-    trainer.args.min_p = 1  # which leaves one token
-    assert len({tuple(ids) for ids in swarm.rollout_func(["a"] * 4, trainer)["completion_ids"]}) == 1
+    trainer.args.min_p = 1  # which leaves the likeliest token, and any that ties with it in bf16
+    assert len({each[0] for each in swarm.rollout_func(["a"] * 16, trainer)["logprobs"]}) == 1
     trainer.args.generation_kwargs = {"typical_p": 0.5}
     with pytest.raises(pulse_p2p.InputError, match="generation_kwargs"):
         swarm.rollout_func(["a"], trainer)

@@ -11,11 +11,13 @@ from concurrent.futures import wait
 from functools import partial
 
 import httpx2
+import peft
 import pytest
 import torch
 
 import pulse_p2p
 from pulse_p2p.net import loop
+from pulse_p2p.nodes.folder_publisher import FolderPublisher
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.signals import PAUSE, Signals
 from tests.support.models import tiny_model, tiny_tokenizer, train
@@ -150,6 +152,25 @@ def test_a_step_that_is_not_published_fails_all_that_depends_on_it_until_one_is(
     publisher.publish(model, step=3)
     with pytest.raises(pulse_p2p.HomeError, match="Step 3 was not published"):
         publisher.close(0)
+
+
+def test_weights_that_are_refused_stop_rollouts_from_those_before(nodes, tmp_path):
+    publisher, model = nodes.publisher(files=tiny_tokenizer()), tiny_model().bfloat16()
+    model.save_pretrained(tmp_path / "run" / "checkpoint-1")
+    folder = FolderPublisher(publisher.sender, tmp_path / "run")
+    assert folder.poll(0) or folder.poll(10)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="olora")
+    peft.get_peft_model(tiny_model(), config).save_pretrained(tmp_path / "run" / "checkpoint-2")
+    assert not (folder.poll(20) or folder.poll(30))
+    with pytest.raises(pulse_p2p.BadCheckpoint, match=r"Step 2 was not published.*checkpoint-2"):
+        publisher.generate("a")
+
+    publisher.publish(model, step=3).result(LONG)
+    model.config.num_hidden_layers += 1
+    with pytest.raises(pulse_p2p.BadCheckpoint):
+        publisher.publish(model, step=4)
+    with pytest.raises(pulse_p2p.BadCheckpoint, match="Step 4 was not published"):
+        publisher.finish()
 
 
 def test_a_restart_keeps_its_protections_and_answers_nothing_from_the_weights_before(nodes):

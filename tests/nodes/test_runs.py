@@ -76,6 +76,12 @@ def test_the_usual_home_is_refused_unless_the_run_is_seen_to_go_on(trainer, fold
         trainer.start(folder, names_home=False).publish(step, written=written)
 
 
+def test_a_new_run_in_the_same_folder_knows_which_checkpoints_are_the_last_runs(trainer):
+    trainer.start("/a").publish(12, ends=True)
+    assert trainer.start("/a").runs.current.bookmark == Bookmark(7, 7)
+    assert trainer.start("/b").runs.current.bookmark == Bookmark()
+
+
 def test_a_start_that_publishes_nothing_ends_no_run(trainer):
     trainer.start("/a", about="Public").publish(10)
     trainer.start("/mistyped")

@@ -13,6 +13,8 @@ import transformers
 
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf import room
+from pulse_p2p.engines.loadable import check_version
+from pulse_p2p.errors import Unloadable
 from pulse_p2p.rollouts.front import Front
 from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
@@ -237,7 +239,9 @@ def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, 
     publish(intermediate_size=10**9)
     eventually(lambda: "and the config calls for (64, 1000000000)" in caplog.text)
     publish(intermediate_size=10**9, quantization_config={"quant_method": "awq"})
-    eventually(lambda: "values, and the weights have" in caplog.text)
+    eventually(lambda: "cannot read weights that are quantised with awq" in caplog.text)
+    with pytest.raises(Unloadable, match="values, and the weights have"):  # for the engines that can
+        check_version(node.follower.writer.synced)
     publish(num_hidden_layers=10**9)
     eventually(lambda: re.search("Version 3 cannot be served.*is over", caplog.text))
     assert not node.events

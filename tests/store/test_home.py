@@ -63,6 +63,9 @@ def test_leaving_deletes_volunteers_homes_and_never_a_key_that_signs(tmp_path, m
     )
     owner, shared = (made(tmp_path / name, is_trainer=False) for name in ("owner", "shared"))
     owner.key("owner")
+    for name in ("weights/3.safetensors", "weights/my-model.safetensors", "engine/log", "engine/main.py"):
+        (shared.path / name).parent.mkdir(exist_ok=True)
+        (shared.path / name).touch()
     (shared.path / "copy-of-owner.key").touch()
     (tmp_path / "other" / "weights").mkdir(parents=True)
     before = names(tmp_path)
@@ -82,5 +85,6 @@ def test_leaving_deletes_volunteers_homes_and_never_a_key_that_signs(tmp_path, m
         str(volunteer.path),
         str(shared.path),
     ]
+    own = ["copy-of-owner.key", "weights", "weights/my-model.safetensors", "engine", "engine/main.py"]
     kept = [name for name in before if not name.startswith((volunteer.path.name, "shared/"))]
-    assert names(tmp_path) == sorted([*kept, "shared/copy-of-owner.key"])
+    assert names(tmp_path) == sorted([*kept, *(f"shared/{name}" for name in own)])
