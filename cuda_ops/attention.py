@@ -14,7 +14,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from cuda_ops.dispatch import on
 
 PAGE = 32  # tokens. A page of the widest heads in use must fit a home card's shared memory in fp32.
-_MOST_SCORES = 1 << 24  # that torch holds at once, so that memory grows with the cache and not its square
+# That torch holds at once, so that memory grows with the cache and not its square. A CPU is quicker with few.
+_MOST_SCORES, _MOST_HOST_SCORES = 1 << 25, 1 << 22
 _BUSY_PROGRAMS = 1024  # that keep a GPU's memory busy; a guess until it has been timed on one
 
 
@@ -93,20 +94,28 @@ def attend_gathered(
     start, along = firsts[:, :, :1] // PAGE, torch.arange(pages * PAGE, device=query.device)
     columns = (start.view(rows, 1) + along[:pages]).clamp(max=sight.table.shape[1] - 1)
     chosen = sight.table[sight.owners[:: count // rows, None], columns]
-    # Key heads go with the batch, so that the heads that share one need no copy of it.
+    # Key heads go with the batch, and the heads that share one with the tokens, so that it is read once.
     keys, values = (
         each.transpose(0, 1)[:, chosen].view(key_heads * rows, 1, pages * PAGE, -1) for each in (keys, values)
     )
-    query = query.view(rows, count // rows, key_heads, heads // key_heads, -1).permute(2, 0, 3, 1, 4)
-    query, at = query.flatten(0, 1), start * PAGE + along
-    most = max(_MOST_SCORES // (rows * pages * PAGE * (1 if scoring.is_plain else heads)), 1)
-    found = []
-    for some, first, last in zip(*(each.split(most, 2) for each in (query, firsts, lasts)), strict=True):
+    group, at = heads // key_heads, start * PAGE + along
+    whole = query.new_empty((count, heads, values.shape[-1]))
+    asked, found = (
+        each.view(rows, count // rows, key_heads, group, -1).permute(2, 0, 3, 1, 4) for each in (query, whole)
+    )
+    each_token = rows * pages * PAGE * (group if scoring.is_plain else heads)
+    most = max((_MOST_SCORES if query.is_cuda else _MOST_HOST_SCORES) // each_token, 1)
+    parts = asked.split(most, 3), found.split(most, 3), firsts.split(most, 2), lasts.split(most, 2)
+    for some, result, first, last in zip(*parts, strict=True):
         mask = torch.where((first <= at) & (at <= last), query.new_zeros(()), -math.inf)
-        mask = mask.expand(key_heads, -1, -1, -1, -1).flatten(0, 1)
-        found.append((_plainly if scoring.is_plain else _by_scores)(some, keys, values, mask, scoring))
-    whole = torch.cat(found, 2).view(key_heads, rows, heads // key_heads, count // rows, -1)
-    return whole.permute(1, 3, 0, 2, 4).reshape(count, heads, -1)
+        mask = mask.repeat(1, 1, group, 1).expand(key_heads, -1, -1, -1, -1).flatten(0, 1)
+        folded = some.reshape(key_heads * rows, 1, -1, some.shape[-1])
+        if scoring.is_plain:
+            own = scaled_dot_product_attention(folded, keys, values, mask, scale=scoring.scale)
+        else:
+            own = _weights(folded @ keys.mT, mask, scoring, some.shape) @ values
+        result.copy_(own.reshape(result.shape))
+    return whole
 
 
 def attend_causally(
@@ -139,28 +148,13 @@ def is_right(kernel: Kernel, like: torch.Tensor, key_heads: int, value: int, cap
     return torch.allclose(kernel(*given), attend_gathered(*given, 2, 3), 0.02, 0.02)
 
 
-def _plainly(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scoring: Scoring
-) -> torch.Tensor:
-    if query.shape[2] == 1:  # the heads take the tokens' place, and so read their keys once
-        found = scaled_dot_product_attention(query.transpose(1, 2), keys, values, mask, scale=scoring.scale)
-        return found.transpose(1, 2)
-    keys, values = (each.expand(-1, query.shape[1], -1, -1) for each in (keys, values))
-    return scaled_dot_product_attention(query, keys, values, mask, scale=scoring.scale)
-
-
-def _by_scores(
-    query: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: torch.Tensor, scoring: Scoring
-) -> torch.Tensor:
-    shape = query.shape[1:3]
-    scores = (query.flatten(1, 2) @ keys[:, 0].mT).unflatten(1, shape).float() * scoring.scale
+def _weights(products: torch.Tensor, mask: torch.Tensor, scoring: Scoring, shape: torch.Size) -> torch.Tensor:
+    """`shape` begins with the key heads, rows, heads for each key head, and tokens."""
+    scores = products.float() * scoring.scale
     if scoring.cap:
         scores = (scores / scoring.cap).tanh() * scoring.cap
-    if (sinks := scoring.sinks) is not None:
-        sinks = sinks.view(-1, shape[0], 1, 1)
-        sinks = sinks.repeat_interleave(len(query) // len(sinks), 0)
-    shares = _shares(scores + mask, sinks).to(values.dtype)
-    return (shares.flatten(1, 2) @ values[:, 0]).unflatten(1, shape)
+    sinks = None if scoring.sinks is None else scoring.sinks.view(shape[0], 1, shape[2], 1, 1)
+    return _shares((scores + mask).view(*shape[:4], -1), sinks).to(products.dtype).reshape(products.shape)
 
 
 def _shares(scores: torch.Tensor, sinks: torch.Tensor | None) -> torch.Tensor:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -43,3 +44,13 @@ def nodes(tmp_path):
 
     with Nodes(tmp_path) as running:
         yield running
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    """Or each full collection, of which unloading a model makes one, would go through every library."""
+    gc.freeze()
+    try:
+        return (yield)
+    finally:
+        gc.unfreeze()

@@ -66,7 +66,8 @@ def test_each_token_attends_to_its_own_stretch(way, dtype, shape, cap, has_sinks
 
 @pytest.mark.parametrize("cap", [0.0, 1.5])
 def test_a_piece_is_the_same_a_few_tokens_at_a_time(monkeypatch, cap):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 3 * 3 * PAGE)
+    for name in ("_MOST_SCORES", "_MOST_HOST_SCORES"):
+        monkeypatch.setattr(attention, name, 3 * 2 * 3 * PAGE)
     *tensors, table = given(torch.float32, DEVICE, 4, 2, 16, 16)
     lasts = torch.arange(94, 98, device=DEVICE)
     given_too = Sight(table, 0 * lasts, lasts - 40, lasts), Scoring(0.25, cap)
