@@ -32,6 +32,7 @@ class Recorder:
     def __init__(self, folder, bookmark=None, **options):
         self.version, self.published, self.while_reading = 0, [], lambda: None
         self.vetter, self.runs = Vetter(), mock.Mock(current=ThisRun(bookmark=bookmark or Bookmark()))
+        self.refuse, self.gateway = mock.Mock(), mock.Mock()
         self._folder, self._clock = FolderPublisher(self, folder, **options), count()
 
     def check(self):
@@ -168,7 +169,7 @@ def test_a_pickle_is_skipped_and_the_folders_config_goes_with_bare_files(tmp_pat
     recorder = Recorder(tmp_path)
     assert recorder.news() == [(1, 1)]
     assert recorder.files == {"config.json": b"{}"}
-    assert caplog.text.count("is a pickle") == 1
+    assert caplog.text.count("is a pickle") == recorder.refuse.call_count == 1
 
 
 def test_whatever_is_passed_over_is_mentioned_once(tmp_path, caplog):
