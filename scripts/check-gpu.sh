@@ -5,12 +5,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo python3)}
-export PYTHONPATH=$PWD:$PWD/scripts:$PWD/build/gpu${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 
 if ! "$python" -c 'import os, sys, torch; sys.exit(not (torch.cuda.is_available() or os.getenv("TRITON_INTERPRET")))' 2>/dev/null; then
   echo "Error: $python is no Python with a torch that sees a GPU. Name another in PYTHON, or set TRITON_INTERPRET=1 for a dry run." >&2
   exit 1
 fi
+extras=$PWD/build/gpu/$("$python" -c 'import sys; print(sys.implementation.cache_tag)') # they suit one Python
+export PYTHONPATH=$PWD:$PWD/scripts:$extras${PYTHONPATH:+:$PYTHONPATH} HF_HUB_OFFLINE=1
 absent() {
   "$python" -c '
 import importlib.util, sys
@@ -24,7 +25,7 @@ if [ -n "$large" ]; then
 fi
 missing=$(absent base58 blake3 cryptography msgpack numba pytest pytest-timeout xxhash zstandard)
 # shellcheck disable=SC2086
-[ -z "$missing" ] || "$python" -m pip install --quiet --target build/gpu $missing
+[ -z "$missing" ] || "$python" -m pip install --quiet --target "$extras" $missing
 
 status=0
 "$python" -m pytest -q tests/cuda_ops tests/weights/test_gpu.py tests/engines/test_graphs.py -m 'not slow' \
