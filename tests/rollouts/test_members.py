@@ -95,7 +95,8 @@ def test_a_volunteer_that_chooses_its_tokens_is_banned_for_good_and_its_rollouts
     assert found["pulse_node_tokens_total",] == found["pulse_volunteer_tokens_total", cheat.id] == 80
     assert found["pulse_audit_margin_nats_bucket", "1.0"] == found["pulse_audit_margin_nats_count",] == 80
 
-    cheat.engine.cheats, pending = True, publisher.submit(PROMPT, n=4, max_tokens=20, seed=1)
+    cheat.engine.cheats = True
+    pending = publisher.submit(PROMPT, n=4, max_tokens=20, seed=1)
     (ban,) = eventually(publisher.bans)
     assert (ban["volunteer"], ban["rollouts"]) == (cheat.id, [rollout.id for rollout in earlier])
     assert "not those that the trainer's seed draws" in ban["reason"]
