@@ -23,9 +23,10 @@ from benchmark import table
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.integrations.trl import PulseCallback
 
-MODEL, STEPS, GRIDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 20, ("none", "int8")
+MODEL, STEPS, GRIDS = "HuggingFaceTB/SmolLM2-360M-Instruct", 20, ("none", "int8")
 _LOOPBACK = "127.0.0.1:0"
 _LEAST_TOKENS, _MOST_TOKENS, _ROLLOUTS, _COMMON = 200, 208, 8, 1000
+_AT_ONCE = 2  # rollouts in a backward pass, which keeps its activations to a quarter
 _TOPICS = ("the sea", "a city", "music", "trains", "winter", "bread", "the moon", "a library")
 
 
@@ -74,7 +75,8 @@ def _train(work: Path, model: str, steps: int, grid: str) -> tuple[list[dict[str
             max_steps=steps,
             learning_rate=3e-5,
             lr_scheduler_type="constant",
-            per_device_train_batch_size=_ROLLOUTS,
+            per_device_train_batch_size=_AT_ONCE,
+            gradient_accumulation_steps=_ROLLOUTS // _AT_ONCE,
             num_generations=_ROLLOUTS,
             max_completion_length=_MOST_TOKENS,
             use_cpu=not torch.cuda.is_available(),
