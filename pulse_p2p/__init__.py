@@ -27,9 +27,9 @@ from pulse_p2p.errors import (
 
 if TYPE_CHECKING:
     from pulse_p2p.nodes.follower import Follower
-    from pulse_p2p.nodes.publisher import Publisher
-    from pulse_p2p.rollouts.audit.replaying import replay
-    from pulse_p2p.rollouts.interface import Rollout, VolunteerInfo
+    from pulse_p2p.nodes.trainer.publisher import Publisher
+    from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
+    from pulse_p2p.rollouts.trainer.audit.replaying import replay
     from pulse_p2p.swarm.tuning import Tuning
     from pulse_p2p.weights.inplace import apply, diff
 
@@ -63,13 +63,13 @@ __all__ = [
 
 _MODULES = {
     "Follower": "nodes.follower",
-    "Publisher": "nodes.publisher",
-    "Rollout": "rollouts.interface",
-    "VolunteerInfo": "rollouts.interface",
+    "Publisher": "nodes.trainer.publisher",
+    "Rollout": "rollouts.rollout",
+    "VolunteerInfo": "rollouts.rollout",
     "Tuning": "swarm.tuning",
     "apply": "weights.inplace",
     "diff": "weights.inplace",
-    "replay": "rollouts.audit.replaying",
+    "replay": "rollouts.trainer.audit.replaying",
 }
 
 

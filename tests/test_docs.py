@@ -16,7 +16,7 @@ from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.records.address import Endpoint
-from pulse_p2p.rollouts.front import Front
+from pulse_p2p.rollouts.trainer.front import Front
 from tests import ROOT
 from tests.support.engines import standin_environment
 from tests.support.memory import Swarm

@@ -36,7 +36,7 @@ def finish(
             _say(json, "finished", "The trainer has published its last checkpoint, and ended the run.")
             return
 
-    from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.nodes.trainer.publisher import Publisher
 
     folder.lock("A training script ends its run with publisher.finish().")
     folder.unlock()

@@ -28,7 +28,7 @@ def handover(
     json: Json = False,
 ) -> None:
     """Replace a swarm's trainer key, or hand the swarm to another trainer. Invites stay valid."""
-    from pulse_p2p.nodes.handover import hand_over
+    from pulse_p2p.nodes.trainer.handover import hand_over
     from pulse_p2p.records.address import parse_listen, parse_peers
     from pulse_p2p.records.invite import Invite
     from pulse_p2p.store.home import Home, default_home

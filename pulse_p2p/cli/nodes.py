@@ -136,7 +136,7 @@ def serve(
 
     from pulse_p2p.engines.catalog import engine_models, make_engine
     from pulse_p2p.nodes.follower import Follower
-    from pulse_p2p.nodes.volunteer import Volunteer
+    from pulse_p2p.nodes.volunteer.node import Volunteer
     from pulse_p2p.records.peers import VOLUNTEER
     from pulse_p2p.rollouts.api.routes import make_app
 

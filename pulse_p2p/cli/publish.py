@@ -33,8 +33,8 @@ from pulse_p2p.store.signals import FINISH, WATCHING, Signals
 from pulse_p2p.text import plain
 
 if TYPE_CHECKING:
-    from pulse_p2p.nodes.folder_publisher import FolderPublisher
-    from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+    from pulse_p2p.nodes.trainer.publisher import Publisher
 
 log = logging.getLogger(__name__)
 
@@ -160,8 +160,8 @@ def publish(
     from pulse_p2p.checkpoints.model_files import files_from
     from pulse_p2p.checkpoints.trained import open_trained
     from pulse_p2p.checkpoints.vetting import Vetter
-    from pulse_p2p.nodes.folder_publisher import FolderPublisher
-    from pulse_p2p.nodes.publisher import Publisher
+    from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+    from pulse_p2p.nodes.trainer.publisher import Publisher
 
     if is_checkpoint(watched):
         # So that a bad one is an error before a swarm is made. What it lacks may still come.

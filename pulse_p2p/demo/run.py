@@ -15,8 +15,8 @@ from pulse_p2p.demo.grpo import Grpo
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.errors import InputError, PulseError
 from pulse_p2p.nodes.events import Event, event
-from pulse_p2p.nodes.publisher import Publisher
-from pulse_p2p.rollouts.interface import Rollout
+from pulse_p2p.nodes.trainer.publisher import Publisher
+from pulse_p2p.rollouts.rollout import Rollout
 
 LEARNING_RATE = 3e-6
 QUESTION = "What is the capital of France?"

@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
-from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.catalog import engine_models, make_engine
+from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.manifest import Manifest

@@ -3,8 +3,8 @@
 import logging
 from pathlib import Path
 
-from pulse_p2p.engines.base import Engine
 from pulse_p2p.engines.cards import engine_device
+from pulse_p2p.engines.interface import Engine
 from pulse_p2p.engines.servers.engine import ServerEngine
 from pulse_p2p.engines.servers.installation import find
 from pulse_p2p.engines.servers.server import Server

@@ -20,10 +20,10 @@ from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, cast_code
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks, trl_settings
-from pulse_p2p.nodes.publisher import Publisher
+from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.records.files import layered
 from pulse_p2p.records.work import derive_seed
-from pulse_p2p.rollouts.interface import Rollout, check_fixed
+from pulse_p2p.rollouts.rollout import Rollout, check_fixed
 
 _FROM_TRL = {
     "swarm/logprob_gap": "sampling/sampling_logp_difference/mean",

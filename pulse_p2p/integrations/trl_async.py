@@ -12,7 +12,7 @@ from trl.trainer import async_grpo_trainer as asynchronous
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.engines.model_config import context_of
 from pulse_p2p.errors import InputError
-from pulse_p2p.nodes.publisher import Publisher
+from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.records.files import layered
 
 TRL_RELEASE = "1.20"

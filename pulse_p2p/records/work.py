@@ -26,7 +26,7 @@ SETTINGS: dict[str, object] = {
     "skip_special_tokens": True,
 }
 COUNTS_DRAWN = "counts drawn"  # a further ability: its penalties can tell a row's prompt from `Row.drawn`
-# So is the noise that its engine draws with. See `pulse_p2p.engines.noise`.
+# So is the noise that its engine draws with. See `pulse_p2p.engines.drawing.noise`.
 GUMBEL, MIRRORED_GUMBEL = NOISE_NAMES = "gumbel murmur3", "gumbel murmur3 mirrored"
 
 

@@ -8,7 +8,7 @@ from pulse_p2p.errors import Malformed, NetworkError
 from pulse_p2p.limits import MAX_LINE_RECORD_BYTES, MAX_UNSENT_BYTES
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import SILENCE_SECONDS, Switchboard
-from pulse_p2p.rollouts.messages import MESSAGES, Message
+from pulse_p2p.rollouts.protocol import MESSAGES, Message
 from pulse_p2p.rollouts.sealing import Handshake
 
 _MORE, _LAST = b"\0", b"\1"

@@ -21,12 +21,12 @@ import transformers
 from benchmark import cheats, table
 from benchmark.cheats import Draw, Drawn
 from benchmark.runs import SMOL, cast, last_step
-from pulse_p2p.engines import sampling
+from pulse_p2p.engines.drawing import sampling
 from pulse_p2p.records.work import GUMBEL, Row, Sampling, derive_seed
-from pulse_p2p.rollouts.audit.margins import sensitivity
-from pulse_p2p.rollouts.audit.measuring import measure
-from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
-from pulse_p2p.rollouts.scheduling.drafts import Stretch
+from pulse_p2p.rollouts.trainer.audit.margins import sensitivity
+from pulse_p2p.rollouts.trainer.audit.measuring import measure
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch
 
 _HONEST_TOKENS, _CALIBRATION_TOKENS, _CHEATS = 100_000, 10_000, 200
 _LENGTH, _SHORT = 128, 32  # of an honest rollout and of a cheat's, at most

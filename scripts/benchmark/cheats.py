@@ -15,11 +15,11 @@ import transformers
 import pulse_p2p
 from benchmark.streaming import VLLM, VLLM_ARGUMENTS
 from pulse_p2p.engines.catalog import make_engine
+from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.hf.decoder import logits_in_pieces
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import Loaded
-from pulse_p2p.engines.noise import NOISES
-from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.work import GUMBEL, Part, Row
 
 Drawn = tuple[Row, Part]

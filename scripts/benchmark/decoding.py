@@ -23,7 +23,7 @@ import transformers
 from benchmark import table
 from benchmark.memory import process_bytes
 from pulse_p2p.engines.catalog import make_engine
-from pulse_p2p.engines.sampling import Place, choose
+from pulse_p2p.engines.drawing.sampling import Place, choose
 from pulse_p2p.records.work import Row, Sampling
 
 _ROOT, _RELEASE = Path(__file__).parents[2], "445bd2f"

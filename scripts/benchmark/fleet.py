@@ -17,7 +17,7 @@ from typing import Any
 
 from pulse_p2p.limits import MAX_CONTEXT
 from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.messages import (
+from pulse_p2p.rollouts.protocol import (
     Ended,
     HandedBack,
     OpenTask,
@@ -28,9 +28,9 @@ from pulse_p2p.rollouts.messages import (
     Task,
     Withdraw,
 )
-from pulse_p2p.rollouts.scheduling.bundles import Bundle, Versions
-from pulse_p2p.rollouts.scheduling.outputs import Output, Tell
-from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions
+from pulse_p2p.rollouts.trainer.scheduling.outputs import Output, Tell
+from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 
 VOCABULARY, END = 10, 9
 Said = Ready | Result | Results | Ended | HandedBack

@@ -28,7 +28,7 @@ from benchmark.runs import SMOL, Tensors, cast, last_step
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.store import archive
 from pulse_p2p.text import size

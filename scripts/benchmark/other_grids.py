@@ -17,7 +17,7 @@ import torch
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import to_numpy, to_torch
 from pulse_p2p.codec.grid import FRESH, LARGEST, SMALLEST
-from pulse_p2p.nodes.trainer_node import TrainerNode
+from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.manifest import Credentials

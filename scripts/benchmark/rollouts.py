@@ -22,9 +22,9 @@ from pulse_p2p.engines.hf.loading import Loaded
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
-from pulse_p2p.rollouts.front import Front
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Request
+from pulse_p2p.rollouts.request import Request
+from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.trainer.front import Front
 
 _LOOPBACK = "127.0.0.1:0"
 _PROMPTS = [f"Chapter {n}. It was late in the evening when" + " at last" * (n % 3) for n in range(16)]

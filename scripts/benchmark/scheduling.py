@@ -17,8 +17,8 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from benchmark.fleet import Said, World
-from pulse_p2p.rollouts import messages
-from pulse_p2p.rollouts.scheduling.outputs import Answer, Output
+from pulse_p2p.rollouts import protocol
+from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, Output
 
 _VOLUNTEERS, _WAITING = 2000, 100_000
 _STEP, _SPREAD, _PLACES = 0.04, 2.0, (4, 8, 16)  # seconds a token, from half to twice that
@@ -55,14 +55,14 @@ class _Swarm(World):
         found = super().call(name, *arguments)
         if name == "poll":
             for message in (each.message for each in found if hasattr(each, "message")):
-                messages.MESSAGES.encode(message)
+                protocol.MESSAGES.encode(message)
         self.seconds.append(time.thread_time() - started)
         return found
 
     def hear(self, name: str, message: Said) -> None:
-        if isinstance(message, messages.Results):
-            raw, started = messages.MESSAGES.encode(message), time.thread_time()
-            decoded: Any = messages.MESSAGES.decode(raw)
+        if isinstance(message, protocol.Results):
+            raw, started = protocol.MESSAGES.encode(message), time.thread_time()
+            decoded: Any = protocol.MESSAGES.decode(raw)
             super().hear(name, decoded)
             self.seconds[-1] = time.thread_time() - started
         else:

@@ -25,7 +25,7 @@ from benchmark import table
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.events import Event, ignore
-from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.text import size
 
 _LOOPBACK = "127.0.0.1:0"

@@ -31,9 +31,9 @@ from benchmark.runs import SMOL
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.catalog import make_engine
 from pulse_p2p.engines.servers import vllm
-from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.scheduling.bundles import Worker
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Worker
 
 _ROOT = Path(__file__).parents[2]
 _LOOPBACK = "127.0.0.1:0"

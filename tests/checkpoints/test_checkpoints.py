@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import INDEX
 from pulse_p2p.checkpoints.vetting import Vetter
-from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually, serving
 

@@ -18,8 +18,8 @@ from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf.loading import load, loaded_bytes
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint
 from pulse_p2p.records.files import TOKENIZER_FILES
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Chat
+from pulse_p2p.rollouts.request import Chat
+from pulse_p2p.rollouts.text.language import Language
 from tests.support.families import family_model
 from tests.support.models import logits, tiny_model, tiny_tokenizer
 

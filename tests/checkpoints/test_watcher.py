@@ -20,7 +20,7 @@ from pulse_p2p.checkpoints.checkpoint import INDEX
 from pulse_p2p.checkpoints.gaps import has_gap
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.checkpoints.watcher import Bookmark, written_since
-from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.store.this_run import ThisRun
 
 

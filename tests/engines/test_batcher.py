@@ -15,7 +15,7 @@ from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
 from pulse_p2p.engines.hf.readers import Apart, Together, WithPadding
 from pulse_p2p.errors import EngineError
-from pulse_p2p.rollouts.audit.measuring import measure, prompt_gaps
+from pulse_p2p.rollouts.trainer.audit.measuring import measure, prompt_gaps
 from tests.support.batching import STAGGERED, alone, assert_as_alone, row, run
 from tests.support.families import FAMILIES, LATENT, ROUTED, SHAPE, TEXT, family_model, nudge
 from tests.support.models import tiny_model

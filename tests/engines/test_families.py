@@ -15,7 +15,7 @@ from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf import decoder
 from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from tests import ROOT
 from tests.support.batching import alone
 from tests.support.families import FAMILIES, family_model, load_like, nudge

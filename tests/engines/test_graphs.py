@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from pulse_p2p.engines.hf import cpu_attention, graphs
 from pulse_p2p.engines.hf.batcher import Batcher
-from pulse_p2p.rollouts.audit.measuring import measure
+from pulse_p2p.rollouts.trainer.audit.measuring import measure
 from tests.support.batching import STAGGERED, assert_as_alone, row, run
 from tests.support.families import family_model, nudge
 

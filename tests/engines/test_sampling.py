@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import cuda_ops
-from pulse_p2p.engines import noise, ranking
-from pulse_p2p.engines.sampling import Place, choose, scores_of
+from pulse_p2p.engines.drawing import noise, ranking
+from pulse_p2p.engines.drawing.sampling import Place, choose, scores_of
 from pulse_p2p.records.work import GUMBEL, Sampling
-from pulse_p2p.rollouts.audit import margins
+from pulse_p2p.rollouts.trainer.audit import margins
 
 ODDS = torch.tensor([0.05, 0.4, 0.02, 0.3, 0.08, 0.15])
 

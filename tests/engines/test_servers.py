@@ -15,14 +15,14 @@ from pulse_p2p import EngineError, InputError
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.catalog import SERVERS, make_engine
-from pulse_p2p.engines.noise import NOISES
+from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.servers import probe, streams
 from pulse_p2p.engines.servers.worker import job
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.records.work import GUMBEL, Part, Row, Sampling
-from pulse_p2p.rollouts.messages import HandedBack
-from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.protocol import HandedBack
+from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 from pulse_p2p.weights.packing import Packer
 from tests.support.engines import NOISE, Rig, model, standin_environment, step
 from tests.support.nodes import LONG, Nodes, eventually, pulse

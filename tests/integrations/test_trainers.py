@@ -15,7 +15,7 @@ import pulse_p2p
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import Loaded
-from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.records.work import Part, Row, Sampling
 from tests import ROOT
 from tests.support.models import (

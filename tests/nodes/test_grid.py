@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pulse_p2p
-from pulse_p2p.nodes.handover import hand_over
+from pulse_p2p.nodes.trainer.handover import hand_over
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.store.home import Home
 from tests.support.families import family_model, nudge

@@ -9,7 +9,7 @@ import torch
 
 import pulse_p2p
 from pulse_p2p.monitoring.observer import observe
-from pulse_p2p.nodes.handover import hand_over
+from pulse_p2p.nodes.trainer.handover import hand_over
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.store.home import Home
@@ -42,7 +42,7 @@ def backed_up(nodes, run):
 
 
 def test_a_trainer_restored_from_a_backup_takes_a_new_number_though_no_peer_is_online(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", 0)
+    monkeypatch.setattr("pulse_p2p.nodes.trainer.node._HEARING_SECONDS", 0)
     monkeypatch.setattr("pulse_p2p.store.numbers._VERSION_NANOSECONDS", 1)  # as if it were weeks old
     (follower := backed_up(nodes, run := Run())).close()
     publisher = nodes.publisher("backup")

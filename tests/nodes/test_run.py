@@ -17,7 +17,7 @@ import torch
 
 import pulse_p2p
 from pulse_p2p.net import loop
-from pulse_p2p.nodes.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.signals import PAUSE, Signals
 from tests.support.models import tiny_model, tiny_tokenizer, train
@@ -111,7 +111,7 @@ def test_finish_takes_the_last_checkpoint_and_nodes_exit_if_told_to(nodes):
 
 
 def test_a_trainer_stops_when_another_signs_with_its_key(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer_node._HEARING_SECONDS", LONG)
+    monkeypatch.setattr("pulse_p2p.nodes.trainer.node._HEARING_SECONDS", LONG)
     first, run = nodes.publisher(), Run()
     follower = nodes.follower(first.invite, "a")
     follower.wait(first.publish(run.weights).result(LONG), LONG)
@@ -229,7 +229,7 @@ def test_an_epoch_that_cannot_be_stored_is_warned_of_once(tmp_path, monkeypatch,
 
 
 def test_a_volunteer_that_reaches_peers_but_not_the_trainer_warns(nodes, monkeypatch, caplog):
-    monkeypatch.setattr("pulse_p2p.rollouts.trainer_client._SILENT_SECONDS", 0)
+    monkeypatch.setattr("pulse_p2p.rollouts.volunteer.client._SILENT_SECONDS", 0)
     publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16)
     follower = nodes.follower(publisher.invite, "a", on_event=lambda _: 1 / 0)
     follower.wait(publisher.publish(tiny_model()).result(LONG), LONG)

@@ -9,7 +9,7 @@ import pytest
 
 from pulse_p2p import HomeError, InputError
 from pulse_p2p.checkpoints.watcher import Bookmark
-from pulse_p2p.nodes.runs import Asked, Runs
+from pulse_p2p.nodes.trainer.runs import Asked, Runs
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.numbers import Numbers
 from pulse_p2p.store.this_run import Protections

@@ -6,7 +6,7 @@ import traceback
 import pytest
 
 from pulse_p2p.records.ledger import Ledger
-from pulse_p2p.rollouts.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.sync.planner import Planner

@@ -12,9 +12,9 @@ from pulse_p2p.errors import InputError
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.api.bodies import ChatBody
 from pulse_p2p.rollouts.api.replies import ChatReply
-from pulse_p2p.rollouts.chats import Chats
-from pulse_p2p.rollouts.requests import Started
-from pulse_p2p.rollouts.transcript import Narrator
+from pulse_p2p.rollouts.request import Started
+from pulse_p2p.rollouts.text.chats import Chats
+from pulse_p2p.rollouts.text.transcript import Narrator
 from tests.rollouts.test_replies import language_of
 from tests.support.models import tiny_tokenizer
 

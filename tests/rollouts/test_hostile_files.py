@@ -6,8 +6,8 @@ import pytest
 
 from pulse_p2p import EngineError, InputError
 from pulse_p2p.checkpoints.model_files import files_from
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.sandbox import Sandbox
+from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.text.sandbox import Sandbox
 from tests.support.models import tiny_model, tiny_tokenizer
 
 DOUBLE = {"type": "Replace", "pattern": {"String": "a"}, "content": "aa"}
@@ -53,7 +53,7 @@ def test_a_tokenizer_that_multiplies_text_is_not_loaded(part, value, words):
 def test_a_template_is_held_to_its_limits_and_the_next_chat_is_rendered(
     sandbox, monkeypatch, template, words
 ):
-    monkeypatch.setattr("pulse_p2p.rollouts.sandbox.TEMPLATE_SECONDS", 1)
+    monkeypatch.setattr("pulse_p2p.rollouts.text.sandbox.TEMPLATE_SECONDS", 1)
     with pytest.raises(InputError, match=words):
         sandbox.render(template, [], {"n": 1})
     assert sandbox.render("{{ messages[0].content }}\n!", [{"content": "日"}], {}) == "日\n!"

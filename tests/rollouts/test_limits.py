@@ -11,7 +11,7 @@ import pulse_p2p
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
-from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.text.language import Language
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, serving
 
@@ -67,7 +67,7 @@ def test_bodies_that_are_large_within_the_cap(url, monkeypatch):
 
 
 def test_a_template_that_runs_on_is_ended(url, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.sandbox.TEMPLATE_SECONDS", 0.1)
+    monkeypatch.setattr("pulse_p2p.rollouts.text.sandbox.TEMPLATE_SECONDS", 0.1)
     status, message = post(url, "/v1/chat/completions", messages=[{"role": "user", "content": "a"}])
     assert status == 400 and "ran past the limit of 0.1 s" in message
     assert post(url, prompt="a", max_tokens=1) == (200, None)

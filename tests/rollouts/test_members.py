@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import pulse_p2p
 from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.nodes.handover import hand_over
+from pulse_p2p.nodes.trainer.handover import hand_over
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.work import GUMBEL
 from pulse_p2p.store.home import Home

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 
 from pulse_p2p import WaitTimeout
-from pulse_p2p.rollouts.pending import PendingRequest, PendingRequests
-from pulse_p2p.rollouts.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.scheduling.drafts import Draft
+from pulse_p2p.rollouts.trainer.pending import PendingRequest, PendingRequests
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 
 
 class Skipping(selectors.DefaultSelector):

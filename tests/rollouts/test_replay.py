@@ -7,12 +7,12 @@ import pytest
 import torch
 from benchmark import cheats
 
-from pulse_p2p.engines.sampling import Place, choose
+from pulse_p2p.engines.drawing.sampling import Place, choose
 from pulse_p2p.records.work import GUMBEL, Bias, Part, Row, Sampling
-from pulse_p2p.rollouts.audit.margins import margins
-from pulse_p2p.rollouts.audit.measuring import measure
-from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
-from pulse_p2p.rollouts.scheduling.drafts import Stretch
+from pulse_p2p.rollouts.trainer.audit.margins import margins
+from pulse_p2p.rollouts.trainer.audit.measuring import measure
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch
 from tests.support.models import tiny_model
 
 SETTINGS = [

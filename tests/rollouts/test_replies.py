@@ -12,9 +12,9 @@ from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody
 from pulse_p2p.rollouts.api.replies import ChatReply, Reply
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Started
-from pulse_p2p.rollouts.transcript import Narrator
+from pulse_p2p.rollouts.request import Started
+from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.text.transcript import Narrator
 from tests.support.agent import TOOLS, agent_tokenizer, question
 from tests.support.models import fallback_tokenizer, tiny_tokenizer
 

@@ -16,9 +16,9 @@ from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.front import Front
-from pulse_p2p.rollouts.orders import Order
 from pulse_p2p.rollouts.sealing import Handshake
+from pulse_p2p.rollouts.trainer.front import Front
+from pulse_p2p.rollouts.volunteer.orders import Order
 from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
 
@@ -130,7 +130,7 @@ def test_a_bad_request_says_why(swarm, prompts, settings, words):
 
 
 def test_without_volunteers_a_request_waits_says_why_and_times_out(nodes, caplog, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.rollouts.dispatcher._QUIET_SECONDS", 0)
+    monkeypatch.setattr("pulse_p2p.rollouts.trainer.dispatcher._QUIET_SECONDS", 0)
     publisher, _ = trainer(nodes)
     with pytest.raises(TimeoutError, match=r"within 0\.2 s: no volunteer is connected"):
         publisher.generate(PROMPT, max_tokens=2, timeout=0.2)

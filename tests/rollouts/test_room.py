@@ -9,12 +9,12 @@ from benchmark.fleet import END, Volunteer
 from pulse_p2p.errors import InputError, Returned
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Failure, Part, Row, Sampling
-from pulse_p2p.rollouts import runner
-from pulse_p2p.rollouts.messages import Ended, HandedBack, OpenTask, Ready, Results, Task
-from pulse_p2p.rollouts.orders import Order
-from pulse_p2p.rollouts.reporter import Batch, Reporter
-from pulse_p2p.rollouts.scheduling.bundles import Versions
-from pulse_p2p.rollouts.scheduling.outputs import GaveUp, Withheld
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, OpenTask, Ready, Results, Task
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Versions
+from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Withheld
+from pulse_p2p.rollouts.volunteer import runner
+from pulse_p2p.rollouts.volunteer.orders import Order
+from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
 from tests.rollouts.test_scheduler import World
 
 

@@ -10,8 +10,8 @@ from benchmark import fleet
 from benchmark.fleet import END
 
 from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.messages import Ended, PackedPart, Result, Results
-from pulse_p2p.rollouts.scheduling.outputs import Answer, GaveUp, More, SetAside, Withheld
+from pulse_p2p.rollouts.protocol import Ended, PackedPart, Result, Results
+from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, GaveUp, More, SetAside, Withheld
 
 both_kinds = pytest.mark.parametrize("released", [False, True], ids=["continuous", "released"])
 

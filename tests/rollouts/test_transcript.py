@@ -7,8 +7,8 @@ import pytest
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.limits import MAX_STOP_CHARS
 from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.transcript import Narrator, Transcript
+from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.text.transcript import Narrator, Transcript
 from tests.support.models import fallback_tokenizer, tiny_model, tiny_tokenizer
 
 RARE = "鑫淼焱垚犇"

@@ -149,7 +149,7 @@ def frames():
 
 def rollouts():
     from pulse_p2p.records import wire, work
-    from pulse_p2p.rollouts import messages as kinds
+    from pulse_p2p.rollouts import protocol as kinds
 
     sampling = work.Sampling(4, end_tokens=(2,), stop=("a",), top_logprobs=1)
     task = kinds.Task.of(1, 1, False, [work.Row((1, 2), 3, sampling)])
@@ -228,7 +228,7 @@ def fuzz(name, seconds, corpus):
     with atheris.instrument_imports(include=["pulse_p2p"], exclude=kernels):
         import pulse_p2p.records.invite
         import pulse_p2p.records.work
-        import pulse_p2p.rollouts.messages
+        import pulse_p2p.rollouts.protocol
         import pulse_p2p.swarm.core
         from pulse_p2p.errors import PulseError
 

@@ -22,7 +22,7 @@ from safetensors.torch import save_file
 import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.watcher import Watcher
-from pulse_p2p.rollouts.language import Language
+from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.text import size
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import Nodes, eventually

@@ -7,8 +7,8 @@ import torch
 
 from pulse_p2p.errors import Returned
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
-from pulse_p2p.rollouts.messages import PackedPart
-from pulse_p2p.rollouts.scheduling.drafts import Draft
+from pulse_p2p.rollouts.protocol import PackedPart
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 
 
 def row(length, tokens, seed=0, first=None, **settings):

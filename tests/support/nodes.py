@@ -14,7 +14,7 @@ from pulse_p2p import Follower, Publisher, Tuning
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.net.http import HttpServer
-from pulse_p2p.nodes.volunteer import Volunteer
+from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.rollouts.api.routes import make_app

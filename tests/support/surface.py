@@ -8,7 +8,7 @@ import typer
 
 # Besides each `__all__`, what the manual tells people to import, subclass, call or read.
 NAMED = {
-    "pulse_p2p.engines.base": ["Engine", "Supply"],
+    "pulse_p2p.engines.interface": ["Engine", "Supply"],
     "pulse_p2p.engines.catalog": ["SERVERS"],
     "pulse_p2p.engines.servers.server": ["Server"],
     "pulse_p2p.engines.servers.worker.job": ["Patch", "run"],

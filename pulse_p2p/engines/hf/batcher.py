@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from pulse_p2p.engines.drawing.sampling import add_prompt_scores
 from pulse_p2p.engines.hf.decoder import Traits, logits_in_pieces
 from pulse_p2p.engines.hf.going import Going, draw
 from pulse_p2p.engines.hf.passes import Piece
 from pulse_p2p.engines.hf.readers import reader_for
 from pulse_p2p.engines.hf.room import Room
 from pulse_p2p.engines.model_config import context_of
-from pulse_p2p.engines.sampling import add_prompt_scores
 from pulse_p2p.errors import EngineError, Returned
 from pulse_p2p.records.work import Failure, Part, PromptScores, Row
 

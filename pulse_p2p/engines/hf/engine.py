@@ -8,13 +8,13 @@ from functools import partial
 import torch
 
 from pulse_p2p.checkpoints.cast import main_dtype
-from pulse_p2p.engines.base import Supply
 from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import check_decodable
 from pulse_p2p.engines.hf.going import Going
 from pulse_p2p.engines.hf.loading import Loaded, load, loaded_bytes, recipe
 from pulse_p2p.engines.hf.room import confine
+from pulse_p2p.engines.interface import Supply
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout

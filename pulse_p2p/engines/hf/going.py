@@ -7,7 +7,14 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.engines.sampling import NOT_FINITE, Place, alternatives, choose, log_probabilities, scores_of
+from pulse_p2p.engines.drawing.sampling import (
+    NOT_FINITE,
+    Place,
+    alternatives,
+    choose,
+    log_probabilities,
+    scores_of,
+)
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.work import Failure, Part, PromptScores, Row
 

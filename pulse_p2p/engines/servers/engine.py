@@ -15,7 +15,7 @@ from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 
 from pulse_p2p.checkpoints.cast import main_dtype
-from pulse_p2p.engines.base import Supply
+from pulse_p2p.engines.interface import Supply
 from pulse_p2p.engines.loadable import check_family, check_version
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, probe, streams

@@ -15,8 +15,8 @@ import torch
 
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
+from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.engines.noise import NOISES
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed

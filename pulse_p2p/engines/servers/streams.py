@@ -18,7 +18,7 @@ from typing import Self
 
 import httpx2
 
-from pulse_p2p.engines.sampling import NOT_FINITE
+from pulse_p2p.engines.drawing.sampling import NOT_FINITE
 from pulse_p2p.engines.servers.server import Drawn, Server, reason_in
 from pulse_p2p.errors import EngineError, InputError, PulseError
 from pulse_p2p.records.work import Failure, Part, Row

@@ -9,7 +9,7 @@ from pulse_p2p import limits
 from pulse_p2p.errors import InputError
 from pulse_p2p.rollouts.api.conversation import Conversation
 from pulse_p2p.rollouts.api.fields import Fields, List
-from pulse_p2p.rollouts.requests import Prompt, Request
+from pulse_p2p.rollouts.request import Prompt, Request
 
 _Stop = Annotated[str, Field(min_length=1, max_length=limits.MAX_STOP_CHARS)]
 _Top = Annotated[int, Field(ge=0, le=limits.MAX_TOP_LOGPROBS)]

@@ -7,7 +7,7 @@ from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from pulse_p2p.limits import MAX_MESSAGES, MAX_TOOLS
 from pulse_p2p.rollouts.api.fields import Fields, List
-from pulse_p2p.rollouts.requests import Chat
+from pulse_p2p.rollouts.request import Chat
 
 
 class TextPart(Fields):

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from pulse_p2p.records.work import PromptScores
-from pulse_p2p.rollouts.requests import Token
-from pulse_p2p.rollouts.spelling import Spelling, by_id
+from pulse_p2p.rollouts.request import Token
+from pulse_p2p.rollouts.text.spelling import Spelling, by_id
 
 Json = dict[str, Any]
 

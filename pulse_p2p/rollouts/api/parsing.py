@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from pulse_p2p.records.work import Row
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Token
-from pulse_p2p.rollouts.transcript import Narrator
+from pulse_p2p.rollouts.request import Token
+from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.text.transcript import Narrator
 
 Delta = tuple[str, Any]  # a field of the message, and what it grows by
 

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from pulse_p2p.rollouts.api.bodies import Body, ChatBody
 from pulse_p2p.rollouts.api.logprobs import Json, Logprobs
 from pulse_p2p.rollouts.api.parsing import Delta, Parsing
-from pulse_p2p.rollouts.requests import Chat, Request, Started, Token
+from pulse_p2p.rollouts.request import Chat, Request, Started, Token
 
 
 class Reply:

@@ -33,8 +33,8 @@ from pulse_p2p.rollouts.api.bodies import (
 )
 from pulse_p2p.rollouts.api.fields import check_size, refusal
 from pulse_p2p.rollouts.api.replies import ChatReply, GenerateReply, Reply
-from pulse_p2p.rollouts.language import Language
-from pulse_p2p.rollouts.requests import Request, Started, Token
+from pulse_p2p.rollouts.request import Request, Started, Token
+from pulse_p2p.rollouts.text.language import Language
 
 T = TypeVar("T")
 Model = TypeVar("Model", bound=BaseModel)

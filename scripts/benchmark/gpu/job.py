@@ -25,11 +25,11 @@ from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import targets_in
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
-from pulse_p2p.rollouts.audit.measuring import measure
-from pulse_p2p.rollouts.audit.model_copy import ModelCopy
-from pulse_p2p.rollouts.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
-from pulse_p2p.rollouts.messages import PackedPart
-from pulse_p2p.rollouts.scheduling.drafts import Draft
+from pulse_p2p.rollouts.protocol import PackedPart
+from pulse_p2p.rollouts.trainer.audit.measuring import measure
+from pulse_p2p.rollouts.trainer.audit.model_copy import ModelCopy
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 from pulse_p2p.text import size
 
 _STAGES = "begin", "load", "warm_up", "train", "publish", "generate", "update", "compare", "audit"
@@ -52,7 +52,7 @@ def run(name: str) -> bool:
             where = "no GPU, so a tiny model in Triton's interpreter, whose times say nothing about one"
             stack.enter_context(mock.patch.object(dispatch, "DEVICES", {"cpu"}))
             stack.enter_context(mock.patch("pulse_p2p.weights.sites.is_on_host", lambda _: False))
-            stack.enter_context(mock.patch("pulse_p2p.engines.sampling.draw", cuda_ops.gumbel_argmax))
+            stack.enter_context(mock.patch("pulse_p2p.engines.drawing.sampling.draw", cuda_ops.gumbel_argmax))
         layers, most = (each.shape["num_hidden_layers"] for each in (case, CASES[name]))
         print(f"\n## {name}, with {layers} of {most} layers: {where}")
         print(f"torch {torch.__version__}, transformers {transformers.__version__}")

@@ -1,0 +1,1 @@
+"""From logits to tokens, in a way that the trainer can replay."""

@@ -1,0 +1,1 @@
+"""The node that publishes versions and asks for rollouts."""

@@ -1,0 +1,125 @@
+"""Publishes the checkpoints that a watcher finds."""
+
+import logging
+import time
+from pathlib import Path
+
+from pulse_p2p.checkpoints.checkpoint import read_files
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import CastSource
+from pulse_p2p.checkpoints.trained import open_trained
+from pulse_p2p.checkpoints.trainers import awaited_marker
+from pulse_p2p.checkpoints.watcher import Candidate, Watcher
+from pulse_p2p.errors import IncompleteCheckpoint, InputError
+from pulse_p2p.nodes.trainer.node import TrainerNode
+from pulse_p2p.records.files import VOCABULARIES, layered
+
+log = logging.getLogger(__name__)
+
+_TOKENIZER_SECONDS = 20  # after the weights; trainers write it next
+_STALLED_SECONDS = 10  # without a change, before the end of a run stops waiting for a checkpoint
+
+
+class FolderPublisher:
+    def __init__(
+        self, publisher: TrainerNode, path: Path, base: str | None = None, *, takes_text: bool = False
+    ) -> None:
+        """With `takes_text`, a run's first checkpoint is given some time to get its tokenizer."""
+        self._takes_text = takes_text
+        self._awaited_since: float | None = None
+        self._publisher, self._path, self._base = publisher, path, base
+        self._watcher = Watcher(path, publisher.runs.current.bookmark)
+        self._unpublished: tuple[list[Candidate] | None, float] = None, 0.0  # while it drains, and since when
+        self._step: int | None = None
+        self._is_first, self._has_refused = True, False
+        self._signed: object = None
+
+    def poll(self, now: float) -> int | None:
+        """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
+        self._publisher.check()
+        # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
+        ready = self._watcher.ready(now)
+        if self._has_refused and not self._watcher.unpublished():  # it has been removed, or passed
+            self._has_refused = False
+            self._publisher.gateway.requests.published()
+        for candidate in ready if self._publisher.is_due else ():
+            try:
+                if (version := self._publish(candidate, now)) is None:
+                    return None
+            except InputError as error:
+                self._pass_over(candidate, error)
+            else:
+                self._watcher.published(candidate)
+                self._publisher.runs.took(self._watcher.bookmark)
+                return version
+        return None
+
+    def drain(self, now: float) -> bool:
+        """Whether the last checkpoint has been published. Raises once it has long been unfit."""
+        self._takes_text, takes_text = False, self._takes_text
+        with self._publisher.unpaced():
+            self._watcher.look_again()
+            self.poll(now)
+        self._takes_text = takes_text
+        if not (left := self._watcher.unpublished()):
+            return True
+        if left != self._unpublished[0]:
+            self._unpublished = left, now
+        elif now - self._unpublished[1] >= _STALLED_SECONDS:
+            self._unpublished = None, now
+            raise IncompleteCheckpoint(
+                f"The run goes on, since {left[0].path} has not been published. Complete it or remove it,"
+                f" and finish again. {self._watcher.complaint(left[0])}".strip()
+            )
+        return False
+
+    def _pass_over(self, candidate: Candidate, error: InputError) -> None:
+        """Unless it is still being written, or has gone, training must not go on with the weights before."""
+        named = error if str(candidate.path) in str(error) else type(error)(f"{candidate.path}: {error}")
+        self._watcher.failed(candidate, named)
+        is_final = not isinstance(error, IncompleteCheckpoint) and candidate.path.exists()
+        if is_final and self._watcher.is_later(candidate):
+            self._publisher.refuse(candidate.step, named, is_heard=True)
+            self._has_refused = True
+
+    def _publish(self, candidate: Candidate, now: float) -> int | None:
+        publisher = self._publisher
+        if marker := awaited_marker(candidate.path):
+            raise IncompleteCheckpoint(f"{marker} has not been written.")
+        with open_trained(candidate.path, self._base) as (checkpoint, own_files):
+            files = layered(read_files(self._path) if self._path.is_dir() else {}, own_files)
+            count = sum(spec.count for spec in checkpoint.layout.specs.values())
+            publisher.prepare(candidate.step, count, candidate.written)
+            if self._awaits_tokenizer(candidate, checkpoint, files, now):
+                return None
+            signing = (
+                candidate.path,
+                candidate.weights,
+                publisher.vetter.files(checkpoint.layout.specs, files),
+            )
+            if signing == self._signed:  # a late tokenizer that is the same as the last one
+                return publisher.version
+            cast = publisher.cast(checkpoint.layout.specs, files)
+            source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
+            pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
+        version = pending.result()
+        if self._step is not None and candidate.step is not None and candidate.step < self._step:
+            log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
+        if self._is_first and not publisher.has_files:
+            log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
+        self._step, self._is_first, self._signed = candidate.step, False, signing
+        return version
+
+    def _awaits_tokenizer(
+        self, candidate: Candidate, checkpoint: Source, own: dict[str, bytes], now: float
+    ) -> bool:
+        """Later checkpoints can use the tokenizer of the one before meanwhile."""
+        is_fresh = 0 <= time.time() - candidate.written / 1e9 < _TOKENIZER_SECONDS
+        if not (self._takes_text and self._is_first and is_fresh):
+            return False
+        if not VOCABULARIES.isdisjoint(self._publisher.vetter.files(checkpoint.layout.specs, own)):
+            return False
+        if self._awaited_since is None:
+            self._awaited_since = now
+            log.info("Waiting up to %d s for a tokenizer in %s.", _TOKENIZER_SECONDS, candidate.path)
+        return now - self._awaited_since < _TOKENIZER_SECONDS

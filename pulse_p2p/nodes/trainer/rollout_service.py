@@ -1,0 +1,89 @@
+"""Wires up the trainer's side of rollouts: the gateway, the roster and the audit."""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
+from pulse_p2p.nodes.events import OnEvent, event
+from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.trainer.tally import Tally
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.records.ledger import Ledger
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.rollouts.trainer.audit.auditor import MARGIN_BOUNDS, Audit, Auditor
+from pulse_p2p.rollouts.trainer.gateway import Gateway
+from pulse_p2p.rollouts.trainer.members import Members
+from pulse_p2p.rollouts.trainer.returns import Returns
+from pulse_p2p.store.roster import Member, Roster
+from pulse_p2p.store.this_run import Protections
+from pulse_p2p.weights.history import History
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Trust:
+    """How far the trainer trusts its volunteers."""
+
+    audit: Audit | None
+    approve: bool
+    require_replay: bool
+
+    @classmethod
+    def of(cls, rules: Protections, calibration: int) -> "Trust":
+        dtype = TORCH_DTYPES[rules.audit_dtype] if rules.audit_dtype else None
+        limits = rules.audit_tolerance, rules.audit_margin
+        audit = Audit.of(rules.audit, *limits, rules.audit_device, dtype, calibration)
+        return cls(audit, rules.approve, rules.require_replay)
+
+
+class RolloutService:
+    def __init__(
+        self,
+        node: Node,
+        ledger: Ledger,
+        last: Callable[[], VersionInfo | None],
+        signer: tuple[Credentials, SigningKey],
+        roster: Roster,
+        trust: Trust,
+        history: History | None,
+        on_event: OnEvent,
+    ) -> None:
+        self.members = members = Members(
+            roster, needs_approval=trust.approve, needs_replay=trust.require_replay
+        )
+        self.auditor = Auditor(trust.audit, history, last, members) if trust.audit and history else None
+        self._returns, self._on_event = Returns(members, self.auditor, node.telemetry.work), on_event
+        self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
+        members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
+        if self.auditor:
+            self.gateway.dispatcher.on_withheld = self.auditor.watch
+        members.start()
+        node.telemetry.account = Tally(members, node.telemetry.work).close_period
+        node.attach(self.gateway.dispatcher)
+
+    def metrics(self) -> Iterator[Any]:
+        from pulse_p2p.monitoring import metrics
+
+        yield from metrics.of_volunteers(self.members.all())
+        if self.auditor:
+            counts, total = self.auditor.histogram()
+            margins = dict(zip(MARGIN_BOUNDS, counts, strict=True))
+            yield from metrics.of_audit(asdict(self.auditor.thresholds), margins, total)
+
+    def close(self) -> None:
+        """After the node has closed."""
+        self.gateway.close()
+        self.members.close()
+
+    def _announce(self, member: Member) -> None:
+        log.warning("Set aside volunteer %s (%s): %s.", member.name, member.id, member.banned)
+        if self.auditor:
+            self.auditor.forget(member.id)
+        rollouts = self._returns.drawn_by(member.id)
+        self._on_event(
+            event("banned", volunteer=member.id, name=member.name, reason=member.banned, rollouts=rollouts)
+        )

@@ -1,0 +1,1 @@
+"""The node that keeps an engine on the newest version."""

@@ -1,0 +1,202 @@
+"""The trainer's end of the channels: joins the scheduler to the volunteers that call."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from pulse_p2p.errors import PeerError
+from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
+from pulse_p2p.net.loop import NetworkThread
+from pulse_p2p.net.stream import Stream
+from pulse_p2p.net.switchboard import Switchboard
+from pulse_p2p.records import wire
+from pulse_p2p.records.address import peer_id_of
+from pulse_p2p.records.keys import Signed, SigningKey
+from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.rollouts import protocol
+from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.sealing import Handshake
+from pulse_p2p.rollouts.trainer.members import Members
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
+from pulse_p2p.rollouts.trainer.scheduling.outputs import SetAside, Tell, Withheld
+from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
+from pulse_p2p.text import plain
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 256  # bundles that are added or removed before the network has its turn again
+_QUIET_SECONDS, _AGAIN_SECONDS = 3.0, 30.0  # before an obstacle is logged
+_STANDING_SECONDS = 5.0  # between two messages with a volunteer's totals
+
+
+class Dispatcher:
+    """Any thread may call the methods above `run`. What becomes of a bundle goes to its `owner`."""
+
+    def __init__(
+        self,
+        node: NetworkThread,
+        scheduler: Scheduler,
+        members: Members,
+        credentials: Credentials,
+        key: SigningKey,
+    ) -> None:
+        self.scheduler = scheduler
+        self.other_obstacle: Callable[[], str | None] = lambda: None
+        self.on_withheld: Callable[[str], None] = lambda _: None
+        self._members = members
+        self._node, self._credentials, self._key = node, credentials, key
+        self._channels: dict[str, Channel] = {}
+        self._changes: deque[tuple[Callable[[], None], int]] = deque()  # with their bundles
+        self._wake, self._is_roused = asyncio.Event(), False
+        self._due: dict[str, float] = {}  # when each present obstacle is next logged
+        self._looked_at = 0.0
+        self._told: dict[str, tuple[protocol.Dismissed | None, protocol.Standing | None]] = {}
+        self._round: deque[tuple[float, str, Channel]] = deque()  # when each is next told its totals
+
+    def add(self, bundles: list[Bundle]) -> None:
+        self._change(lambda some: self.scheduler.add(some, _now()), bundles)
+
+    def remove(self, bundles: list[Bundle]) -> None:
+        self._change(lambda some: self.scheduler.remove(some), bundles)
+
+    def review(self, peer: str | None) -> None:
+        """After a ban or an approval of this one, or a change of the rules for all."""
+        for each in [peer] if peer else list(self._channels):
+            self._changes.append((partial(self._review, each), 1))
+        self._rouse()
+
+    async def run(self, board: Switchboard) -> None:
+        while True:
+            self.turn()
+            if self._changes or not self.scheduler.tick:
+                await asyncio.sleep(0)
+                continue
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.scheduler.tick):
+                    await self._wake.wait()
+
+    def turn(self) -> None:
+        """A bounded share of the work."""
+        self._wake.clear()
+        self._is_roused, room = False, _AT_ONCE
+        while self._changes and room > 0:
+            change, count = self._changes.popleft()
+            change()
+            room -= count
+        for output in self.scheduler.poll(now := _now()):
+            match output:
+                case Tell(peer, message):
+                    self._channels[peer].send(message)
+                case SetAside():
+                    pass  # `_receive` has told the members, or they had told the scheduler
+                case Withheld(peer, rollouts):
+                    self._members.count(peer, withheld=rollouts)
+                    self.on_withheld(peer)
+                case _:
+                    output.bundle.owner(output)
+        while self._round and self._round[0][0] <= now and (room := room - 1) > 0:
+            _, peer, channel = self._round.popleft()
+            if self._channels.get(peer) is channel:
+                self._members.count(peer, self.scheduler.workers[peer].name)
+                self._tell_standing(peer)
+                self._round.append((now + _STANDING_SECONDS, peer, channel))
+        if now - self._looked_at >= min(_QUIET_SECONDS, 1):
+            self._looked_at = now
+            self._complain(now)
+
+    async def answer(self, stream: Stream, board: Switchboard) -> None:
+        handshake = Handshake(board.membership)
+        await board.send(stream, handshake.answer(await board.receive(stream), self._credentials, self._key))
+        caller = handshake.introduced(await board.receive(stream))
+        peer, name = peer_id_of(caller.identity), plain(caller.name)
+        if earlier := self._channels.get(peer):
+            earlier.close()
+        self._channels[peer] = channel = Channel(stream, board, handshake, MAX_RESULT_BYTES)
+        self.scheduler.connected(peer, name, _now())
+        self._members.count(peer, name)
+        self._told[peer] = None, None
+        self._round.append((_now() + _STANDING_SECONDS, peer, channel))
+        log.info("Volunteer %s connected%s.", name, "" if peer == stream.peer else f" through {stream.peer}")
+        self._review(peer)
+
+        def receive(message: protocol.Message) -> None:
+            if self._channels.get(peer) is channel:
+                self._receive(peer, caller.identity, message)
+
+        try:
+            await channel.run(receive)
+        finally:
+            if self._channels.get(peer) is channel:
+                del self._channels[peer], self._told[peer]
+                self._members.count(peer, name)
+                self.scheduler.disconnected(peer, _now())
+                self._wake.set()
+                log.info("Volunteer %s left.", name)
+
+    def _change(self, function: Callable[[list[Bundle]], None], bundles: list[Bundle]) -> None:
+        for start in range(0, len(bundles), _AT_ONCE):
+            some = bundles[start : start + _AT_ONCE]
+            self._changes.append((partial(function, some), len(some)))
+            self._rouse()
+
+    def _rouse(self) -> None:
+        if not self._is_roused:
+            self._is_roused = True
+            self._node.post(self._wake.set)
+
+    def _complain(self, now: float) -> None:
+        found = filter(None, [*self.scheduler.obstacles(), self.other_obstacle()])
+        self._due = {obstacle: self._due.get(obstacle, now + _QUIET_SECONDS) for obstacle in found}
+        for obstacle in (obstacle for obstacle, due in self._due.items() if due <= now):
+            self._due[obstacle] = now + _AGAIN_SECONDS
+            log.warning("Rollouts are waiting: %s.", obstacle)
+
+    def _review(self, peer: str) -> None:
+        if not (worker := self.scheduler.workers.get(peer)):
+            return
+        if reason := self._members.get(peer).banned:
+            self.scheduler.set_aside(peer, reason, _now())
+        else:  # what its engine can do is known only once that serves
+            replays = bool(worker.noise or not worker.version)
+            self.scheduler.admit(peer, self._members.why_waiting(peer, replays=replays), _now())
+        self._tell_standing(peer)
+
+    def _tell_standing(self, peer: str) -> None:
+        if not (channel := self._channels.get(peer)):
+            return
+        worker, member = self.scheduler.workers[peer], self._members.get(peer)
+        reason = plain(worker.set_aside or worker.waits or "", MAX_REASON)
+        dismissal = protocol.Dismissed(reason, waits=not worker.set_aside) if reason else None
+        now = dismissal, protocol.Standing(member.tokens, member.rollouts, works=not reason)
+        for message, before in zip(now, self._told[peer], strict=True):
+            if message and message != before:
+                channel.send(message)
+        if dismissal and dismissal.waits and dismissal != self._told[peer][0]:
+            log.info("Volunteer %s gets no work, since %s.", worker.name, reason)
+        self._told[peer] = now
+
+    def _receive(self, peer: str, identity: bytes, message: protocol.Message) -> None:
+        """A record that fails its seal never gets here, since a peer in between may have spoilt it."""
+        was_aside = (worker := self.scheduler.workers[peer]).set_aside
+        try:
+            if isinstance(message, Signed):
+                body = message.open(identity, protocol.RESULT, "the volunteer's")
+                self.scheduler.received(peer, wire.unpack(protocol.Result, body), _now())
+            elif isinstance(
+                message, protocol.Ready | protocol.Results | protocol.Ended | protocol.HandedBack
+            ):
+                self.scheduler.received(peer, message, _now())
+        except PeerError as error:
+            self.scheduler.set_aside(peer, str(error), _now())
+        if worker.set_aside and not was_aside:
+            self._members.ban(peer, worker.set_aside)
+        elif isinstance(message, protocol.Ready):
+            self._review(peer)
+        self._wake.set()
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

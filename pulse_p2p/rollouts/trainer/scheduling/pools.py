@@ -1,0 +1,129 @@
+"""The volunteers that serve a version, sorted so that the best one for more work is found at once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sortedcontainers import SortedList
+
+from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Terms, Versions, Worker
+
+_AHEAD_SHARE = 1 / 4  # of its places: what may wait at a volunteer, so that no round trip is lost
+_FIRST_PACE = 0.05  # only until one has been measured
+
+
+class Kind(NamedTuple):
+    version: int
+    draining: bool
+    abilities: frozenset[str]
+    context: int
+
+    def is_able(self, terms: Terms) -> bool:
+        """Whatever its version."""
+        return terms.abilities <= self.abilities and terms.context <= self.context
+
+    def suits(self, terms: Terms, versions: Versions) -> bool:
+        """One that drains takes nothing new that would hold its update up further."""
+        is_welcome = not self.draining or bool(terms.begun_on) or (terms.spans and not terms.alone)
+        return is_welcome and self.is_able(terms) and terms.accepts(self.version, versions)
+
+
+class Rank(NamedTuple):
+    is_full: bool  # what it takes now has to wait for a place
+    seconds: float  # in proportion to how soon one more row would be done, and more after failures
+    id: str
+
+
+@dataclass
+class Pool:
+    context: int
+    members: set[str] = field(default_factory=set)
+    ranks: SortedList = field(default_factory=SortedList)  # of those that take more
+    speed: float = 0.0  # of those with a free place, in tokens a second for one row each
+    idle_speed: float = 0.0  # the same, of those that have nothing to do
+
+
+class Pools:
+    def __init__(self) -> None:
+        self.pace: float | None = None  # of the swarm's tokens lately, so fast volunteers count for more
+        self.ahead = 0  # rows that could wait at volunteers in all
+        self._pools: dict[Kind, Pool] = {}
+        self._contexts = SortedList()  # of each pool
+        self._filed: dict[str, tuple[Kind, Rank | None, float, float, int]] = {}
+
+    def __iter__(self) -> Iterator[tuple[Kind, Pool]]:
+        return iter(self._pools.items())
+
+    def __len__(self) -> int:
+        return len(self._filed)
+
+    def __contains__(self, peer: str) -> bool:
+        return peer in self._filed
+
+    def pace_of(self, worker: Worker) -> float:
+        return worker.pace or self.pace or _FIRST_PACE
+
+    def file(self, worker: Worker, now: float) -> None:
+        """After anything about it has changed."""
+        self._unfile(worker.id)
+        if not (worker.connected and worker.version and worker.places) or worker.set_aside or worker.waits:
+            return
+        kind = Kind(worker.version, worker.draining, worker.abilities, worker.context)
+        pace, rank = self.pace_of(worker), None
+        if now >= worker.rests_until and room(worker, ahead=True) > 0:
+            seconds = (worker.load + 1) * pace * (1 + worker.failures)
+            rank = Rank(room(worker, ahead=False) <= 0, seconds, worker.id)
+        speed = 1 / pace if rank and not rank.is_full else 0.0
+        if kind not in self._pools:
+            self._pools[kind] = Pool(kind.context)
+            self._contexts.add(kind.context)
+        pool, ahead = self._pools[kind], _ahead(worker)
+        idle_speed = 0.0 if worker.load else speed
+        self._filed[worker.id] = kind, rank, speed, idle_speed, ahead
+        pool.idle_speed += idle_speed
+        pool.members.add(worker.id)
+        pool.speed, self.ahead = pool.speed + speed, self.ahead + ahead
+        if rank:
+            pool.ranks.add(rank)
+
+    def suiting(self, terms: Terms, versions: Versions) -> list[Pool]:
+        return [pool for kind, pool in self if kind.suits(terms, versions)]
+
+    def least_context(self, bundle: Bundle) -> int:
+        """Just enough to rule out those that it is too long for, so that all lengths share few lanes."""
+        too_short = self._contexts.bisect_right(bundle.length)
+        return max(bundle.context, self._contexts[too_short - 1] + 1 if too_short else 0)
+
+    def _unfile(self, peer: str) -> None:
+        if filed := self._filed.pop(peer, None):
+            kind, rank, speed, idle_speed, ahead = filed
+            pool = self._pools[kind]
+            pool.members.remove(peer)
+            pool.idle_speed = max(pool.idle_speed - idle_speed, 0.0)
+            pool.speed, self.ahead = max(pool.speed - speed, 0.0), self.ahead - ahead
+            if rank:
+                pool.ranks.remove(rank)
+            if not pool.members:
+                del self._pools[kind]
+                self._contexts.remove(kind.context)
+
+
+def room(worker: Worker, *, ahead: bool) -> int:
+    """Rows that it can be given now."""
+    if worker.fixed or not worker.continuous:
+        return worker.places if worker.fixed <= ahead else 0
+    return worker.places + ahead * _ahead(worker) - worker.load
+
+
+def best(pools: list[Pool], avoid: frozenset[str]) -> Rank | None:
+    heads = (next((rank for rank in pool.ranks if rank.id not in avoid), None) for pool in pools)
+    return min(filter(None, heads), default=None)
+
+
+def has_other(pools: list[Pool], avoid: frozenset[str]) -> bool:
+    """Whether there is any volunteer but those, however busy."""
+    return any(not pool.members <= avoid for pool in pools)
+
+
+def _ahead(worker: Worker) -> int:
+    return max(int(worker.places * _AHEAD_SHARE), 1) if worker.continuous else worker.places

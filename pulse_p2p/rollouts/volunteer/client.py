@@ -1,0 +1,173 @@
+"""A volunteer's end of the channel: it calls the trainer, and turns its tasks into orders."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+
+from pulse_p2p import limits
+from pulse_p2p.errors import Malformed, NetworkError, PeerError, PulseError
+from pulse_p2p.net.driver import Setup
+from pulse_p2p.net.loop import NetworkThread, tick
+from pulse_p2p.net.stream import Stream
+from pulse_p2p.net.switchboard import Switchboard
+from pulse_p2p.records.address import peer_id_of
+from pulse_p2p.records.keys import SigningKey
+from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.protocol import Dismissed, Ended, Message, OpenTask, Ready, Standing, Task, Withdraw
+from pulse_p2p.rollouts.sealing import Handshake
+from pulse_p2p.rollouts.volunteer.orders import Order
+from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
+from pulse_p2p.rollouts.volunteer.runner import Counts
+from pulse_p2p.swarm.summary import Summary
+from pulse_p2p.text import counted, plain
+
+log = logging.getLogger(__name__)
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 15.0
+_ANSWER_SECONDS, _SILENT_SECONDS = 8.0, 60.0
+_LEAVING_SECONDS = 2.0  # for the last tokens to go out
+
+
+class TrainerClient:
+    def __init__(
+        self, node: NetworkThread, setup: Setup, summary: Summary, take: Callable[[Order], None], work: Counts
+    ) -> None:
+        self._node, self._summary, self._take = node, summary, take
+        self._key, self._name = SigningKey(setup.identity), setup.name
+        self._ready, self._counts, self._is_dismissed = Ready(0, 0), work, False
+        self._channel: Channel | None = None
+        self._reporter: Reporter | None = None
+        self._epoch = 0  # of the trainer at its other end
+
+    def offer(self, ready: Ready) -> None:
+        """From the engine's thread."""
+        if ready != self._ready:
+            if not ready.version and (reporter := self._reporter):
+                reporter.flush()  # others will go on from these tokens
+            self._ready = ready
+            self._node.post(lambda: self._tell(ready))
+
+    def finish(self) -> None:
+        """Waits a moment for what has been reported to leave."""
+        deadline = time.monotonic() + _LEAVING_SECONDS
+        with suppress(PulseError):  # a node that has stopped sends nothing
+            while (
+                self._node.call(lambda: self._channel and self._channel.unsent)
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.02)
+
+    def _tell(self, ready: Ready) -> None:
+        if self._channel and self._is_deposed():
+            self._channel.close()
+        elif self._channel:
+            self._channel.send(ready)
+
+    def _is_deposed(self) -> bool:
+        return self._epoch < self._summary.latest.epoch
+
+    def _dismiss(self, message: Dismissed) -> None:
+        self._is_dismissed, reason, own = True, plain(message.reason), peer_id_of(self._key.public)
+        if message.waits:
+            log.warning("This node waits for work, since %s. Its id is %s.", reason, own)
+        else:
+            log.warning(
+                "The trainer has set this node aside, and gives it no work: %s. Its id is %s.", reason, own
+            )
+
+    def _stand(self, standing: Standing) -> None:
+        if standing.works and self._is_dismissed:
+            self._is_dismissed = False
+            log.info("The trainer now takes this node's work.")
+        if standing.tokens and self._counts.accepted is None:
+            log.info(
+                "In all its runs, the trainer has accepted %s from this node.",
+                counted(standing.tokens, "token"),
+            )
+        self._counts.accepted = standing.tokens
+
+    async def answer(self, stream: Stream, board: Switchboard) -> None:
+        await board.pass_on(stream)
+
+    async def run(self, board: Switchboard) -> None:
+        wait, heard_at, has_warned = _FIRST_WAIT, time.monotonic(), False
+        while True:
+            around = set(board.neighbours.values())  # one that has come back is a new object
+            for peer in board.routes():
+                started = time.monotonic()
+                if await self._call(peer, board):
+                    wait = _FIRST_WAIT if time.monotonic() - started > _ANSWER_SECONDS else wait
+                    heard_at, has_warned = time.monotonic(), False
+                    break
+            if not (self._ready.version and board.neighbours):  # it wants no work, or the mesh complains
+                heard_at = time.monotonic()
+            elif time.monotonic() - heard_at > _SILENT_SECONDS and not has_warned:
+                has_warned = True
+                log.warning(
+                    "This node gets no work, since it reaches other peers but not the trainer. The trainer"
+                    " may be offline, or need a seed. Still trying."
+                )
+            deadline, wait = time.monotonic() + wait, min(2 * wait, _LONGEST_WAIT)
+            await tick()
+            while time.monotonic() < deadline and around.issuperset(board.neighbours.values()):
+                await tick()
+
+    async def _call(self, peer: str, board: Switchboard) -> bool:
+        """Whether the trainer answered. If so, this returns when the channel is gone."""
+        with suppress(NetworkError, PeerError, TimeoutError), closing(await board.call(peer)) as stream:
+            handshake = Handshake(board.membership)
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await board.send(stream, handshake.call())
+                answer = await board.receive(stream)
+                await board.send(stream, handshake.introduce(answer, self._key, self._name))
+            self._epoch = handshake.epoch
+            if self._is_deposed():
+                return False
+            await self._work(Channel(stream, board, handshake, limits.MAX_TASK_BYTES))
+            return True
+        return False
+
+    async def _work(self, channel: Channel) -> None:
+        batches: dict[int, Batch] = {}
+
+        def send(message: Message) -> None:
+            if isinstance(message, Ended):
+                del batches[message.task]
+            channel.send(message)
+
+        def receive(message: Message) -> None:
+            if self._is_deposed():
+                channel.close()
+            elif isinstance(message, Task | OpenTask):
+                batch = Batch(message, reporter.report)
+                if batch.task.id in batches or _is_too_much([batch, *batches.values()]):
+                    raise Malformed("it sent more batches than it may")
+                batches[batch.task.id] = batch
+                self._take(batch.order)
+            elif isinstance(message, Withdraw) and message.task in batches:
+                batches[message.task].order.dropped.update(n for n in message.rows if n < limits.MAX_ROWS)
+            elif isinstance(message, Standing):
+                self._stand(message)
+            elif isinstance(message, Dismissed):
+                self._dismiss(message)
+                for batch in batches.values():
+                    batch.order.abandon()
+
+        self._reporter = reporter = Reporter(self._key, lambda reply: self._node.post(lambda: send(reply)))
+        self._channel = channel
+        channel.send(self._ready)
+        try:
+            await channel.run(receive)
+        except PeerError as error:
+            log.warning("Hung up on the trainer: %s.", plain(error))
+        finally:
+            self._channel = self._reporter = None
+            for batch in batches.values():
+                batch.order.abandon()
+
+
+def _is_too_much(batches: list[Batch]) -> bool:
+    rows = sum(max(batch.left, 1) for batch in batches if not batch.is_fixed)
+    return rows > limits.MAX_OPEN_ROWS or sum(batch.is_fixed for batch in batches) > limits.MAX_OPEN_TASKS

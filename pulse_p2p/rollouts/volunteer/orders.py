@@ -1,0 +1,48 @@
+"""Rows on their way to a volunteer's engine, from its own API or from the trainer, and what comes back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pulse_p2p.errors import PulseError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.text.language import Language
+
+
+@dataclass(frozen=True)
+class Begun:
+    language: Language
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class NoRoomFor:
+    """These rows have left the engine unfinished. Only the trainer's orders hear of it."""
+
+    rows: tuple[int, ...]
+
+
+Report = Begun | list[Part] | NoRoomFor | PulseError | None  # an error or None is the last
+
+
+@dataclass(eq=False)
+class Order:
+    """Both functions are called on the engine's thread."""
+
+    rows: Callable[[Language], list[Row]]
+    min_version: int
+    report: Callable[[Report], None]
+    is_fixed: bool = False  # it runs alone, as one batch
+    spans: bool = False  # it goes on across updates
+    pinned: bool = False  # to `min_version`
+    is_shared: bool = False  # the trainer's: it can be returned, and a row that fails leaves the others be
+    hands_back: bool = False  # the trainer's, shared or fixed: it finds a row that has no room another place
+    min_step: int | None = None
+    dropped: set[int] = field(default_factory=set)  # any thread may add to it
+
+    @property
+    def is_abandoned(self) -> bool:
+        return len(self.dropped) >= MAX_ROWS
+
+    def abandon(self) -> None:
+        self.dropped.update(range(MAX_ROWS))
