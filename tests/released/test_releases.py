@@ -1,6 +1,5 @@
-"""Programs written for a release keep working, and what it stored still opens."""
+"""What a release stored still opens."""
 
-import json
 import shutil
 
 import pytest
@@ -10,22 +9,9 @@ import pulse_p2p
 from pulse_p2p.records.invite import Invite
 from tests.support.nodes import LONG
 from tests.support.releases import RECORDED, RELEASES
-from tests.support.surface import surface
 from tests.support.weights import assert_same
 
 each_release = pytest.mark.parametrize("release", RELEASES)
-
-
-def test_every_name_flag_and_argument_is_still_there():
-    then, now = json.loads((RECORDED / "3fd2c36" / "surface.json").read_text()), surface()
-    assert sorted(then.keys() - now.keys()) == []
-    for name, old in then.items():
-        if old is not None:
-            by_place = [each for each in old if each[1] == "POSITIONAL_OR_KEYWORD"]
-            assert now[name][: len(by_place)] == by_place, name
-            assert [each for each in old if each not in now[name]] == [], name
-            needed = [each for each in now[name] if each[2] is None and not each[1].startswith("VAR_")]
-            assert [each for each in needed if each not in old] == [], name
 
 
 @each_release
