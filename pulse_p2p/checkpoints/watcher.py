@@ -133,7 +133,13 @@ class Watcher:
         self._passed.pop(chosen.path, None)
         self._said.pop(chosen.path, None)
         latest = max(each.written for each in self._seen if self._order(each) <= self._order(chosen))
-        self._last, self.bookmark = chosen, Bookmark(chosen.written, latest)
+        # One that is still ahead, because it was refused, must be new to the next start too.
+        ahead = [each.written - 1 for each in self._seen if each.weights and not self.passes(chosen, each)]
+        self._last, self.bookmark = chosen, Bookmark(chosen.written, min([latest, *ahead]))
+
+    def passes(self, candidate: Candidate, other: Candidate) -> bool:
+        """Whether publishing it leaves no need for the other."""
+        return self._order(candidate) >= self._order(other)
 
     def failed(self, candidate: Candidate, error: InputError) -> None:
         """It is tried again when its files change."""
@@ -217,7 +223,8 @@ class Watcher:
         step, written = -1 if candidate.step is None else candidate.step, candidate.written
         if self._last:
             return written, step
-        return written > self.bookmark.latest, written == self.bookmark.published, step, written
+        is_new = written > self.bookmark.latest
+        return is_new, not is_new and written == self.bookmark.published, step, written
 
 
 def _signature(path: Path) -> _Signature:

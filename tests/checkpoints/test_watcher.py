@@ -50,12 +50,12 @@ class Recorder:
     def cast(self, specs, files):
         return Cast()
 
-    def publish_source(self, source, step, files, confirm):
+    def publish_source(self, source, step, files, confirm, is_outdated):
         self.while_reading()
         value = int(source.read(source.layout.blocks[0])[0])
         confirm()
         self.published.append((step, value))
-        self.files, done = files, Future()
+        self.files, self.is_outdated, done = files, is_outdated, Future()
         done.set_result(len(self.published))
         return done
 
@@ -170,6 +170,22 @@ def test_a_pickle_is_skipped_and_the_folders_config_goes_with_bare_files(tmp_pat
     assert recorder.news() == [(1, 1)]
     assert recorder.files == {"config.json": b"{}"}
     assert caplog.text.count("is a pickle") == recorder.refuse.call_count == 1
+
+
+@pytest.mark.parametrize("order", [(1, 2, 3), (3, 2, 1)])
+def test_the_newest_checkpoints_refusal_outlasts_an_older_ones_version_and_a_restart(tmp_path, order):
+    for step in order:
+        save(tmp_path / f"step_{step}" / ("model.safetensors" if step == 1 else "pytorch_model.bin"), step)
+    bookmark = None
+    for _ in range(2):
+        recorder = Recorder(tmp_path, bookmark)
+        assert recorder.news() == [(1, 1)] and recorder.is_outdated
+        assert [call.args[0] for call in recorder.refuse.call_args_list] == [3]
+        recorder.gateway.requests.published.assert_not_called()
+        bookmark = recorder.runs.took.call_args.args[0]
+        assert written_since(tmp_path, bookmark)
+    save(tmp_path / "step_4", 4)
+    assert recorder.news() == [(4, 4)] and not recorder.is_outdated
 
 
 def test_whatever_is_passed_over_is_mentioned_once(tmp_path, caplog):

@@ -173,6 +173,22 @@ def test_weights_that_are_refused_stop_rollouts_from_those_before(nodes, tmp_pat
         publisher.finish()
 
 
+def test_a_checkpoint_that_is_refused_at_the_start_stops_rollouts_until_it_is_removed(nodes, tmp_path):
+    publisher = nodes.publisher(files=tiny_tokenizer(), api=0)
+    tiny_model().bfloat16().save_pretrained(tmp_path / "run" / "checkpoint-1")
+    (refused := tmp_path / "run" / "checkpoint-2").mkdir()
+    torch.save({}, refused / "pytorch_model.bin")
+    folder = FolderPublisher(publisher.sender, tmp_path / "run")
+    assert [folder.poll(now) for now in (0, 10, 20)] == [None, 1, None]
+    with pytest.raises(pulse_p2p.BadCheckpoint, match=r"Step 2 was not published.*checkpoint-2"):
+        publisher.generate("a")
+    reply = httpx2.post(publisher.api + "/v1/completions", json={"prompt": "a"}, trust_env=False)
+    assert "Step 2 was not published" in reply.json()["error"]["message"]
+    shutil.rmtree(refused)
+    folder.poll(30)
+    assert "No volunteer" in health(publisher.api).text
+
+
 def test_a_restart_keeps_its_protections_and_answers_nothing_from_the_weights_before(nodes):
     publisher, model = nodes.publisher(approve=True, files=tiny_tokenizer()), tiny_model().bfloat16()
     publisher.publish(model, step=500).result(LONG)

@@ -31,7 +31,8 @@ class FolderPublisher:
         self._watcher = Watcher(path, publisher.runs.current.bookmark)
         self._unpublished: tuple[list[Candidate] | None, float] = None, 0.0  # while it drains, and since when
         self._step: int | None = None
-        self._is_first, self._has_refused = True, False
+        self._is_first = True
+        self._refused: Candidate | None = None  # the newest, while its error stands
         self._signed: object = None
 
     def poll(self, now: float) -> int | None:
@@ -39,8 +40,8 @@ class FolderPublisher:
         self._publisher.check()
         # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
         ready = self._watcher.ready(now)
-        if self._has_refused and not self._watcher.unpublished():  # it has been removed, or passed
-            self._has_refused = False
+        if self._refused and not self._watcher.unpublished():  # it has been removed, or passed
+            self._refused = None
             self._publisher.gateway.requests.published()
         for candidate in ready if self._publisher.is_due else ():
             try:
@@ -78,9 +79,13 @@ class FolderPublisher:
         named = error if str(candidate.path) in str(error) else type(error)(f"{candidate.path}: {error}")
         self._watcher.failed(candidate, named)
         is_final = not isinstance(error, IncompleteCheckpoint) and candidate.path.exists()
-        if is_final and self._watcher.is_later(candidate):
+        if is_final and self._watcher.is_later(candidate) and not self._is_outdated(candidate):
             self._publisher.refuse(candidate.step, named, is_heard=True)
-            self._has_refused = True
+            self._refused = candidate
+
+    def _is_outdated(self, candidate: Candidate) -> bool:
+        """By one that was refused. Volunteers may download it meanwhile, but no rollout comes from it."""
+        return self._refused is not None and not self._watcher.passes(candidate, self._refused)
 
     def _publish(self, candidate: Candidate, now: float) -> int | None:
         publisher = self._publisher
@@ -101,8 +106,12 @@ class FolderPublisher:
                 return publisher.version
             cast = publisher.cast(checkpoint.layout.specs, files)
             source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
-            pending = publisher.publish_source(source, candidate.step, files, candidate.confirm)
+            is_outdated = self._is_outdated(candidate)
+            pending = publisher.publish_source(
+                source, candidate.step, files, candidate.confirm, is_outdated=is_outdated
+            )
         version = pending.result()
+        self._refused = self._refused if is_outdated else None
         if self._step is not None and candidate.step is not None and candidate.step < self._step:
             log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
         if self._is_first and not publisher.has_files:

@@ -58,6 +58,7 @@ class _Step:
     number: int | None
     files: dict[str, bytes]
     is_last: bool = False
+    is_outdated: bool = False  # a later step has been refused, and its error stands
 
 
 class _Outcome(Future[int]):
@@ -214,6 +215,8 @@ class TrainerNode:
         step: int | None,
         files: Mapping[str, bytes],
         confirm: Callable[[], None] = lambda: None,
+        *,
+        is_outdated: bool = False,
     ) -> Future[int]:
         """Returns once the weights have been read, after which `confirm` may still raise."""
         step = checked_step(step)
@@ -241,7 +244,7 @@ class TrainerNode:
                 self.gateway.floor = promised
             self._last_step = self._last_step if step is None else step
             self.vetter.last_files, self.vetter.last_names = approved, frozenset(source.layout.specs)
-            return _Step(capture, step, approved)
+            return _Step(capture, step, approved, is_outdated=is_outdated)
 
         pending = self._merger.submit(take)
         if is_retry:  # nobody may have read the last future, or will read this one
@@ -421,7 +424,8 @@ class TrainerNode:
             total_received=traffic.stream_in,
         )
         node.call(lambda: self._hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
-        self.gateway.requests.published()
+        if not taken.is_outdated:
+            self.gateway.requests.published()
         self._on_event(published)
         if taken.is_last:
             self._on_event(event("finished", version=manifest.version, step=step))
