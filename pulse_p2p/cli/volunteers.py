@@ -3,23 +3,26 @@
 import json as json_module
 import time
 from dataclasses import asdict, replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Config, HomeDir, Json
-from pulse_p2p.errors import InputError
+from pulse_p2p.errors import HomeError, InputError
 from pulse_p2p.store import roster
 from pulse_p2p.store.roster import Member, Roster
 from pulse_p2p.text import duration, plain
+
+if TYPE_CHECKING:
+    from pulse_p2p.store.home import Home
 
 _DONE = {"ban": "Banned", "unban": "Unbanned", "approve": "Approved"}
 
 
 def volunteers(
     action: Annotated[
-        str | None, typer.Argument(metavar="[ban|unban|approve]", help="Without one, it lists them.")
+        str | None, typer.Argument(metavar="[ban|unban|approve|confirm]", help="Without one, it lists them.")
     ] = None,
     peer_id: Annotated[
         str | None, typer.Argument(metavar="[ID]", help="A volunteer's id, or its last four letters or more.")
@@ -29,8 +32,12 @@ def volunteers(
     json: Json = False,
 ) -> None:
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
+    if (action, peer_id) == ("confirm", None):
+        _confirm(trainers_home(home))
+        print(json_module.dumps({"confirmed": True}) if json else "Confirmed. Prompts go out from this home.")
+        return
     if action is not None and (action not in _DONE or peer_id is None):
-        raise InputError("Give nothing, or one of `ban ID`, `unban ID` and `approve ID`.")
+        raise InputError("Give nothing, or one of `ban ID`, `unban ID`, `approve ID` and `confirm`.")
     folder = trainers_home(home)
     members = (stored := Roster(folder.path)).members()
     if action and peer_id is not None:
@@ -44,6 +51,22 @@ def volunteers(
             print(json_module.dumps(asdict(member)))
     else:
         print(_table(list(members.values())) if members else "No volunteer has called this trainer yet.")
+
+
+def _confirm(home: "Home") -> None:
+    from pulse_p2p.store import confirmation
+    from pulse_p2p.store.archive import Archive
+    from pulse_p2p.store.numbers import Numbers
+
+    try:
+        home.lock()
+    except HomeError:  # its trainer runs, and has noticed by itself that this is a copy
+        confirmation.confirm(home)
+        return
+    if swarm := home.swarm():  # or its next start would notice, and ask again
+        Numbers(home, Archive(home.path / "weights", swarm.invite.swarm).newest)
+    confirmation.confirm(home)
+    home.unlock()
 
 
 def _table(members: list[Member]) -> str:

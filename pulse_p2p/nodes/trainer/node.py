@@ -29,6 +29,7 @@ from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.store import confirmation
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.store.numbers import Numbers
@@ -143,6 +144,7 @@ class TrainerNode:
                 self._on_event,
             )
             self.gateway = self.rollouts.gateway
+            self.gateway.refusal = lambda: confirmation.refusal(self._home)
             stack.callback(self.rollouts.close)
             stack.callback(self._node.close)  # first, which ends the requests that the gateway waits for
             self._merger = Merger(pace, self._swarm_is_behind, self._announce, lambda: _Outcome(self._read))

@@ -30,6 +30,7 @@ from pulse_p2p.records.run import checked_about
 from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo, check_fixed, make_request
 from pulse_p2p.rollouts.trainer.audit.auditor import Audit
 from pulse_p2p.rollouts.trainer.front import Front
+from pulse_p2p.store import confirmation
 from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.swarm.tuning import Tuning
@@ -222,6 +223,10 @@ class Publisher:
     def approve(self, volunteer: str) -> None:
         """Lets it work where the publisher was made with `approve=True`, or is calibrating its audit."""
         self.sender.rollouts.members.decide("approve", volunteer)
+
+    def confirm(self) -> None:
+        """Says that a home that is a copy has every ban and protection that it should, so prompts go out."""
+        confirmation.confirm(self.sender.node.home)
 
     def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
         """Takes the weights of a module or a mapping as they are now, and returns a future of their version.

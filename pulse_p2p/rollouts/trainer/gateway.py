@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import repeat
 
-from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.errors import EngineError, InputError, PulseError
 from pulse_p2p.limits import MAX_TASK_TOKENS
 from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
@@ -51,6 +51,7 @@ class Gateway:
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.first = 0  # the first version of this start and this run; none before it answers anything
         self.floor = 0  # the first version since training last started or went back; none before it is stale
+        self.refusal: Callable[[], PulseError | None] = lambda: None  # why no prompt may go out at all
         self._node, self._ledger, self.last, self._members = node, ledger, last, members
         self.returns = returns
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
@@ -75,6 +76,8 @@ class Gateway:
                 worker.connected and worker.version >= self.first and not (worker.set_aside or worker.waits)
             )
 
+        if self.refusal():
+            return "The trainer's home waits for `pulse volunteers confirm`."
         if self.requests.failure:
             return "The last step could not be published."
         if not self.has_begun:
@@ -94,6 +97,8 @@ class Gateway:
 
     def settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
+        if error := self.refusal():
+            raise error
         is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
         return request if is_bound else replace(request, min_version=max(self.version, self.promised))
 
