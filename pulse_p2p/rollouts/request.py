@@ -18,6 +18,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     has_json_arguments: bool = False  # as over HTTP; transformers' own calls have an object
+    parses_calls: bool = False  # the client expects the reply's tool calls apart from its text
 
 
 Prompt = str | list[int] | Chat

@@ -9,6 +9,7 @@ import transformers
 from trl import chat_template_utils as templates
 
 from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.errors import InputError
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody
 from pulse_p2p.rollouts.api.replies import ChatReply, Reply
@@ -123,11 +124,11 @@ def test_other_formats_by_their_chat_template_or_by_the_tokenizers_own_response_
     assert parsed(language_of(templates.add_response_schema(words)), call)[2] == [{"colour": "red"}]
 
 
-def test_a_format_whose_calls_cannot_be_parsed_says_so(caplog):
+def test_calls_that_cannot_be_parsed_are_refused_unless_they_are_wanted_as_text():
     (words := tiny_tokenizer()).chat_template += "{{ tools | tojson }}"
-    body = ChatBody(messages=question("red"), tools=TOOLS)
-    (warning,) = replies(language_of(words), body, [1])[0]["warnings"]
-    assert "no response_template" in warning and warning in caplog.text
+    with pytest.raises(InputError, match=r'tool_choice: .* response_template .* "none"'):
+        language_of(words).rows(ChatBody(messages=question("red"), tools=TOOLS).request())
+    assert parsed(language_of(words), "a call", tool_choice="none") == (None, "a call", [], "length")
 
 
 @pytest.mark.parametrize("is_chat", [False, True])

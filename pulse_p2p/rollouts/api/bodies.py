@@ -157,7 +157,8 @@ class ChatBody(Body, Settings, Conversation):
         return self.top_logprobs if self.logprobs else None
 
     def _request(self) -> Request:
-        return self.about([self.chat()], max_tokens=self.max_completion_tokens or self.max_tokens)
+        chat = replace(self.chat(), parses_calls=bool(self.tools) and self.tool_choice == "auto")
+        return self.about([chat], max_tokens=self.max_completion_tokens or self.max_tokens)
 
 
 class SamplingParams(Settings):

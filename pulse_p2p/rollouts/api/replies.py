@@ -128,9 +128,7 @@ class ChatReply(OnePrompt):
         super().__init__(body, request, started, model)
         language, chat = started.language, request.prompts[0]
         assert isinstance(body, ChatBody) and isinstance(chat, Chat)
-        tools = chat.tools if body.tool_choice == "auto" else None
-        if tools and (warnings := language.chats.tool_warnings()):
-            self._head["warnings"] = warnings
+        tools = chat.tools if chat.parses_calls else None
         self._parsings: list[Parsing] = []
         if language.chats.response_template and (chat.add_generation_prompt or chat.continue_final_message):
             prompt = language.decode(list(self._rows[0].prompt), special=True)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import json
-import logging
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,9 +12,6 @@ from pulse_p2p.rollouts.text.chat_forms import Marked, Message, forms
 from pulse_p2p.rollouts.text.sandbox import OverLimit, Sandbox
 from pulse_p2p.text import plain
 
-log = logging.getLogger(__name__)
-
-_UNPARSED = "This model's tokenizer has no response_template for tool calls, so they stay in `content`."
 _SANDBOX = Sandbox()
 
 
@@ -25,9 +21,17 @@ class Chats:
             raise InputError("This model has no chat template. Send the prompt as plain text.")
         self._tokenizer, self._family = tokenizer, family
         self._source = json.dumps(tokenizer.chat_template)  # there may be several, by name
-        self._has_warned = False
 
     def render(self, chat: Chat) -> str:
+        prompt = self._prompt(chat)
+        if chat.parses_calls and "tool_calls" not in (self.response_template or {}).get("fields", ()):
+            raise InputError(
+                "tool_choice: This model's tool calls cannot be parsed. Publish a tokenizer that has a"
+                ' response_template for them, or send "none" and read the calls from `content`.'
+            )
+        return prompt
+
+    def _prompt(self, chat: Chat) -> str:
         """What transformers makes of it. It is refused if that would lack a message, a call or a tool."""
         # As arguments of transformers' own, these could replace the template, or what it returns.
         taken = {
@@ -85,15 +89,6 @@ class Chats:
         """As the tokenizer's `apply_chat_template`, within the limits on a template."""
         given = self._tokenizer.special_tokens_map | variables | {"tools": tools}
         return _SANDBOX.render(self._tokenizer.get_chat_template(None, tools), messages, given)
-
-    def tool_warnings(self) -> list[str]:
-        """For a reply whose calls are to be parsed. It is also logged, once."""
-        if "tool_calls" in (self.response_template or {}).get("fields", ()):
-            return []
-        if not self._has_warned:
-            self._has_warned = True
-            log.warning(_UNPARSED)
-        return [_UNPARSED]
 
     @functools.cached_property
     def response_template(self) -> dict[str, Any] | None:
