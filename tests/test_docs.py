@@ -84,7 +84,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     publishing, following, patching, kernels = blocks.pop("python")
     (trl, asking, spanning), (http,) = blocks.pop("training"), blocks.pop("http")
     (asynchronous,) = blocks.pop("agents")  # tests/clients/test_agents.py runs its like
-    hearing, checking = blocks.pop("volunteers")
+    hearing, checking = blocks.pop("trust")
     assert not blocks and compile(asynchronous, "agents", "exec")
 
     def run(block, **names):

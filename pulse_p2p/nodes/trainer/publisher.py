@@ -56,7 +56,7 @@ class Publisher:
     `merge=False`, every step is a version. Rates are bytes a second, or words like "20Mbit".
 
     `audit` is the share of rollouts that are replayed, by a model on `audit_device`. With `approve`, only
-    approved volunteers get prompts. The home remembers both, and docs/volunteers.md has the rest.
+    approved volunteers get prompts. The home remembers both, and docs/trust.md has the rest.
     `api` and `metrics` are ports or addresses to serve HTTP on. `max_staleness` is for the API's requests.
     In a torch.distributed run only `rank` runs a node; with None, this process does, whatever its rank.
     """
