@@ -1,9 +1,11 @@
 """Records what a release stores. Usage: python -m tests.released.record COMMIT"""
 
+import json
 import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ from safetensors.torch import save_file
 
 import pulse_p2p
 from pulse_p2p.records.address import Contact
+from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.releases import RECORDED, unpack
 
 LOOPBACK = "127.0.0.1:0"
@@ -46,10 +49,34 @@ def record(out):
     (out / "2-to-3.patch").write_bytes(pulse_p2p.diff(*versions[1:]))
 
 
+def record_rollouts(out):
+    """Runs under the release. The second has settings that are signed only where they are given."""
+    model, shaped = tiny_model(layers=1, width=16).bfloat16(), {"logit_bias": {70: 2.0}, "cache_salt": "salt"}
+    shaped |= {"temperature": 0.8, "top_p": 0.9, "top_k": 50, "min_p": 0.01, "stop": "never", "min_tokens": 3}
+    shaped |= {"repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+    with (
+        tempfile.TemporaryDirectory() as homes,
+        pulse_p2p.Publisher(f"{homes}/trainer", LOOPBACK, files=tiny_tokenizer()) as publisher,
+    ):
+        publisher.publish(model, 1).result()
+        serve = [sys.executable, "-m", "pulse_p2p", "serve", publisher.invite, "--device", "cpu"]
+        with subprocess.Popen([*serve, "--home", f"{homes}/volunteer", "--listen", LOOPBACK]) as volunteer:
+            try:
+                rollouts = [
+                    publisher.generate("Hello", max_tokens=12, seed=1, timeout=300, **settings)[0]
+                    for settings in ({}, shaped)
+                ]
+            finally:
+                volunteer.terminate()
+    model.save_pretrained(out / "model")
+    (out / "rollouts.json").write_text(json.dumps([asdict(rollout) for rollout in rollouts]) + "\n")
+
+
 if __name__ == "__main__":
     folder = RECORDED / sys.argv[1]
     if "--inside" in sys.argv:
         record(folder)
+        record_rollouts(folder)
     else:
         folder.mkdir()
         try:

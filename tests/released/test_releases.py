@@ -1,8 +1,10 @@
 """What a release stored still opens."""
 
+import json
 import shutil
 
 import pytest
+import transformers
 from safetensors.torch import load_file
 
 import pulse_p2p
@@ -22,6 +24,21 @@ def test_its_patch_file_applies_and_its_invite_reads_the_same(release):
     assert_same(weights, load_file(folder / "version-3.safetensors"))
     invite = (folder / "invite").read_text()
     assert Invite.parse(invite).encode() == invite.strip()
+
+
+@pytest.mark.parametrize("release", [name for name in RELEASES if (RECORDED / name / "model").exists()])
+def test_its_saved_rollouts_are_still_signed_and_replay(release):
+    model = transformers.AutoModelForCausalLM.from_pretrained(RECORDED / release / "model").float()
+    for saved in json.loads((RECORDED / release / "rollouts.json").read_text()):
+        rollout = pulse_p2p.Rollout(**saved)
+        assert rollout.check_signatures() == [True]
+        assert max(pulse_p2p.replay(model, rollout)) < 0.2
+        other = pulse_p2p.Rollout(**saved | {"seed": rollout.seed + 1})
+        assert other.check_signatures() == [False] and max(pulse_p2p.replay(model, other)) > 1
+        # As the release saved one whose volunteer made no signatures.
+        unsigned = pulse_p2p.Rollout(**saved | {"signatures": [rollout.signatures[0] | {"signature": None}]})
+        assert unsigned.check_signatures() == [False]
+        assert unsigned.tokens_by_volunteer() == {rollout.volunteer: len(rollout.token_ids)}
 
 
 @each_release
