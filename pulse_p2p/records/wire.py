@@ -32,6 +32,19 @@ class Length:
     least: int = 0
 
 
+@dataclass(frozen=True)
+class Array:
+    """A flat numpy array, which is sent as its bytes. Light commands start faster without importing numpy."""
+
+    itemsize: int
+    from_bytes: Callable[[bytes], Any]
+
+    def read(self, value: Any) -> Any:
+        if len(_check_type(bytes, value)) % self.itemsize:
+            raise Malformed("a list of numbers is cut short")
+        return self.from_bytes(value)
+
+
 Hash = Annotated[bytes, Length(32, 32)]
 
 
@@ -89,7 +102,9 @@ class Messages(Generic[T]):
         raise Malformed("a frame is not a message")
 
 
-def _fields(record: Any) -> list[object]:
+def _fields(record: Any) -> list[object] | bytes:
+    if hasattr(record, "tobytes"):
+        return record.tobytes()
     fields = dataclasses.fields(record)
     values = [getattr(record, field.name) for field in fields]
     while values and (last := fields[len(values) - 1]).metadata and values[-1] == last.default:
@@ -100,6 +115,8 @@ def _fields(record: Any) -> list[object]:
 @functools.cache
 def _checker(kind: Any) -> _Check:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated and isinstance(arguments[1], Array):
+        return arguments[1].read
     if origin is Annotated:
         return functools.partial(_check_length, _checker(arguments[0]), arguments[1])
     if origin in (typing.Union, types.UnionType):

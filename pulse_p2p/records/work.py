@@ -1,14 +1,16 @@
 """What an engine is asked to generate, and what it returns. Both are token ids, and never text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from math import inf, isfinite
-from typing import Annotated
+from typing import Annotated, Any
+
+import numpy as np
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Malformed, PulseError
 from pulse_p2p.records import blobs
-from pulse_p2p.records.wire import Length, appended
+from pulse_p2p.records.wire import Array, Length, appended
 
 _Stop = Annotated[str, Length(limits.MAX_STOP_CHARS, 1)]
 
@@ -112,34 +114,83 @@ class Row:
         return Row(self.prompt, derive_seed(self.seed, self.drawn), sampling)
 
 
-@dataclass(frozen=True)
+SCORED = np.dtype([("token", "<u4"), ("logprob", "<f4")])
+RANKED = np.dtype([("rank", "<u4"), ("logprob", "<f4")])  # rank 1 is the likeliest
+_NOTHING = np.empty(0, SCORED)
+_Scored = Annotated[np.ndarray, Array(8, lambda raw: np.frombuffer(raw, SCORED) if raw else _NOTHING)]
+_Ranked = Annotated[np.ndarray, Array(8, lambda raw: np.frombuffer(raw, RANKED))]
+Alternatives = list[list[tuple[int, float]]]  # the likeliest tokens at each place, with log-probabilities
+
+
+def scored(tokens: Any, logprobs: Any, dtype: np.dtype = SCORED) -> np.ndarray:
+    """Pairs two lists or arrays of one shape."""
+    pairs = np.empty(np.shape(tokens), dtype)
+    pairs[(dtype.names or ())[0]], pairs["logprob"] = tokens, logprobs
+    return pairs
+
+
+@dataclass(slots=True, eq=False)
 class PromptScores:
     """For each token of a prompt but the first."""
 
-    logprobs: list[float]
-    ranks: list[int]  # 1 for the likeliest
-    alternatives: list[list[tuple[int, float]]]
+    own: _Ranked = field(default_factory=lambda: np.empty(0, RANKED))
+    others: _Scored = field(default_factory=lambda: _NOTHING)  # as a part's
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.own["logprob"].tolist()
+
+    @property
+    def alternatives(self) -> Alternatives:
+        return _by_place(self.others, len(self.own))
+
+    def extend(self, own: np.ndarray, others: np.ndarray) -> None:
+        self.own, self.others = _joined([self.own, own], RANKED), _joined([self.others, others], SCORED)
 
 
-@dataclass
+@dataclass(slots=True, eq=False)
 class Part:
-    """Further tokens of a row. An engine's parts are each of one version."""
+    """Further tokens of a row, all of one version. Its arrays may be shared, and are never written to."""
 
     row: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    alternatives: list[list[tuple[int, float]]] = field(default_factory=list)  # for each token, if asked for
+    drawn: _Scored
+    others: _Scored = field(default_factory=lambda: _NOTHING)  # equally many for each token, if asked for
     last: bool = False
     version: int = 0
     reread: bool = False  # this version has read all earlier tokens again, so the old cache is gone
     prompt: PromptScores | None = None  # with a row's first token, if asked for
 
-    def extend(self, more: "Part") -> None:
-        self.prompt = self.prompt or more.prompt
-        self.tokens += more.tokens
-        self.logprobs += more.logprobs
-        self.alternatives += more.alternatives
-        self.last = more.last
+    @classmethod
+    def of(
+        cls,
+        row: int,
+        tokens: Iterable[int],
+        logprobs: Iterable[float],
+        alternatives: Iterable[Iterable[tuple[int, float]]] = (),
+        **more: Any,
+    ) -> "Part":
+        others = [other for place in alternatives for other in place]
+        drawn = np.array(list(zip(tokens, logprobs, strict=True)), SCORED)
+        return cls(row, drawn, np.array(others, SCORED) if others else _NOTHING, **more)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Part"]) -> "Part":
+        """Of one row, in order."""
+        first, drawn = parts[0], _joined([part.drawn for part in parts], SCORED)
+        others = _joined([part.others for part in parts], SCORED) if len(first.others) else _NOTHING
+        return cls(first.row, drawn, others, parts[-1].last, first.version, first.reread, first.prompt)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.drawn["token"].tolist()
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self.drawn["logprob"].tolist()
+
+    @property
+    def alternatives(self) -> Alternatives:
+        return _by_place(self.others, len(self.drawn))
 
 
 @dataclass(frozen=True)
@@ -153,3 +204,12 @@ class Failure:
 def derive_seed(*numbers: int) -> int:
     """Neighbouring inputs give unrelated seeds."""
     return int.from_bytes(blobs.hash_of(repr(numbers).encode())[:8], "little") >> 1
+
+
+def _joined(arrays: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
+    """`np.concatenate` compares the fields of each array in Python, which takes ten times as long."""
+    return np.frombuffer(b"".join([array.tobytes() for array in arrays]), dtype)
+
+
+def _by_place(others: np.ndarray, count: int) -> Alternatives:
+    return others.reshape(count, len(others) // max(count, 1)).tolist()

@@ -12,7 +12,7 @@ from pulse_p2p.errors import Malformed
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.keys import Signed
 from pulse_p2p.records.wire import Length, appended
-from pulse_p2p.records.work import Part, PromptScores, Row, Sampling
+from pulse_p2p.records.work import RANKED, Part, PromptScores, Row, Sampling, scored
 
 _Ability = Annotated[str, Length(limits.MAX_NAME)]
 
@@ -102,12 +102,16 @@ class PackedScores:
 
     @classmethod
     def of(cls, scores: PromptScores) -> "PackedScores":
-        return cls(_pack("f", scores.logprobs), _pack("I", scores.ranks), *_pack_others(scores.alternatives))
+        return cls(
+            _pack("f", scores.logprobs), scores.own["rank"].tobytes(), *_pack_others(scores.alternatives)
+        )
 
     def unpacked(self) -> PromptScores:
         logprobs = list(_unpack("f", self.logprobs))
         others = _unpack_others(self.other_tokens, self.other_logprobs, len(logprobs))
-        return PromptScores(logprobs, list(_unpack("I", self.ranks)), others or [[] for _ in logprobs])
+        return PromptScores(
+            scored(_unpack("I", self.ranks), logprobs, RANKED), Part.of(0, (), (), others).others
+        )
 
     def check(self, count: int, each: int, vocabulary: int) -> None:
         sizes = map(len, (self.logprobs, self.ranks, self.other_tokens, self.other_logprobs))
@@ -153,7 +157,7 @@ class PackedPart:
         alternatives = _unpack_others(self.other_tokens, self.other_logprobs, self.count)
         tokens, logprobs = _unpack("I", self.tokens), _unpack("f", self.logprobs)
         scores = self.prompt.unpacked() if self.prompt else None
-        return Part(self.row, list(tokens), list(logprobs), alternatives, self.last, prompt=scores)
+        return Part.of(self.row, tokens, logprobs, alternatives, last=self.last, prompt=scores)
 
     def check(self, row: Row, vocabulary: int, before: int) -> None:
         """`before` is how many tokens the row has already. Whether a stop string was met is not checked."""

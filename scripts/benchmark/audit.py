@@ -9,7 +9,6 @@ import json
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -195,11 +194,10 @@ class _Trial:
     def measured(self, rollouts: Iterable[Drawn], auditor: Any = None) -> _Measures:
         found = []
         for row, part in rollouts:
-            told = replace(part, logprobs=part.logprobs or [0.0] * len(part.tokens))
             (each,) = measure(
-                lambda _: auditor or self._auditor, row, told, [Stretch(0, "", 1, True, GUMBEL)]
+                lambda _: auditor or self._auditor, row, part, [Stretch(0, "", 1, True, GUMBEL)]
             )
-            gaps = each.gaps if part.logprobs else [0.0] * len(part.tokens)
+            gaps = each.gaps if any(part.logprobs) else [0.0] * len(part.tokens)
             found.append((gaps, [margin / sensitivity(row.sampling) for margin in each.margins]))
         return found
 

@@ -30,15 +30,15 @@ END = 256  # of the mixture of experts, whose tokens are bytes
 
 def by_transformers(model: Any, places: int) -> Draw:
     def draw(rows: Sequence[Row]) -> list[Drawn]:
-        engine, wholes = TransformersEngine(torch.device("cpu"), places), [Part(0) for _ in rows]
+        engine, parts = TransformersEngine(torch.device("cpu"), places), [list[Part]() for _ in rows]
         engine.version, engine.loaded = 1, Loaded(model, True)
         for number, row in enumerate(rows):
             engine.add(number, row)
-        while not all(whole.last for whole in wholes):
+        while not all(own and own[-1].last for own in parts):
             for part in engine.step():
                 assert isinstance(part, Part)
-                wholes[part.row].extend(part)
-        return list(zip(rows, wholes, strict=True))
+                parts[part.row].append(part)
+        return list(zip(rows, map(Part.joined, parts), strict=True))
 
     return draw
 
@@ -62,7 +62,7 @@ def by_vllm(model: Any, work: Path) -> Iterator[Draw]:
 
         def draw(rows: Sequence[Row]) -> list[Drawn]:
             rollouts = (pending.result()[0] for pending in [*map(ask, rows)])
-            return [(each.row(), Part(0, each.token_ids, each.logprobs)) for each in rollouts]
+            return [(each.row(), Part.of(0, each.token_ids, each.logprobs)) for each in rollouts]
 
         yield draw
 
@@ -127,4 +127,4 @@ def mixture_of_experts(paragraphs: list[list[int]], steps: int = 600) -> Any:
 
 def _with(drawn: Drawn, tokens: list[int]) -> Drawn:
     """Without log-probabilities: the cheat would report the true ones."""
-    return drawn[0], Part(0, tokens)
+    return drawn[0], Part.of(0, tokens, [0.0] * len(tokens))

@@ -122,13 +122,13 @@ def test_vllm_is_refused_if_it_speculates_without_a_flag(tmp_path):
 )
 def test_the_noise_must_explain_every_token_of_a_request(rig, monkeypatch, seeded, found):
     def draw(_, row):
-        part, random = Part(0), torch.Generator().manual_seed(0)
+        parts, random = [], torch.Generator().manual_seed(0)
         for place in range(row.sampling.max_tokens):
             logprobs = torch.randn(20, generator=random).log_softmax(0)
             noise = NOISES[GUMBEL](row.seed + (place >= seeded), len(row.prompt) - 1 + place, 20)
             token = int((logprobs / row.sampling.temperature + noise).argmax())
-            part.extend(Part(0, [token], [float(logprobs[token])], [list(enumerate(logprobs.tolist()))]))
-        return part
+            parts.append(Part.of(0, [token], [float(logprobs[token])], [list(enumerate(logprobs.tolist()))]))
+        return Part.joined(parts)
 
     monkeypatch.setattr(streams, "draw", draw)
     assert probe.noise(rig.engine.server, rig.engine.built_from) == found

@@ -74,9 +74,8 @@ def test_training_through_the_swarm_equals_training_with_full_checkpoints(nodes,
         engine.version, engine.loaded = 1, Loaded(cold_load(tmp_path / f"step-{step}"), True)
         rows = [Row(tuple(p), s, Sampling(8, end_tokens=(256,))) for p, s in zip(prompts, seeds, strict=True)]
         for batch in (rows[:8], rows[8:]):
-            drawn += (wholes := [Part(n) for n in range(8)])
-            for part in (part for parts in engine.generate(batch, ()) for part in parts):
-                wholes[part.row].extend(part)
+            parts = [part for step in engine.generate(batch, ()) for part in step]
+            drawn += [Part.joined([part for part in parts if part.row == n]) for n in range(8)]
         return [(part.tokens, part.logprobs) for part in drawn]
 
     (rollouts, weights), (expected, expected_weights) = (

@@ -118,7 +118,7 @@ def test_openais_client_adds_up_a_stream_of_two_choices_whichever_comes_first():
     chunks, logprobs = reply.opening(), [[-1.0, -2.0], [-3.0, -4.0]]
     for choice in (1, 0):
         for token in Narrator(language, rows[choice]).tell(
-            choice, Part(0, [64, 65], logprobs[choice]), [1, 1]
+            choice, Part.of(0, [64, 65], logprobs[choice]), [1, 1]
         ):
             reply.add(token)
             chunks.append(reply.chunk(token))

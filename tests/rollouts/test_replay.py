@@ -27,8 +27,7 @@ SETTINGS = [
 
 
 def margins_of(model, row, part):
-    told = replace(part, logprobs=[0.0] * len(part.tokens))
-    (found,) = measure(lambda _: model, row, told, [Stretch(0, "a", 1, True, GUMBEL)])
+    (found,) = measure(lambda _: model, row, part, [Stretch(0, "a", 1, True, GUMBEL)])
     return found.margins
 
 
@@ -60,7 +59,7 @@ def test_a_token_that_truncation_cuts_has_a_margin_however_lucky_it_is():
 
 def test_a_forced_token_shows_in_its_own_place():
     ((row, part),) = cheats.by_transformers(model := tiny_model(), 1)([Row((40, 41), 5, Sampling(9))])
-    found = margins_of(model, row, Part(0, [*part.tokens[:5], 256]))
+    found = margins_of(model, row, Part.of(0, [*part.tokens[:5], 256], [0.0] * 6))
     assert max(found[:5]) == 0 and found[5] > 3
 
 

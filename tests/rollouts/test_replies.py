@@ -37,7 +37,7 @@ def replies(language, body, tokens, alternatives=()):
     request, shape = body.request(), ChatReply if isinstance(body, ChatBody) else Reply
     (row,) = language.rows(replace(request, max_tokens=len(tokens)))
     whole, stream = (shape(body, request, Started(1, language, [row]), "m") for _ in range(2))
-    part, chunks = Part(0, tokens, [-1.0] * len(tokens), list(alternatives)), []
+    part, chunks = Part.of(0, tokens, [-1.0] * len(tokens), list(alternatives)), []
     for token in Narrator(language, row).tell(0, part, [1] * len(tokens)):
         whole.add(token)
         stream.add(token)

@@ -15,7 +15,7 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.seed import Seed
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.records.work import Row, Sampling, scored
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.trainer.front import Front
 from pulse_p2p.rollouts.volunteer.orders import Order
@@ -350,7 +350,7 @@ def test_only_the_trainer_can_hand_out_work():
 
 LIES = {
     "numbers": (
-        lambda _, parts: [replace(part, logprobs=[-0.5]) for part in parts],
+        lambda _, parts: [replace(part, drawn=scored(part.tokens, [-0.5])) for part in parts],
         "are not those of version 1",
     ),
     "early end": (

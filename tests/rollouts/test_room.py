@@ -188,7 +188,7 @@ class Cramped:
         for number, row in list(self.rows.items()):
             token = 10 + len(row.prompt)
             last = row.sampling.max_tokens == 1 or token in row.sampling.end_tokens
-            news.append(Part(number, [token], [-1.0], last=last, version=1))
+            news.append(Part.of(number, [token], [-1.0], last=last, version=1))
             self.rows.pop(number) if last else self.rows.update({number: row.after([token])})
         if sum(len(row.prompt) for row in self.rows.values()) > self.cache:
             del self.rows[youngest := max(self.rows)]

@@ -211,7 +211,11 @@ def test_a_poll_does_a_bounded_share_however_much_waits(world):
     assert sum(bool(bundle.assignment) for bundle in bundles) >= 300 * 8
 
 
-GOOD = Part(0, [1, END], [-1.0, -0.0], last=True)
+def drawn(tokens=(1, END), logprobs=(-1.0, -0.0), alternatives=()):
+    return Part.of(0, tokens, logprobs, alternatives, last=True)
+
+
+GOOD = drawn()
 
 
 @pytest.mark.parametrize(
@@ -225,14 +229,14 @@ GOOD = Part(0, [1, END], [-1.0, -0.0], last=True)
         (GOOD, {"parts": (PackedPart.of(GOOD),) * 2}, "not asked for"),
         (GOOD, {"parts": (replace(PackedPart.of(GOOD), tokens=b"abc"),)}, "cut short"),
         (replace(GOOD, row=1), {}, "not asked for"),
-        (replace(GOOD, tokens=[10, END]), {}, "token that the model does not"),
-        (replace(GOOD, tokens=[], logprobs=[]), {}, "for each token"),
-        (replace(GOOD, logprobs=[-1.0]), {}, "for each token"),
-        (replace(GOOD, alternatives=[[(1, -1.0)]] * 2), {}, "for each token"),
-        *((replace(GOOD, logprobs=[bad, -1.0]), {}, "positive or not") for bad in (0.1, math.nan, -math.inf)),
-        (replace(GOOD, tokens=[END, END]), {}, "past its end"),
-        (replace(GOOD, tokens=[1] * 11, logprobs=[-1.0] * 11), {}, "past its end"),
-        (replace(GOOD, tokens=[1, 1]), {}, "wrong place"),
+        (drawn(tokens=[10, END]), {}, "token that the model does not"),
+        (drawn(tokens=[], logprobs=[]), {}, "for each token"),
+        (GOOD, {"parts": (replace(PackedPart.of(GOOD), logprobs=bytes(4)),)}, "for each token"),
+        (drawn(alternatives=[[(1, -1.0)]] * 2), {}, "for each token"),
+        *((drawn(logprobs=[bad, -1.0]), {}, "positive or not") for bad in (0.1, math.nan, -math.inf)),
+        (drawn(tokens=[END, END]), {}, "past its end"),
+        (drawn(tokens=[1] * 11, logprobs=[-1.0] * 11), {}, "past its end"),
+        (drawn(tokens=[1, 1]), {}, "wrong place"),
         (replace(GOOD, last=False), {}, "wrong place"),
     ],
 )
@@ -256,7 +260,7 @@ def test_a_version_that_cannot_follow_the_last_sets_its_sender_aside(world, span
     liar = world.join("liar", math.inf)
     world.ask(1, spans=spans), world.run(0.1), world.publish()
     for version in (5 - second, second):
-        part = PackedPart.of(Part(0, [1], [-1.0]))
+        part = PackedPart.of(Part.of(0, [1], [-1.0]))
         assert not world.scheduler.workers["liar"].set_aside
         world.hear("liar", Result(1, liar.jobs[1].digest, version, (part,)))
     assert f"version {second}" in world.scheduler.workers["liar"].set_aside

@@ -153,7 +153,7 @@ def rollouts():
 
     sampling = work.Sampling(4, end_tokens=(2,), stop=("a",), top_logprobs=1)
     task = kinds.Task.of(1, 1, False, [work.Row((1, 2), 3, sampling)])
-    part = kinds.PackedPart.of(work.Part(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, True))
+    part = kinds.PackedPart.of(work.Part.of(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, last=True))
 
     def parse(data):
         with suppress(kinds.Malformed):

@@ -8,11 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from pulse_p2p.engines.drawing.noise import draw
 from pulse_p2p.engines.drawing.ranking import are_ahead, share_ahead
-from pulse_p2p.records.work import PromptScores, Sampling
+from pulse_p2p.records.work import RANKED, PromptScores, Sampling, scored
 
 NOT_FINITE = "The model's logits are not finite. Training may have diverged."
 _COLDEST = 1e-6  # any lower and the logits could overflow
@@ -36,20 +37,18 @@ def log_probabilities(logits: torch.Tensor, sampling: Sampling) -> torch.Tensor:
     ).log_softmax(-1)
 
 
-def alternatives(logprobs: torch.Tensor, count: int) -> list[list[tuple[int, float]]]:
+def alternatives(logprobs: torch.Tensor, count: int) -> np.ndarray:
+    """The likeliest tokens of each row, with their log-probabilities."""
     top = logprobs.topk(min(count, logprobs.shape[-1]))
-    return [
-        list(zip(*row, strict=True)) for row in zip(top.indices.tolist(), top.values.tolist(), strict=True)
-    ]
+    return scored(top.indices.numpy(force=True), top.values.numpy(force=True))
 
 
 def add_prompt_scores(scores: PromptScores, logits: torch.Tensor, prompt: Sequence[int], count: int) -> None:
     """`logits` are those of the next tokens that have no score. The first token has none."""
-    logprobs, tokens = logits.float().log_softmax(-1), prompt[1 + len(scores.ranks) :][: len(logits)]
+    logprobs, tokens = logits.float().log_softmax(-1), prompt[1 + len(scores.own) :][: len(logits)]
     own = logprobs.gather(1, torch.tensor(tokens, device=logits.device)[:, None])
-    scores.logprobs.extend(own[:, 0].tolist())
-    scores.ranks.extend((logprobs >= own).sum(-1).tolist())
-    scores.alternatives.extend(alternatives(logprobs, count))
+    ranks = (logprobs >= own).sum(-1)
+    scores.extend(scored(ranks.tolist(), own[:, 0].tolist(), RANKED), alternatives(logprobs, count))
 
 
 def scores_of(logits: torch.Tensor, sampling: Sampling, places: Sequence[Place]) -> torch.Tensor:

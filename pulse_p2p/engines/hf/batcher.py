@@ -216,7 +216,7 @@ class Batcher:
         count = 0
         while row.wants_scores and (count < budget or row.is_hurried):
             row.scoring = row.scoring or logits_in_pieces(self.model, row.tokens[:1], row.tokens[1:])
-            row.scores = row.scores or PromptScores([], [], [])
+            row.scores = row.scores or PromptScores()
             if len(row.tokens) > 1:
                 logits = next(row.scoring)
                 add_prompt_scores(row.scores, logits, row.tokens, row.sampling.prompt_logprobs or 0)

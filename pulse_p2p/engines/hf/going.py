@@ -16,7 +16,7 @@ from pulse_p2p.engines.drawing.sampling import (
     scores_of,
 )
 from pulse_p2p.errors import EngineError
-from pulse_p2p.records.work import Failure, Part, PromptScores, Row
+from pulse_p2p.records.work import Failure, Part, PromptScores, Row, scored
 
 
 class Going:
@@ -40,7 +40,7 @@ class Going:
     def wants_scores(self) -> bool:
         if self.sampling.prompt_logprobs is None or len(self.tokens) > self.start:
             return False
-        return self.scores is None or len(self.scores.ranks) < len(self.tokens) - 1
+        return self.scores is None or len(self.scores.own) < len(self.tokens) - 1
 
     def follows(self, other: "Going | None") -> bool:
         """Whether it can take a copy of the other's cache, once that has been read."""
@@ -65,16 +65,17 @@ def draw(logits: torch.Tensor, rows: list[Going]) -> list[Part | Failure]:
         at = [Place(row.seed, row.tokens, row.start, len(row.tokens)) for row in own]
         tokens = choose(scores_of(chosen, sampling, at), sampling, at)
         logprobs = log_probabilities(chosen, sampling)
-        drawn = zip(places, own, tokens.tolist(), logprobs.gather(1, tokens[:, None]).tolist(), strict=True)
-        for place, row, token, logprob in drawn:
-            parts[place] = Part(row.number, [token], logprob, reread=not row.is_read, prompt=row.scores)
+        column = tokens[:, None]
+        drawn = scored(column.numpy(force=True), logprobs.gather(1, column).numpy(force=True))
+        for place, row, one in zip(places, own, drawn, strict=True):
+            parts[place] = Part(row.number, one, reread=not row.is_read, prompt=row.scores)
         if sampling.top_logprobs:
             for place, others in zip(places, alternatives(logprobs, sampling.top_logprobs), strict=True):
-                parts[place].alternatives = [others]
+                parts[place].others = others
     for place, part in sorted(parts.items()):  # only now, so that a step that fails has changed no row
         row = rows[place]
         row.tokens += part.tokens
         row.left, row.is_read, row.is_hurried, row.scores = row.left - 1, True, False, None
-        part.last = part.tokens[0] in row.sampling.end_tokens or not row.left
+        part.last = row.tokens[-1] in row.sampling.end_tokens or not row.left
         news.append(part)
     return news

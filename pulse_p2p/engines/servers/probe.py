@@ -18,7 +18,7 @@ from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, streams
-from pulse_p2p.engines.servers.server import Server
+from pulse_p2p.engines.servers.server import NotFinite, Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
@@ -102,7 +102,7 @@ def noise(server: Server, info: VersionInfo) -> str | None:
         sampling = Sampling(count, _HOT, top_k=request % 2 * _RIVALS, top_logprobs=rivals)
         try:
             part = streams.draw(server, row := Row(tuple(prompt), derive_seed(request), sampling))
-        except streams.NotFinite:
+        except NotFinite:
             return None
         for place, others in enumerate(part.alternatives):
             tokens, logprobs = zip((part.tokens[place], part.logprobs[place]), *others, strict=True)
@@ -155,5 +155,5 @@ def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float
     row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
     try:
         return [logprob for _, logprob in streams.draw(server, row).alternatives[0]]
-    except streams.NotFinite:
+    except NotFinite:
         return []

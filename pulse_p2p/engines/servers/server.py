@@ -1,22 +1,23 @@
 """A running engine, as its HTTP routes. A subclass says what they are called, and nothing else."""
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import httpx2
 
 from pulse_p2p.engines.cards import Card
+from pulse_p2p.engines.drawing.sampling import NOT_FINITE
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers.arguments import Arguments
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import PromptScores, Row, Sampling
+from pulse_p2p.records.work import Part, PromptScores, Row, Sampling
 from pulse_p2p.text import plain
 
 # Guesses. The longer one is for whatever reads all weights, perhaps from a slow disk.
@@ -26,11 +27,17 @@ SPECULATES = "speculative decoding does not draw the tokens that a rollout's see
 TOKENS_AT_ONCE = 8  # in one event of a stream, which spares both ends; a guess
 
 
-@dataclass(frozen=True)
-class Drawn:
-    token: int
-    logprob: float | None
-    alternatives: list[tuple[int, float | None]]
+class NotFinite(EngineError):
+    pass
+
+
+def part_of(row: Row, token: int, logprob: float | None, others: list[tuple[int, float | None]]) -> Part:
+    """A server writes None for what is not finite, and may round to above 0."""
+    if logprob is None or not math.isfinite(logprob):
+        raise NotFinite(NOT_FINITE)
+    top = [(other, -math.inf if value is None else min(value, 0.0)) for other, value in others]
+    top.sort(key=lambda other: -other[1])
+    return Part.of(0, [token], [min(logprob, 0.0)], [top[: row.sampling.top_logprobs]])
 
 
 class Server(ABC):
@@ -155,8 +162,8 @@ class Server(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def read(self, event: Any) -> Iterator[Drawn]:
-        """The new tokens in an event of that stream."""
+    def read(self, event: Any, row: Row) -> Iterator[Part]:
+        """Each new token in an event of that stream, as `part_of` makes it."""
 
     @abstractmethod
     def is_full(self, event: Any) -> bool:

@@ -16,16 +16,16 @@ from pulse_p2p.engines.servers.server import (
     LONG_CALL_SECONDS,
     SPECULATES,
     TOKENS_AT_ONCE,
-    Drawn,
     Server,
     is_quantised,
     is_scaled,
+    part_of,
 )
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Row, Sampling
+from pulse_p2p.records.work import Part, Row, Sampling
 
 _UPDATE, _RAW, _SCALED = (f"{PLUGIN}.in_sglang.{n}" for n in ("update", "raw_logprobs", "scaled_logprobs"))
 _BY_TOKEN = f"{PLUGIN}.in_sglang.draw_by_token"
@@ -170,11 +170,12 @@ class Sglang(Server):
             },
         }
 
-    def read(self, event: Any) -> Iterator[Drawn]:
+    def read(self, event: Any, row: Row) -> Iterator[Part]:
         meta = event["meta_info"]
         tops = meta.get("output_top_logprobs")
         for place, (logprob, token, _) in enumerate(meta.get("output_token_logprobs") or ()):
-            yield Drawn(token, logprob, [(other, value) for value, other, _ in (tops and tops[place]) or ()])
+            others = [(other, value) for value, other, _ in (tops and tops[place]) or ()]
+            yield part_of(row, token, logprob, others)
 
     def is_full(self, event: Any) -> bool:
         return (event["meta_info"]["finish_reason"] or {}).get("type") == "length"

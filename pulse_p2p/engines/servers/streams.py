@@ -8,7 +8,6 @@ goes on from the tokens that have come.
 
 import asyncio
 import json
-import math
 import secrets
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,8 +17,7 @@ from typing import Self
 
 import httpx2
 
-from pulse_p2p.engines.drawing.sampling import NOT_FINITE
-from pulse_p2p.engines.servers.server import Drawn, Server, reason_in
+from pulse_p2p.engines.servers.server import Server, reason_in
 from pulse_p2p.errors import EngineError, InputError, PulseError
 from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.text import plain
@@ -33,10 +31,6 @@ _READ_A_SECOND, _LONGEST_READ = 2000, 30.0  # tokens and seconds, which a long p
 
 class Unreachable(EngineError):
     """The engine has died or hangs."""
-
-
-class NotFinite(EngineError):
-    pass
 
 
 def new_salt() -> str:
@@ -195,12 +189,12 @@ class Streams:
         raise EngineError(f"{server.title} broke off a rollout after {len(stream.tokens)} tokens.")
 
     def _parts(self, number: int, stream: _Stream, event: object) -> Iterator[Part]:
-        for drawn in self._server.read(event):
-            count, part = len(stream.tokens), _part(number, stream.row, drawn)
+        for part in self._server.read(event, stream.row):
+            count, part.row = len(stream.tokens), number
             part.version = self._server.version_at(event, count) if stream.has_crossed else stream.version
-            stream.tokens.append(drawn.token)
+            stream.tokens += part.tokens
             part.reread, sampling = not count, stream.row.sampling
-            part.last = drawn.token in sampling.end_tokens or count + 1 == sampling.max_tokens
+            part.last = stream.tokens[-1] in sampling.end_tokens or count + 1 == sampling.max_tokens
             yield part
 
     def _refused(self, reply: str, status: object) -> EngineError | InputError:
@@ -210,21 +204,12 @@ class Streams:
 
 def draw(server: Server, row: Row) -> Part:
     """A whole rollout, while nothing else runs on the server."""
-    whole = Part(0)
+    parts: list[Part] = []
     with Streams(server) as streams:
         streams.start(0, row, 0, new_salt())
-        while not whole.last:
+        while not (parts and parts[-1].last):
             for news in streams.take():
                 if isinstance(news, Failure):
                     raise news.error
-                whole.extend(news)
-    return whole
-
-
-def _part(number: int, row: Row, drawn: Drawn) -> Part:
-    if drawn.logprob is None or not math.isfinite(drawn.logprob):
-        raise NotFinite(NOT_FINITE)
-    wanted = row.sampling.top_logprobs
-    others = [(token, -math.inf if value is None else min(value, 0.0)) for token, value in drawn.alternatives]
-    top = [sorted(others, key=lambda other: -other[1])[:wanted]] if wanted else []
-    return Part(number, [drawn.token], [min(drawn.logprob, 0.0)], top)
+                parts.append(news)
+    return Part.joined(parts)

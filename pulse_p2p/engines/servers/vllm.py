@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import numpy as np
+
 from pulse_p2p.engines.cards import Card
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.engines.servers.arguments import Arguments
@@ -12,15 +14,15 @@ from pulse_p2p.engines.servers.server import (
     LONG_CALL_SECONDS,
     SPECULATES,
     TOKENS_AT_ONCE,
-    Drawn,
     Server,
     is_quantised,
     is_scaled,
+    part_of,
 )
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import SETTINGS, PromptScores, Row, Sampling
+from pulse_p2p.records.work import RANKED, SCORED, SETTINGS, Part, PromptScores, Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
 _EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
@@ -172,21 +174,19 @@ class Vllm(Server):
         return {"token_ids": row.prompt, "cache_salt": salt, "sampling_params": settings}
 
     def scores(self, row: Row, reply: Any) -> PromptScores:
-        scores = PromptScores([], [], [])
+        own, others = [], []
         for token, entries in zip(row.prompt[1:], reply["prompt_logprobs"][1:], strict=True):
             ranked = sorted(entries.items(), key=lambda item: item[1]["rank"])[: row.sampling.prompt_logprobs]
-            scores.logprobs.append(min(entries[str(token)]["logprob"], 0.0))
-            scores.ranks.append(entries[str(token)]["rank"])
-            scores.alternatives.append([(int(other), min(entry["logprob"], 0.0)) for other, entry in ranked])
-        return scores
+            own.append((entries[str(token)]["rank"], min(entries[str(token)]["logprob"], 0.0)))
+            others += [(int(other), min(entry["logprob"], 0.0)) for other, entry in ranked]
+        return PromptScores(np.array(own, RANKED), np.array(others, SCORED))
 
-    def read(self, event: Any) -> Iterator[Drawn]:
+    def read(self, event: Any, row: Row) -> Iterator[Part]:
         for choice in event["choices"]:
             for entry in (choice["logprobs"] or {}).get("content") or ():
                 others = [(other["token_id"], other["logprob"]) for other in entry["top_logprobs"]]
-                yield Drawn(
-                    entry["token_id"], entry["logprob"] if entry["logprob"] > _NOT_A_NUMBER else None, others
-                )
+                logprob = entry["logprob"] if entry["logprob"] > _NOT_A_NUMBER else None
+                yield part_of(row, entry["token_id"], logprob, others)
 
     def is_full(self, event: Any) -> bool:
         return any(choice["finish_reason"] == "length" for choice in event["choices"])

@@ -64,13 +64,13 @@ class Logprobs:
         def entry(token: int, logprob: float, rank: int) -> Json:
             return {"logprob": _finite(logprob), "rank": rank, "decoded_token": self._spelling.name(token)}
 
-        places = zip(prompt[1:], scores.logprobs, scores.ranks, scores.alternatives, strict=True)
+        places = zip(prompt[1:], scores.own.tolist(), scores.alternatives, strict=True)
         return [
             None,
             *(
                 {str(token): entry(token, logprob, rank)}
                 | {str(other): entry(other, value, n) for n, (other, value) in enumerate(others, 1)}
-                for token, logprob, rank, others in places
+                for token, (rank, logprob), others in places
             ),
         ]
 

@@ -137,7 +137,8 @@ class Narrator:
 
     def tell(self, choice: int, part: Part, versions: Iterable[int]) -> Iterator[Token]:
         """Each token for the HTTP API, up to where the row ends."""
-        for place, (token, version) in enumerate(zip(part.tokens, versions, strict=False)):
+        places = zip(part.drawn.tolist(), part.alternatives, versions, strict=False)
+        for place, ((token, logprob), alternatives, version) in enumerate(places):
             if self.reason:
                 return
             text = self.add(token)
@@ -145,8 +146,8 @@ class Narrator:
             yield Token(
                 choice,
                 token,
-                part.logprobs[place],
-                part.alternatives[place] if part.alternatives else [],
+                logprob,
+                alternatives,
                 text,
                 self.reason,
                 version,

@@ -54,13 +54,13 @@ class Batch:
         if isinstance(message, OpenTask):
             self.order.spans, self.order.pinned, self.order.is_shared = message.spans, message.pinned, True
             self.seconds = min(limits.MAX_REPORT_SECONDS, message.report_seconds)
-        self.unsent: list[tuple[int, dict[int, Part]]] = []  # by version; a row is in each result only once
+        self.unsent: list[tuple[int, dict[int, list[Part]]]] = []  # by version, and by row
 
     def add(self, part: Part) -> None:
         version, parts = self.unsent[-1] if self.unsent else (0, {})
         if version != part.version or (part.reread and part.row in parts):
             self.unsent.append((part.version, parts := {}))
-        parts.setdefault(part.row, Part(part.row, reread=part.reread)).extend(part)
+        parts.setdefault(part.row, []).append(part)
         self.left -= part.last
 
     def take(self, key: SigningKey) -> list[Result]:
@@ -70,7 +70,7 @@ class Batch:
                 self.task.id,
                 self._digest,
                 version,
-                tuple(self._signed(p, version, key) for p in parts.values()),
+                tuple(self._signed(Part.joined(p), version, key) for p in parts.values()),
             )
             for version, parts in unsent
         ]
@@ -79,7 +79,7 @@ class Batch:
         receipt = self._receipts.get(part.row) or self._receipts.setdefault(
             part.row, Receipt(self._rows[part.row])
         )
-        receipt.add(part.tokens, part.logprobs, [version] * len(part.tokens))
+        receipt.add(part.tokens, part.logprobs, [version] * len(part.drawn))
         return PackedPart.of(part, receipt.sign(key))
 
     def _checked(self, language: Language) -> list[Row]:
@@ -120,8 +120,8 @@ class Reporter:
     def _hold(self, batch: Batch, part: Part) -> None:
         before = len(batch.unsent)
         batch.add(part)
-        self._holding[batch] = self._holding.get(batch, 0) + len(part.tokens)
-        self._tokens += len(part.tokens)
+        self._holding[batch] = self._holding.get(batch, 0) + len(part.drawn)
+        self._tokens += len(part.drawn)
         self._results += len(batch.unsent) - before
         if self._tokens >= limits.MAX_RESULT_TOKENS or self._results >= limits.MAX_OPEN_ROWS or part.prompt:
             self.flush()

@@ -185,7 +185,7 @@ class Runner:
             elif is_cut:
                 full.append(part.row)
             kept.append(part)
-        self._work.tokens += sum(len(part.tokens) for part in kept)
+        self._work.tokens += sum(len(part.drawn) for part in kept)
         self._work.rollouts += sum(part.last for part in kept)
         if kept:
             run.order.report(kept)

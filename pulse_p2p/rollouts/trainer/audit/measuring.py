@@ -29,7 +29,7 @@ def measure(
 ) -> Iterator[Measured]:
     """It leaves out a stretch whose version `model_at` lacks, and those that kept its cache."""
     decoder: Decoder | None = None
-    for stretch, stop in with_ends(stretches, len(whole.tokens)):
+    for stretch, stop in with_ends(stretches, len(whole.drawn)):
         if not (stretch.reread or decoder) or (model := model_at(stretch.version)) is None:
             decoder = None
             continue
@@ -43,7 +43,7 @@ def measure(
 
 @torch.inference_mode()
 def prompt_gaps(model: Any, prompt: tuple[int, ...], told: PromptScores) -> list[float]:
-    own = PromptScores([], [], [])
+    own = PromptScores()
     for logits in logits_in_pieces(model, prompt[:1], prompt[1:]):
         add_prompt_scores(own, logits, prompt, 0)
     return [theirs - ours for theirs, ours in zip(told.logprobs, own.logprobs, strict=True)]
@@ -55,7 +55,8 @@ def _measure(pieces: Iterable[torch.Tensor], row: Row, whole: Part, stretch: Str
     scale = min(sampling.temperature or 1, 1) if sampling.scale_logprobs else 1
     for logits in pieces:
         start = stretch.start + len(measured.gaps)
-        tokens, told = whole.tokens[start : start + len(logits)], whole.logprobs[start : start + len(logits)]
+        piece = Part(0, whole.drawn[start : start + len(logits)])
+        tokens, told = piece.tokens, piece.logprobs
         own = log_probabilities(logits, sampling)[list(range(len(tokens))), tokens].cpu()
         measured.gaps += ((torch.tensor(told) - own) * scale).tolist()
         if stretch.noise:

@@ -41,5 +41,5 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
         for module in (module for version in versions for module in models[version].modules()):
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        found = measure(models.get, row, Part(0, rollout.token_ids, rollout.logprobs), stretches)
+        found = measure(models.get, row, Part.of(0, rollout.token_ids, rollout.logprobs), stretches)
         return [margin for measured in found for margin in measured.margins]

@@ -73,7 +73,7 @@ class Draft:
 
     def part(self, row: int = 0) -> Part:
         if not self.count:
-            return Part(row)
+            return Part.of(row, (), ())
         tokens, logprobs, others, other_logprobs = map(bytes, self.packed)
         return PackedPart(
             row, tokens, logprobs, others, other_logprobs, self.last, False, self.prompt
