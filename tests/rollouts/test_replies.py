@@ -10,6 +10,7 @@ from trl import chat_template_utils as templates
 
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.errors import InputError
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody
 from pulse_p2p.rollouts.api.replies import ChatReply, Reply
@@ -148,6 +149,8 @@ def test_a_stop_string_may_hold_a_special_token(qwen, is_chat, stop):
         ("llama", 128, {"rope_type": "linear", "factor": 4.0}, 512),
         ("qwen3", 160, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
         ("qwen3", 512, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
+        ("qwen3", 640, {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}, 512),
+        ("qwen3", 128, {"type": "yarn", "factor": 4.0}, 512),
         ("llama", 128, {"rope_type": "dynamic", "factor": 4.0}, 128),
         ("gemma3_text", 128, {"rope_type": "linear", "factor": 8.0}, 128),
     ],
@@ -155,6 +158,18 @@ def test_a_stop_string_may_hold_a_special_token(qwen, is_chat, stop):
 def test_the_context_is_stretched_by_position_scaling(family, stated, rope, context):
     config = {"model_type": family, "max_position_embeddings": stated, "rope_scaling": rope}
     assert Language({"config.json": json.dumps(config).encode()}).context == context
+    own = ModelConfig({"config.json": json.dumps(config).encode()})
+    served = ModelConfig({"config.json": own.file})
+    assert served.context == context and served.text.rope_parameters == own.text.rope_parameters
+    if "yarn" in rope.values():  # vLLM and SGLang do not multiply by its factor
+        assert served.text.max_position_embeddings == context
+
+
+def test_a_special_token_is_text_only_if_a_stop_string_has_it(qwen):
+    tokens = qwen.tokenizer.encode("a<|im_start|>b", add_special_tokens=False)
+    for stop, text in [("<|im_start|>user", "a<|im_start|>b"), ("user", "ab")]:
+        (choice,) = replies(qwen, CompletionBody(prompt="a", stop=stop, logprobs=0), tokens)[0]["choices"]
+        assert (choice["text"], choice["logprobs"]["text_offset"][-1]) == (text, text.index("b"))
 
 
 @pytest.mark.parametrize("tokenizer", [tiny_tokenizer, fallback_tokenizer])

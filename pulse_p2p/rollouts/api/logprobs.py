@@ -16,9 +16,9 @@ _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is what OpenAI sends
 class Logprobs:
     """For one choice, whose tokens are passed in order."""
 
-    def __init__(self, spelling: Spelling, *, as_ids: bool, shows_special: bool) -> None:
+    def __init__(self, spelling: Spelling, *, as_ids: bool, hidden: frozenset[int]) -> None:
         self._spelling, self._name = spelling, by_id if as_ids else spelling.name
-        self._offset, self._hidden = 0, frozenset() if shows_special else spelling.special
+        self._offset, self._hidden = 0, hidden
 
     def of_completion(self, tokens: list[Token]) -> Json:
         offsets = []

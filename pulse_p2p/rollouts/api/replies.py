@@ -26,7 +26,7 @@ class Reply:
             Logprobs(
                 started.language.spelling,
                 as_ids=body.return_tokens_as_token_ids,
-                shows_special=not request.skip_special_tokens,
+                hidden=started.language.hidden(request.stop) if request.skip_special_tokens else frozenset(),
             )
             for _ in started.rows
         ]

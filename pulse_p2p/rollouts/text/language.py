@@ -134,6 +134,10 @@ class Language:
             tokens, skip_special_tokens=not special, clean_up_tokenization_spaces=False
         )
 
+    def hidden(self, stop: tuple[str, ...]) -> frozenset[int]:
+        """The tokens that a text leaves out."""
+        return _not_named(self.spelling, self.spelling.special, stop)
+
     def decoder(self, hidden: frozenset[int], stop: tuple[str, ...]) -> Callable[[list[int]], str]:
         """Leaves out these special tokens, but for any in a stop string, which could not be found then."""
         left_out = _not_named(self.spelling, hidden, stop)
