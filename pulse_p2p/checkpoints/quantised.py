@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from pulse_p2p.checkpoints.cast import FLOATS
+from pulse_p2p.checkpoints.cast import FLOATS, main_dtype
 from pulse_p2p.checkpoints.config import settings_of
-from pulse_p2p.checkpoints.conversion import Shapes
+from pulse_p2p.checkpoints.conversion import Shapes, shapes_of
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint
-from pulse_p2p.records.layout import TensorSpec
+from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
 from pulse_p2p.text import plain
 
 KEY = "quantization_config"
@@ -168,6 +168,16 @@ def quantiser_of(files: Mapping[str, bytes]) -> Quantiser | None:
     if settings.get("load_in_4bit"):
         name = settings.get("bnb_4bit_quant_type", "fp4")
     return _KNOWN.get(name := plain(name, 40), Quantiser)(name, settings)
+
+
+def unpacked_bytes(layout: Layout, files: Mapping[str, bytes], dtype: torch.dtype | None = None) -> int:
+    """The size of the weights once any that are quantised have been unpacked."""
+    packed = quantiser.find(shapes_of(layout.specs)) if (quantiser := quantiser_of(files)) else {}
+    width = dtype.itemsize if dtype else DTYPES[main_dtype(layout) or "BF16"][0]
+    codes = (
+        layout.specs[each.stored[0]].nbytes for each in packed.values() if each.stored[0] in layout.specs
+    )
+    return layout.nbytes + width * sum(math.prod(each.shape) for each in packed.values()) - sum(codes)
 
 
 def not_packed(tensors: Mapping[str, T], packed: Mapping[str, Packed]) -> dict[str, T]:

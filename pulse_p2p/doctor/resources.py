@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
-from pulse_p2p.engines.catalog import engine_models, make_engine
+from pulse_p2p.engines.catalog import SERVERS, engine_models, make_engine
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
@@ -82,13 +82,12 @@ def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str 
     text += f", which has {size(free := min(card.free for card in hardware.cards))} free"
     if manifest is None:
         return Finding("gpu", OK, f"{text}.")
+    nbytes = manifest.engine_bytes if made.name in SERVERS else manifest.unpacked_bytes
     try:
-        hardware.check(
-            manifest.engine_bytes, manifest.run.dtype if manifest.run else None, has_served=is_running
-        )
+        hardware.check(nbytes, manifest.run.dtype if manifest.run else None, has_served=is_running)
     except EngineError as error:
         return _failed(error)
-    needed = _GPU_MODELS * hardware.weights(manifest.engine_bytes) + hardware.spare
+    needed = _GPU_MODELS * hardware.weights(nbytes) + hardware.spare
     if is_running or free >= needed:
         return Finding("gpu", OK, f"{text}.")
     text += f". The model fits, but with less than {size(needed)} there is room for few rollouts."

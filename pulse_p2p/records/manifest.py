@@ -112,6 +112,11 @@ class Manifest:
         return self.served_bytes or self.model_bytes
 
     @property
+    def unpacked_bytes(self) -> int:
+        """In the transformers engine, which holds a quantised checkpoint as floats."""
+        return max(self.run.unpacked_bytes if self.run else 0, self.engine_bytes)
+
+    @property
     def is_finished(self) -> bool:
         return bool(self.run and self.run.is_finished)
 

@@ -19,6 +19,7 @@ class Run:
     about: Annotated[str, Length(MAX_ABOUT)] = ""
     is_finished: bool = False
     dtype: Annotated[str, Length(MAX_NAME)] = appended("")  # that an engine computes in
+    unpacked_bytes: int = appended(0)  # of a quantised checkpoint, in an engine that holds it as floats
 
 
 def family_of(files: Mapping[str, bytes]) -> str:

@@ -178,7 +178,9 @@ def memory_needed(manifest: Manifest, models: float, memory: int, cache_bytes: i
     patch = manifest.patch.size if manifest.patch else 0
     cache = _cache_bytes(manifest.model_bytes, memory) if cache_bytes is None else cache_bytes
     undos = min(_UNDO_PATCHES * patch, undo_bytes(manifest.model_bytes))
-    return manifest.model_bytes + int((models - 1) * manifest.engine_bytes) + patch + undos + cache
+    is_on_host = models >= 2  # the engine's own copy
+    served = manifest.unpacked_bytes if is_on_host else manifest.engine_bytes
+    return manifest.model_bytes + int((models - 1) * served) + patch + undos + cache
 
 
 def _cache_bytes(model_bytes: int, memory: int) -> int:

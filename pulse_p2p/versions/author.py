@@ -7,10 +7,11 @@ swarm. The patch is always against the trainer's own replica, which is the last 
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.checkpoints.quantised import quantiser_of, unpacked_bytes
 from pulse_p2p.checkpoints.sharded import ShardedSource
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource
@@ -134,12 +135,7 @@ class Author:
             patch=patch,
             origin=Ref.of(origin) if origin else None,
             served_bytes=layout.served.nbytes if layout.is_on_grid else None,
-            run=replace(
-                self._run(files),
-                weights=layout.served.count,
-                is_finished=is_last,
-                dtype=main_dtype(layout.served) or "",
-            ),
+            run=self._run(layout.served, files, is_last),
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)
@@ -165,9 +161,10 @@ class Author:
         """Waits for the disk."""
         self._saver.close()
 
-    def _run(self, files: Mapping[str, bytes] | None) -> Run:
-        last = self.last
-        return Run(family_of((last.files() if last else {}) if files is None else files), about=self.about)
+    def _run(self, layout: Layout, files: Mapping[str, bytes] | None, is_last: bool) -> Run:
+        files = (self.last.files() if self.last else {}) if files is None else files
+        unpacked = unpacked_bytes(layout, files) if quantiser_of(files) else 0
+        return Run(family_of(files), layout.count, self.about, is_last, main_dtype(layout) or "", unpacked)
 
     def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
         """A blob of the last version."""

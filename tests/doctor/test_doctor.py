@@ -23,7 +23,11 @@ pytestmark = pytest.mark.slow
 
 GB = 10**9
 MANIFEST = SimpleNamespace(
-    model_bytes=8 * GB, engine_bytes=8 * GB, patch=SimpleNamespace(size=GB // 10), run=Run(dtype="BF16")
+    model_bytes=8 * GB,
+    engine_bytes=8 * GB,
+    unpacked_bytes=8 * GB,
+    patch=SimpleNamespace(size=GB // 10),
+    run=Run(dtype="BF16"),
 )
 
 
@@ -126,6 +130,26 @@ def test_a_made_up_gpu(monkeypatch, card, is_running, verdict, remedy):
     monkeypatch.setattr(resources, "make_engine", lambda *_: made)
     found = resources.engine(MANIFEST, is_running, "vllm", None, None, None)[1]
     assert found.verdict == verdict and (found.remedy or "").startswith(remedy)
+
+
+def test_a_quantised_model_counts_as_its_engine_holds_it(monkeypatch):
+    manifest = SimpleNamespace(**vars(MANIFEST) | {"unpacked_bytes": 16 * GB})
+    for name, verdict in [("vllm", "ok"), ("transformers", "fail")]:
+        hardware = Hardware((Card("Card", 12 * GB, 12 * GB, 8),))
+        made = SimpleNamespace(name=name, device_name="Card", hardware=hardware)
+        monkeypatch.setattr(resources, "make_engine", lambda *_, made=made: made)
+        assert resources.engine(manifest, False, name, None, None, None)[1].verdict == verdict
+    monkeypatch.setattr(resources, "free_memory", lambda: 21 * GB)
+    assert [resources.memory(manifest, False, on).verdict for on in ("Card", "cpu")] == ["ok", "fail"]
+
+
+def test_the_manifest_has_the_size_of_a_quantised_model_once_it_is_unpacked(nodes, tmp_path):
+    (tmp_path / "config.json").write_text('{"quantization_config": {"quant_method": "fp8"}}')
+    publisher = nodes.publisher(files=tmp_path)
+    codes, norm = torch.ones(64, 64).to(torch.float8_e4m3fn), torch.ones(64).bfloat16()
+    publisher.publish({"w": codes, "w_scale_inv": torch.ones(1), "norm": norm}).result(LONG)
+    (follower := nodes.follower(publisher.invite, "a")).wait(1, LONG)
+    assert follower.head.unpacked_bytes == follower.head.model_bytes + 64 * 64
 
 
 def test_the_manifest_names_the_dtype_that_an_engine_computes_in(nodes):

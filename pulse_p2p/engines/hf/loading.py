@@ -1,6 +1,5 @@
 """Builds a transformers model from what came through the swarm, running no code from it."""
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -73,10 +72,8 @@ def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 def loaded_bytes(info: VersionInfo, dtype: torch.dtype | None = None) -> int:
     """More than the version's own if it is quantised, since it is unpacked."""
-    layout = info.served
-    width = (dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"]).itemsize
-    packed = _packed(info)[1].values()
-    return layout.nbytes + sum(math.prod(p.shape) * width - layout.specs[p.stored[0]].nbytes for p in packed)
+    _packed(info)  # which refuses a quantiser that it cannot unpack
+    return quantised.unpacked_bytes(info.served, info.files(), dtype)
 
 
 def _packed(info: VersionInfo) -> tuple[quantised.Quantiser | None, dict[str, quantised.Packed]]:
