@@ -81,11 +81,3 @@ def describe(weights: Weights, names: Iterable[str]) -> Description:
 
 def _without_use_cache(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in settings.items() if key != "use_cache"}
-
-
-def rounded_rotary(weights: Weights) -> str | None:
-    """A buffer of rotary frequencies that was cast with the model. No checkpoint holds them."""
-    for name, buffer in weights.named_buffers() if isinstance(weights, torch.nn.Module) else ():
-        if name.endswith("inv_freq") and buffer.dtype in (torch.bfloat16, torch.float16):
-            return name
-    return None

@@ -41,6 +41,10 @@ def own_rank() -> int:
     return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
 
 
+def is_only_rank() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
+
+
 def is_spread(tensor: torch.Tensor) -> bool:
     return is_sharded(tensor) or is_partitioned(tensor)
 

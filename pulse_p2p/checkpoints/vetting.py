@@ -39,6 +39,7 @@ class Vetter:
         self.given = dict(given or {})  # they take the place of the files that come with the weights
         self.last_files: dict[str, bytes] = {}
         self.last_names: frozenset[str] = frozenset()
+        self.flaw: str | None = None  # of the trainer's module, by which it is not the model that is served
         self._fit: tuple[object, Fit | str] | None = None
         self._cast: tuple[object, Cast] | None = None
         self._approved: tuple[object, dict[str, bytes]] | None = None
@@ -55,8 +56,8 @@ class Vetter:
             return model.files
 
     def check_servable(self) -> None:
-        if self._obstacle:
-            raise BadCheckpoint(self._obstacle)
+        if obstacle := self._obstacle or self.flaw:
+            raise BadCheckpoint(obstacle)
 
     def files(self, specs: Mapping[str, TensorSpec], own: Mapping[str, bytes]) -> dict[str, bytes]:
         """Trainers save a config and a tokenizer late, or only once. Until then, the last ones still hold."""
@@ -88,6 +89,8 @@ class Vetter:
 
     def approve(self, layout: Layout, own: Mapping[str, bytes]) -> dict[str, bytes]:
         """The files to sign with these weights. Raises `BadCheckpoint` if volunteers could not load them."""
+        if self.flaw and self.generates:
+            raise BadCheckpoint(self.flaw)
         files = self.files(layout.specs, own)
         if VOCABULARIES & own.keys() and (part := _without_vocabulary(files)):  # `given` has displaced it
             raise IncompleteCheckpoint(part)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from pulse_p2p.checkpoints import rotary
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, cast_code
 from pulse_p2p.engines.model_config import ModelConfig
@@ -174,6 +175,7 @@ class PulseCallback(TrainerCallback):
             if tokenizer is not None:
                 vetter = self.publisher.sender.vetter
                 vetter.given = layered(files_from(tokenizer), vetter.given)
+        rotary.mend(model)  # on every rank, which `publish` cannot count on
         self.publisher.publish(model, step)
         self._at, self._step, self._may_differ = state.global_step, step, False
         self._calls.clear()

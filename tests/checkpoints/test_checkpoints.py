@@ -17,7 +17,7 @@ import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import INDEX
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
-from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
+from tests.support.models import logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually, serving
 
 pytestmark = pytest.mark.slow
@@ -147,12 +147,19 @@ def test_weights_of_a_kind_that_transformers_lacks_are_published_for_join(nodes,
         publisher.generate([1])
 
 
-def test_rotary_buffers_that_were_cast_with_the_model_are_named(swarm, tmp_path, caplog):
-    tiny_model(layers=1).save_pretrained(tmp_path / "model")
-    swarm.publisher.publish(cold_load(tmp_path / "model")).result(LONG)
-    assert "rotary" not in caplog.text
-    swarm.publisher.publish(tiny_model().bfloat16()).result(LONG)
-    assert re.search(r"model\.rotary_emb\.inv_freq.*from_pretrained\(dtype", caplog.text)
+def test_a_model_that_was_cast_with_its_rotary_buffers_is_the_one_that_is_served(swarm):
+    swarm.publisher.publish(model := tiny_model().bfloat16()).result(LONG)
+    swarm.assert_serves(model)
+
+
+def test_rounded_rotary_buffers_are_refused_where_other_ranks_may_not_follow(swarm, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.checkpoints.sharded.is_only_rank", lambda: False)
+    swarm.publisher.publish(model := tiny_model().bfloat16()).result(LONG)
+    assert model.model.rotary_emb.inv_freq.dtype == torch.bfloat16
+    with pytest.raises(pulse_p2p.BadCheckpoint, match=r"model\.rotary_emb\.inv_freq.*from_pretrained\(dtype"):
+        swarm.publisher.generate([1])
+    swarm.publisher.publish(tiny_model()).result(LONG)
+    assert swarm.publisher.generate([1], max_tokens=1)
 
 
 def test_a_volunteer_outlives_a_version_that_it_cannot_load(swarm, monkeypatch, caplog):

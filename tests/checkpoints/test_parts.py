@@ -1,5 +1,6 @@
 """Each part of a model comes whole from one place, and only what a volunteer can serve is signed."""
 
+import copy
 import json
 import shutil
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from pulse_p2p.checkpoints import rotary
 from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import CastSource, TensorSource, to_torch
 from pulse_p2p.checkpoints.trained import open_trained
@@ -215,6 +217,42 @@ def test_a_qlora_adapter_is_refused_on_any_other_base(tmp_path, sign):
     with pytest.raises(BadCheckpoint, match=r"quantised as nf4.*--base"):
         signed(step, str(saved(tmp_path / "floats", tiny_model())))
     assert signed(step, str(tmp_path / "nf4"))[0][QUERY].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("is_quantised", [True, False])
+@pytest.mark.parametrize("sign", ["arguments", "card", "tensorboard"])
+def test_qlora_is_known_by_what_its_trainer_leaves(tmp_path, sign, is_quantised):
+    model, step = in_nf4(tmp_path / "nf4"), tmp_path / "run/checkpoint-5"
+    adapted(model, step)
+    settings = transformers.BitsAndBytesConfig(load_in_4bit=is_quantised, bnb_4bit_quant_type="nf4")
+    if sign == "arguments":
+        torch.save({"model_init_kwargs": {"quantization_config": settings}}, step / "training_args.bin")
+    elif sign == "card":  # Axolotl's, with its config
+        (step.parent / "README.md").write_text(
+            f"load_in_8bit: false\nload_in_4bit: {json.dumps(is_quantised)}"
+        )
+    else:
+        (logs := step.parent / "runs/Jan01").mkdir(parents=True)
+        (logs / "events.out.tfevents.1.host").write_bytes(b"\x18\0" + settings.to_json_string(False).encode())
+    floats = str(saved(tmp_path / "floats", tiny_model()))
+    if is_quantised:
+        with pytest.raises(BadCheckpoint, match=r"quantised as nf4.*--base"):
+            signed(step, floats)
+    assert signed(step, str(tmp_path / "nf4") if is_quantised else floats)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt_oss"])
+@pytest.mark.parametrize("casts", [[torch.bfloat16], [torch.float16], [torch.bfloat16, torch.float32], []])
+def test_rotary_buffers_that_a_cast_has_rounded_are_put_back(family, casts):
+    wanted = dict(copy.deepcopy(model := family_model(family)).named_buffers())
+    for dtype in casts:
+        model.to(dtype)
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    assert bool(rotary.mend(model, may_change=False)) == bool(casts)
+    assert rotary.mend(torch.nn.DataParallel(model)) is None
+    found = {name: buffer for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
+    assert found and all(torch.equal(buffer, wanted[name]) for name, buffer in found.items())
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
 def without(word):

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import torch
 
-from pulse_p2p.checkpoints import sharded, skeleton
+from pulse_p2p.checkpoints import rotary, sharded, skeleton
 from pulse_p2p.checkpoints.conversion import Shapes
 from pulse_p2p.checkpoints.live import Saver, piece_specs
-from pulse_p2p.checkpoints.model_files import Description, describe, files_from, rounded_rotary
+from pulse_p2p.checkpoints.model_files import Description, describe, files_from
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
 from pulse_p2p.errors import BadCheckpoint, InputError, PulseError
@@ -237,6 +237,8 @@ class Publisher:
         """
         tensors = published_tensors(weights)
         is_spread = any(map(sharded.is_spread, tensors.values()))
+        # Unless every rank is sure to be here, their buffers would come to differ, which breaks DDP.
+        flaw = rotary.mend(weights, may_change=is_spread or sharded.is_only_rank())
         if self._sender is None:
             if is_spread:
                 sharded.assist(tensors, self.rank)
@@ -244,6 +246,7 @@ class Publisher:
             nothing.set_result(0)
             return nothing
         with sharded.gathering(tensors) if is_spread else nullcontext() as shards:
+            self._sender.vetter.flaw = flaw
             shapes = sharded.whole_shapes(tensors)
             self._sender.prepare(step, sum(map(math.prod, shapes.values())))
             saver, files = self._saver_for(weights, shapes)
@@ -268,13 +271,6 @@ class Publisher:
         if self._saving is None or self._saving[0].own != own or described != self._described:
             vetter = self.sender.vetter
             files = vetter.own_files(described)
-            if name := rounded_rotary(weights):
-                log.warning(
-                    "The model's rotary buffer %s has been cast to 16 bits. Volunteers compute it in fp32, so"
-                    " their log-probabilities will differ from the trainer's. Load the model with"
-                    " from_pretrained(dtype=...), and do not cast it with .to() or .bfloat16().",
-                    plain(name),
-                )
             # A swarm that began under the module's own names keeps them, or all would be fetched again.
             if vetter.last_names == own.keys():
                 model = None
