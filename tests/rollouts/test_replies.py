@@ -9,8 +9,8 @@ import transformers
 from trl import chat_template_utils as templates
 
 from pulse_p2p.checkpoints.model_files import files_from
-from pulse_p2p.errors import InputError
 from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.errors import InputError
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.api.bodies import ChatBody, CompletionBody
 from pulse_p2p.rollouts.api.replies import ChatReply, Reply
