@@ -16,7 +16,6 @@ from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.records.address import Endpoint
-from pulse_p2p.rollouts.trainer.front import Front
 from tests import ROOT
 from tests.support.engines import standin_environment
 from tests.support.memory import Swarm
@@ -113,7 +112,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     version = publisher.publish(model).result(LONG)
     run(following, invite=invite, version=version, model=copy)
     assert_same(copy.state_dict(), {name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
-    url = str(nodes.client(Front(publisher.sender.gateway, LONG, None), key=None).base_url)
+    url = str(nodes.client(publisher.sender.gateway.for_api(LONG, None), key=None).base_url)
     assert run(http.replace("http://127.0.0.1:8000/v1", url))["reply"].policy_version == version
     publisher.close(0)
 

@@ -24,7 +24,8 @@ from pulse_p2p.integrations import ranks, trl_settings
 from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.records.files import layered
 from pulse_p2p.records.work import derive_seed
-from pulse_p2p.rollouts.rollout import Rollout, check_fixed
+from pulse_p2p.rollouts.arguments import check_fixed
+from pulse_p2p.rollouts.rollout import Rollout
 
 _FROM_TRL = {
     "swarm/logprob_gap": "sampling/sampling_logp_difference/mean",

@@ -24,7 +24,6 @@ from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
 from pulse_p2p.rollouts.request import Request
 from pulse_p2p.rollouts.text.language import Language
-from pulse_p2p.rollouts.trainer.front import Front
 
 _LOOPBACK = "127.0.0.1:0"
 _PROMPTS = [f"Chapter {n}. It was late in the evening when" + " at last" * (n % 3) for n in range(16)]
@@ -44,7 +43,7 @@ def report(work: Path) -> None:
         torch.set_num_threads(int(threads["OMP_NUM_THREADS"]))  # the trainer is another machine's load
         stack.callback(NodeProcess("volunteer", ["serve", publisher.invite, *where], threads).stop)
         server = stack.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
-        server.serve(make_app(Front(publisher.sender.gateway, 600, None), None))
+        server.serve(make_app(publisher.sender.gateway.for_api(600, None), None))
         http = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=http)
 

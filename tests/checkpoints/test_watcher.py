@@ -181,7 +181,7 @@ def test_the_newest_checkpoints_refusal_outlasts_an_older_ones_version_and_a_res
         recorder = Recorder(tmp_path, bookmark)
         assert recorder.news() == [(1, 1)] and recorder.is_outdated
         assert [call.args[0] for call in recorder.refuse.call_args_list] == [3]
-        recorder.gateway.requests.published.assert_not_called()
+        recorder.gateway.published.assert_not_called()
         bookmark = recorder.runs.took.call_args.args[0]
         assert written_since(tmp_path, bookmark)
     save(tmp_path / "step_4", 4)

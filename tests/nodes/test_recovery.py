@@ -185,7 +185,7 @@ def test_an_announced_address_leads_the_invite_and_no_name_tells_of_the_machine(
     nodes.callback(publisher.close, 0)
     assert (
         publisher.sender.node.setup.name
-        == publisher.sender.gateway.name
+        == publisher.sender.gateway.model_name
         == f"node-{publisher.addresses[0][-6:]}"
     )
     first, second, own = Invite.parse(publisher.invite).contacts[0].endpoints

@@ -15,7 +15,6 @@ from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf import room
 from pulse_p2p.engines.loadable import check_version
 from pulse_p2p.errors import Unloadable
-from pulse_p2p.rollouts.trainer.front import Front
 from pulse_p2p.weights.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
@@ -30,7 +29,7 @@ def serving(nodes, version_timeout=LONG, through_swarm=False):
     publisher = nodes.publisher(dtype=torch.bfloat16, files=tiny_tokenizer())
     own = nodes.volunteer(publisher.invite, "a", version_timeout=version_timeout)
     client = nodes.client(
-        Front(publisher.sender.gateway, version_timeout, None) if through_swarm else own.volunteer
+        publisher.sender.gateway.for_api(version_timeout, None) if through_swarm else own.volunteer
     )
 
     def complete(prompt=PROMPT, extra=None, **options):

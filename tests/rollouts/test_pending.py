@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from pulse_p2p import WaitTimeout
-from pulse_p2p.rollouts.trainer.pending import PendingRequest, PendingRequests
+from pulse_p2p.rollouts.trainer.pending import PendingRequest
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 
@@ -31,12 +31,12 @@ class Skipping(selectors.DefaultSelector):
 )
 def test_on_the_api_only_time_without_progress_counts(is_patient, counts, seconds):
     async def wait():
-        requests = PendingRequests(mock.Mock(read=lambda function: function()), mock.Mock())
-        with PendingRequest(requests, 300, is_patient=is_patient) as pending:
-            pending.add([Bundle((), 1, 1, drafts=(draft := Draft(),))])
-            for turn, count in enumerate(counts, 1):
-                loop.call_later(200 * turn, setattr, draft, "count", count)
-            await pending.next()
+        node = mock.Mock(read=lambda function: function())
+        pending = PendingRequest(node, mock.Mock(), 300, is_patient=is_patient)
+        pending.add([Bundle((), 1, 1, drafts=(draft := Draft(),))])
+        for turn, count in enumerate(counts, 1):
+            loop.call_later(200 * turn, setattr, draft, "count", count)
+        await pending.next()
 
     loop = asyncio.SelectorEventLoop(clock := Skipping())
     loop.time = lambda: clock.now

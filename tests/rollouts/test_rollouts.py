@@ -17,7 +17,6 @@ from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.work import Row, Sampling, scored
 from pulse_p2p.rollouts.sealing import Handshake
-from pulse_p2p.rollouts.trainer.front import Front
 from pulse_p2p.rollouts.volunteer.orders import Order
 from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
@@ -159,7 +158,7 @@ def test_a_volunteer_that_fails_midway_costs_a_retry(nodes, fault):
 
 def test_a_stream_flows_as_it_is_drawn_and_outlives_its_volunteer(nodes):
     publisher, model = trainer(nodes)
-    first, client = paused(nodes, publisher), nodes.client(Front(publisher.sender.gateway, LONG, None))
+    first, client = paused(nodes, publisher), nodes.client(publisher.sender.gateway.for_api(LONG, None))
     chunks = client.completions.create(
         model="any",
         prompt=PROMPT,

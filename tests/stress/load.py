@@ -60,7 +60,7 @@ def waiting_requests(nodes, count, measured):
     with measured():
         for _ in range(count):
             publisher.submit([5], max_tokens=1, timeout=None)
-        eventually(lambda: len(publisher.sender.gateway.requests._all) == count)
+        eventually(lambda: len(publisher.sender.gateway._waiting) == count)
         time.sleep(5)
 
 

@@ -42,7 +42,7 @@ class FolderPublisher:
         ready = self._watcher.ready(now)
         if self._refused and not self._watcher.unpublished():  # it has been removed, or passed
             self._refused = None
-            self._publisher.gateway.requests.published()
+            self._publisher.gateway.published()
         for candidate in ready if self._publisher.is_due else ():
             try:
                 if (version := self._publish(candidate, now)) is None:

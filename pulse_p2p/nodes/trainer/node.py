@@ -233,7 +233,7 @@ class TrainerNode:
         def take() -> _Step:
             nonlocal is_retry
             self.check()
-            capture, is_retry = self._author.capture(source), bool(self.gateway.requests.failure)
+            capture, is_retry = self._author.capture(source), bool(self.gateway.failure)
             confirm()
             promised = max(self._author.used + 1, self._last_heard() + 1, self._author.grant.first_version)
             if not self.runs.is_settled:
@@ -268,7 +268,7 @@ class TrainerNode:
 
         def take() -> _Step:
             self.check()
-            self.gateway.requests.raise_failure()
+            self.gateway.raise_failure()
             last, replica = self._author.last, self._author.replica
             if last is None:
                 raise InputError("Nothing has been published, so there is no run to finish.")
@@ -286,7 +286,7 @@ class TrainerNode:
         error = type(cause)(
             f"{'The last step' if step is None else f'Step {step}'} was not published. {cause}"
         )
-        self.gateway.requests.fail(error, is_heard=is_heard)
+        self.gateway.fail(error, is_heard=is_heard)
         return error
 
     def await_neighbours(self, seconds: float) -> None:
@@ -316,8 +316,8 @@ class TrainerNode:
             self._merger.close()
             with suppress(PulseError):  # a node that has stopped has nothing left to send
                 self._linger(time.monotonic() + linger)
-        if not self.gateway.requests.is_failure_heard:
-            self.gateway.requests.raise_failure()
+        if not self.gateway.is_failure_heard:
+            self.gateway.raise_failure()
 
     def _resume(self, archive: Archive) -> None:
         replica = self._author.replica
@@ -347,8 +347,8 @@ class TrainerNode:
 
     def _read(self, error: BaseException | None) -> None:
         self._on_event.catch_up()
-        if error is self.gateway.requests.failure:
-            self.gateway.requests.is_failure_heard = True
+        if error is self.gateway.failure:
+            self.gateway.is_failure_heard = True
 
     def _hear_the_swarm(self, known: Sequence[Contact]) -> None:
         """In case this home is from a backup: a number that the swarm has seen must not be signed again."""
@@ -427,7 +427,7 @@ class TrainerNode:
         )
         node.call(lambda: self._hold(written.info, written.chunks, Holdings(0, True), node.driver.now()))
         if not taken.is_outdated:
-            self.gateway.requests.published()
+            self.gateway.published()
         self._on_event(published)
         if taken.is_last:
             self._on_event(event("finished", version=manifest.version, step=step))

@@ -27,9 +27,9 @@ from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.nodes.trainer.runs import INT8, KEEP, Asked
 from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.run import checked_about
-from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo, check_fixed, make_request
+from pulse_p2p.rollouts.arguments import check_fixed, make_request
+from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.trainer.audit.auditor import Audit
-from pulse_p2p.rollouts.trainer.front import Front
 from pulse_p2p.store import confirmation
 from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.sync.pace import Pace
@@ -154,7 +154,7 @@ class Publisher:
             if endpoint:
                 from pulse_p2p.rollouts.api.routes import make_app
 
-                app = make_app(Front(sender.gateway, api_timeout, max_staleness), api_key)
+                app = make_app(sender.gateway.for_api(api_timeout, max_staleness), api_key)
             self._urls, self._ports = ports.open(sender.node, app, sender.rollouts.metrics), stack.pop_all()
 
     @property
@@ -321,7 +321,7 @@ class Publisher:
         has the rest.
         """
         self.sender.check()
-        self.sender.gateway.requests.raise_failure()
+        self.sender.gateway.raise_failure()
         self.sender.vetter.check_servable()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
             raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")

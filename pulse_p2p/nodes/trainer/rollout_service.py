@@ -16,6 +16,7 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.trainer.audit.auditor import MARGIN_BOUNDS, Audit, Auditor
 from pulse_p2p.rollouts.trainer.gateway import Gateway
 from pulse_p2p.rollouts.trainer.members import Members
+from pulse_p2p.rollouts.trainer.past_versions import PastVersions
 from pulse_p2p.rollouts.trainer.returns import Returns
 from pulse_p2p.store.roster import Member, Roster
 from pulse_p2p.store.this_run import Protections
@@ -56,7 +57,8 @@ class RolloutService:
             roster, needs_approval=trust.approve, needs_replay=trust.require_replay
         )
         self.auditor = Auditor(trust.audit, history, last, members) if trust.audit and history else None
-        self._returns, self._on_event = Returns(members, self.auditor, node.telemetry.work), on_event
+        self._returns = Returns(members, self.auditor, node.telemetry.work, PastVersions(last))
+        self._on_event = on_event
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
         if self.auditor:

@@ -106,7 +106,7 @@ def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
         context = None
         with suppress(EngineError):  # it has no config
             context = ModelConfig.of(info).context if (info := backend.info) else None
-        return model | {"policy_version": backend.version, "max_model_len": context}
+        return model | {"policy_version": backend.version if backend.info else 0, "max_model_len": context}
 
     @app.get("/health")
     def health() -> Response:

@@ -1,16 +1,20 @@
-"""Turns the trainer's requests into bundles for volunteers, and what they send back into rollouts.
+"""Where the trainer's requests come in, from Python and from the HTTP API.
 
-Text is made here from token ids, so no volunteer can send text that its log-probabilities do not stand for.
+It waits for the version that a request needs, turns the request into bundles for volunteers, and ends every
+request when a step cannot be published or the node stops.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+import copy
+import threading
+from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
-from itertools import repeat
+from typing import Self
 
-from pulse_p2p.errors import EngineError, InputError, PulseError
-from pulse_p2p.limits import MAX_TASK_TOKENS
+from pulse_p2p.errors import InputError, PulseError, WaitTimeout
+from pulse_p2p.limits import MAX_TASK_TOKENS, MAX_WAITING_REQUESTS
 from pulse_p2p.net.loop import Background, NetworkThread
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
@@ -21,15 +25,12 @@ from pulse_p2p.rollouts.request import Request, Started, Token
 from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
-from pulse_p2p.rollouts.trainer.audit.suspicion import Caught
 from pulse_p2p.rollouts.trainer.dispatcher import Dispatcher
 from pulse_p2p.rollouts.trainer.episodes import Episodes
 from pulse_p2p.rollouts.trainer.members import Members
-from pulse_p2p.rollouts.trainer.past_versions import PastVersions
-from pulse_p2p.rollouts.trainer.pending import PendingRequest, PendingRequests
+from pulse_p2p.rollouts.trainer.pending import PendingRequest
 from pulse_p2p.rollouts.trainer.returns import Returns
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions, Worker
-from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, More
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 from pulse_p2p.text import plain
 
@@ -47,22 +48,35 @@ class Gateway:
         members: Members,
         returns: Returns,
     ) -> None:
-        self.name = plain(credentials.verify(credentials.swarm)[0].name)
+        self.model_name = plain(credentials.verify(credentials.swarm)[0].name)
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.first = 0  # the first version of this start and this run; none before it answers anything
         self.floor = 0  # the first version since training last started or went back; none before it is stale
         self.refusal: Callable[[], PulseError | None] = lambda: None  # why no prompt may go out at all
+        self.failure: PulseError | None = None  # of the last step, which volunteers therefore lack
+        self.is_failure_heard = False
         self._node, self._ledger, self.last, self._members = node, ledger, last, members
-        self.returns = returns
+        self._returns, self.versions = returns, returns.versions
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
-        self.requests = PendingRequests(node, self.dispatcher)
-        self.versions = PastVersions(last)
+        self.dispatcher.other_obstacle = self._unpublished
+        self._waiting: set[PendingRequest] = set()  # on any loop
+        self._early: dict[PendingRequest, str] = {}  # those that wait for a version, and how to say so
+        self._lock = threading.Lock()
+        self._stopped: PulseError | None = None
+        self._api_timeout: float | None = None
+        self._api_staleness: int | None = None
+        self._api_requests = 0
         self._episodes = Episodes()
         self._background = Background("pulse-gateway")
+        node.when_stopped(self._stop)
 
     @property
     def version(self) -> int:
-        return info.version if (info := self.last()) else 0
+        return self.versions.head
+
+    @property
+    def info(self) -> VersionInfo | None:
+        return self.last() if self.has_begun else None
 
     @property
     def has_begun(self) -> bool:
@@ -78,7 +92,7 @@ class Gateway:
 
         if self.refusal():
             return "The trainer's home waits for `pulse volunteers confirm`."
-        if self.requests.failure:
+        if self.failure:
             return "The last step could not be published."
         if not self.has_begun:
             return "Nothing has been published since the trainer started."
@@ -95,57 +109,121 @@ class Gateway:
 
         return self._node.read(lambda: list(map(described, self.dispatcher.scheduler.workers.values())))
 
-    def settle(self, request: Request) -> Request:
-        """Without a bound, a request wants the last step that was published before it."""
-        if error := self.refusal():
-            raise error
-        is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
-        return request if is_bound else replace(request, min_version=max(self.version, self.promised))
+    def published(self) -> None:
+        with self._lock:
+            self.failure, early = None, list(self._early)
+        for pending in early:
+            pending.mailbox.put(None)
+
+    def fail(self, error: PulseError, *, is_heard: bool) -> None:
+        """Ends every request, and refuses new ones until a version is published."""
+        with self._lock:
+            self.failure, self.is_failure_heard = error, is_heard or bool(self._waiting)
+            for pending in self._waiting:
+                pending.mailbox.put(error)
+
+    def raise_failure(self) -> None:
+        if error := self.failure:
+            self.is_failure_heard = True
+            raise copy.copy(error)
+
+    def submit(
+        self, request: Request, batch_size: int | None, timeout: float | None
+    ) -> Future[list[Rollout]]:
+        return self._background.submit(self._rollouts(self._settle(request), batch_size, timeout))
+
+    def for_api(self, timeout: float, max_staleness: int | None) -> Self:
+        """Sets how long `answer` waits without progress, and the bound for a request that names none."""
+        self._api_timeout, self._api_staleness = timeout, max_staleness
+        return self
+
+    async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
+        """For the HTTP API. All of a reply's choices make one bundle, so that its version holds for each."""
+        if request.max_staleness is None:
+            request = replace(request, max_staleness=self._api_staleness)
+        with self._pending(self._api_timeout, is_patient=True) as pending:
+            request, language, rows, peers = await self._rows(self._settle(request), pending)
+            bundle = _bundle(rows, language, request, peers[0], streamed=request.stream)
+            if request.stream:
+                unfinished = len(rows)
+                async for item in self._returns.stream(bundle, language, pending):
+                    unfinished -= isinstance(item, Token) and bool(item.finish_reason)
+                    if not unfinished:  # now, since a client may act on the last token at once
+                        self._remember(request, [bundle])
+                    yield item
+                return
+            ((answer, rollouts),) = await self._returns.finish([bundle], language, pending)
+        self._remember(request, [bundle := answer.bundle])
+        ids = [each.id for each in rollouts]
+        yield self._returns.started(bundle.oldest, answer.peer, language, rows, ids)
+        for choice, (row, draft) in enumerate(zip(rows, bundle.drafts, strict=True)):
+            for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
+                yield token
+            await asyncio.sleep(0)
+
+    def close(self) -> None:
+        """After the node has closed, which ends every request."""
+        self._background.close()
+        self._returns.close()
 
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
     ) -> list[Rollout]:
-        with PendingRequest(self.requests, timeout) as pending:
+        with self._pending(timeout, is_patient=False) as pending:
             request, language, rows, peers = await self._rows(request, pending)
             size, alone = batch_size or 1, batch_size is not None
             bundles = [
                 _bundle(rows[start : start + size], language, request, peers[start // request.n], alone=alone)
                 for start in range(0, len(rows), size)
             ]
-            finished = await self._finish(bundles, language, pending)
+            finished = await self._returns.finish(bundles, language, pending)
         self._remember(request, [answer.bundle for answer, _ in finished])
         return [rollout for _, rollouts in finished for rollout in rollouts]
 
-    async def answer(self, request: Request, timeout: float | None) -> AsyncGenerator[Started | Token, None]:
-        """All of a reply's choices make one bundle, so that its version holds for each."""
-        with PendingRequest(self.requests, timeout, is_patient=True) as pending:
-            request, language, rows, peers = await self._rows(request, pending)
-            bundle = _bundle(rows, language, request, peers[0], streamed=request.stream)
-            if request.stream:
-                unfinished = len(rows)
-                async for item in self._stream(bundle, language, pending):
-                    unfinished -= isinstance(item, Token) and bool(item.finish_reason)
-                    if not unfinished:  # now, since a client may act on the last token at once
-                        self._remember(request, [bundle])
-                    yield item
-                return
-            ((answer, rollouts),) = await self._finish([bundle], language, pending)
-        self._remember(request, [answer.bundle])
-        yield self._started(answer.bundle.oldest, answer.peer, language, rows, [each.id for each in rollouts])
-        for choice, (row, draft) in enumerate(zip(rows, answer.bundle.drafts, strict=True)):
-            for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
-                yield token
-            await asyncio.sleep(0)
+    def _settle(self, request: Request) -> Request:
+        """Without a bound, a request wants the last step that was published before it."""
+        is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
+        return request if is_bound else replace(request, min_version=max(self.version, self.promised))
 
-    def submit(
-        self, request: Request, batch_size: int | None, timeout: float | None
-    ) -> Future[list[Rollout]]:
-        return self._background.submit(self._rollouts(self.settle(request), batch_size, timeout))
+    @contextmanager
+    def _pending(self, timeout: float | None, *, is_patient: bool) -> Iterator[PendingRequest]:
+        """Only the API's requests are patient, and only they are capped."""
+        pending = PendingRequest(self._node, self.dispatcher, timeout, is_patient=is_patient)
+        with self._lock:
+            if self._stopped:
+                raise copy.copy(self._stopped)
+            self.raise_failure()
+            if is_patient and self._api_requests >= MAX_WAITING_REQUESTS:
+                raise WaitTimeout(f"{self._api_requests} requests are already waiting. Try again later.")
+            self._waiting.add(pending)
+            self._api_requests += is_patient
+        try:
+            yield pending
+        finally:
+            with self._lock:
+                self._waiting.remove(pending)
+                self._api_requests -= is_patient
+            pending.withdraw()
 
-    def close(self) -> None:
-        """After the node has closed, which ends every request."""
-        self._background.close()
-        self.returns.close()
+    async def _until(self, pending: PendingRequest, is_published: Callable[[], bool], needed: str) -> None:
+        with self._lock:
+            self._early[pending] = obstacle = f"{needed} has not been published"
+        try:
+            while not is_published():
+                await pending.wait(lambda: obstacle)
+        finally:
+            with self._lock:
+                del self._early[pending]
+
+    def _unpublished(self) -> str | None:
+        with self._lock:
+            return next(iter(self._early.values()), None)
+
+    def _stop(self, reason: PulseError) -> None:
+        with self._lock:
+            self._stopped = self._stopped or reason
+            for pending in self._waiting:
+                pending.mailbox.put(reason)
 
     def _versions(self) -> Versions:
         head = self.version
@@ -156,13 +234,13 @@ class Gateway:
     ) -> tuple[Request, Language, list[Row], list[str | None]]:
         """With `min_step` turned into a version, and the volunteer that each prompt prefers."""
         if (step := request.min_step) is not None:
-            await pending.until(lambda: self._has_reached(step), f"step {step}")
+            await self._until(pending, lambda: self._has_reached(step), f"step {step}")
             first = await asyncio.to_thread(self._node.read, lambda: self._first_at(step))
             request = replace(request, min_version=max(first, request.min_version or 0))
         # The step that is waited for may bring another tokenizer.
         needed = min(request.min_version or 0, self.promised)
         awaited = f"version {max(needed, self.first, self.version + 1)}"
-        await pending.until(lambda: self.has_begun and self.version >= needed, awaited)
+        await self._until(pending, lambda: self.has_begun and self.version >= needed, awaited)
         request = replace(request, min_version=max(request.min_version or 0, self.first))
         info = self.last()
         assert info is not None
@@ -194,89 +272,6 @@ class Gateway:
         for place, (row, draft) in enumerate(drawn):
             prompt, tokens = request.prompts[place // request.n], [*row.prompt, *draft.tokens()]
             self._episodes.remember(request.episode, prompt, tokens, draft.stretches[-1].peer)
-
-    async def _finish(
-        self, bundles: list[Bundle], language: Language, pending: PendingRequest
-    ) -> list[tuple[Answer, list[Rollout]]]:
-        """When a volunteer is set aside, whatever it has added to this request is made again."""
-        places = {bundle: place for place, bundle in enumerate(bundles)}
-        done: dict[int, tuple[Answer, list[Rollout]]] = {}
-
-        def again(old: Bundle) -> None:
-            bundle = replace(old, failed_on=(), prefers=None, withheld_by=frozenset())
-            bundle.start_again()
-            places[bundle] = places.pop(old)
-            pending.add([bundle])
-
-        pending.add(bundles)
-        while len(done) < len(bundles) or not self.returns.accept(
-            (r for _, some in done.values() for r in some), self.version
-        ):
-            if len(done) == len(bundles):
-                for place, (earlier, _) in list(done.items()):
-                    if any(map(self._members.is_banned, earlier.bundle.peers)):
-                        again(done.pop(place)[0].bundle)
-                continue
-            answer = await pending.next()
-            assert isinstance(answer, Answer)
-            bundle, new_id = answer.bundle, self.returns.new_id
-            try:
-                rollouts = [await self._read(new_id(), bundle, n, language) for n in range(len(bundle.rows))]
-                done[places[bundle]] = answer, rollouts
-            except Caught as caught:
-                self._members.ban(caught.peer, caught.reason)
-                again(bundle)
-        line = self.versions[self.version].line
-        return [
-            (answer, [replace(rollout, superseded=rollout.line != line) for rollout in rollouts])
-            for _, (answer, rollouts) in sorted(done.items())
-        ]
-
-    async def _read(self, id: int, bundle: Bundle, place: int, language: Language) -> Rollout:
-        draft = bundle.drafts[place]
-        manifest = self.versions[draft.stretches[0].version]
-        return await self.returns.read(id, bundle.rows[place], draft, language, manifest)
-
-    async def _stream(
-        self, bundle: Bundle, language: Language, pending: PendingRequest
-    ) -> AsyncIterator[Started | Token]:
-        narrators, peer, oldest = [Narrator(language, row) for row in bundle.rows], None, 0
-        ids = [self.returns.new_id() for _ in bundle.rows]
-        pending.add([bundle])
-        while not all(narrator.reason for narrator in narrators):
-            more = await pending.next()
-            assert isinstance(more, More), "each row's last token ends its narrator, or is caught below"
-            if more.peer != peer:
-                peer, oldest = more.peer, oldest or more.version
-                yield self._started(oldest, peer, language, list(bundle.rows), ids)
-            narrator = narrators[more.place]
-            tokens = list(narrator.tell(more.place, more.part.unpacked(), repeat(more.version)))
-            try:
-                if more.part.last != bool(narrator.reason):
-                    raise Caught(more.peer, "a result ends in the wrong place")
-                if more.part.last:  # its last token waits for the checks, so no client takes a lie for whole
-                    rollout = await self._read(ids[more.place], bundle, more.place, language)
-                    if not self.returns.accept([rollout], self.version):
-                        raise EngineError("A volunteer behind this reply has been banned.")
-            except Caught as caught:
-                self._members.ban(caught.peer, caught.reason)
-                raise EngineError(
-                    f"The volunteer behind this reply was set aside: {caught.reason}."
-                ) from None
-            for token in tokens:
-                yield token
-
-    def _started(
-        self, version: int, peer: str, language: Language, rows: list[Row], ids: list[int]
-    ) -> Started:
-        manifest = self.versions[version]
-        more = {
-            "policy_step": manifest.step,
-            "policy_line": manifest.line,
-            "superseded": manifest.line != self.versions[self.version].line,
-            "volunteer": peer,
-        }
-        return Started(version, language, rows, more, ids)
 
 
 def _bundle(

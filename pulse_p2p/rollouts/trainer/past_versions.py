@@ -28,6 +28,13 @@ class PastVersions:
         self._last = last
         self._known: OrderedDict[int, Past] = OrderedDict()
 
+    @property
+    def head(self) -> int:
+        return info.version if (info := self._last()) else 0
+
+    def is_superseded(self, line: int) -> bool:
+        return line != self[self.head].line
+
     def add(self, manifest: Manifest) -> None:
         self._known[manifest.version] = Past.of(manifest)
         if len(self._known) > RECALLED_VERSIONS:
