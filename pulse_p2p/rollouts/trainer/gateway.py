@@ -182,6 +182,8 @@ class Gateway:
 
     def _settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
+        if error := self.refusal():
+            raise error
         is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
         return request if is_bound else replace(request, min_version=max(self.version, self.promised))
 
