@@ -1,10 +1,13 @@
 import gc
 import os
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 import torch
+
+from tests.support import forks
 
 # Must be set before Triton is imported, by anything.
 if not torch.cuda.is_available():
@@ -19,6 +22,13 @@ def pytest_addoption(parser):
     parser.addoption("--engine-python", type=Path, help="an environment with the real one")
     parser.addoption("--engine-args", help="further arguments for it")
     parser.addoption("--engine-device", help="as `pulse serve --device`; cpu for an engine's CPU build")
+
+
+def pytest_configure(config):
+    """A fork cannot use CUDA, and on macOS it is not safe at all."""
+    if sys.platform == "linux" and not torch.cuda.is_available() and not hasattr(config, "workerinput"):
+        (stack := ExitStack()).enter_context(forks.servers())
+        config.add_cleanup(stack.close)
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects

@@ -17,6 +17,7 @@ from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.records.address import Endpoint
 from tests import ROOT
+from tests.support import forks
 from tests.support.engines import standin_environment
 from tests.support.memory import Swarm
 from tests.support.models import grpo_trainer, tiny_model, tiny_tokenizer, train
@@ -63,7 +64,7 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
                 assert pulse(name, "--home", "publish").stdout.strip() == words["INVITE"]
             continue
         assert name not in running or running[name].stop() == 0
-        running[name] = node = NodeProcess(line, [name, *rest])
+        running[name] = node = NodeProcess(line, [name, *rest], prefix=forks.prefix())
         nodes.callback(node.stop)
         node.wait(SIGNS[name], int(name != "seed"))
         ready = node.wait("ready")
@@ -162,10 +163,9 @@ def test_the_links_lead_somewhere(page):
 
 def test_every_flag_key_and_metric_is_listed():
     commands = typer.main.get_command(app).commands.values()
-    flags = {
-        each.opts[-1] for command in commands for each in command.params if each.param_type_name == "option"
-    }
-    assert [flag for flag in flags if flag.replace("--merge", "--no-merge") not in TEXTS["commands"]] == []
+    options = [each for command in commands for each in command.params if each.param_type_name == "option"]
+    flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
+    assert flags - set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", TEXTS["commands"])) == set()
     state = Scene().state
     exposed = metrics.of_swarm(state)
     trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0)]

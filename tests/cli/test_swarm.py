@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from pulse_p2p.cli import meter as meter_module
 from pulse_p2p.demo.process import NodeProcess
 from tests import ROOT
+from tests.support import forks
 from tests.support.models import tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, client_of, eventually, pulse
 from tests.support.weights import Run, assert_same
@@ -64,19 +65,19 @@ def test_publish_serve_join_and_status_across_restarts(nodes, tmp_path):
     assert "Version 2, step 20" in status()
     assert pulse("invite", "--home", tmp_path / "trainer").stdout.strip() == invite
 
-    daemons = [
-        child for node in (trainer, volunteer) for child in psutil.Process(node.process.pid).children()
-    ]
+    pids = [forks.real_pid(node.process) for node in (trainer, volunteer)]
+    daemons = [child for pid in pids for child in psutil.Process(pid).children()]
     assert len(daemons) >= 2
     assert trainer.stop() == 0
     volunteer.stop(kill=True)
     eventually(lambda: not alive(daemons))
 
     save(15)
-    volunteer = nodes.process("odd\x1b[2Jname", "serve", invite, "--api", "0")
+    # From here on each is a new interpreter, whose threads import what they need as they go.
+    volunteer = nodes.process("odd\x1b[2Jname", "serve", invite, "--api", "0", is_fresh=True)
     assert volunteer.wait("serving")["version"] == 2
     assert [event["event"] for event in volunteer.events] == ["ready", "synced", "serving"]
-    trainer = nodes.process("trainer", "publish", folder, "--dtype", "bf16", "--api", "0")
+    trainer = nodes.process("trainer", "publish", folder, "--dtype", "bf16", "--api", "0", is_fresh=True)
     assert trainer.wait("ready")["invite"] == invite
     assert (trainer.wait("published")["version"], trainer.wait("published")["step"]) == (3, 15)
     assert volunteer.wait("synced", 3)["via"] == "patch"
@@ -91,7 +92,7 @@ def test_publish_serve_join_and_status_across_restarts(nodes, tmp_path):
     assert trainer.stop() == 0
     entry = volunteer.wait("ready")["addresses"][0]
     joiner = nodes.process(
-        "joiner", "join", invite, "--peer", entry, "--until", "3", "--export", tmp_path / "out"
+        "joiner", "join", invite, "--peer", entry, "--until", "3", "--export", tmp_path / "out", is_fresh=True
     )
     assert joiner.process.wait(LONG) == 0
     expected = {

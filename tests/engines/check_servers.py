@@ -14,6 +14,7 @@ import torch
 from pulse_p2p import InputError
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.servers import leash
+from tests.support import forks
 from tests.support.engines import NOISE, Rig, model, real_engine, step
 from tests.support.models import tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, pulse
@@ -148,7 +149,7 @@ def test_a_node_that_ends_leaves_no_process_memory_or_socket(nodes, serve, real,
         node = nodes.process("a", *serve, f"--engine-args={real.arguments}")
         node.wait("serving", 1, 10 * LONG)
         assert nodes.trainer.generate(["a"], max_tokens=2, timeout=LONG)[0].version == 1
-        children = psutil.Process(node.process.pid).children(recursive=True)
+        children = psutil.Process(forks.real_pid(node.process)).children(recursive=True)
         inodes = leash.mapped([child.pid for child in children])
         segments = [path for inode, path in leash.segments().items() if inode in inodes]
         assert list(Path(scratch).glob("pulse-*/*"))

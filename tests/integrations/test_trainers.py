@@ -18,6 +18,7 @@ from pulse_p2p.engines.hf.loading import Loaded
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.records.work import Part, Row, Sampling
 from tests import ROOT
+from tests.support import forks
 from tests.support.models import (
     cold_load,
     logits,
@@ -97,7 +98,7 @@ def test_ddp_fsdp2_and_trl_on_two_gloo_ranks(tmp_path):
     }
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.support.ranks", str(rank), tmp_path],
+            [*forks.prefix(), sys.executable, "-m", "tests.support.ranks", str(rank), tmp_path],
             cwd=ROOT,
             env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
             stdout=subprocess.PIPE,

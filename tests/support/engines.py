@@ -12,6 +12,7 @@ import transformers
 
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.catalog import SERVERS, make_engine
+from tests.support import forks
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, eventually
 
@@ -23,7 +24,8 @@ def standin_environment(folder):
     """Like a virtual environment that has vLLM."""
     (python := folder / "environment" / "bin" / "python").parent.mkdir(parents=True, exist_ok=True)
     path = shlex.quote(str(Path(__file__).with_name("standins")))
-    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {shlex.quote(sys.executable)} "$@"\n')
+    command = shlex.join([*forks.prefix("torch"), sys.executable])
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="$PYTHONPATH":{path} exec {command} "$@"\n')
     python.chmod(0o755)
     return python.parents[1]
 

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.swarm.sim.network import Link
+from tests.support import forks
 from tests.support.models import tiny_model, tiny_tokenizer, train
 from tests.support.nodes import eventually
 
@@ -39,7 +40,9 @@ class Case:
     def node(self, host, name, *arguments, listen="0.0.0.0:31337", code=(), **environment):
         """`code` is a command prefix that makes it run a release."""
         where = ["--home", str(self.folder / name), "--listen", listen, "--name", name]
-        node = NodeProcess(name, [*map(str, arguments), *where], environment, [*host.prefix, *code])
+        node = NodeProcess(
+            name, [*map(str, arguments), *where], environment, [*host.prefix, *(code or forks.prefix())]
+        )
         host.cleanup.callback(node.stop, kill=True)
         return node
 

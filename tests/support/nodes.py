@@ -18,6 +18,7 @@ from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.rollouts.api.routes import make_app
+from tests.support import forks
 
 LOOPBACK = "127.0.0.1:0"
 LONG = 120  # seconds; only a failing test waits this long
@@ -62,7 +63,7 @@ def serving(publisher, *volunteers):
 
 
 def pulse(*arguments, **options):
-    command = [sys.executable, "-m", "pulse_p2p", *map(str, arguments)]
+    command = [*forks.prefix(), sys.executable, "-m", "pulse_p2p", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=3 * LONG, **options)
 
 
@@ -98,9 +99,12 @@ class Nodes(ExitStack):
         server.serve(make_app(backend, key))
         return client_of(server.url)
 
-    def process(self, name, *arguments):
+    def process(self, name, *arguments, is_fresh=False):
+        """Unless it `is_fresh`, it is forked with its imports done."""
         where = ["--home", self.folder / name, "--listen", LOOPBACK, "--name", name]
-        node = NodeProcess(name, list(map(str, [*arguments, *where])))
+        node = NodeProcess(
+            name, list(map(str, [*arguments, *where])), prefix=[] if is_fresh else forks.prefix()
+        )
         self.callback(node.stop)
         return node
 

@@ -10,6 +10,7 @@ import termios
 import threading
 from contextlib import AbstractContextManager, suppress
 
+from tests.support import forks
 from tests.support.nodes import LONG, eventually
 
 _ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
@@ -20,7 +21,7 @@ class Terminal(AbstractContextManager):
         self._ours, theirs = pty.openpty()
         termios.tcsetwinsize(theirs, (24, 80))
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "pulse_p2p", *map(str, arguments)],
+            [*forks.prefix(), sys.executable, "-m", "pulse_p2p", *map(str, arguments)],
             env=os.environ | {"TERM": "xterm"},
             **dict.fromkeys(["stdin", "stdout", "stderr"], theirs),
         )
