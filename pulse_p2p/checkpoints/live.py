@@ -1,44 +1,93 @@
-"""A trainer's model in memory, as the checkpoint that saving it would give."""
+"""A trainer's model in memory, on its way to a version: read, named as its checkpoint would be, and cast.
 
-from collections.abc import Mapping
-from typing import Any
+The result is a `Source`, which `weights/capture.py` compares and `versions/author.py` encodes.
+"""
+
+import math
+from typing import Self
 
 import torch
 
-from pulse_p2p.checkpoints import conversion
-from pulse_p2p.checkpoints.conversion import Conversion, Piece, Shapes
-from pulse_p2p.checkpoints.sharded import is_spread
-from pulse_p2p.checkpoints.tensors import dtype_code
+from pulse_p2p.checkpoints import conversion, rotary, sharded, skeleton
+from pulse_p2p.checkpoints.cast import Cast
+from pulse_p2p.checkpoints.conversion import Conversion, Piece
+from pulse_p2p.checkpoints.model_files import Description, describe
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import TensorSource, Weights, dtype_code, published_tensors, rules_of
+from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import TensorSpec
 from pulse_p2p.text import plain
 
 
-class Saver:
-    """Works the conversion out once, for as long as the module's names and shapes stay the same."""
+class LiveModel:
+    """The weights of one step. Every rank enters it, and with sharded weights the others wait there.
 
-    def __init__(self, model: Any | None, own: Shapes) -> None:
-        """Without a `model` to take the rules from, the tensors keep their names."""
-        self.own, self._skeleton = own, model if model is not None and model.device.type == "meta" else None
-        same = Conversion({name: Piece(name, shape) for name, shape in own.items()})
-        self._conversion = same if model is None else conversion.for_saving(model, own)
+    They help the sender gather tensors, until it leaves.
+    """
 
-    def pieces(
-        self, tensors: dict[str, torch.Tensor], model: Any | None
-    ) -> tuple[dict[str, torch.Tensor], dict[str, Piece]]:
-        """Tensors, and the piece of one that each of the checkpoint's names stands for."""
-        pieces = self._conversion.pieces
-        if not self._conversion.computed:
-            return tensors, pieces
-        if any(map(is_spread, tensors.values())):
+    def __init__(self, weights: Weights, sender: int) -> None:
+        self.weights, self.tensors = weights, published_tensors(weights)
+        self.shapes = sharded.whole_shapes(self.tensors)
+        self.shards = sharded.Shards.of(self.tensors, sender)
+        # Unless every rank is sure to be here, their buffers would come to differ, which breaks DDP.
+        self.flaw = rotary.mend(weights, may_change=bool(self.shards) or sharded.is_only_rank())
+
+    def __enter__(self) -> Self:
+        if self.shards:
+            self.shards.assist()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.shards:
+            self.shards.release()
+
+    @property
+    def count(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))
+
+    def name(self, vetter: Vetter, last: "Naming | None") -> "Naming":
+        """`last`, for as long as the model keeps its names, shapes, dtypes and config."""
+        vetter.flaw, described = self.flaw, describe(self.weights, self.tensors)
+        key = described, self.shapes, [tensor.dtype for tensor in self.tensors.values()]
+        return last if last and last.key == key else Naming(self, described, vetter, key)
+
+    def cast(self, naming: "Naming", cast: Cast) -> Source:
+        if self.shards:
+            specs = {name: cast.of(spec) for name, spec in naming.specs.items()}
+            return sharded.ShardedSource(self.shards, naming.conversion.pieces, specs)
+        return TensorSource(naming.tensors(self), cast)
+
+
+class Naming:
+    """The tensors and files of the checkpoint that saving the model would give. It holds no weights."""
+
+    def __init__(self, model: LiveModel, described: Description, vetter: Vetter, key: object) -> None:
+        self.key, self.files, self._skeleton = key, vetter.own_files(described), None
+        self.conversion = Conversion({name: Piece(name, shape) for name, shape in model.shapes.items()})
+        # A swarm that began under the module's own names keeps them, or all would be fetched again.
+        if vetter.last_names != model.shapes.keys():
+            if not (rules := rules_of(model.weights)):
+                files = vetter.last_files | self.files | vetter.given
+                rules = self._skeleton = skeleton.for_names(model.shapes, None, files)
+            if rules:
+                self.conversion = conversion.for_saving(rules, model.shapes)
+        if model.shards and self.conversion.computed:
             raise InputError(
-                f"{plain(min(self._conversion.computed))} is made of several of this model's tensors, which"
+                f"{plain(min(self.conversion.computed))} is made of several of this model's tensors, which"
                 " cannot be done while they are sharded. Save checkpoints, and use `pulse publish`."
             )
-        made = conversion.computed(model or self._skeleton, self._conversion, tensors)
-        wholes = {f"computed:{name}": tensor for name, tensor in made.items()}
-        return tensors | wholes, pieces | {n: Piece(f"computed:{n}", tuple(t.shape)) for n, t in made.items()}
+        self.specs = {
+            name: TensorSpec(name, dtype_code(model.tensors[piece.whole]), piece.shape)
+            for name, piece in self.conversion.pieces.items()
+        } | {name: TensorSpec(name, dtype_code(t), tuple(t.shape)) for name, t in self._made(model).items()}
 
+    def tensors(self, model: LiveModel) -> dict[str, torch.Tensor]:
+        pieces = self.conversion.pieces.items()
+        return {name: piece.of(model.tensors[piece.whole]) for name, piece in pieces} | self._made(model)
 
-def piece_specs(tensors: Mapping[str, torch.Tensor], pieces: Mapping[str, Piece]) -> dict[str, TensorSpec]:
-    return {name: TensorSpec(name, dtype_code(tensors[p.whole]), p.shape) for name, p in pieces.items()}
+    def _made(self, model: LiveModel) -> dict[str, torch.Tensor]:
+        """The few that are no view of one of the module's."""
+        if not self.conversion.computed:
+            return {}
+        return conversion.computed(self._skeleton or rules_of(model.weights), self.conversion, model.tensors)

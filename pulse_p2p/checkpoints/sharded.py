@@ -6,8 +6,7 @@ whole, and whatever goes wrong on the sender, its last word releases the others.
 
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -45,20 +44,16 @@ def is_only_rank() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
 
 
-def is_spread(tensor: torch.Tensor) -> bool:
-    return is_sharded(tensor) or is_partitioned(tensor)
-
-
 def whole_shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(t.ds_shape if is_partitioned(t) else t.shape) for name, t in tensors.items()}
 
 
 class Shards:
-    def __init__(self, tensors: dict[str, torch.Tensor], sender: int) -> None:
-        self.tensors: dict[str, Any] = dict(sorted(tensors.items()))
-        self.places = {name: place for place, name in enumerate(self.tensors)}
-        self._names, self._sender = list(self.tensors), sender
-        name, spread = next((name, tensor) for name, tensor in self.tensors.items() if is_spread(tensor))
+    def __init__(self, tensors: Mapping[str, Any], sender: int, name: str) -> None:
+        """`name` is that of one which is spread over the ranks."""
+        self.tensors, spread = tensors, tensors[name]
+        self._names, self._sender = sorted(tensors), sender
+        self._places = {name: place for place, name in enumerate(self._names)}
         if is_partitioned(spread) and not ("deepspeed" in sys.modules and hasattr(spread, "all_gather")):
             raise InputError(
                 f"{plain(name)} is an empty ZeRO-3 placeholder that cannot be gathered here. Call publish on"
@@ -66,7 +61,26 @@ class Shards:
             )
         self._device = spread.device_mesh.device_type if is_sharded(spread) else spread.device
 
-    def call(self, place: int, dtype: str = _DTYPES[0]) -> torch.Tensor | None:
+    @classmethod
+    def of(cls, tensors: Mapping[str, Any], sender: int) -> "Shards | None":
+        spread = [name for name, tensor in tensors.items() if is_sharded(tensor) or is_partitioned(tensor)]
+        return cls(tensors, sender, min(spread)) if spread else None
+
+    def gather(self, name: str, dtype: str) -> torch.Tensor:
+        whole = self._call(self._places[name], dtype)
+        assert whole is not None
+        return whole
+
+    def assist(self) -> None:
+        """Holds the other ranks until the sender releases them."""
+        while own_rank() != self._sender and self._call(_DONE) is not None:
+            pass
+
+    def release(self) -> None:
+        if own_rank() == self._sender:
+            self._call(_DONE)
+
+    def _call(self, place: int, dtype: str = _DTYPES[0]) -> torch.Tensor | None:
         """Every rank gets the tensor and dtype that the sender names, or None for `_DONE`."""
         dist.broadcast(word := torch.tensor([place, _DTYPES.index(dtype)], device=self._device), self._sender)
         place, number = word.tolist()
@@ -94,23 +108,5 @@ class ShardedSource:
         if piece.whole not in self._whole:
             if len(self._whole) >= _KEPT:
                 del self._whole[next(iter(self._whole))]
-            whole = self._shards.call(self._shards.places[piece.whole], block.tensor.dtype)
-            assert whole is not None
-            self._whole[piece.whole] = whole
+            self._whole[piece.whole] = self._shards.gather(piece.whole, block.tensor.dtype)
         return to_numpy(elements(piece.of(self._whole[piece.whole]), block.start, block.stop).cpu())
-
-
-@contextmanager
-def gathering(tensors: dict[str, torch.Tensor]) -> Iterator[Shards]:
-    """On the sending rank, while all others are in `assist`."""
-    shards = Shards(tensors, own_rank())
-    try:
-        yield shards
-    finally:
-        shards.call(_DONE)
-
-
-def assist(tensors: dict[str, torch.Tensor], sender: int) -> None:
-    shards = Shards(tensors, sender)
-    while shards.call(_DONE) is not None:
-        pass

@@ -3,6 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -157,10 +158,10 @@ def elements(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
 
 
 class TensorSource:
-    """With a `cast`, floating-point tensors are cast as they are read."""
+    """Tensors that `named_tensors` would pass. With a `cast`, floats are cast as they are read."""
 
-    def __init__(self, weights: Weights, cast: Cast | None = None) -> None:
-        self._tensors = named_tensors(weights)
+    def __init__(self, tensors: dict[str, torch.Tensor], cast: Cast | None = None) -> None:
+        self._tensors = tensors
         wait_for(self._tensors.values())
         self.layout = find_layout(specs_of(self._tensors, cast), find_ties(self._tensors), self.read)
 
@@ -187,18 +188,27 @@ class TensorSource:
         return self._tensors[spec.name].device
 
 
-class CastSource:
-    """Another source with its floating-point tensors cast exactly as torch casts them."""
+class View:
+    """Stored tensors under the names and in the dtypes of `layout`. Floats are cast as torch casts them."""
 
-    def __init__(self, source: Source, cast: Callable[[TensorSpec], TensorSpec]) -> None:
-        self._source = source
-        ties = {tie.alias: tie.target for tie in source.layout.ties}
-        self.layout = Layout.of(map(cast, source.layout.tensors), ties)
+    def __init__(self, places: Mapping[str, tuple[Source, str]], layout: Layout | None = None) -> None:
+        """`places` has where each is read, and under which name. By default they keep their dtypes."""
+        self._places = {name: (source, source.layout.specs[own]) for name, (source, own) in places.items()}
+        specs = (replace(spec, name=name) for name, (_, spec) in self._places.items())
+        self.layout = layout or find_layout(specs, {}, self.read)
 
     def read(self, block: Block) -> np.ndarray:
-        stored = self._source.layout.specs[block.tensor.name]
-        bits = self._source.read(Block(stored, block.start, block.stop))
+        source, stored = self._places[block.tensor.name]
+        bits = source.read(Block(stored, block.start, block.stop))
+        if stored.dtype == block.tensor.dtype:
+            return bits
         return to_numpy(to_torch(bits, stored.dtype).to(TORCH_DTYPES[block.tensor.dtype]))
+
+
+def recast(source: Source, cast: Callable[[TensorSpec], TensorSpec]) -> Source:
+    stored = source.layout
+    layout = Layout.of(map(cast, stored.tensors), {tie.alias: tie.target for tie in stored.ties})
+    return source if layout == stored else View({name: (source, name) for name in stored.specs}, layout)
 
 
 def cast_like(source: Source, layout: Layout) -> Source:
@@ -208,7 +218,7 @@ def cast_like(source: Source, layout: Layout) -> Source:
         dtype = layout.specs.get(spec.name, spec).dtype
         return Cast(dtype).of(spec) if dtype in FLOATS else spec
 
-    return source if all(cast(spec) == spec for spec in source.layout.tensors) else CastSource(source, cast)
+    return recast(source, cast)
 
 
 def specs_of(tensors: dict[str, torch.Tensor], cast: Cast | None) -> list[TensorSpec]:

@@ -3,11 +3,8 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from pulse_p2p.checkpoints import lora
 from pulse_p2p.checkpoints.checkpoint import ADAPTER, INDEX, SINGLE, Checkpoint, read_files
@@ -15,27 +12,16 @@ from pulse_p2p.checkpoints.config import CONFIG, with_settings
 from pulse_p2p.checkpoints.lora_base import open_base
 from pulse_p2p.checkpoints.names import adapted_module, from_adapter_file, plain_names
 from pulse_p2p.checkpoints.skeleton import Fit
-from pulse_p2p.checkpoints.source import Source, find_layout
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.tensors import View
 from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint, Unservable
 from pulse_p2p.records.files import ADAPTER_CONFIG, layered
-from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
 
 _KEEPS_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of peft's ways to initialise an adapter
 _TORCHTUNE_ADAPTER = "adapter_model.pt"  # any whole model beside it has the adapter merged in
 
 _Places = dict[str, tuple[Checkpoint, str]]  # where each published tensor is read, and under which name
-
-
-class _Renamed:
-    def __init__(self, places: _Places) -> None:
-        self._places = {name: (source, source.layout.specs[own]) for name, (source, own) in places.items()}
-        specs = [replace(spec, name=name) for name, (_, spec) in self._places.items()]
-        self.layout = find_layout(specs, {}, self.read)
-
-    def read(self, block: Block) -> np.ndarray:
-        source, spec = self._places[block.tensor.name]
-        return source.read(Block(spec, block.start, block.stop))
 
 
 @contextmanager
@@ -46,7 +32,7 @@ def open_trained(path: Path, base: str | None = None) -> Iterator[tuple[Source, 
         with Checkpoint(path) as model:
             places = _plain_places(model)
             yield (
-                model if places.keys() == model.layout.specs.keys() else _Renamed(places),
+                model if places.keys() == model.layout.specs.keys() else View(places),
                 _whole(path, model.files),
             )
         return
@@ -58,7 +44,7 @@ def open_trained(path: Path, base: str | None = None) -> Iterator[tuple[Source, 
         model = stack.enter_context(_open_base(path, settings, base, trained))
         files = layered(model.files, _whole(path, read_files(path))) | lora.config_file(settings, trained)
         places, files = _overlay(_plain_places(model), trained, settings, files)
-        yield _Renamed(places), files
+        yield View(places), files
 
 
 def _plain_places(checkpoint: Checkpoint) -> _Places:

@@ -31,7 +31,8 @@ from pulse_p2p.weights.targets import match, overlapping, pack_changes
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:
     """The patch that turns `old` into `new`, bit for bit. Each is a module or a mapping of tensors."""
     out = io.BytesIO()
-    write_patch(TensorSource(old), TensorSource(new), out, threads=threads, streaming=False)
+    before, after = (TensorSource(named_tensors(each)) for each in (old, new))
+    write_patch(before, after, out, threads=threads, streaming=False)
     return out.getvalue()
 
 

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from pulse_p2p.checkpoints import rotary
 from pulse_p2p.checkpoints.model_files import describe, files_from
-from pulse_p2p.checkpoints.tensors import CastSource, TensorSource, to_torch
+from pulse_p2p.checkpoints.tensors import TensorSource, recast, to_torch
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf.loading import load, loaded_bytes
@@ -34,7 +34,7 @@ def signed(folder, base=None, **options):
     """The tensors and files that a trainer with an API signs."""
     vetter = Vetter(**{"generates": True} | options)
     with open_trained(folder, base) as (source, own):
-        source = CastSource(source, vetter.cast(source.layout.specs, own).of)
+        source = recast(source, vetter.cast(source.layout.specs, own).of)
         files, tensors = vetter.approve(source.layout, own), {}
         for name, spec in source.layout.specs.items():
             blocks = [to_torch(source.read(block), spec.dtype) for block in spec.blocks()]

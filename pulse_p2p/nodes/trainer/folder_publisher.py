@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pulse_p2p.checkpoints.checkpoint import read_files
 from pulse_p2p.checkpoints.source import Source
-from pulse_p2p.checkpoints.tensors import CastSource
+from pulse_p2p.checkpoints.tensors import recast
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.trainers import awaited_marker
 from pulse_p2p.checkpoints.watcher import Candidate, Watcher
@@ -105,7 +105,7 @@ class FolderPublisher:
             if signing == self._signed:  # a late tokenizer that is the same as the last one
                 return publisher.version
             cast = publisher.cast(checkpoint.layout.specs, files)
-            source = CastSource(checkpoint, cast.of) if cast.dtype else checkpoint
+            source = recast(checkpoint, cast.of)
             is_outdated = self._is_outdated(candidate)
             pending = publisher.publish_source(
                 source, candidate.step, files, candidate.confirm, is_outdated=is_outdated

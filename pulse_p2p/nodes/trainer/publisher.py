@@ -1,7 +1,6 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
 import logging
-import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,12 +10,10 @@ from typing import Any, Self
 
 import torch
 
-from pulse_p2p.checkpoints import rotary, sharded, skeleton
-from pulse_p2p.checkpoints.conversion import Shapes
-from pulse_p2p.checkpoints.live import Saver, piece_specs
-from pulse_p2p.checkpoints.model_files import Description, describe, files_from
-from pulse_p2p.checkpoints.source import Source
-from pulse_p2p.checkpoints.tensors import TensorSource, Weights, cast_code, published_tensors, rules_of
+from pulse_p2p.checkpoints import sharded
+from pulse_p2p.checkpoints.live import LiveModel, Naming
+from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.checkpoints.tensors import Weights, cast_code
 from pulse_p2p.errors import BadCheckpoint, InputError, PulseError
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.nodes.events import OnEvent, ignore
@@ -113,8 +110,7 @@ class Publisher:
         about = checked_about(about)
         pace = Pace.of(merge, min_interval, max_interval)
         self.rank = sharded.own_rank() if rank is None else rank
-        self._saving: tuple[Saver, dict[str, bytes]] | None = None
-        self._described: Description | None = None
+        self._naming: Naming | None = None
         self._sender: TrainerNode | None = None
         self._urls: dict[str, str] = {}
         self._ports, self.api_needs_key = ExitStack(), bool(api_key)
@@ -235,51 +231,19 @@ class Publisher:
         If later steps merge with this one, the version has the last one's weights. With sharded weights,
         every rank must call it. After a step has failed, it waits for this one, and raises if that fails too.
         """
-        tensors = published_tensors(weights)
-        is_spread = any(map(sharded.is_spread, tensors.values()))
-        # Unless every rank is sure to be here, their buffers would come to differ, which breaks DDP.
-        flaw = rotary.mend(weights, may_change=is_spread or sharded.is_only_rank())
-        if self._sender is None:
-            if is_spread:
-                sharded.assist(tensors, self.rank)
-            nothing: Future[int] = Future()
-            nothing.set_result(0)
-            return nothing
-        with sharded.gathering(tensors) if is_spread else nullcontext() as shards:
-            self._sender.vetter.flaw = flaw
-            shapes = sharded.whole_shapes(tensors)
-            self._sender.prepare(step, sum(map(math.prod, shapes.values())))
-            saver, files = self._saver_for(weights, shapes)
-            tensors, pieces = saver.pieces(tensors, rules_of(weights))
-            specs = piece_specs(tensors, pieces)
-            cast = self._sender.cast(specs, files)
-            source: Source = (
-                sharded.ShardedSource(shards, pieces, {name: cast.of(spec) for name, spec in specs.items()})
-                if shards
-                else TensorSource(
-                    {name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()}, cast
-                )
-            )
+        with LiveModel(weights, self.rank) as model:
+            if self._sender is None:
+                nothing: Future[int] = Future()
+                nothing.set_result(0)
+                return nothing
+            self._sender.prepare(step, model.count)
+            self._naming = naming = model.name(self._sender.vetter, self._naming)
+            source = model.cast(naming, self._sender.cast(naming.specs, naming.files))
             try:
-                return self._sender.publish_source(source, step, files)
+                return self._sender.publish_source(source, step, naming.files)
             except BadCheckpoint as error:  # the caller may carry on, and ask for rollouts of these weights
                 self._sender.refuse(step, error, is_heard=True)
                 raise
-
-    def _saver_for(self, weights: Weights, own: Shapes) -> tuple[Saver, dict[str, bytes]]:
-        described = describe(weights, own)
-        if self._saving is None or self._saving[0].own != own or described != self._described:
-            vetter = self.sender.vetter
-            files = vetter.own_files(described)
-            # A swarm that began under the module's own names keeps them, or all would be fetched again.
-            if vetter.last_names == own.keys():
-                model = None
-            else:
-                model = rules_of(weights) or skeleton.for_names(
-                    own, None, vetter.last_files | files | vetter.given
-                )
-            self._saving, self._described = (Saver(model, own), files), described
-        return self._saving
 
     def submit(
         self,

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.checkpoints.live import Saver
+from pulse_p2p.checkpoints.cast import Cast
+from pulse_p2p.checkpoints.live import LiveModel
 from pulse_p2p.checkpoints.model_files import describe
-from pulse_p2p.checkpoints.tensors import TensorSource, published_tensors, rules_of
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.version import VersionInfo
@@ -31,9 +33,8 @@ class Pair:
     """It is also the `Supply` of the volunteer's engine."""
 
     def __init__(self, model: Any, *, is_on_grid: bool) -> None:
-        self._model, self._files = model, describe(model, ()).files
-        tensors = published_tensors(model)
-        self._saver = Saver(rules_of(model), {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+        self._model, self._naming = model, LiveModel(model, 0).name(Vetter(), None)
+        self._files = describe(model, ()).files
         key = SigningKey(b"t" * 32)
         credentials = Credentials.found(SigningKey(b"o" * 32), key, "job", b"nonce")
         self.author = Author(credentials, key, None, gpu_copy=True)
@@ -94,9 +95,8 @@ class Pair:
     def follow(self, holder: object, version: int | None) -> None:
         self.writer.feed.follow(holder, version)
 
-    def _source(self) -> TensorSource:
-        tensors, pieces = self._saver.pieces(published_tensors(self._model), rules_of(self._model))
-        return TensorSource({name: piece.of(tensors[piece.whole]) for name, piece in pieces.items()})
+    def _source(self) -> Source:
+        return LiveModel(self._model, 0).cast(self._naming, Cast())
 
     def _supply(self, command: Any) -> Any:
         return read_block(self.author.replica, self.author.last, command, None)
