@@ -141,7 +141,7 @@ def serve(
     from pulse_p2p.rollouts.api.routes import make_app
 
     events = Events(json)
-    chosen = make_engine(engine, device, batch_size, engine_python, engine_args, verify=verify)
+    chosen = make_engine(engine, device, batch_size, engine_python, engine_args)
     with ExitStack() as stack:
         ports = Ports(stack, metrics, endpoint)
         follower = stack.enter_context(

@@ -7,10 +7,8 @@ from typing import Any
 
 import torch
 
-from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines import drivers
 from pulse_p2p.errors import EngineError, Unservable
-from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import counted, plain, size
 
 _FIRST_WITH_BF16 = 8  # of NVIDIA's compute capabilities: the RTX 30 series and the A100
@@ -39,9 +37,6 @@ class Hardware:
     def weights(self, model_bytes: int) -> float:
         """On each card."""
         return max(model_bytes * self.share - self.offloaded, 0)
-
-    def admit(self, info: VersionInfo, *, has_served: bool) -> None:
-        self.check(info.served.nbytes, main_dtype(info.served), has_served=has_served)
 
     def check(self, model_bytes: int, dtype: str | None, *, has_served: bool) -> None:
         """Once an engine has served, it may itself be what fills the cards, so only their size counts."""

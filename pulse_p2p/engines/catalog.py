@@ -26,13 +26,11 @@ def make_engine(
     batch_size: int | None = None,
     python: Path | None = None,
     arguments: str | None = None,
-    *,
-    verify: bool = False,
 ) -> Engine:
     """Raises if it cannot run on this machine."""
     check_choice(name, python, arguments)
     if name in SERVERS:
-        return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size, verify)
+        return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size)
     from pulse_p2p.engines.hf.engine import TransformersEngine  # transformers takes seconds
 
     log.info("Running transformers on %s.", chosen := engine_device(device))

@@ -1,64 +1,35 @@
-"""What an engine is asked, what it answers, and where it gets its weights. It deals in token ids alone."""
+"""What an engine is told, and what it answers. It deals in token ids and numpy, and asks for nothing."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from pathlib import Path
-from typing import Protocol, runtime_checkable
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
-import torch
-
-from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.engines.cards import Hardware
+from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Failure, Part, Row
-from pulse_p2p.weights.packing import Packed
-from pulse_p2p.weights.replica import Replica
+from pulse_p2p.updates.changes import Changes
+from pulse_p2p.updates.snapshot import Snapshot
 
 
-class Supply(Protocol):
-    """A follower, as an engine sees it. Its calls raise `WaitTimeout` rather than wait for a resync."""
-
-    @property
-    def newest(self) -> VersionInfo | None: ...
-
-    def frozen(self) -> AbstractContextManager[tuple[VersionInfo, Replica]]: ...
-
-    def update(self, model: Weights) -> int: ...
-
-    def scatter(self, model: torch.nn.Module) -> int | None:
-        """As `update`, but returns None rather than copy all the weights."""
-
-    def upload_ahead(self, device: torch.device | None) -> None:
-        """Has each version's changes sent to this device as they arrive, while the engine is still busy."""
-
-    def is_sound(self, model: torch.nn.Module) -> bool:
-        """Whether a module that `update` failed on still holds the version that it had."""
-
-    def follow(self, holder: object, version: int | None) -> None:
-        """Has the changes since this version kept for `holder`, or none. Begin while it is frozen."""
-
-    def changes(self, holder: object) -> tuple[VersionInfo, list[Packed]] | None:
-        """The newest whole version, and the way to it in order, if that has been kept."""
-
-    def folder(self, nbytes: int) -> Path:
-        """Where this much may be written, within the disk quota. Call it while frozen."""
-
-    def withdraw(self) -> None:
-        """Tells the trainer to send no work until `sync` has returned."""
+class Crashed(EngineError):
+    """The engine's process has died or has had to be ended. The next `load` starts another."""
 
 
 class Engine(Protocol):
-    """Only one thread calls it, but for `close`, so an update always falls between two steps."""
+    """One thread makes all calls that do not say otherwise, so an update always falls between two steps."""
 
     name: str
     device_name: str
     hardware: Hardware
-    version: int  # 0 while it holds no whole version
-    built_from: VersionInfo | None  # a version with the same config and tokenizer as the one that it holds
     abilities: frozenset[str]  # see `pulse_p2p.records.work.SETTINGS`
+    takes_changes: bool  # of the model that it has loaded; if not, each version takes a `load`
 
     @property
-    def batch_size(self) -> int:
+    def version(self) -> int:
+        """0 while it holds no whole version."""
+
+    @property
+    def places(self) -> int:
         """Rows that it has room for at once. After it has handed one back, no more than it has kept."""
 
     @property
@@ -68,37 +39,38 @@ class Engine(Protocol):
         The trainer groups volunteers by it, so a length that depends on memory should be a round number.
         """
 
-    def admit(self, info: VersionInfo) -> None:
-        """Raises `Unservable` for a model that it, or its cards, cannot serve. Any thread may call it.
+    def admit(self, info: VersionInfo, *, has_served: bool = False) -> None:
+        """From any thread. Raises `Unservable` for a model that it, or its cards, cannot serve.
 
-        Until it has served one, it raises `EngineError` if other programs hold the memory that it needs.
+        Unless it `has_served`, it raises `EngineError` if other programs hold the memory that it needs.
         """
 
-    def sync(self, supply: Supply) -> Mapping[str, object] | None:
-        """Takes on the newest whole version, and may return further fields for the `serving` event.
+    def disk_bytes(self, info: VersionInfo) -> int:
+        """What `load` will write to the snapshot's folder."""
 
-        After an error, `version` is 0 unless nothing was written. Only `Unloadable` lets the node go on.
+    def load(self, snapshot: Snapshot) -> str:
+        """It has no rows. Says "reload" if only its weights had to be replaced, and otherwise "start"."""
+
+    def stage(self, changes: Changes) -> None:
+        """From any thread, while it generates: brings them near the device, to shorten `commit`.
+
+        It must not keep them alive, since the node drops changes that take too much memory.
         """
 
-    def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
-        """Runs a fixed batch: these rows together, and nothing else, so that their rounding repeats.
+    def commit(self, steps: Sequence[Changes]) -> None:
+        """Writes the changes of one version after another, staged or not. Its rows go on, on the last.
 
-        Yields tokens as they are drawn, until each row has ended or is in `dropped`.
+        After an `EngineError`, `version` is 0 unless nothing was written.
         """
 
-    def release(self, supply: Supply) -> None:
-        """Frees the device, until the next `sync`. No row is running."""
+    def checksums(self) -> dict[str, str]:
+        """Its own, for `--verify`, of weights that the node cannot check."""
 
-    def close(self) -> None:
-        """Cuts short whatever would keep the calling thread waiting."""
+    def add(self, rows: Mapping[int, Row], *, is_fixed: bool = False) -> None:
+        """Each waits until there is room for it, and its parts carry its number.
 
-
-@runtime_checkable
-class ContinuousEngine(Engine, Protocol):
-    """One whose rows come and go by themselves. They go on after a `sync`, on the new version."""
-
-    def add(self, number: int, row: Row) -> None:
-        """The row waits until there is room for it. Its parts carry `number`."""
+        A fixed batch comes to an empty engine, and has it to itself. Its rows all run at once, or it fails.
+        """
 
     def abort(self, number: int) -> None:
         """Nothing more comes for this row. It may have ended already."""
@@ -108,3 +80,9 @@ class ContinuousEngine(Engine, Protocol):
 
         A row whose `Failure` is `Returned` has lost its room to others, and goes on later or elsewhere.
         """
+
+    def close(self) -> None:
+        """Frees the device, until the next `load`. It has no rows."""
+
+    def interrupt(self) -> None:
+        """From any thread, as the node shuts down: ends whatever would keep a call waiting, for good."""

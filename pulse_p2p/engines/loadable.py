@@ -5,6 +5,7 @@ from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.skeleton import Fit, model_class
 from pulse_p2p.engines.model_config import NO_CONFIG, ModelConfig
 from pulse_p2p.errors import BadCheckpoint, EngineError, Unloadable, Unservable
+from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.version import VersionInfo
 
 _SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint holds
@@ -16,8 +17,18 @@ def check_family(info: VersionInfo) -> None:
     model_class(files)
 
 
+def is_same_model(info: VersionInfo, other: VersionInfo) -> bool:
+    """Whether an engine that has loaded one needs only the other's weights. A tokenizer is nothing to it."""
+    if info.manifest.layout != other.manifest.layout:
+        return False
+    if info.manifest.files == other.manifest.files:
+        return True
+    own, others = info.files(), other.files()
+    return all(own.get(name) == others.get(name) for name in (CONFIG, ADAPTER_CONFIG))
+
+
 def check_version(info: VersionInfo) -> None:
-    """Raises `Unloadable`. The trainer checks this too, but it may run an older release."""
+    """Raises `Unloadable`. The trainer checks this too, but a volunteer does not take its word."""
     try:
         ModelConfig.of(info)
         fit = Fit(shapes_of(info.served.specs), info.files())

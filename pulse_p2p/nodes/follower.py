@@ -140,7 +140,7 @@ class Follower(Member):
             raise self._node.error
         if not isinstance(model, torch.nn.Module):
             model = published_tensors(model)
-        if (version := self.writer.feed.scatter(model)) is not None:
+        elif (version := self.writer.feed.scatter(model)) is not None:
             return version
         with self.writer.frozen(timeout) as info:
             like = (

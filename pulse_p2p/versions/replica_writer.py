@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from pulse_p2p.checkpoints.source import Source, base_of
 from pulse_p2p.checkpoints.tensors import cast_like
@@ -52,8 +53,7 @@ from pulse_p2p.swarm.commands import (
 )
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights import transitions
-from pulse_p2p.weights.backlog import Intake
-from pulse_p2p.weights.feed import Feed
+from pulse_p2p.weights.feed import Feed, Intake
 from pulse_p2p.weights.grid import GridSource, in_turn
 from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
 
@@ -90,7 +90,7 @@ class ReplicaWriter:
         self.admit: Callable[[VersionInfo], None] | None = None  # before a first join fetches anything
         self.voids = 0  # times that the version which it held has been taken back
         self._based: set[bytes] = set()  # blocks that were loaded with the origin's bits
-        self._store, self._on_commit, self._verify = store, on_commit, verify
+        self._store, self._on_commit, self.verify = store, on_commit, verify
         self._info: VersionInfo | None = None
         self._astray: set[bytes] = set()  # blocks that are not at the current version
         self._ahead: dict[bytes, VersionInfo] = {}  # those of them that came at a later one
@@ -134,6 +134,12 @@ class ReplicaWriter:
     def finish_saving(self) -> None:
         with self._writing:
             self._saver.finish()
+
+    def lend(self, nbytes: int) -> Path:
+        """While it is frozen: a folder where this much may be written, within the disk quota."""
+        assert self._store
+        self.finish_saving()
+        return self._store.lend(nbytes)
 
     def close(self) -> None:
         """Waits for the disk."""
@@ -231,7 +237,7 @@ class ReplicaWriter:
             begun.patcher.patch(write.segments, write.info.layout.blocks, self._keep_up)
         else:
             transitions.advance(self.replica, write.info, write.segments)
-        if self._verify:
+        if self.verify:
             transitions.rebase(self.replica, write.info, keep_ahead=True)
         holdings = self._survey(write.info)
         self._chunks = write.segments.chunks

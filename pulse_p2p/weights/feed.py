@@ -1,196 +1,141 @@
-"""Carries new versions from the replica into torch modules, and to engines that load changes themselves.
+"""Keeps each version's changes for those that have yet to take them, within a share of the model's size.
 
-The replica follows the swarm at once, but an engine can only change its weights between generations. So the
-feed *binds* each module to the version that it holds, and keeps the changes since in a backlog. An update
-writes those changes in order, and then compares a checksum of each live tensor with the replica's. Whenever
-the feed cannot be sure of a module (it has moved, its changes were dropped, or a checksum is off), the
-binding ends, and the module gets a full copy.
+The replica follows the swarm at once, but an engine or a user's module takes a version when it can. Each is a
+*holder* of some version, and the feed keeps the changes since. A holder that falls too far behind loses
+them, and needs all the weights again.
 """
 
 import logging
 import math
 import threading
 import weakref
-from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from cuda_ops.changes import as_bits
-from pulse_p2p.checkpoints.tensors import Weights, identity, named_tensors, rules_of, to_torch
-from pulse_p2p.errors import LayoutChanged, MachineError
+from pulse_p2p.checkpoints.tensors import Weights
+from pulse_p2p.limits import BACKLOG_MODELS, MAX_BACKLOG_VERSIONS, MIB
 from pulse_p2p.records.layout import Layout
-from pulse_p2p.text import plain
-from pulse_p2p.weights.backlog import Backlog, Intake
+from pulse_p2p.updates.binding import Binding
+from pulse_p2p.updates.changes import Changes, Packer, packed_bytes
 from pulse_p2p.weights.grid import Served
-from pulse_p2p.weights.packing import Packed
 from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.sites import Sites, replica_sums
-from pulse_p2p.weights.targets import Matcher, overlapping
+from pulse_p2p.weights.transitions import Patched
 
 log = logging.getLogger(__name__)
 
+_DECODING_BYTES = 8 * MIB  # about what the blocks that are being decoded take of the room
 
-@dataclass(frozen=True)
-class _Binding:
-    """A module holds `version`, for as long as its tensors stay where they were."""
 
-    era: int
-    version: int
-    tensors: dict[str, tuple[object, ...]]
-    checksums: Counter[str]  # the replica's, at that version
-    matcher: Matcher | None = None
-    sites: Sites | None = None
+class Intake:
+    """A version's changes while they are decoded. Older ones make way. If they outgrow the room, all go."""
+
+    def __init__(self, layout: Layout, shrink_to: Callable[[int], None]) -> None:
+        room = int(BACKLOG_MODELS * layout.nbytes)
+        self._room, self._shrink_to = max(room - _DECODING_BYTES, min(room, _DECODING_BYTES), MIB), shrink_to
+        self.packer: Packer | None = Packer(layout, self._room)
+
+    def add(self, patched: list[Patched]) -> None:
+        if not (packer := self.packer):
+            return
+        left = self._room - packer.nbytes - sum(packed_bytes(change) for _, change, _ in patched)
+        self._shrink_to(left)
+        self.packer = None
+        try:
+            if left >= 0:
+                for each in patched:
+                    packer.add(*each)
+                self.packer = packer
+        except OSError as error:
+            log.warning("A version's changes could not be kept for the engine: %s.", error.strerror)
 
 
 class Feed:
-    """Keeps each version's changes while a module waits for them. One that is too far behind gets a copy."""
-
     def __init__(self) -> None:
-        self.upload_to: torch.device | None = None  # so that an update there need not wait for the upload
-        self._lock = threading.Lock()
-        self._bindings: weakref.WeakKeyDictionary[Any, _Binding] = weakref.WeakKeyDictionary()
-        self._backlog = Backlog()
-        self._version = self._era = 0
-        self._layout = Layout.of((), {})
+        self.stage: Callable[[Changes], None] = lambda _: None  # sees each before any holder can take it
+        self._lock = threading.RLock()
+        self._holders = weakref.WeakKeyDictionary[Any, int]()
+        self._bindings = weakref.WeakKeyDictionary[Any, Binding]()  # of the holders that are modules
+        self._steps: dict[int, Changes] = {}  # by the version that each starts from, oldest first
+        self._version, self._layout = 0, Layout.of((), {})
 
     @property
     def wanted(self) -> bool:
-        return len(self._bindings) > 0
+        return len(self._holders) > 0
 
     def intake(self, layout: Layout) -> Intake | None:
         """For the changes from the last version to the next, if they are of use."""
-        with self._lock:
-            self._trim()
-        return Intake(self._backlog, layout) if self.wanted and layout == self._layout else None
+        self._trim()
+        return Intake(layout, self._shrink_to) if self.wanted and layout == self._layout else None
 
     def add(self, version: int, layout: Layout, intake: Intake | None) -> None:
         """A whole version, with all its changes from the one before if they are known."""
-        step = intake.finish(version) if intake else None
-        if step and self.upload_to:
-            step.upload(self.upload_to)
+        changes = intake.packer.finish(version) if intake and intake.packer else None
+        if changes:
+            self.stage(changes)
         with self._lock:
-            if step:
-                self._backlog.append(self._version, step)
-            else:
-                self._backlog.drop_before(math.inf)
+            self._steps = self._steps | {self._version: changes} if changes else {}
             self._version, self._layout = version, layout
             self._trim()
 
     def clear(self) -> None:
-        """Version numbers may be used again, so no module is known to hold any."""
+        """Version numbers may be used again, so nobody is known to hold any."""
         with self._lock:
-            self._bindings.clear()
-            self._version, self._layout = 0, Layout.of((), {})
-            self._era += 1
+            self._holders.clear()
+            self.add(0, Layout.of((), {}), None)
+
+    def follow(self, holder: object, version: int) -> None:
+        """Keeps the changes since this version, at which the replica is frozen."""
+        with self._lock:
+            self._holders[holder] = version
+
+    def forget(self, holder: object) -> None:
+        with self._lock:
+            self._holders.pop(holder, None)
+            self._bindings.pop(holder, None)
             self._trim()
 
-    def scatter(self, model: Weights) -> int | None:
-        """Brings a module that `copy` has seen to the newest version, or returns None if it needs a copy."""
-        if not isinstance(model, torch.nn.Module):
-            return None
-        tensors = named_tensors(model)
+    def changes(self, holder: object, version: int) -> list[Changes] | None:
+        """From the holder's version to this one, unless they are not all here."""
         with self._lock:
-            binding, newest = self._bindings.get(model), self._version
-            path = self._backlog.path(binding.version, newest) if binding else None
-        if (
-            binding is None
-            or binding.matcher is None
-            or binding.sites is None
-            or path is None
-            or binding.tensors != _identities(tensors)
-        ):
-            return None
-        if not path:
-            return newest
+            start, path = self._holders.get(holder), []
+            while start is not None and start != version and start in self._steps:
+                path.append(self._steps[start])
+                start = path[-1].version
+        return path if start == version else None
 
-        targets, checksums = binding.matcher.targets(tensors), binding.checksums.copy()
-        # New bits can be written twice, so after an error the next call simply starts over.
-        for step in path:
-            checksums.update(step.checksums)
-            for changes in step.uploaded or step.changes:
-                binding.sites.scatter(changes, targets)
-            step.uploaded = None
-        torch.autograd.graph.increment_version(tensors.values())  # as torch's own writes in place would
-        if wrong := binding.sites.first_wrong(targets, checksums):
-            log.warning(
-                "After an update, %s differs from the replica; copying all weights again.", plain(wrong)
-            )
-            self._bind(model, None)
-            return None
-        self._bind(model, replace(binding, version=newest, checksums=checksums))
-        return newest
+    def moved(self, holder: object, version: int) -> None:
+        """The changes stay until the next `intake`: freeing a 7B model's would add 0.1 s to a pause."""
+        with self._lock:
+            if holder in self._holders:  # or the feed has been cleared meanwhile
+                self._holders[holder] = version
 
     def copy(self, model: Weights, replica: Replica, version: int, like: Any | None = None) -> None:
-        """Copies every tensor of a replica that is whole and that nobody is writing to.
-
-        `like` is the transformers model whose names these are, if `model` is not one itself.
-        """
-        tensors = named_tensors(model)
-        matcher = Matcher(replica.layout.served, tensors, like or rules_of(model))
-        targets = matcher.targets(tensors)
-        tied_only_here = _check_ties(replica, targets)
-        self._bind(model, None)
-        with torch.inference_mode():  # which may write to any tensor, even one made in that mode
-            for name, tensor in targets:
-                tensor.copy_(replica_tensor(replica, name))
-        checksums, sites = replica_sums(replica), Sites(replica.layout.served, targets)
-        if wrong := sites.first_wrong(targets, checksums):
-            raise MachineError(
-                f"{plain(wrong)} does not hold what was just copied to it. Check its device's memory."
-            )
-        if not tied_only_here:  # those must be compared again at each version
-            self._bind(model, _Binding(self._era, version, _identities(tensors), checksums, matcher, sites))
-
-    def follow(self, holder: object, version: int | None) -> None:
-        self._keep(holder, None if version is None else _Binding(self._era, version, {}, Counter()))
-
-    def changes(self, holder: object, version: int) -> list[Packed] | None:
-        """From the version that `follow` named to this one, unless they are not all here."""
-        with self._lock:
-            binding = self._bindings.get(holder)
-            path = self._backlog.path(binding.version, version) if binding else None
-        return None if path is None else [changes for step in path for changes in step.changes]
-
-    def is_bound(self, model: torch.nn.Module) -> bool:
-        """False once a module is no longer known to hold a whole version."""
-        return model in self._bindings
-
-    def _bind(self, model: Weights, binding: _Binding | None) -> None:
+        """Of a replica that is frozen. A module is a holder from then on."""
+        binding = Binding(model, weights := Served.of(replica), like)
         if isinstance(model, torch.nn.Module):
-            self._keep(model, binding)
+            self.forget(model)
+        binding.copy(model, weights)
+        if isinstance(model, torch.nn.Module) and binding.takes_changes:
+            self._bindings[model] = binding
+            self.follow(model, version)
 
-    def _keep(self, holder: object, binding: _Binding | None) -> None:
-        with self._lock:
-            if binding and binding.era == self._era:
-                # The steps that it has taken stay until the next `intake`. Freeing a 7B model's takes 0.1 s,
-                # which the engine would spend paused.
-                self._bindings[holder] = binding
-            else:
-                self._bindings.pop(holder, None)
-                self._trim()
+    def scatter(self, model: torch.nn.Module) -> int | None:
+        """Brings a module that `copy` has seen to the newest version, or returns None if it needs a copy."""
+        steps = self.changes(model, newest := self._version)
+        if steps is None or not self._bindings[model].write(model, steps):
+            self.forget(model)
+            return None
+        self.moved(model, newest)
+        return newest
 
     def _trim(self) -> None:
-        self._backlog.drop_before(min((each.version for each in self._bindings.values()), default=math.inf))
+        with self._lock:
+            oldest = max(min(self._holders.values(), default=math.inf), self._version - MAX_BACKLOG_VERSIONS)
+            self._steps = {start: changes for start, changes in self._steps.items() if start >= oldest}
 
-
-def replica_tensor(replica: Replica, name: str) -> torch.Tensor:
-    """As an engine holds it. Unless the replica has it as codes, it is a view of the replica's memory."""
-    spec = replica.layout.served.specs[name]
-    return to_torch(Served.of(replica).tensor(name), spec.dtype).view(spec.shape)
-
-
-def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...]]:
-    return {name: identity(tensor) for name, tensor in tensors.items()}
-
-
-def _check_ties(replica: Replica, targets: list[tuple[str, torch.Tensor]]) -> bool:
-    """Whether tensors that the layout keeps apart are one in the module. Then they have to be equal."""
-    shared = [targets[place] for place in overlapping([tensor for _, tensor in targets])]
-    first: dict[object, torch.Tensor] = {}
-    for name, tensor in shared:
-        bits = as_bits(replica_tensor(replica, name))
-        if not torch.equal(first.setdefault(identity(tensor), bits), bits):
-            raise LayoutChanged(f"{plain(name)} is tied to another tensor here, but not in the new weights.")
-    return len(first) < len(shared)
+    def _shrink_to(self, nbytes: int) -> None:
+        with self._lock:
+            while self._steps and sum(changes.nbytes for changes in self._steps.values()) > nbytes:
+                del self._steps[next(iter(self._steps))]

@@ -24,8 +24,8 @@ from pulse_p2p.codec.patchfile import PatchReader
 from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
+from pulse_p2p.updates.targets import match, overlapping, pack_changes
 from pulse_p2p.weights.patching import blame, write_patch
-from pulse_p2p.weights.targets import match, overlapping, pack_changes
 
 
 def diff(old: Weights, new: Weights, *, threads: int | None = None) -> bytes:

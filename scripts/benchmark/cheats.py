@@ -16,9 +16,8 @@ import pulse_p2p
 from benchmark.streaming import VLLM, VLLM_ARGUMENTS
 from pulse_p2p.engines.catalog import make_engine
 from pulse_p2p.engines.drawing.noise import NOISES
+from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import logits_in_pieces
-from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.engines.hf.loading import Loaded
 from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.work import GUMBEL, Part, Row
 
@@ -30,12 +29,11 @@ END = 256  # of the mixture of experts, whose tokens are bytes
 
 def by_transformers(model: Any, places: int) -> Draw:
     def draw(rows: Sequence[Row]) -> list[Drawn]:
-        engine, parts = TransformersEngine(torch.device("cpu"), places), [list[Part]() for _ in rows]
-        engine.version, engine.loaded = 1, Loaded(model, True)
+        batcher, parts = Batcher(model, places), [list[Part]() for _ in rows]
         for number, row in enumerate(rows):
-            engine.add(number, row)
+            batcher.add(number, row)
         while not all(own and own[-1].last for own in parts):
-            for part in engine.step():
+            for part in batcher.step():
                 assert isinstance(part, Part)
                 parts[part.row].append(part)
         return list(zip(rows, map(Part.joined, parts), strict=True))

@@ -23,7 +23,6 @@ import transformers
 from benchmark import table
 from benchmark.memory import process_bytes
 from pulse_p2p.engines.catalog import make_engine
-from pulse_p2p.engines.drawing.sampling import Place, choose
 from pulse_p2p.records.work import Row, Sampling
 
 _ROOT, _RELEASE = Path(__file__).parents[2], "445bd2f"
@@ -62,6 +61,8 @@ def _long_context(sources: dict[str, str]) -> None:
 
 
 def _top_p() -> None:
+    from pulse_p2p.engines.drawing.sampling import Place, choose  # which the release lacks
+
     engine = _running(transformers.AutoConfig.from_pretrained(_LARGER, vocab_size=_VOCABULARY), 16)
     noise, plain = torch.randn(_PLACES, _VOCABULARY), Sampling(1)
     cut, seeds = replace(plain, top_p=0.95), Random(0)
@@ -97,11 +98,21 @@ def _worker(source: str, *arguments: str) -> subprocess.Popen[str]:
     return subprocess.Popen(command, cwd=source, env=environment, stdin=pipe, stdout=pipe, text=True)
 
 
+def _engine(model: Any) -> Any:
+    """Today's batcher takes the calls that the release's engine does."""
+    engine: Any = make_engine("transformers", "cpu", _PLACES)
+    if not hasattr(engine, "sync"):
+        from pulse_p2p.engines.hf.batcher import Batcher
+
+        return Batcher(model, _PLACES)
+    engine.version, engine.loaded = 1, SimpleNamespace(model=model)
+    return engine
+
+
 def _running(config: Any, length: int) -> Any:
     """An engine whose places are full of rows that have read prompts of this length, each its own."""
-    engine: Any = make_engine("transformers", "cpu", _PLACES)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    engine.version, engine.loaded = 1, SimpleNamespace(model=model)
+    engine = _engine(model)
     _read(engine, [Random(n).choices(range(config.vocab_size), k=length) for n in range(_PLACES)], 400)
     return engine
 

@@ -6,6 +6,7 @@ import tempfile
 import time
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
@@ -16,6 +17,7 @@ from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.events import ignore
 from pulse_p2p.nodes.volunteer.node import Volunteer
+from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.text import size
 
 _LOOPBACK = "127.0.0.1:0"
@@ -39,35 +41,32 @@ _MODELS: dict[str, tuple[str, dict[str, int]]] = {
 }
 
 
-class _Timed(TransformersEngine):
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"))
-        self.pauses = queue.Queue[tuple[object, float]]()
-
-    def sync(self, supply: Any) -> dict[str, object]:
-        time.sleep(1)  # the trainer shares this machine, and is still storing the version
-        start = time.perf_counter()
-        more = super().sync(supply)
-        self.pauses.put((more["via"], 1000 * (time.perf_counter() - start)))
-        return more
-
-
 def _measure(folder: str, model: Any) -> tuple[int, float]:
     """The tensors in its checkpoint, and the median pause."""
-    engine, pauses = _Timed(), []
+    pauses, update = [], Updater.update
+    taken = queue.Queue[tuple[object, float]]()
+
+    def timed(updater: Updater) -> Any:
+        time.sleep(1)  # the trainer shares this machine, and is still storing the version
+        start = time.perf_counter()
+        if serving := update(updater):
+            taken.put((serving["via"], 1000 * (time.perf_counter() - start)))
+        return serving
+
     with (
+        mock.patch.object(Updater, "update", timed),
         pulse_p2p.Publisher(f"{folder}/trainer", _LOOPBACK, merge=False) as trainer,
         pulse_p2p.Follower(trainer.invite, f"{folder}/volunteer", _LOOPBACK) as follower,
-        Volunteer(follower, engine, ignore),
+        Volunteer(follower, TransformersEngine(torch.device("cpu")), ignore) as volunteer,
     ):
         for _ in range(_ROUNDS + 2):
             for tensor in model.parameters():
                 as_bits(tensor).view(-1)[torch.randint(tensor.numel(), [tensor.numel() // 100])] ^= 1
             trainer.publish(model).result()
-            pauses.append(engine.pauses.get(timeout=_SECONDS))
-    if {via for via, _ in pauses[1:]} != {"sparse"} or engine.built_from is None:
+            pauses.append(taken.get(timeout=_SECONDS))
+    if {via for via, _ in pauses[1:]} != {"sparse"} or volunteer.info is None:
         raise RuntimeError("An update was not sparse.")
-    return len(engine.built_from.layout.tensors), statistics.median(pause for _, pause in pauses[2:])
+    return len(volunteer.info.layout.tensors), statistics.median(pause for _, pause in pauses[2:])
 
 
 def report(work: Path) -> None:

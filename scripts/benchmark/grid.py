@@ -13,8 +13,9 @@ from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.text import size
+from pulse_p2p.updates.snapshot import torch_tensor
 from pulse_p2p.versions.author import Author
-from pulse_p2p.weights.feed import replica_tensor
+from pulse_p2p.weights.grid import Served
 
 _KEY = SigningKey(bytes(32))
 _SEGMENT_HEAD = 9
@@ -45,7 +46,7 @@ def report(work: Path) -> None:
             plain.add(weights)
             grid.add(weights)
         errors = [
-            torch.dist(replica_tensor(grid.author.replica, name).float(), tensor) / tensor.norm()
+            torch.dist(torch_tensor(Served.of(grid.author.replica), name).float(), tensor) / tensor.norm()
             for name, tensor in weights.items()
             if tensor.ndim > 1
         ]

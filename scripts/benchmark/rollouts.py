@@ -17,8 +17,7 @@ from benchmark import table
 from benchmark.runs import SMOL
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.demo.process import NodeProcess
-from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.engines.hf.loading import Loaded
+from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.net.http import HttpServer
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
@@ -28,13 +27,13 @@ from pulse_p2p.rollouts.text.language import Language
 _LOOPBACK = "127.0.0.1:0"
 _PROMPTS = [f"Chapter {n}. It was late in the evening when" + " at last" * (n % 3) for n in range(16)]
 _GROUP, _TOKENS, _ROUNDS = 4, 32, 5
+_PLACES = 32  # as a volunteer has on a CPU
 
 
 def report(work: Path) -> None:
     transformers.logging.disable_progress_bar()
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
-    engine, language = TransformersEngine(torch.device("cpu")), Language(files_from(SMOL))
-    engine.version, engine.loaded = 1, Loaded(model, True)
+    batcher, language = Batcher(model, _PLACES), Language(files_from(SMOL))
     with tempfile.TemporaryDirectory(dir=work) as folder, ExitStack() as stack:
         publisher = stack.enter_context(pulse_p2p.Publisher(f"{folder}/trainer", _LOOPBACK))
         publisher.publish(model)
@@ -48,9 +47,13 @@ def report(work: Path) -> None:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=http)
 
         def direct(seed: int) -> int:
-            rows, size = language.rows(Request(list(_PROMPTS), _TOKENS, _GROUP, seed=seed)), engine.batch_size
-            batches = (rows[start : start + size] for start in range(0, len(rows), size))
-            return sum(len(parts) for batch in batches for parts in engine.generate(batch, ()))
+            rows, count = language.rows(Request(list(_PROMPTS), _TOKENS, _GROUP, seed=seed)), 0
+            for start in range(0, len(rows), _PLACES):
+                for number, row in enumerate(rows[start : start + _PLACES]):
+                    batcher.add(number, row, is_fixed=True)
+                while not batcher.is_empty:
+                    count += len(batcher.step())
+            return count
 
         def python(seed: int) -> int:
             rollouts = publisher.generate(_PROMPTS, n=_GROUP, max_tokens=_TOKENS, seed=seed)

@@ -26,6 +26,7 @@ from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.events import Event, ignore
 from pulse_p2p.nodes.volunteer.node import Volunteer
+from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.text import size
 
 _LOOPBACK = "127.0.0.1:0"
@@ -42,16 +43,16 @@ def _serve(invites: Any, folder: str, is_free: Flag, version: Any) -> None:
             memory = torch.from_file(file.name, True, tensor.numel(), dtype=tensor.dtype)
         return memory.view(tensor.shape).copy_(tensor)
 
-    class Engine(TransformersEngine):
-        def sync(self, supply: Any) -> dict[str, object]:
-            is_free.wait()  # as a long batch would
-            return super().sync(supply)
+    def later(updater: Updater, update: Any = Updater.update) -> Any:
+        is_free.wait()  # as a long batch would
+        return update(updater)
 
     while invite := invites.get():
         with (
             mock.patch("pulse_p2p.engines.hf.loading.copy_to", copy_to),
+            mock.patch.object(Updater, "update", later),
             pulse_p2p.Follower(invite, tempfile.mkdtemp(dir=folder), _LOOPBACK) as follower,
-            Volunteer(follower, Engine(torch.device("cpu")), ignore),
+            Volunteer(follower, TransformersEngine(torch.device("cpu")), ignore),
         ):
             while invites.empty():
                 version.value = follower.version

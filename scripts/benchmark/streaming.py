@@ -32,6 +32,7 @@ from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.catalog import make_engine
 from pulse_p2p.engines.servers import vllm
 from pulse_p2p.nodes.volunteer.node import Volunteer
+from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.records.work import Part
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Worker
 
@@ -198,7 +199,7 @@ def _first_token(model: Any, folder: Path, name: str) -> None:
     synced: dict[int, float] = {}
     updates: list[float] = []
     tokens: dict[int, list[float]] = {}  # when the first row got each, by version
-    step, sync = engine.step, engine.sync
+    step, update = engine.step, Updater.update
 
     def timed_step() -> Any:
         for part in (news := step()):
@@ -206,8 +207,8 @@ def _first_token(model: Any, folder: Path, name: str) -> None:
                 tokens.setdefault(part.version, []).append(time.monotonic())
         return news
 
-    def timed_sync(supply: Any) -> Any:
-        started, found = time.monotonic(), sync(supply)
+    def timed_update(updater: Updater) -> Any:
+        started, found = time.monotonic(), update(updater)
         updates.append(time.monotonic() - started)
         return found
 
@@ -215,9 +216,10 @@ def _first_token(model: Any, folder: Path, name: str) -> None:
         if event["event"] == "synced":
             synced[event["version"]] = time.monotonic()
 
-    engine.step, engine.sync = timed_step, timed_sync
+    engine.step = timed_step
     with tempfile.TemporaryDirectory(dir=folder) as home, ExitStack() as stack:
         stack.enter_context(patch.dict("os.environ", _ONE_THREAD))
+        stack.enter_context(patch.object(Updater, "update", timed_update))
         stack.enter_context(patch.object(vllm, "TOKENS_AT_ONCE", 1))  # so that each is seen as it is drawn
         publisher = stack.enter_context(pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, files=SMOL))
         follower = pulse_p2p.Follower(
@@ -235,6 +237,6 @@ def _first_token(model: Any, folder: Path, name: str) -> None:
         pending.cancel()
     first = statistics.median(tokens[version][0] - synced[version] for version in range(2, _UPDATES + 2))
     pace = statistics.median((times[9] - times[1]) / 8 for times in tokens.values() if len(times) > 9)
-    update = statistics.median(updates[1:])
-    cells = (f"{1000 * seconds:.0f} ms" for seconds in (update, pace, update + 2 * pace))
+    pause = statistics.median(updates[1:])
+    cells = (f"{1000 * seconds:.0f} ms" for seconds in (pause, pace, pause + 2 * pace))
     table.row(name, f"**{1000 * first:.0f} ms**", *cells)

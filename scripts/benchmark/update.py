@@ -7,6 +7,7 @@ touched, so a 7B model fits on any machine.
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,7 +17,7 @@ from benchmark import table
 from benchmark.seven_billion import Shape, Volunteer
 from cuda_ops.upload import relay
 from pulse_p2p.text import size
-from pulse_p2p.weights import sites
+from pulse_p2p.updates import sites
 
 
 class _Kernel:
@@ -50,7 +51,7 @@ def _mock_gpu() -> Iterator[list[int]]:
         enter(mock.patch("cuda_ops.upload.pinned", pin))
         enter(mock.patch("cuda_ops.changes.upload", upload))
         enter(mock.patch("torch.cuda.current_stream", mock.Mock()))
-        enter(mock.patch("pulse_p2p.weights.backlog.spare_memory", lambda _: sys.maxsize))
+        enter(mock.patch("pulse_p2p.updates.binding.spare_memory", lambda _: sys.maxsize))
         enter(mock.patch.object(sites, "is_on_host", lambda _: False))
         enter(mock.patch.object(sites.Sites, "first_wrong", lambda *given: first_wrong(*given) and None))
         yield pinned
@@ -70,7 +71,9 @@ def report(_work: Path) -> None:
             with mock.patch.object(torch.Tensor, "copy_", lambda tensor, _: tensor):
                 volunteer = Volunteer(shape.module("cpu"))
             _, unprepared = volunteer.time()
-            volunteer.feed.upload_to = torch.device("cpu")
+            volunteer.feed.stage = partial(
+                volunteer.feed._bindings[volunteer.model].upload, device=torch.device("cpu")
+            )
             before, pause = volunteer.time()
             table.row(
                 f"{shape.count / 1e9:.1f} billion",

@@ -86,8 +86,7 @@ def test_a_card_that_cannot_serve_the_model_is_refused_with_the_remedy(machine, 
         machine(card)
         with pytest.raises(error, match=words):
             (engine := make_engine(name)).admit(llama(dtype))
-    engine.built_from = llama()  # now it is the engine itself that fills the card
-    engine.admit(llama())
+    engine.admit(llama(), has_served=True)  # now it is the engine itself that fills the card
     machine(["V100", 34 * GB, 33 * GB, 7, [0, 1, 0]])
     make_engine(name).admit(llama("F16"))
 

@@ -10,9 +10,9 @@ from pulse_p2p import Follower, MachineError
 from pulse_p2p.doctor import resources
 from pulse_p2p.engines.catalog import engine_models
 from pulse_p2p.engines.hf import loading
-from pulse_p2p.weights.feed import replica_tensor
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
+from tests.support.replicas import replica_tensor
 
 pytestmark = pytest.mark.slow
 

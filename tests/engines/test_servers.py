@@ -23,7 +23,7 @@ from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.records.work import GUMBEL, Part, Row, Sampling
 from pulse_p2p.rollouts.protocol import HandedBack
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
-from pulse_p2p.weights.packing import Packer
+from pulse_p2p.updates.changes import Packer
 from tests.support.engines import NOISE, Rig, model, standin_environment, step
 from tests.support.nodes import LONG, Nodes, eventually, pulse
 
@@ -131,7 +131,7 @@ def test_the_noise_must_explain_every_token_of_a_request(rig, monkeypatch, seede
         return Part.joined(parts)
 
     monkeypatch.setattr(streams, "draw", draw)
-    assert probe.noise(rig.engine.server, rig.engine.built_from) == found
+    assert probe.noise(rig.engine.server, rig.engine.probed) == found
 
 
 @pytest.mark.parametrize("shape", [(1000,), (50, 20), (2, 5, 100)])
@@ -193,7 +193,7 @@ def test_the_last_value_of_an_element_counts(tmp_path, monkeypatch):
         values = to_numpy(torch.full([len(indices)], value, dtype=torch.bfloat16))
         packer = Packer(layout, 1000)
         packer.add(Block(spec, offset, offset + 10), Change(np.array(indices, np.int32), values))
-        return packer.finish()[0]
+        return packer.finish(2)
 
     monkeypatch.setattr(job, "FOLDER", workspace.path)
     steps = [changes(far, [5, 0], 1.0), changes(0, [3], 2.0), changes(far, [5], 3.0)]

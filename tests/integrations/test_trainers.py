@@ -13,8 +13,7 @@ from safetensors.torch import load_file, save_file
 
 import pulse_p2p
 from pulse_p2p.checkpoints.trained import open_trained
-from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.engines.hf.loading import Loaded
+from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.records.work import Part, Row, Sampling
 from tests import ROOT
@@ -71,11 +70,12 @@ def test_training_through_the_swarm_equals_training_with_full_checkpoints(nodes,
 
     def from_a_checkpoint(model, step, prompts, seeds):
         model.save_pretrained(tmp_path / f"step-{step}")
-        engine, drawn = TransformersEngine(torch.device("cpu")), []
-        engine.version, engine.loaded = 1, Loaded(cold_load(tmp_path / f"step-{step}"), True)
+        batcher, drawn = Batcher(cold_load(tmp_path / f"step-{step}"), 8), []
         rows = [Row(tuple(p), s, Sampling(8, end_tokens=(256,))) for p, s in zip(prompts, seeds, strict=True)]
         for batch in (rows[:8], rows[8:]):
-            parts = [part for step in engine.generate(batch, ()) for part in step]
+            for number, row in enumerate(batch):
+                batcher.add(number, row, is_fixed=True)
+            parts = [part for _ in range(8) for part in batcher.step()]
             drawn += [Part.joined([part for part in parts if part.row == n]) for n in range(8)]
         return [(part.tokens, part.logprobs) for part in drawn]
 

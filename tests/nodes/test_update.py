@@ -12,7 +12,7 @@ from pulse_p2p import LayoutChanged, MachineError, WaitTimeout
 from pulse_p2p.checkpoints.tensors import TensorSource, to_numpy
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
-from pulse_p2p.weights import sites
+from pulse_p2p.updates import sites
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG
 from tests.support.weights import assert_same, bits, clone, noise

@@ -15,7 +15,7 @@ from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf import room
 from pulse_p2p.engines.loadable import check_version
 from pulse_p2p.errors import Unloadable
-from pulse_p2p.weights.sites import Sites
+from pulse_p2p.updates.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
 

@@ -34,8 +34,8 @@ class Chooser(TransformersEngine):
         super().__init__(torch.device("cpu"))
         self.cheats, self.abilities = cheats, self.abilities - (set() if declares else {GUMBEL})
 
-    def add(self, number, row):
-        super().add(number, replace(row, seed=row.seed + self.cheats))
+    def add(self, rows, **options):
+        super().add({n: replace(row, seed=row.seed + self.cheats) for n, row in rows.items()}, **options)
 
 
 def trainer(nodes, name="trainer", **options):

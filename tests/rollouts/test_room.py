@@ -168,17 +168,13 @@ def test_a_context_that_was_for_the_last_model_refuses_nothing(world, monkeypatc
 class Cramped:
     """Draws each row's length as its next token, and has cache for so many tokens in all."""
 
-    name = device_name = built_from = hardware = "made up"
-    version, abilities = 1, frozenset()
-    admit = sync = release = close = print
-
     def __init__(self, cache, context):
-        self.cache, self.context, self.batch_size, self.rows, self.added = cache, context, 8, {}, []
+        self.cache, self.context, self.places, self.rows, self.added = cache, context, 8, {}, []
 
-    def add(self, number, row):
-        assert len(row.prompt) + row.sampling.max_tokens <= self.context
-        self.rows[number] = row
-        self.added.append(row)
+    def add(self, rows, is_fixed=False):
+        assert all(len(row.prompt) + row.sampling.max_tokens <= self.context for row in rows.values())
+        self.rows |= rows
+        self.added += rows.values()
 
     def abort(self, number):
         self.rows.pop(number, None)
@@ -193,14 +189,8 @@ class Cramped:
         if sum(len(row.prompt) for row in self.rows.values()) > self.cache:
             del self.rows[youngest := max(self.rows)]
             news.append(Failure(youngest, Returned("full")))
-            self.batch_size = len(self.rows)
+            self.places = len(self.rows)
         return news
-
-    def generate(self, rows, dropped):
-        for number, row in enumerate(rows):
-            self.add(number, row)
-        while self.rows:
-            yield self.step()
 
 
 @pytest.fixture
@@ -209,8 +199,8 @@ def run(monkeypatch):
     monkeypatch.setattr(runner.Language, "of", lambda _: language)
 
     def run(engine, order):
-        running = runner.Runner(engine, SimpleNamespace(tokens=0, rollouts=0), lambda: None)
-        running.start(order)
+        running = runner.Runner(engine, SimpleNamespace(tokens=0, rollouts=0))
+        running.start(order, SimpleNamespace(manifest=None))
         for _ in range(100):
             running.step()
         assert not (running.load or engine.rows)

@@ -18,8 +18,8 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.store.restore import restore
 from pulse_p2p.versions.author import Author
 from pulse_p2p.versions.replica_writer import ReplicaWriter
-from pulse_p2p.weights.feed import replica_tensor
 from tests.support.memory import CREDENTIALS, Swarm
+from tests.support.replicas import replica_tensor
 from tests.support.weights import Run, assert_same
 
 pytestmark = pytest.mark.slow

@@ -12,8 +12,8 @@ from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.restore import restore
 from pulse_p2p.versions.author import Author
-from pulse_p2p.weights.feed import replica_tensor
 from tests.support.memory import CREDENTIALS, TRAINER
+from tests.support.replicas import replica_tensor
 from tests.support.weights import Run, assert_same
 
 

@@ -17,8 +17,8 @@ from pulse_p2p.versions.author import Author
 from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.feed import replica_tensor
 from pulse_p2p.weights.grid import GridSource
+from tests.support.replicas import replica_tensor
 from tests.support.weights import assert_same, clone
 
 OWNER, TRAINER = SigningKey(b"o" * 32), SigningKey(b"t" * 32)

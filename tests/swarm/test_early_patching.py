@@ -8,12 +8,12 @@ from pulse_p2p.codec import segment
 from pulse_p2p.store import archive
 from pulse_p2p.store.follower_store import FollowerStore
 from pulse_p2p.store.restore import restore
-from pulse_p2p.weights.feed import replica_tensor
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.transitions import is_block_of
 from tests.support.grid import Grid, MatrixRun
 from tests.support.memory import CREDENTIALS, Swarm, started
 from tests.support.nodes import LONG
+from tests.support.replicas import replica_tensor
 from tests.support.weights import Run, as_module, assert_same
 
 

@@ -5,9 +5,9 @@ import torch
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import SCALES
-from pulse_p2p.weights.feed import replica_tensor
 from tests.support.grid import Grid, MatrixRun
 from tests.support.memory import Swarm, started
+from tests.support.replicas import replica_tensor
 from tests.support.weights import as_module, assert_same
 
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,13 +22,15 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
+from pulse_p2p.updates import binding, sites
 from pulse_p2p.versions.author import Author
-from pulse_p2p.weights import backlog, mirror, sites
+from pulse_p2p.weights import mirror
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.feed import Feed, replica_tensor
+from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import Replica
 from tests import ROOT
 from tests.support.grid import Grid, MatrixRun
+from tests.support.replicas import replica_tensor
 from tests.support.weights import Run, assert_same, clone, noise
 
 HAS_GPU = torch.cuda.is_available()
@@ -328,16 +331,13 @@ def test_the_backlog_stays_within_its_share_and_is_freed_once_taken(monkeypatch)
 
 @pytest.mark.parametrize(("spare", "uploads_in_the_pause"), [(10**9, 0), (1000, 2)])
 def test_changes_are_uploaded_before_the_pause_if_there_is_room(monkeypatch, spare, uploads_in_the_pause):
-    monkeypatch.setattr(backlog, "spare_memory", lambda _: spare)
+    monkeypatch.setattr(binding, "spare_memory", lambda _: spare)
     monkeypatch.setattr(sites, "is_on_host", lambda _: False)
-    follower, scatter, kinds = Follower(), sites.Sites.scatter, []
-    monkeypatch.setattr(
-        sites.Sites, "scatter", lambda *given: kinds.append(type(given[1])) or scatter(*given)
-    )
-    follower.feed.upload_to = DEVICE
+    follower, in_torch, left = Follower(), binding._in_torch, []
+    follower.feed.stage = partial(follower.feed._bindings[follower.model].upload, device=DEVICE)
     follower.step(0.01), follower.step(0.01)
-    assert follower.scattered() and len(kinds) == 2
-    assert sum(kind is not cuda_ops.Changes for kind in kinds) == uploads_in_the_pause
+    monkeypatch.setattr(binding, "_in_torch", lambda changes: left.append(changes) or in_torch(changes))
+    assert follower.scattered() and len(left) == uploads_in_the_pause
 
 
 def dry_run(case, setup=""):

@@ -63,14 +63,6 @@ class Batcher:
             self._put_back(row)
         self.places = self.places if self._rows else self._limit
 
-    def release(self) -> list[Going]:
-        """Its rows, for another batcher to `take_over`."""
-        self._put_all_back()
-        return list(self._rows.values())
-
-    def take_over(self, rows: list[Going]) -> None:
-        self._rows = {row.number: row for row in rows}
-
     def note_update(self) -> None:
         """One version reads all of a prompt, or no audit could repeat it."""
         for row in self._running():
@@ -117,11 +109,6 @@ class Batcher:
         if row.held is not None:
             self._store.close(row.held)
         row.held, row.is_read, row.scoring, row.scores = None, False, None, None
-
-    def _put_all_back(self) -> None:
-        for row in self._rows.values():
-            self._put_back(row)
-        self._store.clear()
 
     def _make_room(self, news: list[Part | Failure]) -> None:
         for row in self._running():
@@ -227,7 +214,9 @@ class Batcher:
     def _shrink(self) -> list[Part | Failure]:
         """The device has run out. Only some layers have taken the step, so no cache is kept."""
         running = self._running()
-        self._put_all_back()
+        for row in self._rows.values():
+            self._put_back(row)
+        self._store.clear()
         if self._is_fixed:
             raise _no_room(len(self._rows))
         if len(running) == 1 and self._piece == _LEAST_PIECE:

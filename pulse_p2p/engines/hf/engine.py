@@ -2,7 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -11,18 +12,17 @@ from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import check_decodable
-from pulse_p2p.engines.hf.going import Going
-from pulse_p2p.engines.hf.loading import Loaded, load, loaded_bytes, recipe
+from pulse_p2p.engines.hf.loading import Loaded, load, loaded_bytes
 from pulse_p2p.engines.hf.room import confine
-from pulse_p2p.engines.interface import Supply
-from pulse_p2p.engines.loadable import check_family, check_version
-from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, WaitTimeout
+from pulse_p2p.engines.loadable import check_family, is_same_model
+from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import COUNTS_DRAWN, GUMBEL, SETTINGS, Failure, Part, Row
 from pulse_p2p.text import plain
-from pulse_p2p.weights.feed import replica_tensor
+from pulse_p2p.updates.binding import Binding
+from pulse_p2p.updates.changes import Changes
+from pulse_p2p.updates.snapshot import Snapshot, torch_tensor
 
 log = logging.getLogger(__name__)
 
@@ -39,104 +39,79 @@ class TransformersEngine:
         # On recent cards torch prefers cuDNN, which builds a graph for each shape. Every token is a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.hardware = hardware_of(device)
-        self.version = 0
+        self.version, self.takes_changes = 0, False
         self.loaded: Loaded | None = None
-        self.built_from: VersionInfo | None = None
         self._batcher: Batcher | None = None
-        self._carried: list[Going] = []  # rows that wait for a new module
+        self._binding: Binding | None = None  # while its weights can be written in place
 
     @property
-    def batch_size(self) -> int:
-        return self._batcher.places if self._batcher else self._most
-
-    @batch_size.setter
-    def batch_size(self, most: int) -> None:
-        self._most = most
+    def places(self) -> int:
+        return self._batcher.places if self._batcher else 0
 
     @property
     def context(self) -> int:
-        if self._batcher:
-            return self._batcher.context
-        return ModelConfig.of(self.built_from).context if self.built_from else 0
+        return self._batcher.context if self._batcher else 0
 
-    def admit(self, info: VersionInfo) -> None:
+    def admit(self, info: VersionInfo, *, has_served: bool = False) -> None:
         check_family(info)
         check_decodable(info.files())
-        self.hardware.check(
-            loaded_bytes(info), main_dtype(info.served), has_served=self.built_from is not None
-        )
+        self.hardware.check(loaded_bytes(info), main_dtype(info.served), has_served=has_served)
 
-    def sync(self, supply: Supply) -> dict[str, object]:
-        if via := self._update(supply):
-            if self._batcher:
-                self._batcher.note_update()
-            return {"via": via}
-        with supply.frozen() as (info, replica):
-            self.admit(info)
-            check_version(info)
-            self._unload()  # frees the device for the new model
-            confine(self.device)
-            self.loaded, self.built_from = load(info, partial(replica_tensor, replica), self.device), info
-            if self.loaded.sparse:
-                supply.update(self.loaded.model)  # from here on, the follower keeps its changes
-                supply.upload_ahead(self.device)
-            else:
-                log.info(
-                    "This model's tensors are rearranged or unpacked, so each version is loaded in full."
-                )
-            try:
-                self._rebuild()
-            except torch.OutOfMemoryError:
+    def disk_bytes(self, info: VersionInfo) -> int:
+        return 0
+
+    def load(self, snapshot: Snapshot) -> str:
+        info, self.version = snapshot.info, 0
+        if self.loaded and self._binding and is_same_model(info, self.loaded.info):
+            with suppress(LayoutChanged, RuntimeError):  # a new module may yet take them
+                self._copy(self.loaded, snapshot)
+                self.version = info.version
+                return "reload"
+        self.close()
+        confine(self.device)
+        loaded = load(info, partial(torch_tensor, snapshot.weights), self.device)
+        if loaded.sparse:
+            self._copy(loaded, snapshot)
+        else:
+            log.info("This model's tensors are rearranged or unpacked, so each version is loaded in full.")
+        self.loaded = loaded
+        try:
+            self._batcher = Batcher(loaded.model, self._most)
+        except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
+            self.close()
+            if isinstance(error, torch.OutOfMemoryError):
                 raise EngineError(
                     f"The model leaves no room on {self.device} to run it. `pulse join` works without."
                 ) from None
-            except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
-                raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
-            self.version = info.version
-        return {"via": "start"}
+            raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
+        self.version = info.version
+        return "start"
 
-    def release(self, supply: Supply) -> None:
-        self._unload()
-        supply.upload_ahead(None)
-        supply.follow(self, None)  # which drops the changes that waited on the device
-        if self.device.type != "cpu":
-            torch.accelerator.empty_cache()
+    def stage(self, changes: Changes) -> None:
+        if binding := self._binding:
+            binding.upload(changes, self.device)
 
-    def close(self) -> None:
-        """It waits for nothing."""
-
-    def _unload(self) -> None:
-        self._carried += self._batcher.release() if self._batcher else []
-        had_model, self.version, self.loaded, self._batcher = bool(self.loaded), 0, None, None
-        if had_model:
-            gc.collect()  # a module has cycles
-
-    def _update(self, supply: Supply) -> str | None:
-        """How the module was brought up to date in place, if it was."""
-        if not (self.version and self.loaded and self.loaded.sparse):
-            return None
-        if recipe(supply.newest) != recipe(self.built_from):
-            return None
+    def commit(self, steps: Sequence[Changes]) -> None:
+        assert self.loaded and self._binding and self._batcher, "it holds a version, and takes changes"
+        self.version = 0
         try:
-            version = supply.scatter(self.loaded.model)
-            via, version = ("sparse", version) if version else ("reload", supply.update(self.loaded.model))
-        except LayoutChanged:
-            return None
-        except WaitTimeout:
-            self.version = self.version if supply.is_sound(self.loaded.model) else 0
-            raise
+            if not self._binding.write(self.loaded.model, steps):
+                raise EngineError("the weights did not come out right")
         except RuntimeError as error:
-            log.warning("An update failed halfway (%s); loading the model again.", plain(error))
-            via, version = "", 0
-        # A version with another config may have arrived since the check above.
-        self.version = version if recipe(supply.newest) == recipe(self.built_from) else 0
-        return via if self.version else None
+            self._binding = None  # the module itself may be at fault, so `load` builds another
+            raise EngineError(plain(error)) from None
+        self._batcher.note_update()
+        self.version = steps[-1].version
 
-    def add(self, number: int, row: Row) -> None:
-        self._whole().add(number, row)
+    def checksums(self) -> dict[str, str]:
+        """None, since each update compares them with the replica's."""
+        return {}
+
+    def add(self, rows: Mapping[int, Row], *, is_fixed: bool = False) -> None:
+        for number, row in rows.items():
+            self._whole().add(number, row, is_fixed=is_fixed)
 
     def abort(self, number: int) -> None:
-        self._carried = [row for row in self._carried if row.number != number]
         if self._batcher:
             self._batcher.abort(number)
 
@@ -147,36 +122,23 @@ class TransformersEngine:
                 part.version = self.version
         return news
 
-    def generate(self, rows: Sequence[Row], dropped: Container[int]) -> Iterator[list[Part]]:
-        batcher = self._whole()
-        try:
-            for number, row in enumerate(rows):
-                batcher.add(number, row, is_fixed=True)
-            while True:
-                for number in (number for number in range(len(rows)) if number in dropped):
-                    batcher.abort(number)
-                if batcher.is_empty:
-                    return
-                news = batcher.step()
-                if failure := next((each for each in news if isinstance(each, Failure)), None):
-                    raise failure.error
-                yield [part for part in news if isinstance(part, Part)]
-        finally:
-            for number in range(len(rows)):
-                batcher.abort(number)
+    def close(self) -> None:
+        had_model, self.version, self.takes_changes = bool(self.loaded), 0, False
+        self.loaded = self._batcher = self._binding = None
+        if had_model:
+            gc.collect()  # a module has cycles
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def interrupt(self) -> None:
+        """It waits for nothing."""
+
+    def _copy(self, loaded: Loaded, snapshot: Snapshot) -> None:
+        self._binding = Binding(loaded.model, snapshot.weights)
+        self._binding.copy(loaded.model, snapshot.weights)
+        self.takes_changes = self._binding.takes_changes
 
     def _whole(self) -> Batcher:
-        if self.loaded is None or not self.version:
+        if not (self._batcher and self.version):
             raise EngineError("The engine holds no whole version.")
-        return (
-            self._batcher if self._batcher and self._batcher.model is self.loaded.model else self._rebuild()
-        )
-
-    def _rebuild(self) -> Batcher:
-        """For a new module. Rows that were running are read again."""
-        assert self.loaded is not None
-        self._carried += self._batcher.release() if self._batcher else []
-        self._batcher = Batcher(self.loaded.model, self._most)
-        self._batcher.take_over(self._carried)
-        self._carried = []
         return self._batcher

@@ -24,7 +24,7 @@ from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain, size
-from pulse_p2p.weights.targets import Matcher, Targets
+from pulse_p2p.updates.targets import Matcher, Targets
 
 _LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
 _LOGITS_ALONE = {
@@ -39,13 +39,9 @@ Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may
 
 @dataclass(frozen=True)
 class Loaded:
+    info: VersionInfo  # that it was built from
     model: Any
     sparse: bool  # each of the checkpoint's tensors is in the module as it is, so changes can be scattered
-
-
-def recipe(info: VersionInfo | None) -> object:
-    """When this changes, so may the module."""
-    return info and (info.manifest.layout, info.manifest.files)
 
 
 class _Lazy:
@@ -138,7 +134,7 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
         raise Unloadable(
             f"The weights lack {plain(min(report['missing_keys']))}, which their config calls for."
         )
-    return Loaded(model, sparse)
+    return Loaded(info, model, sparse)
 
 
 def targets_in(model: torch.nn.Module, layout: Layout) -> Targets:

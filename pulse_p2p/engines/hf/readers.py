@@ -90,11 +90,12 @@ class _InPages:
         passes = defaultdict[object, list[int]](list)
         for place in sorted(range(len(pieces)), key=lambda n: (len(pieces[n].tokens), pieces[n].held.length)):
             passes[self._kind(pieces[place])].append(place)
-        logits = torch.cat([self._read([pieces[place] for place in places]) for places in passes.values()])
+        found = [self._read([pieces[place] for place in places]) for places in passes.values()]
         for held, tokens in pieces:
             held.length += len(tokens)
-        order = torch.tensor([place for places in passes.values() for place in places]).argsort()
-        return logits[order.to(logits.device)]
+        logits = torch.cat(found) if len(found) > 1 else found[0]
+        order = [place for places in passes.values() for place in places]
+        return logits if order == sorted(order) else logits[torch.tensor(order).argsort().to(logits.device)]
 
     def _kind(self, piece: Piece) -> object:
         """Pieces of one kind can share a pass."""

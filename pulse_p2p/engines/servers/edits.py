@@ -1,6 +1,6 @@
 """Changes in the terms that engines' loaders take: checkpoint names, a layer at a time.
 
-The node moves no changes here. A job only says where in the backlog's files each tensor's are.
+The node moves no changes here. A job only says where in the changes' own files each tensor's are.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
-from pulse_p2p.weights.packing import Packed
+from pulse_p2p.updates.changes import Changes
 
 _LAYER = re.compile(r"(.*?\.)?\d+\.")
 _ROOM_SHARE, _ROOM_BYTES = 1.25, 128 << 20  # the second is for the slice that `worker/job.py` is writing
@@ -21,9 +21,9 @@ def is_sparse(spec: TensorSpec) -> bool:
     return spec.dtype in ("BF16", "F16", "F32")
 
 
-def obstacle(layout: Layout, steps: Sequence[Packed]) -> str | None:
+def obstacle(layout: Layout, steps: Sequence[Changes]) -> str | None:
     """Why these cannot go through a loader sparsely."""
-    for packed in steps:
+    for packed in (packed for changes in steps for packed in changes.packs):
         if packed.has_nan:
             return f"{min(packed.has_nan)} has a new NaN"
         if not is_sparse(layout.specs[name := min(packed.runs)]):  # they all have one dtype
@@ -31,16 +31,17 @@ def obstacle(layout: Layout, steps: Sequence[Packed]) -> str | None:
     return None
 
 
-def job(layout: Layout, steps: Sequence[Packed]) -> str:
+def job(layout: Layout, steps: Sequence[Changes]) -> str:
     """What `worker/job.py` reads. It holds for as long as `steps` live."""
     packs = [
         {
-            "path": packed.path,
-            "indices_at": packed.indices.storage_offset(),
-            "values_at": packed.values.storage_offset(),
+            "path": changes.path,
+            "indices_at": packed.indices_at,
+            "values_at": packed.values_at,
             "runs": {name: [(r.offset, r.start, r.stop) for r in runs] for name, runs in packed.runs.items()},
         }
-        for packed in steps
+        for changes in steps
+        for packed in changes.packs
     ]
     return f'{{"calls": {_calls(layout)}, "packs": {json.dumps(packs)}}}'
 

@@ -16,6 +16,7 @@ import torch
 from pulse_p2p.checkpoints.tensors import to_numpy
 from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.drawing.noise import NOISES
+from pulse_p2p.engines.interface import Crashed
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, streams
 from pulse_p2p.engines.servers.server import NotFinite, Server
@@ -24,16 +25,12 @@ from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling, derive_seed
 from pulse_p2p.text import plain
-from pulse_p2p.weights.packing import Packed, Packer
+from pulse_p2p.updates.changes import Changes, Packer
 
 _SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8
 _REQUESTS, _TOKENS, _RIVALS, _HOT = 6, 6, 20, 2.0
 _NOISE = 0.02  # nats; a guess at kernels that add in another order each time
-
-
-class Crashed(EngineError):
-    """The engine did not survive a sparse update."""
 
 
 @dataclass(frozen=True)
@@ -65,8 +62,8 @@ def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> s
 
     if not (obstacle := obstacle or ("its checkpoint is quantised" if is_quantised else None)):
         try:
-            for changes in (undo, []):
-                with server.workspace.job(info.served, changes):
+            for steps in ([undo], []):
+                with server.workspace.job(info.served, steps):
                     server.run_job()
             if _state(server, info).equals(cold):
                 return None
@@ -127,7 +124,7 @@ def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool
         )
 
 
-def _flip(server: Server, info: VersionInfo) -> list[Packed]:
+def _flip(server: Server, info: VersionInfo) -> Changes:
     """The same elements each time. Returns what they were."""
     random, before = np.random.default_rng(0), Packer(info.served, sys.maxsize)
     for block, copies in server.workspace.model_blocks(info.served):
@@ -139,7 +136,7 @@ def _flip(server: Server, info: VersionInfo) -> list[Packed]:
             before.add(block, Change(indices.int().numpy(), to_numpy(values)))
             for copy in copies:
                 copy[indices] = -values
-    return before.finish()
+    return before.finish(info.version)
 
 
 def _state(server: Server, info: VersionInfo) -> _State:

@@ -4,7 +4,7 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -114,6 +114,12 @@ class Server(ABC):
     @abstractmethod
     def resume(self) -> None:
         """Empties the prefix cache first."""
+
+    @contextmanager
+    def emptied(self) -> Iterator[None]:
+        self.pause()
+        yield
+        self.resume()
 
     def hold(self) -> AbstractContextManager[None]:
         """Stops all requests between two tokens, and keeps their caches. Without an error, they go on."""

@@ -20,11 +20,9 @@ from pulse_p2p.engines.servers import edits
 from pulse_p2p.errors import EngineError
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import Block, Layout
-from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
-from pulse_p2p.weights.grid import Served
-from pulse_p2p.weights.packing import Packed
-from pulse_p2p.weights.replica import Replica
+from pulse_p2p.updates.changes import Changes
+from pulse_p2p.updates.snapshot import Snapshot
 
 PLUGIN = "pulse_worker"
 
@@ -45,14 +43,14 @@ class Workspace:
         shutil.copytree(source, path / PLUGIN, ignore=shutil.ignore_patterns("__pycache__"))
         (path / "key").write_text(self.key)
 
-    def write_model(self, info: VersionInfo, replica: Replica) -> None:
+    def write_model(self, snapshot: Snapshot) -> None:
         """Without a tokenizer, and without defaults for sampling."""
+        info, weights = snapshot.info, snapshot.weights
         (self.model / "config.json").write_bytes(ModelConfig.of(info).file)
         self.drop_model()  # an engine may still have the old file mapped
         with (self.model / SINGLE).open("wb") as file:
             writer = SafetensorsWriter(file, info.served.specs)
-            served = Served.of(replica)
-            pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
+            pool.run(lambda block: writer.write(block, weights.read(block)), info.served.blocks, None)
 
     def drop_model(self) -> None:
         (self.model / SINGLE).unlink(missing_ok=True)
@@ -71,7 +69,7 @@ class Workspace:
                 yield block, [to_torch(bits, spec.dtype) for bits in copies]
 
     @contextmanager
-    def job(self, layout: Layout, steps: Sequence[Packed]) -> Iterator[None]:
+    def job(self, layout: Layout, steps: Sequence[Changes]) -> Iterator[None]:
         """The file is in memory, as the changes are, so that a version costs the disk nothing."""
         with open(memory_file(), "w") as file:
             file.write(edits.job(layout, steps))

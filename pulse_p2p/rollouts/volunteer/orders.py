@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from pulse_p2p.errors import PulseError
 from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts.text.language import Language
 
@@ -13,6 +14,7 @@ from pulse_p2p.rollouts.text.language import Language
 class Begun:
     language: Language
     rows: list[Row]
+    manifest: Manifest
 
 
 @dataclass(frozen=True)

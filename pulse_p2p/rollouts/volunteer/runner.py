@@ -6,12 +6,12 @@ trainer's rows are then handed back. One from the node's own API waits for the c
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
-from pulse_p2p.engines.interface import ContinuousEngine, Engine
+from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, InputError, PulseError, Returned
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
@@ -56,17 +56,12 @@ class _Run:
 class Runner:
     """For the engine's thread alone. Every order that it starts gets a last report."""
 
-    def __init__(self, engine: Engine, work: Counts, interruption: Callable[[], PulseError | None]) -> None:
-        self._engine, self._work, self._interruption = engine, work, interruption
-        self._continuous = engine if isinstance(engine, ContinuousEngine) else None
+    def __init__(self, engine: Engine, work: Counts) -> None:
+        self._engine, self._work = engine, work
         self._runs: dict[_Run, None] = {}
         self._rows: dict[int, tuple[_Run, int]] = {}
         self._numbers = itertools.count()
         self._put_back: set[int] = set()  # of those rows, the ones that wait here for the engine to have room
-
-    @property
-    def is_continuous(self) -> bool:
-        return self._continuous is not None
 
     @property
     def load(self) -> int:
@@ -78,39 +73,46 @@ class Runner:
         """Whether any of them must end on the version that it began on."""
         return any(not run.order.spans for run in self._runs)
 
-    def start(self, order: Order) -> None:
-        """A fixed batch needs an empty engine, and has ended when this returns."""
-        run = _Run(order)
+    def has_room_for(self, order: Order) -> bool:
+        """A fixed batch has the engine to itself."""
+        first = next(iter(self._runs), None)
+        return not first or (not (order.is_fixed or first.order.is_fixed) and self.load < self._engine.places)
+
+    def start(self, order: Order, info: VersionInfo) -> None:
+        """On that version, which the engine holds."""
+        self._runs[run := _Run(order)] = None
         try:
-            assert self._engine.built_from is not None, "an engine with a version has been built"
-            language = Language.of(self._engine.built_from)
-            run.rows = rows = order.rows(language)
+            run.rows = rows = order.rows(language := Language.of(info))
             run.tokens = [[] for _ in rows]
-            order.report(Begun(language, rows))
+            order.report(Begun(language, rows, info.manifest))
             run.narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
-            if self._continuous and not order.is_fixed:
-                for place in range(len(rows)):
-                    run.numbers[place] = number = next(self._numbers)
-                    self._rows[number] = run, place
-                    self._add(number)
-                self._runs[run] = None
-                return
-            self._run_fixed(run)
+            run.numbers = {place: next(self._numbers) for place in range(len(rows))}
+            self._rows |= {number: (run, place) for place, number in run.numbers.items()}
+            self._add(run, [*run.numbers])
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
             run.error = _in_words(error)
-        self._end(run)
+            self._end(run)
 
-    def step(self) -> None:
+    def recall(self) -> None:
+        """Takes every row off the engine. Later steps add them again, with the tokens that they have."""
+        for number in self._rows:
+            self._engine.abort(number)
+        self._put_back = set(self._rows)
+
+    def step(self) -> bool:
+        """Whether a rollout has ended well."""
         self._retire()
-        if not (self._continuous and self._rows):
-            return
+        if not self._rows:
+            return False
+        before = self._work.rollouts
         drawn: dict[_Run, list[Part]] = defaultdict(list)
         crowded: dict[_Run, list[int]] = defaultdict(list)
         try:
-            while self._put_back and self.load - len(self._put_back) < max(self._engine.batch_size, 1):
+            while self._put_back and self.load - len(self._put_back) < max(self._engine.places, 1):
                 self._put_back.remove(number := min(self._put_back))
-                self._add(number)
-            for news in self._continuous.step():
+                run, place = self._rows[number]
+                self._add(run, [place])
+            for news in self._engine.step():
                 if news.row not in self._rows:
                     continue
                 run, place = self._rows[news.row]
@@ -132,29 +134,20 @@ class Runner:
         except Exception as error:  # noqa: BLE001 - as above
             self.end_all(_in_words(error))
         self._retire()
+        return self._work.rollouts > before
 
     def end_all(self, error: PulseError) -> None:
         for run in list(self._runs):
             run.error = run.error or error
             self._end(run)
 
-    def _run_fixed(self, run: _Run) -> None:
-        places, context = range(len(run.rows)), self._engine.context
+    def _add(self, run: _Run, places: list[int]) -> None:
+        context, is_fixed = self._engine.context, run.order.is_fixed
         if full := [place for place in places if run.length(place) >= context]:
             self._outgrown(run, full)
-            return
-        for parts in self._engine.generate([run.rest(place, context) for place in places], run.order.dropped):
-            if reason := self._interruption():
-                raise reason
-            self._report(run, [replace(part, version=self._engine.version) for part in parts])
-
-    def _add(self, number: int) -> None:
-        assert self._continuous is not None
-        (run, place), context = self._rows[number], self._engine.context
-        if run.length(place) < context:
-            self._continuous.add(number, run.rest(place, context))
-        else:
-            self._outgrown(run, [place])
+            run.order.dropped.update(places if is_fixed else ())  # it runs whole or not at all
+        rows = {run.numbers[n]: run.rest(n, context) for n in places if n not in run.order.dropped}
+        self._engine.add(rows, is_fixed=is_fixed)
 
     def _outgrown(self, run: _Run, places: list[int]) -> None:
         if run.order.hands_back:
@@ -200,10 +193,9 @@ class Runner:
                 self._end(run)
 
     def _abort(self, run: _Run, place: int) -> None:
-        assert self._continuous is not None
         del self._rows[number := run.numbers.pop(place)]
         self._put_back.discard(number)
-        self._continuous.abort(number)
+        self._engine.abort(number)
 
     def _end(self, run: _Run) -> None:
         for place in list(run.numbers):

@@ -24,6 +24,7 @@ from cuda_ops import attention, dispatch
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import targets_in
+from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
 from pulse_p2p.rollouts.protocol import PackedPart
 from pulse_p2p.rollouts.trainer.audit.measuring import measure
@@ -51,7 +52,7 @@ def run(name: str) -> bool:
             device, case = torch.device("cpu"), CASES[name].tiny()
             where = "no GPU, so a tiny model in Triton's interpreter, whose times say nothing about one"
             stack.enter_context(mock.patch.object(dispatch, "DEVICES", {"cpu"}))
-            stack.enter_context(mock.patch("pulse_p2p.weights.sites.is_on_host", lambda _: False))
+            stack.enter_context(mock.patch("pulse_p2p.updates.sites.is_on_host", lambda _: False))
             stack.enter_context(mock.patch("pulse_p2p.engines.drawing.sampling.draw", cuda_ops.gumbel_argmax))
         layers, most = (each.shape["num_hidden_layers"] for each in (case, CASES[name]))
         print(f"\n## {name}, with {layers} of {most} layers: {where}")
@@ -70,6 +71,7 @@ class Job:
         self.nbytes = sum(tensor.nbytes for tensor in self.model.parameters())
         self.engine: Any = TransformersEngine(device, case.places)
         self.pair = Pair(self.model, is_on_grid=case.is_on_grid)
+        self.updater = Updater(self.engine, self.pair.writer, lambda: None)
         self.rows: list[Row] = []
         self.drafts: dict[int, Draft] = defaultdict(Draft)
         self._random = Random(0)
@@ -176,7 +178,7 @@ class Job:
     def audit(self) -> None:
         """In fp32, for which the trainer and the engine make room."""
         self._need(self.drafts, "rollouts")
-        self.engine.release(self.pair)
+        self.updater.unload()
         self.pair.forget_model()
         self.model = None
         gc.collect()
@@ -222,12 +224,14 @@ class Job:
             self.model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
 
     def _sync(self) -> str:
-        return self.engine.sync(self.pair)["via"]
+        if not (serving := self.updater.update()):
+            raise RuntimeError(self.updater.refusal or "No version was due.")
+        return str(serving["via"])
 
     def _add(self, length: int, **settings: Any) -> None:
         prompt = tuple(self._random.choices(range(self.case.shape["vocab_size"]), k=length))
         self.rows.append(Row(prompt, len(self.rows), Sampling(_MOST_TOKENS, **settings)))
-        self.engine.add(len(self.rows) - 1, self.rows[-1])
+        self.engine.add({len(self.rows) - 1: self.rows[-1]})
 
     def _step(self) -> None:
         for part in self.engine.step():

@@ -1,11 +1,7 @@
 """A trainer and a volunteer, with the production cores and writers, on the in-memory network."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from random import Random
 from typing import Any
-
-import torch
 
 from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.live import LiveModel
@@ -24,14 +20,11 @@ from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.versions.supplier import read_block
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.history import History
-from pulse_p2p.weights.replica import Replica
 
 _SIMULATED_SECONDS = 3600
 
 
 class Pair:
-    """It is also the `Supply` of the volunteer's engine."""
-
     def __init__(self, model: Any, *, is_on_grid: bool) -> None:
         self._model, self._naming = model, LiveModel(model, 0).name(Vetter(), None)
         self._files = describe(model, ()).files
@@ -75,25 +68,6 @@ class Pair:
     @property
     def newest(self) -> VersionInfo | None:
         return self.writer.synced
-
-    @contextmanager
-    def frozen(self) -> Iterator[tuple[VersionInfo, Replica]]:
-        with self.writer.frozen(0) as info:
-            yield info, self.writer.replica
-
-    def update(self, model: Any) -> int:
-        with self.frozen() as (info, replica):
-            self.writer.feed.copy(model, replica, info.version)
-        return info.version
-
-    def scatter(self, model: torch.nn.Module) -> int | None:
-        return self.writer.feed.scatter(model)
-
-    def upload_ahead(self, device: torch.device | None) -> None:
-        self.writer.feed.upload_to = device
-
-    def follow(self, holder: object, version: int | None) -> None:
-        self.writer.feed.follow(holder, version)
 
     def _source(self) -> Source:
         return LiveModel(self._model, 0).cast(self._naming, Cast())

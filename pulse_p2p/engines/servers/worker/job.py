@@ -87,8 +87,8 @@ def _changes(
     all_values, all_indices = [], []
     for pack in packs:
         for offset, start, stop in pack["runs"].get(name, ()):
-            all_values.append(pack["memory"].view(dtype)[pack["values_at"] :][start:stop].to(device))
-            indices = pack["memory"].view(torch.int32)[pack["indices_at"] :][start:stop].to(device)
+            all_values.append(pack["memory"][pack["values_at"] :].view(dtype)[start:stop].to(device))
+            indices = pack["memory"][pack["indices_at"] :].view(torch.int32)[start:stop].to(device)
             all_indices.append(indices.long() + offset if offset else indices)
     if not all_values:
         return torch.empty(0, dtype=dtype, device=device), torch.empty(0, dtype=torch.int32, device=device)

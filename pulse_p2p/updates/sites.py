@@ -9,12 +9,10 @@ import numpy as np
 import cuda_ops
 from cuda_ops.checksum import MODULUS
 from pulse_p2p.checkpoints.tensors import dtype_code, is_on_host, to_numpy
-from pulse_p2p.codec import checksum, pool, tables
+from pulse_p2p.codec import pool, tables
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.records.layout import DTYPES, Layout
-from pulse_p2p.weights.grid import Served
-from pulse_p2p.weights.replica import Replica
-from pulse_p2p.weights.targets import Targets
+from pulse_p2p.updates.targets import Targets
 
 _PARTS = 32  # of a table, so that threads end at about the same time
 
@@ -68,13 +66,3 @@ class Sites:
 
 def _parts(table: np.ndarray) -> list[np.ndarray]:
     return np.array_split(np.ascontiguousarray(table), min(len(table), _PARTS))
-
-
-def replica_sums(replica: Replica) -> Counter[str]:
-    """Each tensor's checksum, not yet reduced by the modulus."""
-    served = Served.of(replica)
-    blocks, sums = served.layout.blocks, Counter[str]()
-    parts = pool.run(lambda block: checksum.of(served.read(block), block.start), blocks, None)
-    for block, part in zip(blocks, parts, strict=True):
-        sums[block.tensor.name] += part
-    return sums
