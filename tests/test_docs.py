@@ -15,6 +15,7 @@ from pulse_p2p.cli.main import app
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.telemetry import Telemetry
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Endpoint
 from tests import ROOT
 from tests.support import forks
@@ -113,7 +114,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
     version = publisher.publish(model).result(LONG)
     run(following, invite=invite, version=version, model=copy)
     assert_same(copy.state_dict(), {name: tensor.bfloat16() for name, tensor in model.state_dict().items()})
-    url = str(nodes.client(publisher.sender.gateway.for_api(LONG, None), key=None).base_url)
+    url = str(nodes.client(parts_of(publisher).gateway.for_api(LONG, None), key=None).base_url)
     assert run(http.replace("http://127.0.0.1:8000/v1", url))["reply"].policy_version == version
     publisher.close(0)
 

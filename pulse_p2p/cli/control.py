@@ -1,30 +1,32 @@
 """`pulse finish`, `pause` and `resume`. Each leaves word in a home folder, for the node that runs there."""
 
 import json as json_module
+import logging
 import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.looking import trainers_home
-from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, OptionalInvite, Peers
+from pulse_p2p.cli.options import Json, OptionalInvite
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.errors import InputError, WaitTimeout
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.options import AtHome, Dialling
 from pulse_p2p.store.signals import FINISH, PAUSE, SERVING, WATCHING, WORKING, Signals
 
 if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
 
+log = logging.getLogger(__name__)
+
 _POLL_SECONDS, _FREEING_SECONDS, _MEETING_SECONDS = 0.1, 30, 15
 
 
-def finish(
-    home: HomeDir = None, listen: Listen = None, peer: Peers = None, config: Config = None, json: Json = False
-) -> None:
+def finish(where: Dialling, json: Json = False) -> None:
     """Tell the volunteers that the run is over. The next `pulse publish` begins another."""
     start_logging()
-    folder = trainers_home(home)
+    folder = trainers_home(where)
     signals = Signals(folder.path)
     if signals.is_held(WATCHING):
         signals.set(FINISH, True)
@@ -38,17 +40,21 @@ def finish(
 
     from pulse_p2p.nodes.trainer.publisher import Publisher
 
-    folder.lock("A training script ends its run with publisher.finish().")
-    folder.unlock()
+    folder.lock("A training script ends its run with publisher.finish().").unlock()
     _need_last_checkpoint(folder)
-    events = Events(json)
+    events, listen = Events(json), where.listen
     if listen is None and (own := folder.network().own) and all(at.is_loopback for at in own.endpoints):
         listen = str(own.endpoints[0])  # a swarm on one machine stays there
-    with Publisher(folder.path, listen, peers=peer or (), rank=None, on_event=events) as publisher:
+    with Publisher(folder.path, listen, peers=where.peers, rank=None, on_event=events) as publisher:
         events(event("ready"))
         publisher.finish()
         signals.set(FINISH, False)
-        publisher.sender.await_neighbours(_MEETING_SECONDS)
+        deadline = time.monotonic() + _MEETING_SECONDS  # it has only just started, and would leave unheard
+        while not publisher.node.activity().neighbours:
+            if time.monotonic() > deadline:
+                log.warning("No peer is in reach, so none has heard. Run this again when some are online.")
+                return
+            time.sleep(_POLL_SECONDS)
 
 
 def _need_last_checkpoint(home: "Home") -> None:
@@ -63,11 +69,9 @@ def _need_last_checkpoint(home: "Home") -> None:
         )
 
 
-def pause(
-    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
-) -> None:
+def pause(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Make a volunteer free the GPU and hand back its work. It goes on following the weights."""
-    signals, deadline = _volunteer(invite, home), time.monotonic() + _FREEING_SECONDS
+    signals, deadline = _volunteer(invite, where), time.monotonic() + _FREEING_SECONDS
     signals.set(PAUSE, True)
     while signals.is_held(WORKING):
         if time.monotonic() > deadline:
@@ -81,27 +85,25 @@ def pause(
     _say(json, "paused", f"Paused. {now}, until `pulse resume`.")
 
 
-def resume(
-    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
-) -> None:
+def resume(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Let a paused volunteer work again."""
-    (signals := _volunteer(invite, home)).set(PAUSE, False)
+    (signals := _volunteer(invite, where)).set(PAUSE, False)
     now = "The node will load its engine" if signals.is_held(SERVING) else "Start it with `pulse serve`"
     _say(json, "resumed", f"Resumed. {now}.")
 
 
-def _volunteer(invite: str | None, home: Path | None) -> Signals:
+def _volunteer(invite: str | None, where: AtHome) -> Signals:
     """Without either, the one volunteer that has its home in the usual place."""
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.store.home import Home, default_home
+    from pulse_p2p.store.home import default_home
 
-    if home or invite:
-        found = [Home(home or default_home(Invite.parse(invite or ""))).path]
+    if is_named := where.home or invite:
+        found = [where.folder(None if where.home else Invite.parse(invite or "")).path]
     else:
         found = sorted(default_home(None).parent.glob("*"))
     served = [signals for signals in map(Signals, found) if signals.is_set(SERVING)]
     chosen = [signals for signals in served if signals.is_held(SERVING)] or served
-    if not chosen and (home or invite):
+    if not chosen and is_named:
         raise InputError(f"No `pulse serve` has run in {found[0]}. Name its home with --home.")
     if len(chosen) != 1:
         count = "Several volunteers have" if chosen else "No volunteer has"

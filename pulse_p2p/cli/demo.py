@@ -3,9 +3,11 @@
 import json as json_module
 from typing import Annotated
 
-from pulse_p2p.cli.options import Config, EngineArgs, EnginePython, Json, option
+from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import start_logging
 from pulse_p2p.nodes.events import Event, event
+from pulse_p2p.nodes.groups import Option
+from pulse_p2p.nodes.options import EngineChoice
 from pulse_p2p.text import plain, size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -18,18 +20,13 @@ _HEADINGS = (
 
 
 def demo(
-    model: Annotated[str, option("--model", "CHECKPOINT", f"A chat model. By default, {MODEL}.")] = MODEL,
-    steps: Annotated[int, option("--steps", "N", "GRPO steps to take. By default, 6.", min=4)] = 6,
-    engine: Annotated[
-        str,
-        option("--engine", "transformers|vllm|sglang", "What volunteer A runs. By default, transformers."),
-    ] = "transformers",
-    engine_python: EnginePython = None,
-    engine_args: EngineArgs = None,
-    config: Config = None,
+    model: Annotated[str, Option("CHECKPOINT", f"A chat model. By default, {MODEL}.")] = MODEL,
+    steps: Annotated[int, Option("N", "GRPO steps to take. By default, 6.", least=4)] = 6,
+    *,
+    first: EngineChoice,
     json: Json = False,
 ) -> None:
-    """Run a whole swarm on this machine, with real training."""
+    """Run a whole swarm on this machine, with real training. Only volunteer A runs the chosen engine."""
     start_logging()
 
     def report(happened: Event) -> None:
@@ -41,7 +38,7 @@ def demo(
     from pulse_p2p.demo.engine import choose
     from pulse_p2p.demo.run import run
 
-    run(model, steps, report, choose(engine, engine_python, engine_args))
+    run(model, steps, report, choose(first.engine, first.engine_python, first.engine_args))
 
 
 def _line(happened: Event) -> str:

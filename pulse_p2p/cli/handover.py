@@ -4,49 +4,38 @@ import json as json_module
 from pathlib import Path
 from typing import Annotated
 
-from pulse_p2p.cli.options import Config, HomeDir, Json, Listen, Name, Peers, option
+from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import start_logging
+from pulse_p2p.nodes.groups import Option
+from pulse_p2p.nodes.options import Named
 from pulse_p2p.text import plain
 
 
 def handover(
     to: Annotated[
-        Path | None,
-        option("--to", "DIR", "Make a home for another trainer. By default this home gets a new key."),
+        Path | None, Option("DIR", "Make a home for another trainer. By default this home gets a new key.")
     ] = None,
     owner_key: Annotated[
-        Path | None, option("--owner-key", "FILE", "The swarm's owner.key, if it is not in the home folder.")
+        Path | None, Option("FILE", "The swarm's owner.key, if it is not in the home folder.")
     ] = None,
-    invite: Annotated[
-        str | None, option("--invite", "INVITE", "The swarm, if its home folder is lost.")
-    ] = None,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
+    invite: Annotated[str | None, Option("INVITE", "The swarm, if its home folder is lost.")] = None,
+    *,
+    where: Named,
     json: Json = False,
 ) -> None:
     """Replace a swarm's trainer key, or hand the swarm to another trainer. Invites stay valid."""
     from pulse_p2p.nodes.trainer.handover import hand_over
-    from pulse_p2p.records.address import parse_listen, parse_peers
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.store.home import Home, default_home
 
     start_logging()
-    folder, to = Home(home or default_home(None)), to and to.expanduser()
+    folder, to = where.folder(), to and to.expanduser()
     parsed = None if invite is None else Invite.parse(invite)
     grant = hand_over(
-        folder,
-        parsed,
-        owner_key and owner_key.expanduser(),
-        to,
-        parse_peers(peer or ()),
-        parse_listen(listen),
+        folder, parsed, owner_key and owner_key.expanduser(), to, where.contacts, where.endpoint
     )
-    where = str(to or folder.path)
+    path = str(to or folder.path)
     if json:
-        print(json_module.dumps({"epoch": grant.epoch, "next_version": grant.first_version, "home": where}))
+        print(json_module.dumps({"epoch": grant.epoch, "next_version": grant.first_version, "home": path}))
     else:
         print(f"Granted epoch {grant.epoch}. It takes effect with version {grant.first_version}.")
-        print(f"To publish that, run: pulse publish PATH --home {plain(where)}")
+        print(f"To publish that, run: pulse publish PATH --home {plain(path)}")

@@ -4,18 +4,17 @@ import json as json_module
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
-from pulse_p2p.cli.options import Config, HomeDir, Json, OptionalInvite
+from pulse_p2p.cli.options import Json, OptionalInvite
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.text import plain
 
 if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
 
 
-def leave(
-    invite: OptionalInvite = None, home: HomeDir = None, config: Config = None, json: Json = False
-) -> None:
+def leave(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Delete a volunteer's home folders: the one named, or all in the usual place. A trainer's is kept."""
     from pulse_p2p.records.invite import Invite
     from pulse_p2p.store import folder
@@ -26,8 +25,8 @@ def leave(
             json_module.dumps(event(kind, home=str(found.path))) if json else plain(words, 2000), flush=True
         )
 
-    if home or invite:
-        chosen = [Home(home or default_home(Invite.parse(invite or "")))]
+    if where.home or invite:
+        chosen = [where.folder(None if where.home else Invite.parse(invite or ""))]
         if reason := _why_kept(chosen[0]):
             raise InputError(f"{chosen[0].path} {reason}, so nothing was deleted. Name a volunteer's --home.")
     else:
@@ -39,8 +38,7 @@ def leave(
                 chosen.append(found)
     with ExitStack() as stack:
         for found in chosen:  # all of them first, so that a running node stops this before any is gone
-            found.lock("Stop it, and run this again. Nothing was deleted.")
-            stack.callback(found.unlock)
+            stack.enter_context(found.lock("Stop it, and run this again. Nothing was deleted."))
         for found in chosen:
             say("deleting", found, f"Deleting {found.path}")
             if left := folder.remove(found.path):

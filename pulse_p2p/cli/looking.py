@@ -1,11 +1,11 @@
 """`pulse invite` and `pulse status`. They only read, so they work beside a running node."""
 
 import json as json_module
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulse_p2p.cli.options import Config, HomeDir, InviteText, Json, Listen, Name, Peers
+from pulse_p2p.cli.options import InviteText, Json
 from pulse_p2p.errors import HomeError, InputError
+from pulse_p2p.nodes.options import AtHome, Dialling, Named
 
 if TYPE_CHECKING:
     from pulse_p2p.records.address import Contact
@@ -13,68 +13,44 @@ if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
 
 
-def invite(
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
-    json: Json = False,
-) -> None:
+def invite(where: Named, json: Json = False) -> None:
     """Print a home's invite, with its node and each --peer as entry points."""
-    from pulse_p2p.records.address import Contact
-    from pulse_p2p.store.home import Home, default_home
-
-    folder = Home(home or default_home(None))
+    folder = where.folder()
     swarm, network = folder.swarm(), folder.network()
     if swarm is None:
         raise HomeError(f"{folder.path} holds no swarm. Give --home, or run `pulse publish` first.")
     last = swarm.invite.with_contacts(*network.entry_points)
-    text = last.with_contacts(*map(Contact.parse, peer or ()), *filter(None, [network.own])).encode()
+    text = last.with_contacts(*where.contacts, *filter(None, [network.own])).encode()
     print(json_module.dumps({"invite": text}) if json else text)
 
 
-def status(
-    invite: InviteText,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
-    json: Json = False,
-) -> None:
+def status(invite: InviteText, where: Named, json: Json = False) -> None:
     """Print a swarm's peers and its last versions."""
     from rich.console import Console
 
     from pulse_p2p.cli.overview import overview
     from pulse_p2p.monitoring.observer import observe
     from pulse_p2p.net import clock
-    from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
 
     parsed, console = Invite.parse(invite), Console()
-    state = observe(parsed, entry_points(parsed, home, peer), parse_listen(listen)).state(clock.now())
+    state = observe(parsed, entry_points(parsed, where), where.endpoint).state(clock.now())
     if json:
         print(json_module.dumps(state))
     else:
         console.print(overview(state, console.width))
 
 
-def trainers_home(home: Path | None) -> "Home":
-    from pulse_p2p.store.home import Home, default_home
-
-    folder = Home(home or default_home(None))
+def trainers_home(where: AtHome) -> "Home":
+    folder = where.folder()
     if not (folder.swarm() and (folder.path / "trainer.key").exists()):
         raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
     return folder
 
 
-def entry_points(invite: "Invite", home: Path | None, peers: list[str] | None) -> list["Contact"]:
+def entry_points(invite: "Invite", where: Dialling) -> list["Contact"]:
     """Beyond the invite's: those that the user gave, and those that a node in the home folder has met."""
-    from pulse_p2p.records.address import parse_peers
-    from pulse_p2p.store.home import Home, default_home
-
-    contacts, folder = parse_peers(peers or ()), Home(home or default_home(invite))
+    contacts, folder = where.contacts, where.folder(invite)
     if (swarm := folder.swarm()) and swarm.invite.swarm == invite.swarm:
         network = folder.network()
         contacts += [*([network.own] if network.own else []), *network.peers]

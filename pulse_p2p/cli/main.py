@@ -25,6 +25,7 @@ from pulse_p2p.cli import (
     publish,
     volunteers,
 )
+from pulse_p2p.cli.options import with_flags
 from pulse_p2p.errors import PulseError
 from pulse_p2p.text import plain, without_secrets
 
@@ -51,7 +52,7 @@ for command in (
     patches.diff,
     patches.apply,
 ):
-    app.command()(command)
+    app.command()(with_flags(command))
 
 
 def _show_version(asked: bool) -> None:

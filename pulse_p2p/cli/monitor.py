@@ -9,18 +9,11 @@ from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from pulse_p2p.cli.looking import entry_points
-from pulse_p2p.cli.options import (
-    Config,
-    HomeDir,
-    InviteText,
-    Json,
-    Listen,
-    Name,
-    Peers,
-    option,
-)
+from pulse_p2p.cli.options import InviteText, Json
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.groups import Option
+from pulse_p2p.nodes.options import Named
 from pulse_p2p.nodes.ports import http_endpoint
 
 if TYPE_CHECKING:
@@ -34,13 +27,10 @@ _REPEAT_SECONDS = 10.0
 def monitor(
     invite: InviteText,
     web: Annotated[
-        str | None, option("--web", "HOST:PORT", "Serve a page, and /metrics. A bare port means loopback.")
+        str | None, Option("HOST:PORT", "Serve a page, and /metrics. A bare port means loopback.")
     ] = None,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
+    *,
+    where: Named,
     json: Json = False,
 ) -> None:
     """Watch a swarm's peers and versions, live."""
@@ -49,13 +39,11 @@ def monitor(
     from pulse_p2p.monitoring.routes import monitor_app
     from pulse_p2p.monitoring.swarm_view import SwarmView
     from pulse_p2p.net.http import HttpServer
-    from pulse_p2p.records.address import parse_listen
     from pulse_p2p.records.invite import Invite
-    from pulse_p2p.store.home import Home, default_home
 
     start_logging()
-    parsed, own, events = Invite.parse(invite), parse_listen(listen), Events(json)
-    contacts, opened, notes = entry_points(parsed, home, peer), {}, []
+    parsed, events = Invite.parse(invite), Events(json)
+    contacts, opened, notes = entry_points(parsed, where), {}, []
     latest = SwarmView(time.time()).state(time.time())
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if endpoint := http_endpoint(web):
@@ -73,7 +61,7 @@ def monitor(
             nonlocal latest
             show(latest := state)
 
-        watch(parsed, contacts, own, Memory(Home(home or default_home(parsed)), parsed.swarm), seen)
+        watch(parsed, contacts, where.endpoint, Memory(where.folder(parsed), parsed.swarm), seen)
 
 
 def _live(stack: ExitStack, notes: list[str]) -> Callable[["State"], None]:

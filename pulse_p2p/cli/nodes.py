@@ -4,69 +4,31 @@ from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
-from pulse_p2p.cli.options import (
-    Announce,
-    Api,
-    ApiKey,
-    BatchSize,
-    Config,
-    Device,
-    EngineArgs,
-    EngineName,
-    EnginePython,
-    ExitWhenFinished,
-    HomeDir,
-    InviteText,
-    Json,
-    Listen,
-    MaxDisk,
-    MaxDownload,
-    MaxUpload,
-    Metrics,
-    Name,
-    Peers,
-    StartFrom,
-    Upnp,
-    Verify,
-    option,
-)
+from pulse_p2p.cli.options import ExitWhenFinished, InviteText, Json
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import watch
 from pulse_p2p.nodes.events import event
-from pulse_p2p.nodes.ports import Ports, api_endpoint
+from pulse_p2p.nodes.groups import Option
+from pulse_p2p.nodes.options import EngineOptions, HttpOptions, JoinOptions, MetricsOptions, NodeOptions
+from pulse_p2p.nodes.ports import Ports
 
 
 def join(
     invite: InviteText,
-    start_from: StartFrom = None,
-    until: Annotated[
-        int | None, option("--until", "VERSION", "Exit on holding this version or later.", min=1)
-    ] = None,
+    *,
+    until: Annotated[int | None, Option("VERSION", "Exit on holding this version or later.", least=1)] = None,
     export: Annotated[
-        Path | None,
-        option("--export", "DIR", "Write a model folder and exit: at --until, or once up to date."),
+        Path | None, Option("DIR", "Write a model folder and exit: at --until, or once up to date.")
     ] = None,
-    verify: Verify = False,
     exit_when_finished: ExitWhenFinished = False,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
-    max_disk: MaxDisk = None,
-    announce: Announce = None,
-    upnp: Upnp = False,
-    metrics: Metrics = None,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
+    options: JoinOptions,
+    http: MetricsOptions,
     json: Json = False,
 ) -> None:
     """Follow a swarm's weights, and pass them on."""
     from pulse_p2p.checkpoints.export import check_destination
-    from pulse_p2p.records.invite import Invite
 
-    start_logging()
-    Invite.parse(invite)  # before the slow imports
+    _begin(invite)
     if export:
         check_destination(export.expanduser())
 
@@ -74,24 +36,8 @@ def join(
 
     events = Events(json)
     with ExitStack() as stack:
-        ports = Ports(stack, metrics)
-        follower = stack.enter_context(
-            Follower(
-                invite,
-                home,
-                listen,
-                peers=peer or (),
-                name=name,
-                start_from=start_from,
-                verify=verify,
-                max_upload=max_upload,
-                max_download=max_download,
-                max_disk=max_disk,
-                announce=announce or (),
-                upnp=upnp,
-                on_event=events,
-            )
-        )
+        ports = Ports(stack, http.metrics)
+        follower = stack.enter_context(Follower(invite, **vars(options), on_event=events))
         events(event("ready", addresses=follower.addresses, **ports.open(follower.node)))
         # An interruption is how a plain `join` ends, but a failure of one that had a goal.
         with nullcontext() if until or export else suppress(KeyboardInterrupt):
@@ -104,35 +50,15 @@ def join(
 
 def serve(
     invite: InviteText,
-    engine: EngineName = "transformers",
-    engine_python: EnginePython = None,
-    engine_args: EngineArgs = None,
-    api: Api = None,
-    api_key: ApiKey = None,
-    device: Device = None,
-    batch_size: BatchSize = None,
-    start_from: StartFrom = None,
-    verify: Verify = False,
+    *,
+    wanted: EngineOptions,
+    http: HttpOptions,
     exit_when_finished: ExitWhenFinished = False,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
-    max_disk: MaxDisk = None,
-    announce: Announce = None,
-    upnp: Upnp = False,
-    metrics: Metrics = None,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
+    options: JoinOptions,
     json: Json = False,
 ) -> None:
     """Run a volunteer inference node on a swarm's newest weights."""
-    from pulse_p2p.records.invite import Invite
-
-    start_logging()
-    Invite.parse(invite)  # before the slow imports
-    endpoint = api_endpoint(api, api_key)
+    _begin(invite)
 
     from pulse_p2p.engines.catalog import engine_models, make_engine
     from pulse_p2p.nodes.follower import Follower
@@ -140,32 +66,24 @@ def serve(
     from pulse_p2p.records.peers import VOLUNTEER
     from pulse_p2p.rollouts.api.routes import make_app
 
-    events = Events(json)
-    chosen = make_engine(engine, device, batch_size, engine_python, engine_args)
+    events, has_api = Events(json), http.api is not None
+    chosen = make_engine(
+        wanted.engine, wanted.device, wanted.batch_size, wanted.engine_python, wanted.engine_args
+    )
     with ExitStack() as stack:
-        ports = Ports(stack, metrics, endpoint)
+        ports = Ports(stack, http.metrics, http.api)
         follower = stack.enter_context(
             Follower(
                 invite,
-                home,
-                listen,
-                peers=peer or (),
-                name=name,
-                start_from=start_from,
-                verify=verify,
-                max_upload=max_upload,
-                max_download=max_download,
-                max_disk=max_disk,
-                announce=announce or (),
-                upnp=upnp,
+                **vars(options),
                 on_event=events,
                 role=VOLUNTEER,
                 engine_models=engine_models(chosen.device_name),
                 admit=chosen.admit,
             )
         )
-        volunteer = stack.enter_context(Volunteer(follower, chosen, events, has_api=bool(endpoint)))
-        opened = ports.open(follower.node, endpoint and make_app(volunteer, api_key))
+        volunteer = stack.enter_context(Volunteer(follower, chosen, events, has_api=has_api))
+        opened = ports.open(follower.node, has_api and make_app(volunteer, http.api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))
             for _ in watch(follower.node, stack, until_finished=exit_when_finished):
@@ -175,46 +93,31 @@ def serve(
 
 def seed(
     invite: InviteText,
+    *,
     exit_when_finished: ExitWhenFinished = False,
-    max_upload: MaxUpload = None,
-    max_download: MaxDownload = None,
-    announce: Announce = None,
-    upnp: Upnp = False,
-    metrics: Metrics = None,
-    home: HomeDir = None,
-    listen: Listen = None,
-    peer: Peers = None,
-    name: Name = None,
-    config: Config = None,
+    options: NodeOptions,
+    http: MetricsOptions,
     json: Json = False,
 ) -> None:
     """Run an entry point that forwards patches and blocks, and holds no weights."""
-    from pulse_p2p.records.invite import Invite
-
-    start_logging()
-    Invite.parse(invite)  # before the slow imports
+    _begin(invite)
 
     from pulse_p2p.nodes.seed import Seed
 
     events = Events(json, unspoken=())
     with ExitStack() as stack:
-        ports = Ports(stack, metrics)
-        own = stack.enter_context(
-            Seed(
-                invite,
-                home,
-                listen,
-                peers=peer or (),
-                name=name,
-                max_upload=max_upload,
-                max_download=max_download,
-                announce=announce or (),
-                upnp=upnp,
-                on_event=events,
-            )
-        )
+        ports = Ports(stack, http.metrics)
+        own = stack.enter_context(Seed(invite, options, on_event=events))
         with suppress(KeyboardInterrupt):
             where = {"addresses": own.addresses, "home": str(own.node.home.path)}
             events(event("ready", invite=own.invite, **where, **ports.open(own.node)))
             for _ in watch(own.node, stack, until_finished=exit_when_finished):
                 pass
+
+
+def _begin(invite: str) -> None:
+    """A bad invite is refused before the slow imports."""
+    from pulse_p2p.records.invite import Invite
+
+    start_logging()
+    Invite.parse(invite)

@@ -10,10 +10,13 @@ from typing import Annotated
 import typer
 
 from pulse_p2p.cli.meter import Meter
-from pulse_p2p.cli.options import Config, Json, Threads, option
+from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import start_logging
 from pulse_p2p.errors import InputError
+from pulse_p2p.nodes.groups import Option
 from pulse_p2p.text import plain, size
+
+Threads = Annotated[int | None, Option("N", "By default, one for each core, up to 8.", least=1)]
 
 
 def diff(
@@ -21,9 +24,8 @@ def diff(
         str, typer.Argument(metavar="OLD", help="A .safetensors file, a model folder or a hub id.")
     ],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The same, some steps later.")],
-    output: Annotated[Path | None, option("--output", "PATCH", "Write the patch.", "-o")] = None,
+    output: Annotated[Path | None, Option("PATCH", "Write the patch.", flags=("--output", "-o"))] = None,
     threads: Threads = None,
-    config: Config = None,
     json: Json = False,
 ) -> None:
     """Show how much two checkpoints differ, and the size of the patch between them."""
@@ -67,9 +69,8 @@ def diff(
 def apply(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The checkpoint that the patch was made from.")],
     patch: Annotated[Path, typer.Argument(metavar="PATCH", help="What `pulse diff -o` wrote.")],
-    output: Annotated[Path, option("--output", "DIR", "A new or empty folder.", "-o")],
+    output: Annotated[Path, Option("DIR", "A new or empty folder.", flags=("--output", "-o"))],
     threads: Threads = None,
-    config: Config = None,
     json: Json = False,
 ) -> None:
     """Rebuild the new checkpoint from the old one and a patch."""

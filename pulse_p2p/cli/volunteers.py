@@ -2,14 +2,16 @@
 
 import json as json_module
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from pulse_p2p.cli.looking import trainers_home
-from pulse_p2p.cli.options import Config, HomeDir, Json
+from pulse_p2p.cli.options import Json
 from pulse_p2p.errors import HomeError, InputError
+from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.store import roster
 from pulse_p2p.store.roster import Member, Roster
 from pulse_p2p.text import duration, plain
@@ -27,18 +29,18 @@ def volunteers(
     peer_id: Annotated[
         str | None, typer.Argument(metavar="[ID]", help="A volunteer's id, or its last four letters or more.")
     ] = None,
-    home: HomeDir = None,
-    config: Config = None,
+    *,
+    where: AtHome,
     json: Json = False,
 ) -> None:
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
     if (action, peer_id) == ("confirm", None):
-        _confirm(trainers_home(home))
+        _confirm(trainers_home(where))
         print(json_module.dumps({"confirmed": True}) if json else "Confirmed. Prompts go out from this home.")
         return
     if action is not None and (action not in _DONE or peer_id is None):
         raise InputError("Give nothing, or one of `ban ID`, `unban ID`, `approve ID` and `confirm`.")
-    folder = trainers_home(home)
+    folder = trainers_home(where)
     members = (stored := Roster(folder.path)).members()
     if action and peer_id is not None:
         member = members.get(peer := roster.find(peer_id, members)) or Member(peer)
@@ -58,15 +60,11 @@ def _confirm(home: "Home") -> None:
     from pulse_p2p.store.archive import Archive
     from pulse_p2p.store.numbers import Numbers
 
-    try:
-        home.lock()
-    except HomeError:  # its trainer runs, and has noticed by itself that this is a copy
-        confirmation.confirm(home)
-        return
-    if swarm := home.swarm():  # or its next start would notice, and ask again
-        Numbers(home, Archive(home.path / "weights", swarm.invite.swarm).newest)
+    # A copy is noticed first, or its next start would ask again. A trainer that holds the home has done that.
+    with suppress(HomeError), home.lock():
+        if swarm := home.swarm():
+            Numbers(home, Archive(home.path / "weights", swarm.invite.swarm).newest)
     confirmation.confirm(home)
-    home.unlock()
 
 
 def _table(members: list[Member]) -> str:

@@ -16,8 +16,8 @@ from pulse_p2p.monitoring.observer import Observer, first_look, observing
 from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
 from pulse_p2p.net import clock, dialback, hivemind_api, interfaces, loop, upnp
 from pulse_p2p.net.daemon import claim, is_open, run_daemon
-from pulse_p2p.nodes.node import Options
-from pulse_p2p.records.address import Contact, Endpoint, merge
+from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.records.address import Contact, Endpoint, merge, parse_announce
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import PeerRecord
@@ -36,12 +36,15 @@ class Link:
     is_running: bool = False  # the home's own node has the port
 
 
-def examine(invite: Invite | None, contacts: list[Contact], options: Options, known: Network) -> Link:
+def examine(invite: Invite | None, contacts: list[Contact], options: NodeOptions, known: Network) -> Link:
     return loop.run(_examine(invite, contacts, options, known))
 
 
-async def _examine(invite: Invite | None, contacts: list[Contact], options: Options, known: Network) -> Link:
-    link, listen = Link([await _daemon()]), replace(options.listen, port=options.listen.port or known.port)
+async def _examine(
+    invite: Invite | None, contacts: list[Contact], options: NodeOptions, known: Network
+) -> Link:
+    link, announced = Link([await _daemon()]), parse_announce(options.announce)
+    listen = replace(options.endpoint, port=options.endpoint.port or known.port)
     time_kept, reach = (
         _own_clock(),
         Finding("reachability", SKIP, "It takes a swarm's peer to try dialling this machine."),
@@ -60,7 +63,7 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
         if options.upnp and reach.verdict != FAIL and not link.is_running:
             forwarded, public = await _upnp(listen, stack)
             link.findings.append(forwarded)
-            options = replace(options, announce=[*filter(None, [public]), *options.announce])
+            announced = [*filter(None, [public]), *announced]
         if invite and link.findings[0].verdict == OK:
             observer = await stack.enter_async_context(observing(invite, contacts, listen, SwarmView()))
             link.findings.append(swarm := await _swarm(observer))
@@ -68,7 +71,7 @@ async def _examine(invite: Invite | None, contacts: list[Contact], options: Opti
                 link.manifest = observer.view.head.manifest if observer.view.head else None
                 time_kept = _swarm_clock()
             if FAIL not in (swarm.verdict, reach.verdict):
-                port = next((each.port for each in options.announce if each.port), listen.port)
+                port = next((each.port for each in announced if each.port), listen.port)
                 others = sorted(observer.met - {known.own.id if known.own else ""})
                 answer = _most_telling(await _dial_back(observer, invite, others, port), listen)
                 reach = _reachability(answer, listen, port)

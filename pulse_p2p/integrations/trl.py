@@ -4,10 +4,10 @@ swarm = PulseCallback(home="trainer-home")
 GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
-import os
 import time
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import dataclass, field, fields
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -16,13 +16,13 @@ import torch
 from transformers import TrainerCallback
 
 from pulse_p2p.checkpoints import rotary
-from pulse_p2p.checkpoints.model_files import files_from
-from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, cast_code
+from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks, trl_settings
+from pulse_p2p.nodes.groups import takes
+from pulse_p2p.nodes.trainer.options import INT8, KEEP, PublisherOptions
 from pulse_p2p.nodes.trainer.publisher import Publisher
-from pulse_p2p.records.files import layered
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.arguments import check_fixed
 from pulse_p2p.rollouts.rollout import Rollout
@@ -31,6 +31,16 @@ _FROM_TRL = {
     "swarm/logprob_gap": "sampling/sampling_logp_difference/mean",
     "swarm/importance_weight": "sampling/importance_sampling_ratio/mean",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CallbackOptions(PublisherOptions):
+    dtype: torch.dtype | str | None = field(default=torch.bfloat16, kw_only=False)
+    span_versions: bool = False
+    timeout: float | None = 3600.0
+    batch_size: int | None = None
+    importance_sampling: str | None = None
+    rollouts: bool = True
 
 
 class PulseCallback(TrainerCallback):
@@ -42,34 +52,16 @@ class PulseCallback(TrainerCallback):
     it only publishes. Make one on every rank.
     """
 
-    def __init__(
-        self,
-        home: str | os.PathLike[str] | None = None,
-        listen: str | None = None,
-        dtype: torch.dtype | str | None = torch.bfloat16,
-        *,
-        max_staleness: int | None = None,
-        span_versions: bool = False,
-        timeout: float | None = 3600.0,
-        batch_size: int | None = None,
-        importance_sampling: str | None = None,
-        rollouts: bool = True,
-        **options: Any,
-    ) -> None:
-        if importance_sampling not in (None, *trl_settings.MODES):
+    @takes(_CallbackOptions)
+    def __init__(self, options: _CallbackOptions) -> None:
+        trl_settings.check_release()
+        if options.importance_sampling not in (None, *trl_settings.MODES):
             raise InputError(f"importance_sampling must be one of {', '.join(trl_settings.MODES)}.")
-        check_fixed(span_versions, batch_size)
-        cast = "keep" if dtype is None else dtype
-        self.publisher = Publisher(home, listen, cast, max_staleness=max_staleness, **options)
-        self._settings: dict[str, Any] = {
-            "max_staleness": max_staleness,
-            "span_versions": span_versions,
-            "timeout": timeout,
-            "batch_size": batch_size,
-        }
-        self._cast = TORCH_DTYPES[code] if cast != "keep" and (code := cast_code(cast)) else None
-        self._is_on_grid, self._weighting = options.get("quantize") == "int8", importance_sampling
-        self._awaits_rollouts = rollouts
+        check_fixed(options.span_versions, options.batch_size)
+        given = {each.name: getattr(options, each.name) for each in fields(PublisherOptions)}
+        given["dtype"] = options.dtype or KEEP
+        self.publisher = Publisher(**given)
+        self._options, self._awaits_rollouts = options, options.rollouts
         self._at: int | None = None  # the trainer's `global_step` when it last published
         self._step = 0  # that those weights are from; an earlier one once the best model has been loaded
         self._may_differ = False  # outside `train`, the user can change the weights unseen
@@ -110,9 +102,12 @@ class PulseCallback(TrainerCallback):
     def rollout_func(self, prompts: list[Any], trainer: Any) -> dict[str, list[Any]]:
         """Reward functions also get `policy_version`, `token_versions`, `volunteer` and `rollout_id`."""
         self._awaits_rollouts = False
-        trainer.vllm_importance_sampling_mode = trl_settings.weighting(trainer.args, self._weighting)
-        served = self._cast or trainer.model.dtype
-        trl_settings.check(trainer, torch.bfloat16 if self._is_on_grid and served.itemsize > 2 else served)
+        trainer.vllm_importance_sampling_mode = trl_settings.weighting(
+            trainer.args, self._options.importance_sampling
+        )
+        served = TORCH_DTYPES.get(self._options.cast or KEEP, trainer.model.dtype)
+        is_cast = self._options.quantize == INT8 and served.itemsize > 2  # the grid is served in 16 bits
+        trl_settings.check(trainer, torch.bfloat16 if is_cast else served)
         self._attach(trainer)
         state = trainer.state
         if self._at != state.global_step:
@@ -174,21 +169,19 @@ class PulseCallback(TrainerCallback):
         if self._at is None and self.publisher.is_sender:
             self.publisher.print_invite()
             if tokenizer is not None:
-                vetter = self.publisher.sender.vetter
-                vetter.given = layered(files_from(tokenizer), vetter.given)
+                self.publisher.use_tokenizer(tokenizer)
         rotary.mend(model)  # on every rank, which `publish` cannot count on
         self.publisher.publish(model, step)
         self._at, self._step, self._may_differ = state.global_step, step, False
         self._calls.clear()
 
     def _submit(self, prompts: list[list[int]], trainer: Any) -> Future[list[Rollout]]:
-        args, mode = trainer.args, _mode(trainer)
+        args, mode, options = trainer.args, _mode(trainer), self._options
         # An evaluation takes no stale rollouts. It has its own seeds, since a resumed run does not repeat it.
         is_eval = mode == "eval"
-        settings: dict[str, Any] = self._settings | ({"max_staleness": None} if is_eval else {})
         most = args.max_completion_length
         if most:  # as on vLLM, a rollout ends with the context
-            context = ModelConfig(self.publisher.sender.vetter.last_files).context
+            context = ModelConfig(self.publisher.files).context
             most = [max(min(most, context - len(prompt)), 1) for prompt in prompts]
         return self.publisher.submit(
             prompts,
@@ -201,7 +194,10 @@ class PulseCallback(TrainerCallback):
             seed=derive_seed(args.seed, trainer.state.global_step, self._calls[mode], *[0] * is_eval),
             stop_token_ids=[token for token in trainer.eos_token_ids if token is not None],
             scale_logprobs=True,
-            **settings,
+            max_staleness=None if is_eval else options.max_staleness,
+            span_versions=options.span_versions,
+            timeout=options.timeout,
+            batch_size=options.batch_size,
         )
 
     def _figures(self, rollouts: list[Rollout], seconds: float) -> dict[str, float]:
@@ -211,7 +207,7 @@ class PulseCallback(TrainerCallback):
             ),
             "seconds_waited": seconds,
             "staleness": fmean(self._step - (rollout.step or 0) for rollout in rollouts),
-            "patch_bytes": self.publisher.sender.patch_bytes,
+            "patch_bytes": self.publisher.patch_bytes,
         }
 
 

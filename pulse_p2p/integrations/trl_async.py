@@ -6,14 +6,17 @@ TRL has no hook for this, so the overrides below are of private methods, and hol
 from typing import Any
 from unittest import mock
 
+from pulse_p2p.integrations.trl_settings import check_release
+
+check_release()  # first, since an older TRL lacks what is imported below
+
+# ruff: noqa: E402
 import trl
 from trl.trainer import async_grpo_trainer as asynchronous
 
-from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.engines.model_config import context_of
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.trainer.publisher import Publisher
-from pulse_p2p.records.files import layered
 
 TRL_RELEASE = "1.20"
 
@@ -45,7 +48,7 @@ class PulseAsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):
             raise InputError(
                 f"This needs TRL {TRL_RELEASE}, not {trl.__version__}. Install trl=={TRL_RELEASE}.*"
             )
-        if publisher.is_sender and (not publisher.api or publisher.api_needs_key):
+        if publisher.is_sender and (not publisher.api or publisher.options.api_key):
             raise InputError(
                 "TRL generates over HTTP, and sends no key. Use Publisher(api=0), without api_key."
             )
@@ -55,8 +58,7 @@ class PulseAsyncGRPOTrainer(asynchronous.AsyncGRPOTrainer):
         if args.token_budget is None:  # TRL would ask the API, before the first version is there
             args.token_budget = context_of(self.model.config.get_text_config())
         if publisher.is_sender:
-            vetter = publisher.sender.vetter
-            vetter.given = layered(files_from(self.processing_class), vetter.given)
+            publisher.use_tokenizer(self.processing_class)
             publisher.print_invite()
 
     def _init_lora_sync(self, model: Any) -> bool:

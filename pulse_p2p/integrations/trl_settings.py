@@ -1,13 +1,31 @@
-"""Refuses the settings of TRL under which training on a swarm would go wrong without a word."""
+"""Refuses the releases and settings of TRL under which training on a swarm would go wrong without a word."""
 
+import re
+from importlib import metadata
 from typing import Any
 
 import torch
 
 from pulse_p2p.errors import InputError
+from pulse_p2p.text import plain
 
+_OLDEST_TRL = 1, 20  # as the extra `trl` in pyproject.toml
 MODES = ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask")
 _UNWEIGHTED = "To train without importance weights, set vllm_importance_sampling_correction=False."
+
+
+def check_release() -> None:
+    """TRL is often installed by itself, and then pip does not hold it to the extra's bound."""
+    try:
+        found = metadata.version("trl")
+    except metadata.PackageNotFoundError:
+        return
+    if tuple(map(int, re.findall(r"\d+", found)[:2])) < _OLDEST_TRL:
+        oldest = ".".join(map(str, _OLDEST_TRL))
+        raise InputError(
+            f"pulse-p2p needs TRL {oldest} or later, and this is {plain(found)}."
+            f" Run `pip install 'trl>={oldest}'`."
+        )
 
 
 def weighting(args: Any, chosen: str | None) -> str:

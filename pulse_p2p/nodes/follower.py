@@ -3,8 +3,9 @@
 import logging
 import numbers
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 
@@ -17,16 +18,16 @@ from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tens
 from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
-from pulse_p2p.nodes.events import OnEvent, event, guarded, ignore
+from pulse_p2p.nodes.events import event, guarded
+from pulse_p2p.nodes.groups import takes
 from pulse_p2p.nodes.member import Member
-from pulse_p2p.nodes.node import Node, Options
+from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.options import InPython, JoinOptions
 from pulse_p2p.records import peers as roles
-from pulse_p2p.records.address import parse_peers
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.follower_store import JOIN_MODELS, FollowerStore
-from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.swarm.cache import memory_needed
 from pulse_p2p.swarm.core import Core, Traffic
 from pulse_p2p.swarm.progress import Progress, progress
@@ -40,6 +41,18 @@ from pulse_p2p.weights.grid import Served
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class _Invited:
+    invite: str = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _FollowerOptions(InPython, JoinOptions, _Invited):
+    role: str = roles.FOLLOWER
+    engine_models: float = 0.0
+    admit: Callable[[VersionInfo], None] | None = None
+
+
 class Follower(Member):
     """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
 
@@ -50,54 +63,33 @@ class Follower(Member):
     `admit` sees the first version before any of its weights are fetched, and may raise to stop the node.
     """
 
-    def __init__(
-        self,
-        invite: str,
-        home: str | os.PathLike[str] | None = None,
-        listen: str | None = None,
-        *,
-        peers: Iterable[str] = (),
-        name: str | None = None,
-        start_from: str | os.PathLike[str] | None = None,
-        verify: bool = False,
-        max_upload: float | str | None = None,
-        max_download: float | str | None = None,
-        announce: Iterable[str] | str = (),
-        upnp: bool = False,
-        max_disk: int | str | None = None,
-        tuning: Tuning | None = None,
-        on_event: OnEvent = ignore,
-        role: str = roles.FOLLOWER,
-        engine_models: float = 0.0,
-        admit: Callable[[VersionInfo], None] | None = None,
-    ) -> None:
-        self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download, announce, max_disk, upnp)
-        on_event = guarded(on_event)
-        self._on_event, self._verify, self._reported = on_event, verify, Traffic()
-        self._core = Core(self._invite.swarm, tuning or Tuning(), Random(), is_trainer=False)
-        self._core.cache.memory, self._core.cache.models = free_memory(), 1 + engine_models
+    @takes(_FollowerOptions)
+    def __init__(self, options: _FollowerOptions) -> None:
+        self._invite = Invite.parse(options.invite).with_contacts(*options.contacts)
+        self._on_event, self._verify, self._reported = guarded(options.on_event), options.verify, Traffic()
+        self._core = Core(self._invite.swarm, options.tuning or Tuning(), Random(), is_trainer=False)
+        self._core.cache.memory, self._core.cache.models = free_memory(), 1 + options.engine_models
         self._told: Manifest | None = None
         self._summary = Summary(self._core)
         with ExitStack() as stack:
-            start = None if start_from is None else stack.enter_context(Checkpoint(start_from))
-            self._home = Home(default_home(self._invite) if home is None else home)
-            self._home.lock()
-            stack.callback(self._home.unlock)
+            start = (
+                None if options.start_from is None else stack.enter_context(Checkpoint(options.start_from))
+            )
+            self._home = stack.enter_context(options.folder(self._invite).lock())
             self._home.join(self._invite)
-            self._resume(start, options.max_disk, stack)
-            self.writer.admit = admit
+            self._resume(start, options.quota, stack)
+            self.writer.admit = options.admit
             self._node = Node(
                 self._core,
                 self._summary,
                 self._home,
                 self._invite,
                 options,
-                role=role,
+                role=options.role,
                 work=self.writer.run,
-                on_event=on_event,
+                on_event=options.on_event,
                 on_stop=self.writer.stop,
-                on_head=lambda manifest: self._forecast(manifest, options.max_disk),
+                on_head=lambda manifest: self._forecast(manifest, options.quota),
             )
             stack.callback(self._node.close)
             self._cleanup = stack.pop_all()

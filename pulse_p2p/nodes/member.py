@@ -4,11 +4,9 @@ from contextlib import ExitStack
 from typing import Self
 
 from pulse_p2p.nodes.node import Node
-from pulse_p2p.records.invite import Invite
 
 
 class Member:
-    _invite: Invite
     _node: Node
     _cleanup: ExitStack
 
@@ -20,7 +18,7 @@ class Member:
     @property
     def invite(self) -> str:
         """The swarm's invite, with this node as its first entry point."""
-        return self._invite.with_contacts(self._node.contact).encode()
+        return self._node.invite
 
     @property
     def node(self) -> Node:

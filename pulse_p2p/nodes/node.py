@@ -6,15 +6,13 @@ import errno
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from ipaddress import IPv4Address
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-from pulse_p2p.errors import Closed, InputError, MachineError, NetworkError, PeerError, PulseError
-from pulse_p2p.limits import MAX_NAME
+from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.monitoring.telemetry import Activity, Telemetry
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
@@ -22,54 +20,21 @@ from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
 from pulse_p2p.nodes.events import OnEvent, event, guarded, ignore
-from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen
+from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.records.address import Contact, Endpoint, parse_announce
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.home import Home
 from pulse_p2p.swarm.commands import ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.summary import Summary
-from pulse_p2p.text import parse_rate, parse_size, plain
+from pulse_p2p.text import parse_rate
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _REMEMBER_SECONDS = 5.0
-
-
-@dataclass(frozen=True)
-class Options:
-    """What every node takes from its user."""
-
-    listen: Endpoint
-    name: str  # empty if none was given
-    max_upload: float | None
-    max_download: float | None
-    announce: list[Endpoint]
-    max_disk: int | None
-    upnp: bool
-
-    @classmethod
-    def parse(
-        cls,
-        listen: str | None,
-        name: str | None,
-        max_upload: object,
-        max_download: object,
-        announce: Iterable[str] | str = (),
-        max_disk: object = None,
-        upnp: bool = False,
-    ) -> "Options":
-        name = plain(name or "", MAX_NAME)
-        rates = parse_rate(max_upload, "--max-upload"), parse_rate(max_download, "--max-download")
-        where = parse_listen(listen)
-        if upnp and (where.is_loopback or not isinstance(where.ip, IPv4Address)):
-            raise InputError(
-                f"--upnp forwards a port of your IPv4 network, and this node listens on {where.host}."
-                " Drop --upnp, or listen on 0.0.0.0."
-            )
-        return cls(where, name, *rates, parse_announce(announce), parse_size(max_disk, "--max-disk"), upnp)
 
 
 def as_pulse_error(error: BaseException, home: Home, what: str = "The node stopped") -> PulseError:
@@ -98,7 +63,7 @@ class Node:
         summary: Summary,
         home: Home,
         invite: Invite,
-        options: Options,
+        options: NodeOptions,
         *,
         role: str,
         work: Callable[[ReplicaWrite | ReadBlock], Result],
@@ -115,12 +80,12 @@ class Node:
             self._network.peers,
             home.path,
             home.key("identity"),
-            listen := self._claim(options.listen),
-            options.name or home.default_name(),
+            listen := self._claim(options.endpoint),
+            home.name(options.name),
             role,
-            options.max_upload,
-            options.max_download,
-            tuple(replace(each, port=each.port or listen.port) for each in options.announce),
+            parse_rate(options.max_upload),
+            parse_rate(options.max_download),
+            tuple(replace(each, port=each.port or listen.port) for each in parse_announce(options.announce)),
             trainer,
             options.upnp,
         )
@@ -152,6 +117,11 @@ class Node:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def invite(self) -> str:
+        """The swarm's invite, with this node as its first entry point."""
+        return self.setup.invite.with_contacts(self.contact).encode()
 
     def attach(self, service: Service) -> None:
         self.call(lambda: self.driver.service.set_result(service))

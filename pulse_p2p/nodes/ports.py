@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_HTTP_CLIENTS, MAX_PAGE_CLIENTS
 from pulse_p2p.records.address import Endpoint
 
@@ -15,8 +14,8 @@ if TYPE_CHECKING:
 class Ports:
     """They are taken before the node starts, so that a busy one is an error at once."""
 
-    def __init__(self, stack: ExitStack, metrics: str | int | None, api: Endpoint | None = None) -> None:
-        wanted = {"api": api, "metrics": http_endpoint(metrics)}
+    def __init__(self, stack: ExitStack, metrics: str | int | None, api: str | int | None = None) -> None:
+        wanted = {"api": http_endpoint(api), "metrics": http_endpoint(metrics)}
         self._endpoints = {name: endpoint for name, endpoint in wanted.items() if endpoint}
         self._servers = {}
         for name, endpoint in self._endpoints.items():
@@ -40,10 +39,3 @@ class Ports:
 
 def http_endpoint(given: str | int | None) -> Endpoint | None:
     return None if given is None else Endpoint.parse(str(given), default_host="127.0.0.1")
-
-
-def api_endpoint(api: str | int | None, key: str | None) -> Endpoint | None:
-    endpoint = http_endpoint(api)
-    if endpoint and not endpoint.is_loopback and not key:
-        raise InputError(f"An API on {endpoint} is open to other machines. Add --api-key, or use 127.0.0.1.")
-    return endpoint

@@ -1,7 +1,5 @@
 """An always-on entry point: it forwards patches and passes blocks through, and holds no weights."""
 
-import os
-from collections.abc import Iterable
 from contextlib import ExitStack
 from random import Random
 
@@ -9,11 +7,10 @@ from pulse_p2p.errors import PeerError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.member import Member
-from pulse_p2p.nodes.node import Node, Options
-from pulse_p2p.records.address import parse_peers
+from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.peers import SEED
-from pulse_p2p.store.home import Home, default_home
 from pulse_p2p.swarm.commands import Holdings, Install, Installed, ReadBlock, ReplicaWrite, Result, Void
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.summary import Summary
@@ -39,34 +36,19 @@ class Seed(Member):
     """Its home folder holds only its key, its port and the peers that it has met."""
 
     def __init__(
-        self,
-        invite: str,
-        home: str | os.PathLike[str] | None = None,
-        listen: str | None = None,
-        *,
-        peers: Iterable[str] = (),
-        name: str | None = None,
-        max_upload: float | str | None = None,
-        max_download: float | str | None = None,
-        announce: Iterable[str] | str = (),
-        upnp: bool = False,
-        tuning: Tuning | None = None,
-        on_event: OnEvent = ignore,
+        self, invite: str, options: NodeOptions, tuning: Tuning = _TUNING, on_event: OnEvent = ignore
     ) -> None:
-        self._invite = Invite.parse(invite).with_contacts(*parse_peers(peers))
-        options = Options.parse(listen, name, max_upload, max_download, announce, upnp=upnp)
-        self._core = Core(self._invite.swarm, tuning or _TUNING, Random(), is_trainer=False, is_seed=True)
-        self._core.cache.memory = free_memory()
+        joined = Invite.parse(invite).with_contacts(*options.contacts)
+        self._core = core = Core(joined.swarm, tuning, Random(), is_trainer=False, is_seed=True)
+        core.cache.memory = free_memory()
         with ExitStack() as stack:
-            folder = Home(default_home(self._invite) if home is None else home)
-            folder.lock()
-            stack.callback(folder.unlock)
-            folder.join(self._invite)
+            home = stack.enter_context(options.folder(joined).lock())
+            home.join(joined)
             self._node = Node(
-                self._core,
-                Summary(self._core),
-                folder,
-                self._invite,
+                core,
+                Summary(core),
+                home,
+                joined,
                 options,
                 role=SEED,
                 work=work_without_weights,

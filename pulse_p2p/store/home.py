@@ -5,16 +5,16 @@ import fcntl
 import logging
 import os
 import secrets
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, BinaryIO, TypeVar
+from typing import Annotated, BinaryIO, Self, TypeVar
 
 import platformdirs
 
 from pulse_p2p.checkpoints import atomic
 from pulse_p2p.errors import HomeError, Malformed
-from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_NAME
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.address import Contact, peer_id_of
 from pulse_p2p.records.invite import SECRET_BYTES, Invite
@@ -76,8 +76,8 @@ def read_key(path: Path) -> bytes:
     return key.seed
 
 
-class Home:
-    """Anyone may read it. Writing takes `lock`, which one process holds at a time."""
+class Home(AbstractContextManager["Home"]):
+    """Anyone may read it. Writing takes `lock`, which one process holds at a time, until `unlock`."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -92,7 +92,7 @@ class Home:
                     return True
         return False
 
-    def lock(self, remedy: str = "Stop it, or give this one its own --home.") -> None:
+    def lock(self, remedy: str = "Stop it, or give this one its own --home.") -> Self:
         """Makes a home of a folder that is new or empty, and refuses any other that is not one already."""
         try:
             self._prepare()
@@ -112,6 +112,7 @@ class Home:
         for leftover in self.path.glob(f"{atomic.TEMPORARY}*"):
             if leftover.is_file():
                 leftover.unlink()
+        return self
 
     def _prepare(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -134,6 +135,9 @@ class Home:
             self._lock.close()
             self._lock = None
 
+    def __exit__(self, *_: object) -> None:
+        self.unlock()
+
     def explained(self, error: BaseException) -> BaseException:
         """As a `HomeError` with a remedy, if this folder is its cause."""
         if not isinstance(error, OSError) or not str(error.filename or self.path).startswith(str(self.path)):
@@ -154,14 +158,12 @@ class Home:
     def swarm(self) -> Swarm | None:
         return self.read("swarm", Swarm)
 
-    def found(self, name: str) -> tuple[Invite, Credentials, SigningKey]:
+    def found(self, name: str | None) -> tuple[Invite, Credentials, SigningKey]:
         """The swarm that this home publishes, created if there is none."""
         swarm = self.swarm()
         if swarm is None:
             owner, trainer = SigningKey(self.key("owner")), SigningKey(self.key("trainer"))
-            credentials = Credentials.found(
-                owner, trainer, name or self.default_name(), secrets.token_bytes(16)
-            )
+            credentials = Credentials.found(owner, trainer, self.name(name), secrets.token_bytes(16))
             swarm = Swarm(
                 FORMAT, Invite(credentials.swarm, secrets.token_bytes(SECRET_BYTES), ()), credentials
             )
@@ -214,9 +216,11 @@ class Home:
             self.write(f"{name}.key", key := Key(FORMAT, secrets.token_bytes(32)))
         return key.seed
 
-    def default_name(self) -> str:
-        """From the node's id, so that it tells nobody anything about the machine."""
-        return f"node-{peer_id_of(SigningKey(self.key('identity')).public)[-6:]}"
+    def name(self, given: str | None) -> str:
+        """By default from the node's id, so that it tells nobody anything about the machine."""
+        return (
+            plain(given or "", MAX_NAME) or f"node-{peer_id_of(SigningKey(self.key('identity')).public)[-6:]}"
+        )
 
     def network(self) -> Network:
         try:

@@ -28,6 +28,7 @@ from benchmark.runs import SMOL, Tensors, cast, last_step
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.net.throttle import Throttle
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.store import archive
@@ -82,7 +83,7 @@ def _after_the_last_chunk(work: Path, pair: list[Tensors], layers: int) -> None:
     memcpy, downloads, waits = _memcpy(nbytes := sources[0].layout.nbytes), [], []
     with _swarm(work, None, None, _SLOW) as (publisher, wait):
         for number in range(1 + _VERSIONS):
-            version = publisher.sender.publish_source(sources[number % 2], None, {}).result()
+            version = parts_of(publisher).versions.publish(sources[number % 2], None, {}).result()
             whole = wait("synced", version)
             if number:
                 downloads.append(wait("fetched", version) - wait("published", version))
@@ -90,7 +91,7 @@ def _after_the_last_chunk(work: Path, pair: list[Tensors], layers: int) -> None:
         median = statistics.median(waits)
         times = (f"{1000 * each:,.0f} ms" for each in (memcpy, statistics.median(downloads), median))
         shares = (f"**{each / memcpy:.2f}**" for each in (median, max(waits)))
-        table.row(size(nbytes), size(publisher.sender.patch_bytes), *times, *shares)
+        table.row(size(nbytes), size(publisher.patch_bytes), *times, *shares)
 
 
 def stages(work: Path, pair: list[Tensors]) -> None:
@@ -113,7 +114,7 @@ def stages(work: Path, pair: list[Tensors]) -> None:
                         rounds.append(np.diff([began, returned, *(wait(k, version) for k in [*_STAGES][1:])]))
                     time.sleep(1)
                 found[quantize] = dict(zip(_STAGES, np.median(rounds, 0), strict=True))
-                found[quantize]["patch"] = publisher.sender.patch_bytes
+                found[quantize]["patch"] = publisher.patch_bytes
     count = sum(tensor.numel() for tensor in model.values())
     table.heading(f"{size(2 * count)} in bf16", "bf16", "int8")
     table.row("patch", *(size(int(each["patch"])) for each in found.values()))

@@ -17,7 +17,7 @@ import torch
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import to_numpy, to_torch
 from pulse_p2p.codec.grid import FRESH, LARGEST, SMALLEST
-from pulse_p2p.nodes.trainer.node import TrainerNode
+from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.manifest import Credentials
@@ -74,6 +74,6 @@ if __name__ == "__main__":
     del sys.argv[:4]
     with (
         mock.patch.object(Author, "capture", lambda author, source: grid.capture(author, source)),
-        mock.patch.object(TrainerNode, "patch_bytes", property(lambda _: grid.patch_bytes)),
+        mock.patch.object(Publisher, "patch_bytes", property(lambda _: grid.patch_bytes)),
     ):
         runpy.run_module(sys.argv[0], run_name="__main__")

@@ -19,6 +19,7 @@ from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.net.http import HttpServer
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.rollouts.api.routes import make_app
 from pulse_p2p.rollouts.request import Request
@@ -42,7 +43,7 @@ def report(work: Path) -> None:
         torch.set_num_threads(int(threads["OMP_NUM_THREADS"]))  # the trainer is another machine's load
         stack.callback(NodeProcess("volunteer", ["serve", publisher.invite, *where], threads).stop)
         server = stack.enter_context(HttpServer(Endpoint("127.0.0.1", 0)))
-        server.serve(make_app(publisher.sender.gateway.for_api(600, None), None))
+        server.serve(make_app(parts_of(publisher).gateway.for_api(600, None), None))
         http = openai.DefaultHttpxClient(trust_env=False)
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", http_client=http)
 

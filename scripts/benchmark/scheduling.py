@@ -17,6 +17,7 @@ import transformers
 import pulse_p2p
 from benchmark import table
 from benchmark.fleet import Said, World
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.rollouts import protocol
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, Output
 
@@ -145,7 +146,7 @@ def _submit(calls: int, work: Path) -> None:
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
     with tempfile.TemporaryDirectory(dir=work) as home, pulse_p2p.Publisher(home, "127.0.0.1:0") as publisher:
         publisher.publish(model.bfloat16()).result()
-        lanes, started = publisher.sender.gateway.dispatcher.scheduler._lanes, time.monotonic()
+        lanes, started = parts_of(publisher).gateway.dispatcher.scheduler._lanes, time.monotonic()
         pending = [publisher.submit([1, 2, 3], max_tokens=8) for _ in range(calls)]
         while lanes.rows < len(pending):
             time.sleep(0.01)

@@ -31,6 +31,7 @@ from benchmark.runs import SMOL
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.catalog import make_engine
 from pulse_p2p.engines.servers import vllm
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.records.work import Part
@@ -122,7 +123,7 @@ def _beside(publisher: pulse_p2p.Publisher) -> float:
 def _through(publisher: pulse_p2p.Publisher, asked: _Asked) -> Iterator[_Meter]:
     """Counts tokens as they reach the trainer."""
     counts: list[int] = []
-    drew, scheduler = Worker.drew, publisher.sender.gateway.dispatcher.scheduler
+    drew, scheduler = Worker.drew, parts_of(publisher).gateway.dispatcher.scheduler
 
     def counting(worker: Worker, tokens: int, *more: Any) -> None:
         counts.append(tokens * any(worker is own for own in scheduler.workers.values()))

@@ -17,6 +17,7 @@ import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import INDEX
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests.support.models import logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually, serving
 
@@ -36,10 +37,10 @@ def shared(tmp_path_factory):
 def swarm(shared, tmp_path):
     """Watches the folder `run`."""
     publisher, volunteer = shared
-    publisher.sender.vetter = Vetter()
+    parts_of(publisher).versions.vetter = Vetter()
     run, clock = tmp_path / "run", count(0, 2)
     run.mkdir()
-    folder = FolderPublisher(publisher.sender, run, takes_text=False)
+    folder = publisher.watch(run)
 
     def poll():
         return folder.poll(next(clock)) or folder.poll(next(clock))
@@ -69,10 +70,10 @@ def test_a_config_that_changes_under_the_same_shapes_is_published(swarm):
     first = tiny_model()
     swarm.publisher.publish(first).result(LONG)
     swarm.assert_serves(first)
-    files = swarm.publisher.sender.vetter.last_files
+    files = swarm.publisher.files
     first.config.use_cache = not first.config.use_cache  # as trainers do; it is worth no reload
     swarm.publisher.publish(first).result(LONG)
-    assert swarm.publisher.sender.vetter.last_files == files
+    assert swarm.publisher.files == files
     first.config.rms_norm_eps = 0.5
     (second := type(first)(first.config).eval()).load_state_dict(first.state_dict())
     assert not torch.allclose(logits(first), logits(second), atol=1e-2)
@@ -113,7 +114,7 @@ def test_weights_that_do_not_fit_are_refused_with_a_name_and_a_remedy(swarm, cap
     model.config.save_pretrained(swarm.run / "step_1")
     save_file(tensors := change(tensors_of(model)), swarm.run / "step_1/model.safetensors")
     assert swarm.poll() is None and re.search(words, caplog.text)
-    swarm.publisher.sender.vetter.given = {"config.json": model.config.to_json_string().encode()}
+    parts_of(swarm.publisher).versions.vetter.given = {"config.json": model.config.to_json_string().encode()}
     with pytest.raises(pulse_p2p.BadCheckpoint, match=words):
         swarm.publisher.publish(tensors)
     assert swarm.publisher.version == before
@@ -234,7 +235,7 @@ def test_an_adapter_that_comes_with_embeddings(swarm, tmp_path, tied, resized, s
 
 def test_text_is_answered_while_a_checkpoints_tokenizer_is_still_to_come(swarm):
     model, tokenizer = tiny_model(), tiny_tokenizer()
-    folder = FolderPublisher(swarm.publisher.sender, swarm.run, takes_text=True)
+    folder = FolderPublisher(parts_of(swarm.publisher).versions, swarm.run, takes_text=True)
     model.save_pretrained(swarm.run / "step_1")
     assert [folder.poll(0), folder.poll(2)] == [None, None]
     tokenizer.save_pretrained(swarm.run / "step_1")
@@ -283,7 +284,7 @@ def test_a_trainers_folder_is_followed_while_it_is_written(swarm, tmp_path, plac
 def test_prime_rls_broadcasts_wait_for_their_marker(swarm, caplog):
     model, step = tiny_model(), swarm.run / "run_default/broadcasts/step_3"
     model.save_pretrained(step)
-    swarm.publisher.sender.vetter.given = {"config.json": (step / "config.json").read_bytes()}
+    parts_of(swarm.publisher).versions.vetter.given = {"config.json": (step / "config.json").read_bytes()}
     (step / "config.json").unlink()
     assert swarm.poll() is None and "STABLE has not been written" in caplog.text
     (step / "STABLE").touch()
@@ -296,7 +297,7 @@ def test_the_dtype_is_remembered_until_it_is_taken_back(nodes, tmp_path, is_of_t
     def published(**options):
         publisher = nodes.publisher(**options)
         publisher.publish(tiny_model()).result(LONG)
-        last = publisher.sender._author.last
+        last = parts_of(publisher).author.last
         publisher.close(0)
         return {spec.dtype for spec in last.layout.tensors}, json.loads(last.files()["config.json"]).get(
             "dtype"

@@ -27,12 +27,12 @@ from pulse_p2p.store.this_run import ThisRun
 class Recorder:
     """Stands in for the publisher: reads each checkpoint's one value."""
 
-    has_files = is_due = True
+    is_due, last = True, mock.Mock()
 
     def __init__(self, folder, bookmark=None, **options):
-        self.version, self.published, self.while_reading = 0, [], lambda: None
+        self.published, self.while_reading = [], lambda: None
         self.vetter, self.runs = Vetter(), mock.Mock(current=ThisRun(bookmark=bookmark or Bookmark()))
-        self.refuse, self.gateway = mock.Mock(), mock.Mock()
+        self.refuse, self.forgive = mock.Mock(), mock.Mock()
         self._folder, self._clock = FolderPublisher(self, folder, **options), count()
 
     def check(self):
@@ -50,7 +50,7 @@ class Recorder:
     def cast(self, specs, files):
         return Cast()
 
-    def publish_source(self, source, step, files, confirm, is_outdated):
+    def publish(self, source, step, files, confirm, is_outdated):
         self.while_reading()
         value = int(source.read(source.layout.blocks[0])[0])
         confirm()
@@ -181,7 +181,7 @@ def test_the_newest_checkpoints_refusal_outlasts_an_older_ones_version_and_a_res
         recorder = Recorder(tmp_path, bookmark)
         assert recorder.news() == [(1, 1)] and recorder.is_outdated
         assert [call.args[0] for call in recorder.refuse.call_args_list] == [3]
-        recorder.gateway.published.assert_not_called()
+        recorder.forgive.assert_not_called()
         bookmark = recorder.runs.took.call_args.args[0]
         assert written_since(tmp_path, bookmark)
     save(tmp_path / "step_4", 4)

@@ -35,7 +35,7 @@ def test_every_option_is_a_flag_a_variable_and_a_key(name, tmp_path, monkeypatch
             *(word for o in options if o.required and o is not option for word in (o.opts[0], "x")),
         ]
         key = option.opts[0].removeprefix("--")
-        value = str(not option.default).lower() if option.is_flag else "7"
+        value = str(not option.default).lower() if option.is_flag else "1" if key == "audit" else "7"
         flag = (
             [(option.secondary_opts if option.default else option.opts)[0]]
             if option.is_flag

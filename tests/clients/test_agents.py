@@ -15,6 +15,7 @@ from datasets import Dataset
 
 import pulse_p2p
 from pulse_p2p.integrations import trl
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests import ROOT
 from tests.support.agent import CODES, TOOLS, agent_folder, lookup, question, reports_a_three
 from tests.support.nodes import LONG, LOOPBACK, Nodes, client_of, serving
@@ -117,7 +118,7 @@ def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
 def test_a_request_goes_only_to_a_volunteer_that_follows_its_settings(swarm, monkeypatch):
     def declare(volunteer, *abilities):
         monkeypatch.setattr(volunteer.engine, "abilities", frozenset(abilities))
-        workers = swarm.publisher.sender.gateway.dispatcher.scheduler.workers
+        workers = parts_of(swarm.publisher).gateway.dispatcher.scheduler.workers
         while workers[volunteer.id].abilities != set(abilities):
             swarm.publisher.generate("a", max_tokens=1)
 

@@ -11,7 +11,7 @@ import torch
 from pulse_p2p.doctor import connection, resources
 from pulse_p2p.engines.cards import Card, Hardware
 from pulse_p2p.net import hivemind_api
-from pulse_p2p.nodes.node import Options
+from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.run import Run
@@ -39,7 +39,7 @@ def invite(nodes):
 
 
 def examined(invite=None, listen=LOOPBACK, announce=()):
-    options = Options.parse(listen, None, None, None, announce)
+    options = NodeOptions(listen=listen, announce=announce)
     link = connection.examine(invite and Invite.parse(invite), [], options, Network())
     assert all(finding.remedy for finding in link.findings if finding.verdict in ("warn", "fail"))
     return {finding.check: finding for finding in link.findings}

@@ -10,6 +10,7 @@ import torch
 
 from pulse_p2p import EngineError, replay
 from pulse_p2p.checkpoints.vetting import Vetter
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.store.signals import PAUSE, WORKING, Signals
 from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
 from tests.support.grid import Grid
@@ -78,7 +79,7 @@ def test_a_changed_layout_is_followed(rig):
 
 
 def test_codes_reach_the_engine_as_weights_and_their_changes_as_a_scatter(rig, monkeypatch):
-    monkeypatch.setattr(rig.publisher.sender._author, "is_on_grid", True)
+    monkeypatch.setattr(parts_of(rig.publisher).author, "is_on_grid", True)
     grid, trained, served = Grid(), rig.trainer, model()
     for seed in range(3):
         for tensor in trained.parameters():

@@ -15,7 +15,7 @@ from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf import decoder
 from pulse_p2p.engines.hf.engine import TransformersEngine
-from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests import ROOT
 from tests.support.batching import alone
 from tests.support.families import FAMILIES, family_model, load_like, nudge
@@ -43,7 +43,7 @@ def swarm(tmp_path_factory):
             return served(publisher.publish(model).result(LONG))
 
         def publish_folder(folder):
-            follower = FolderPublisher(publisher.sender, folder)
+            follower = publisher.watch(folder)
             return served(follower.poll(0) or follower.poll(10))
 
         yield SimpleNamespace(**locals())
@@ -51,14 +51,14 @@ def swarm(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def uncast(swarm):
-    swarm.publisher.sender.vetter.dtype = None
+    parts_of(swarm.publisher).versions.vetter.dtype = None
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
     model, follower = family_model(family), swarm.volunteer.follower
     tokenizer = (tiny_tokenizer, fallback_tokenizer)[list(FAMILIES).index(family) % 2]()
-    swarm.publisher.sender.vetter.given = files_from(tokenizer)
+    parts_of(swarm.publisher).versions.vetter.given = files_from(tokenizer)
     assert swarm.publish(model) == "start"
     own = copy.deepcopy(model)
     follower.update(own, LONG)
@@ -67,15 +67,15 @@ def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
     assert swarm.publish(model) == "sparse"
     model.save_pretrained(tmp_path / "saved")
     saved, exported = load_file(tmp_path / "saved/model.safetensors"), swarm.nodes.weights(follower)
-    tied = swarm.publisher.sender._author.last.layout.ties  # a folder leaves such a name out
+    tied = parts_of(swarm.publisher).author.last.layout.ties  # a folder leaves such a name out
     assert_same({n: t for n, t in exported.items() if n not in {tie.alias for tie in tied}}, saved)
 
     # A folder continues what the module began, so their names and layouts are the same.
-    layout = swarm.publisher.sender._author.last.layout.tensors
+    layout = parts_of(swarm.publisher).author.last.layout.tensors
     nudge(model)
     model.save_pretrained(tmp_path / "saved")
     swarm.publish_folder(tmp_path / "saved")
-    assert swarm.publisher.sender._author.last.layout.tensors == layout
+    assert parts_of(swarm.publisher).author.last.layout.tensors == layout
     follower.update(own, LONG)
     nudge(model)
     model.save_pretrained(tmp_path / "saved")
@@ -110,7 +110,7 @@ def test_what_else_a_trainers_model_puts_out_is_not_computed(swarm, output):
 @pytest.mark.parametrize("source", ["module", "folder"])
 def test_a_cast_spares_what_the_model_keeps_in_fp32(swarm, family, source, tmp_path):
     model = family_model(family)
-    swarm.publisher.sender.vetter.dtype = "BF16"
+    parts_of(swarm.publisher).versions.vetter.dtype = "BF16"
     model.save_pretrained(tmp_path)
     swarm.publish(model) if source == "module" else swarm.publish_folder(tmp_path)
     served, name = swarm.volunteer.engine.loaded.model, "model.layers.1.mlp.gate.e_score_correction_bias"
@@ -153,7 +153,7 @@ def test_a_swarm_under_a_modules_own_names_keeps_them(nodes, tmp_path):
     """The first release published those."""
     model, first = family_model("qwen3_moe"), nodes.publisher()
     own = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    first.sender.publish_source(TensorSource(own), 0, describe(model, own).all_files()).result(LONG)
+    parts_of(first).versions.publish(TensorSource(own), 0, describe(model, own).all_files()).result(LONG)
     first.close(0)
     publisher = nodes.publisher()
     volunteer = nodes.volunteer(publisher.invite, "a")

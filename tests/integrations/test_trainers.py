@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 import pulse_p2p
 from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.engines.hf.batcher import Batcher
-from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.work import Part, Row, Sampling
 from tests import ROOT
 from tests.support import forks
@@ -129,7 +129,7 @@ def test_prefixes_in_a_state_dict_or_a_file_are_dropped(nodes, tmp_path, prefix)
         assert source.layout.specs.keys() == plain.keys()
     publisher = nodes.publisher()
     publisher.publish(prefixed).result(LONG)
-    assert publisher.sender._author.last.layout == source.layout
+    assert parts_of(publisher).author.last.layout == source.layout
 
 
 def adapted(folder, **settings):
@@ -171,7 +171,7 @@ def test_volunteers_generate_with_the_adapter_and_the_base_is_untouched(nodes, t
     )
     exported = nodes.export(volunteer.follower)
     with open_trained(exported) as (source, _):
-        assert source.layout == publisher.sender._author.last.layout
+        assert source.layout == parts_of(publisher).author.last.layout
     for file in exported.glob("adapter*"):
         file.replace(tmp_path / "adapter" / file.name)
     assert torch.equal(
@@ -182,7 +182,7 @@ def test_volunteers_generate_with_the_adapter_and_the_base_is_untouched(nodes, t
 def test_a_folder_of_adapters_is_published_with_the_base_that_they_name(nodes, tmp_path):
     model, publisher = adapted(tmp_path / "base"), nodes.publisher()
     model.save_pretrained(tmp_path / "run/checkpoint-1")
-    folder = FolderPublisher(publisher.sender, tmp_path / "run")
+    folder = publisher.watch(tmp_path / "run")
     assert [folder.poll(0), folder.poll(10)] == [None, 1]
     volunteer = nodes.volunteer(publisher.invite, "a")
     publisher.generate(PROMPT, max_tokens=1)
@@ -192,7 +192,7 @@ def test_a_folder_of_adapters_is_published_with_the_base_that_they_name(nodes, t
     with pytest.raises(pulse_p2p.BadCheckpoint, match="--base"), open_trained(tmp_path / "run/checkpoint-1"):
         pass
     with open_trained(tmp_path / "run/checkpoint-1", str(tmp_path / "moved")) as (source, _):
-        assert source.layout == publisher.sender._author.last.layout
+        assert source.layout == parts_of(publisher).author.last.layout
 
 
 def test_adapters_that_volunteers_could_not_run_are_refused(nodes, tmp_path):

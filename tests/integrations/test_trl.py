@@ -45,7 +45,7 @@ def runs(tmp_path_factory):
         def begin(**options):
             if state.swarm:
                 state.swarm.publisher.close(0)
-            state.swarm = PulseCallback(folder / "trainer", LOOPBACK, merge=False, batch_size=4, **options)
+            state.swarm = PulseCallback(folder / "trainer", LOOPBACK, merge=False, **options)
             nodes.callback(state.swarm.publisher.close, 0)
             state.volunteer = state.volunteer or nodes.volunteer(state.swarm.invite, "a")
             return state.swarm, state.volunteer
@@ -95,13 +95,16 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
 
 
 def test_the_volunteers_log_probabilities_weight_the_loss(runs, tmp_path):
+    drawn = []  # each gradient is of the first rollouts, since only fixed batches repeat exactly
+
     def gradient(shift, mode=None, **settings):
         swarm, model = runs(importance_sampling=mode)[0], tiny_model()
         settings |= {"max_steps": 1, "logging_strategy": "steps", "logging_steps": 1}
         trainer = grpo_trainer(swarm, model, PROMPTS, Reward(), tmp_path, **settings)
 
         def shifted(prompts, trainer):
-            given = swarm.rollout_func(prompts, trainer)
+            drawn.append(swarm.rollout_func(prompts, trainer))
+            given = copy.deepcopy(drawn[0])
             return given | {"logprobs": [[each + shift for each in row] for row in given["logprobs"]]}
 
         trainer.rollout_func = shifted
@@ -200,7 +203,7 @@ def test_the_invite_is_printed_before_an_evaluation_waits(tmp_path, capsys, monk
 def test_a_resumed_run_with_evaluations_ends_as_the_unbroken_one(runs, tmp_path):
     def weights(folder, resumed=None):
         model, settings = tiny_model(), EVALUATED | SAVED | {"max_steps": 3}
-        grpo_trainer(runs()[0], model, PROMPTS, Reward(), folder, **settings).train(resumed)
+        grpo_trainer(runs(batch_size=4)[0], model, PROMPTS, Reward(), folder, **settings).train(resumed)
         return model.state_dict()
 
     unbroken = weights(tmp_path / "a")

@@ -21,7 +21,7 @@ from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.peers import PeerRecord
 from tests.support.memory import CREDENTIALS, Swarm
-from tests.support.nodes import LONG, LOOPBACK, eventually, inner, neighbours, peer_id
+from tests.support.nodes import LONG, LOOPBACK, eventually, neighbours, peer_id
 from tests.support.weights import Run
 
 pytestmark = pytest.mark.slow
@@ -93,24 +93,24 @@ def test_what_is_kept_for_other_swarms_has_a_cap():
 
 
 def on_loop(node, routine):
-    return asyncio.run_coroutine_threadsafe(routine, inner(node)._node._loop).result(LONG)
+    return asyncio.run_coroutine_threadsafe(routine, node.node._loop).result(LONG)
 
 
 def routed_to(node):
-    table = inner(node)._node.driver.dht._node.protocol.routing_table
-    return inner(node)._node.call(lambda: {peer.to_base58() for peer in table.peer_id_to_uid})
+    table = node.node.driver.dht._node.protocol.routing_table
+    return node.node.call(lambda: {peer.to_base58() for peer in table.peer_id_to_uid})
 
 
 def test_no_record_is_entrusted_to_a_peer_that_has_only_called_in(nodes):
     publisher = nodes.publisher()
     hidden = nodes.follower(publisher.invite, "hidden", tuning={"discover": False})
-    dht = publisher.sender._node.driver.dht
+    dht = publisher.node.driver.dht
     eventually(lambda: peer_id(hidden) in {record.contact.id for record in on_loop(publisher, dht.peers())})
     assert (routed_to(hidden), routed_to(publisher)) == ({peer_id(publisher)}, set())
 
 
 def test_an_empty_dictionary_cannot_hide_the_head(nodes):
-    protocol = nodes.publisher().sender._node.driver.dht._node.protocol
+    protocol = nodes.publisher().node.driver.dht._node.protocol
     from hivemind.dht.storage import DictionaryDHTValue
 
     assert not protocol._validate_dictionary(b"any key", DictionaryDHTValue())
@@ -162,7 +162,7 @@ def test_nodes_whose_clocks_are_minutes_off_are_seen_find_others_and_sync(nodes,
         started[name] = NodeProcess(name, arguments, {"PYTHONPATH": str(site)})
         nodes.callback(started[name].stop)
     started["slow"].wait("synced", 1)
-    dht = publisher.sender._node.driver.dht
+    dht = publisher.node.driver.dht
     eventually(
         lambda: {record.name for record in on_loop(publisher, dht.peers())} == {"trainer", "slow", "fast"}
     )

@@ -36,7 +36,7 @@ multiprocessing.set_start_method("spawn")
 
 
 def test_the_reply_to_a_cancelled_call_does_not_kill_the_reader(nodes):
-    node = nodes.publisher().sender._node
+    node = nodes.publisher().node
     control = node.driver.daemon.p2p._client.control
     from hivemind.p2p.p2p_daemon_bindings.utils import write_pbmsg
     from hivemind.proto import p2pd_pb2
@@ -61,7 +61,7 @@ def test_the_reply_to_a_cancelled_call_does_not_kill_the_reader(nodes):
 def test_a_daemon_that_hangs_is_replaced(nodes, monkeypatch):
     monkeypatch.setattr(daemon, "_CHECK_TICKS", 1)
     monkeypatch.setattr(daemon, "_HUNG_SECONDS", 0.5)
-    driver = nodes.publisher().sender._node.driver
+    driver = nodes.publisher().node.driver
     (first := driver.daemon).process.send_signal(signal.SIGSTOP)
     eventually(lambda: driver.daemon is not first)
     assert first.process.returncode == -signal.SIGKILL

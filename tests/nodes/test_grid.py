@@ -5,6 +5,7 @@ import torch
 
 import pulse_p2p
 from pulse_p2p.nodes.trainer.handover import hand_over
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.store.home import Home
 from tests.support.families import family_model, nudge
@@ -36,7 +37,7 @@ def test_scales_last_through_restarts_and_a_handover(nodes):
     assert [via for version, via in nodes.vias("a") if version > 1] == ["patch"] * 2
     grid.exact = set(run.master)
     spread(heir := nodes.publisher("heir", quantize="none"))
-    assert heir.sender.runs.protections.approve
+    assert parts_of(heir).versions.runs.protections.approve
 
 
 def test_experts_are_codes_and_routers_are_not_and_an_honest_volunteer_passes_its_audits(nodes):

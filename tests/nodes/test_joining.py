@@ -6,6 +6,7 @@ import logging
 import pytest
 from safetensors.torch import load_file, save_file
 
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.swarm.messages import Kind
@@ -27,7 +28,7 @@ def fetched(event):
 def test_a_join_that_is_killed_resumes_and_a_torn_block_is_fetched_again(nodes, run, tmp_path):
     publisher = nodes.publisher()
     publisher.publish(run.weights).result(LONG)
-    replica = publisher.sender._author.replica
+    replica = parts_of(publisher).author.replica
     withheld, copy = {block.key for block in replica.layout.blocks[:4]}, replica.copy
     replica.copy = lambda key: None if key in withheld else copy(key)
 
@@ -86,8 +87,8 @@ def test_a_seed_is_the_way_in_when_nobody_can_dial_the_trainer(nodes, run, tmp_p
     printed = pulse("invite", "--home", tmp_path / "trainer", "--peer", address).stdout
     assert Invite.parse(printed).contacts[0] == Contact.parse(address)
 
-    kinds, work = [], publisher.sender._work
-    publisher.sender._node.driver._work = lambda command: kinds.append(command.item.kind) or work(command)
+    kinds, work = [], publisher.node.driver._work
+    publisher.node.driver._work = lambda command: kinds.append(command.item.kind) or work(command)
     publisher.publish(run.weights).result(LONG)
     follower = nodes.follower(seed.wait("ready")["invite"], "a", tuning=FIXED)
     follower.wait(1, LONG)

@@ -11,7 +11,9 @@ import torch
 import pulse_p2p
 from pulse_p2p.cli.volunteers import volunteers
 from pulse_p2p.monitoring.observer import observe
+from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.nodes.trainer.handover import hand_over
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.store import confirmation
@@ -27,7 +29,7 @@ HERE = Endpoint("127.0.0.1", 0)
 
 def spread(publisher, weights, follower):
     version = publisher.publish(weights).result(LONG)
-    eventually(lambda: follower.digest == publisher.sender._author.last.manifest.digest.hex())
+    eventually(lambda: follower.digest == parts_of(publisher).author.last.manifest.digest.hex())
     assert follower.wait(version, LONG) == version
     return version
 
@@ -73,10 +75,10 @@ def test_a_backup_sends_no_prompt_until_its_protections_are_confirmed(nodes, mon
         publisher.generate([1], max_tokens=1)
     with pytest.raises(openai.APIStatusError, match="is a copy"):
         client_of(publisher.api).completions.create(model="", prompt=[1], max_tokens=1)
-    volunteers("confirm", home=nodes.folder / "backup")
+    volunteers("confirm", where=AtHome(nodes.folder / "backup"))
     assert publisher.generate([1], max_tokens=1, timeout=LONG)[0].version == version
 
-    volunteers("confirm", home=nodes.folder / "confirmed")  # before its first start
+    volunteers("confirm", where=AtHome(nodes.folder / "confirmed"))  # before its first start
     numbers = Numbers(home := Home(nodes.folder / "confirmed"), 1)
     assert numbers.used > 1 and not confirmation.refusal(home)
     monkeypatch.setattr("pulse_p2p.nodes.trainer.handover._look", lambda *_: ([], []))
@@ -95,7 +97,9 @@ def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):
     for seed in (8, 9):
         publisher.publish(Run(seed=seed).weights).result(LONG)
     follower = nodes.follower(invite, "a", peers=publisher.addresses)
-    eventually(lambda: publisher.sender._core.cache.ledger.conflict and follower.progress().state == "halted")
+    eventually(
+        lambda: parts_of(publisher).core.cache.ledger.conflict and follower.progress().state == "halted"
+    )
     with pytest.raises(pulse_p2p.Halted, match="two manifests for version"):
         publisher.publish(run.weights)
     publisher.close(0), follower.close()
@@ -132,7 +136,7 @@ def test_a_swarm_that_is_handed_over_goes_on_with_a_patch_and_the_old_key_is_ref
     spread(nodes.publisher("heir"), run.step(), follower)
     assert nodes.vias("a") == [(1, "full"), (2, "patch")]
     thief = nodes.publisher("thief")
-    eventually(lambda: thief.sender._core.cache.ledger.epoch == 2)
+    eventually(lambda: parts_of(thief).core.cache.ledger.epoch == 2)
     with pytest.raises(pulse_p2p.Halted, match="epoch 2"):
         thief.publish(run.weights)
     thief.close(0)
@@ -184,8 +188,8 @@ def test_an_announced_address_leads_the_invite_and_no_name_tells_of_the_machine(
     publisher = pulse_p2p.Publisher(nodes.folder / "t", LOOPBACK, announce=["example.org", "[2001:db8::1]:7"])
     nodes.callback(publisher.close, 0)
     assert (
-        publisher.sender.node.setup.name
-        == publisher.sender.gateway.model_name
+        publisher.node.setup.name
+        == parts_of(publisher).gateway.model_name
         == f"node-{publisher.addresses[0][-6:]}"
     )
     first, second, own = Invite.parse(publisher.invite).contacts[0].endpoints

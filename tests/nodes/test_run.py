@@ -17,7 +17,6 @@ import torch
 
 import pulse_p2p
 from pulse_p2p.net import loop
-from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.signals import PAUSE, Signals
 from tests.support.models import tiny_model, tiny_tokenizer, train
@@ -119,7 +118,7 @@ def test_a_trainer_stops_when_another_signs_with_its_key(nodes, monkeypatch):
     shutil.copytree(nodes.folder / "trainer", nodes.folder / "copy", ignore=unique)
     second = nodes.publisher("copy", peers=follower.addresses)
     follower.wait(second.publish(run.step()).result(LONG), LONG)
-    eventually(lambda: first.sender.node.error)
+    eventually(lambda: first.node.error)
     with pytest.raises(pulse_p2p.Halted, match="version 2, signed with this trainer's key, but not by this"):
         first.publish(run.step())
     assert follower.wait(second.publish(run.step()).result(LONG), LONG) == 3
@@ -157,7 +156,7 @@ def test_a_step_that_is_not_published_fails_all_that_depends_on_it_until_one_is(
 def test_weights_that_are_refused_stop_rollouts_from_those_before(nodes, tmp_path):
     publisher, model = nodes.publisher(files=tiny_tokenizer()), tiny_model().bfloat16()
     model.save_pretrained(tmp_path / "run" / "checkpoint-1")
-    folder = FolderPublisher(publisher.sender, tmp_path / "run")
+    folder = publisher.watch(tmp_path / "run")
     assert folder.poll(0) or folder.poll(10)
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights="olora")
     peft.get_peft_model(tiny_model(), config).save_pretrained(tmp_path / "run" / "checkpoint-2")
@@ -178,7 +177,7 @@ def test_a_checkpoint_that_is_refused_at_the_start_stops_rollouts_until_it_is_re
     tiny_model().bfloat16().save_pretrained(tmp_path / "run" / "checkpoint-1")
     (refused := tmp_path / "run" / "checkpoint-2").mkdir()
     torch.save({}, refused / "pytorch_model.bin")
-    folder = FolderPublisher(publisher.sender, tmp_path / "run")
+    folder = publisher.watch(tmp_path / "run")
     assert [folder.poll(now) for now in (0, 10, 20)] == [None, 1, None]
     with pytest.raises(pulse_p2p.BadCheckpoint, match=r"Step 2 was not published.*checkpoint-2"):
         publisher.generate("a")
@@ -213,7 +212,7 @@ def test_a_restart_keeps_its_protections_and_answers_nothing_from_the_weights_be
     assert (health(url).status_code, "paused" in health(url).text) == (503, True)
 
     publisher.publish(model.state_dict(), step=0).result(LONG)  # another run, which has no config
-    assert "config.json" not in publisher.sender.vetter.last_files
+    assert "config.json" not in publisher.files
 
 
 def test_on_event_may_be_slow_and_may_finish_the_run(nodes):

@@ -2,14 +2,14 @@
 
 import shutil
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from pulse_p2p import HomeError, InputError
 from pulse_p2p.checkpoints.watcher import Bookmark
-from pulse_p2p.nodes.trainer.runs import Asked, Runs
+from pulse_p2p.nodes.trainer.options import PublisherOptions
+from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.numbers import Numbers
 from pulse_p2p.store.this_run import Protections
@@ -19,8 +19,8 @@ class Trainer:
     def __init__(self, path):
         self.home, self.last = Home(path), None
 
-    def start(self, folder=None, *, dtype=None, quantize=None, about=None, names_home=True, **protections):
-        asked = Asked(dtype, quantize, about, protections, folder and Path(folder), names_home)
+    def start(self, folder=None, *, names_home=True, **options):
+        asked = PublisherOptions(self.home.path if names_home else None, source=folder, **options)
         self.runs = Runs(self.home, self.last, asked)
         self.runs.start()
         return self
@@ -60,7 +60,7 @@ def trainer(tmp_path):
 def test_a_restart_keeps_the_settings_and_a_new_run_only_the_protections(
     trainer, before, after, step, weights, is_new
 ):
-    trainer.start(before, dtype="F16", about="Public", approve=True, names_home=False).publish(10, 20)
+    trainer.start(before, dtype="fp16", about="Public", approve=True, names_home=False).publish(10, 20)
     if is_new:
         with pytest.raises(HomeError, match=f"For a new invite.*To go on.*--home {trainer.home.path}"):
             trainer.start(after, names_home=False).publish(step, weights=weights)
@@ -89,7 +89,7 @@ def test_a_start_that_publishes_nothing_ends_no_run(trainer):
 
 
 def test_int8_is_named_to_resume_and_a_new_run_is_lossless(trainer, capsys):
-    trainer.start("/a", quantize="int8", dtype="BF16").publish(0, 5)
+    trainer.start("/a", quantize="int8", dtype="bf16").publish(0, 5)
     for start in (lambda: trainer.start("/a"), lambda: trainer.start().publish(6)):
         with pytest.raises(InputError, match=r"--quantize int8.*--quantize none"):
             start()

@@ -11,13 +11,14 @@ import torch
 
 from pulse_p2p import Closed, HomeError, InputError, NetworkError, Publisher
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records import wire
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Grant
 from pulse_p2p.swarm.messages import Announce, Kind
-from tests.support.nodes import LONG, eventually, inner, neighbours, only_through, peer_id
+from tests.support.nodes import LONG, core_of, eventually, neighbours, only_through, peer_id
 from tests.support.weights import Run, assert_same, noise
 
 FIXED = {"discover": False}
@@ -37,7 +38,7 @@ def spread(publisher, weights, *followers):
 
 def tamper(node, change):
     """Passes each chunk that the node is about to send through `change(item, data)`."""
-    cache, read = inner(node)._core.cache, inner(node)._core.cache.read
+    cache, read = core_of(node).cache, core_of(node).cache.read
     cache.read = lambda item: change(item, read(item)) if item.kind == Kind.CHUNK else read(item)
 
 
@@ -113,8 +114,8 @@ def test_a_corrupt_chunk_is_refused_and_fetched_elsewhere(nodes, run, caplog):
     eventually(lambda: len(neighbours(victim)) == 2)
     tamper(liar, lambda item, data: data and data[:-1] + bytes([data[-1] ^ 1]))
     # The trainer holds back from the victim until the liar has been caught, so that the liar is asked.
-    make, caught = publisher.sender._core._offers.make, lambda: "fails its hash" in caplog.text
-    publisher.sender._core._offers.make = lambda neighbours, now: make(
+    make, caught = parts_of(publisher).core._offers.make, lambda: "fails its hash" in caplog.text
+    parts_of(publisher).core._offers.make = lambda neighbours, now: make(
         [n for n in neighbours if n.id == peer_id(liar) or caught()], now
     )
     spread(publisher, run.step(), victim)
@@ -144,7 +145,7 @@ def test_a_manifest_under_another_key_is_refused(nodes, run, caplog):
     spread(publisher, run.weights, rogue, victim)
     eventually(lambda: peer_id(rogue) in neighbours(victim))
 
-    head, key, real = rogue._core.head, SigningKey(b"x" * 32), publisher.sender._author._credentials
+    head, key, real = rogue._core.head, SigningKey(b"x" * 32), parts_of(publisher).author._credentials
     manifest = replace(head.manifest, version=7)
     own_grant = key.sign("grant", wire.pack(Grant(1, real.swarm, 1, key.public)))
     raw = wire.pack((1, replace(real, grant=own_grant), key.sign("manifest", wire.pack(manifest))))
@@ -162,7 +163,7 @@ def test_without_the_secret_a_peer_gets_nothing(nodes, run, caplog):
     stranger = nodes.follower(replace(Invite.parse(publisher.invite), secret=bytes(16)).encode(), "stranger")
     eventually(lambda: "belongs to another swarm" in caplog.text)
     assert stranger._core.head is None
-    assert publisher.sender._core.traffic.sent == 0
+    assert parts_of(publisher).core.traffic.sent == 0
 
 
 def test_a_peer_joins_while_versions_keep_coming(nodes):
@@ -239,16 +240,16 @@ def test_a_daemon_that_dies_is_replaced(nodes, run):
     follower = nodes.follower(publisher.invite, "a")
     spread(publisher, run.weights, follower)
     for node in (follower, publisher):
-        daemon = inner(node)._node.driver.daemon
+        daemon = node.node.driver.daemon
         os.kill(daemon.process.pid, signal.SIGKILL)
-        eventually(lambda node=node, daemon=daemon: inner(node)._node.driver.daemon is not daemon)
+        eventually(lambda node=node, daemon=daemon: node.node.driver.daemon is not daemon)
         spread(publisher, run.step(), follower)
     assert_same(nodes.weights(follower), run.weights)
 
 
 def test_a_node_on_loopback_dials_nothing_else(nodes):
     publisher = nodes.publisher()
-    daemon, other = publisher.sender._node.driver.daemon, "12D3KooW" + "a" * 44
+    daemon, other = publisher.node.driver.daemon, "12D3KooW" + "a" * 44
     near, far = Endpoint("127.0.0.1", 9), Endpoint("192.0.2.7", 9)
     assert daemon.reachable(Contact(other, (far, near))) == Contact(other, (near,))
     assert daemon.reachable(Contact(other, (far, Endpoint("example.org", 9)))) is None
@@ -275,7 +276,7 @@ def test_fp32_weights_get_a_warning_and_a_step_back_a_new_line(nodes, caplog):
         for step in (10, 11, 6):
             publisher.publish({"w": torch.full((10,), float(step))}, step=step).result(LONG)
     assert caplog.text.count("--dtype bf16") == 1
-    assert [publisher.sender._core.cache.manifest(version).line for version in (1, 2, 3)] == [1, 1, 2]
+    assert [parts_of(publisher).core.cache.manifest(version).line for version in (1, 2, 3)] == [1, 1, 2]
     with pytest.raises(InputError, match="step"):
         publisher.publish({"w": torch.ones(10)}, step=-1)
 

@@ -12,6 +12,7 @@ from pulse_p2p import LayoutChanged, MachineError, WaitTimeout
 from pulse_p2p.checkpoints.tensors import TensorSource, to_numpy
 from pulse_p2p.codec import checksum
 from pulse_p2p.codec.change import Change, compare
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.updates import sites
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG
@@ -176,7 +177,7 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
     # The copy moves on, and the replica does not.
     with monkeypatch.context() as patched, pytest.raises(MachineError, match="nonexistent"):
         patched.setattr(
-            publisher.sender._author._archive,
+            parts_of(publisher).author._archive,
             "save_patch",
             lambda *_, **__: open("/nonexistent/disk").close(),
         )
@@ -189,7 +190,7 @@ def test_a_replica_that_is_damaged_behind_a_device_copy_is_mended_before_it_is_s
     publisher = nodes.publisher(dtype=torch.bfloat16, gpu_copy=True)
     pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model()
     step(pair, trainer)
-    replica = publisher.sender._author.replica
+    replica = parts_of(publisher).author.replica
     replica.tensor(replica.layout.specs["model.norm.weight"])[3] ^= 0x400
     for _ in range(2):
         step(pair, trainer)

@@ -15,6 +15,7 @@ from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.engines.hf import room
 from pulse_p2p.engines.loadable import check_version
 from pulse_p2p.errors import Unloadable
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.updates.sites import Sites
 from tests.support.models import cold_load, logprobs_of, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, Nodes, eventually
@@ -29,7 +30,7 @@ def serving(nodes, version_timeout=LONG, through_swarm=False):
     publisher = nodes.publisher(dtype=torch.bfloat16, files=tiny_tokenizer())
     own = nodes.volunteer(publisher.invite, "a", version_timeout=version_timeout)
     client = nodes.client(
-        publisher.sender.gateway.for_api(version_timeout, None) if through_swarm else own.volunteer
+        parts_of(publisher).gateway.for_api(version_timeout, None) if through_swarm else own.volunteer
     )
 
     def complete(prompt=PROMPT, extra=None, **options):
@@ -211,7 +212,7 @@ def test_an_update_that_fails_halfway_is_followed_by_a_reload(nodes, monkeypatch
 
 def test_a_model_whose_tensors_the_loader_renames_takes_sparse_updates(nodes):
     node, trainer = serving(nodes), tiny_model()
-    node.publisher.sender.vetter.given["config.json"] = trainer.config.to_json_string().encode()
+    parts_of(node.publisher).versions.vetter.given["config.json"] = trainer.config.to_json_string().encode()
     for seed in range(2):
         train(trainer, seed)
         node.publisher.publish(trainer.model.state_dict()).result(LONG)  # without the "model." prefix
@@ -232,7 +233,7 @@ def test_a_config_cannot_make_a_volunteer_allocate_more_than_the_weights(nodes, 
 
     def publish(**settings):
         config = json.dumps(model.config.to_dict() | settings).encode()
-        node.publisher.sender.vetter.given["config.json"] = config
+        parts_of(node.publisher).versions.vetter.given["config.json"] = config
         node.publisher.publish(model).result(LONG)
 
     publish(intermediate_size=10**9)

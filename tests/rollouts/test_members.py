@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import pulse_p2p
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.trainer.handover import hand_over
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.work import GUMBEL
 from pulse_p2p.store.home import Home
@@ -182,7 +183,7 @@ def test_an_auditor_in_bf16_leaves_the_trainers_default_dtype_alone(nodes, monke
     serving(publisher, volunteer := nodes.volunteer(publisher.invite, "a"))
     monkeypatch.setattr(torch, "set_default_dtype", None)
     assert generate(publisher, n=1)[0].audited
-    own = publisher.sender.rollouts.auditor._model.at(1)
+    own = parts_of(publisher).rollouts.auditor._model.at(1)
     assert_same(
         dict(own.named_buffers()) | own.state_dict(),
         dict((m := volunteer.engine.loaded.model).named_buffers()) | m.state_dict(),

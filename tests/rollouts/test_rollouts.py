@@ -12,7 +12,9 @@ import pulse_p2p
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.net.switchboard import Switchboard
+from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.nodes.seed import Seed
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.work import Row, Sampling, scored
@@ -158,7 +160,7 @@ def test_a_volunteer_that_fails_midway_costs_a_retry(nodes, fault):
 
 def test_a_stream_flows_as_it_is_drawn_and_outlives_its_volunteer(nodes):
     publisher, model = trainer(nodes)
-    first, client = paused(nodes, publisher), nodes.client(publisher.sender.gateway.for_api(LONG, None))
+    first, client = paused(nodes, publisher), nodes.client(parts_of(publisher).gateway.for_api(LONG, None))
     chunks = client.completions.create(
         model="any",
         prompt=PROMPT,
@@ -230,7 +232,7 @@ def test_a_spanning_rollout_outlasts_the_manifest_of_its_first_version(nodes, mo
     assert volunteer.engine.stopped.wait(LONG)
     volunteer.follower.wait(publisher.publish(tiny_model(seed=1), 1).result(LONG), LONG)
     monkeypatch.setattr(
-        publisher.sender.gateway._ledger, "get", {2: publisher.sender.gateway._ledger.get(2)}.get
+        parts_of(publisher).gateway._ledger, "get", {2: parts_of(publisher).gateway._ledger.get(2)}.get
     )
     volunteer.engine.go.set()
     (rollout,) = pending.result(LONG)
@@ -248,7 +250,7 @@ def test_another_volunteer_goes_on_from_the_tokens_that_the_trainer_has(nodes, m
     publisher, model = trainer(nodes, audit=1)
     first = paused(nodes, publisher)
     pending = publisher.submit(PROMPT, max_tokens=12, seed=1, span_versions=spans)
-    scheduler = publisher.sender.gateway.dispatcher.scheduler
+    scheduler = parts_of(publisher).gateway.dispatcher.scheduler
     eventually(lambda: [each.steps for each in scheduler.workers[first.id].assignments.values()] == [3])
     first.follower.close()
     second = nodes.volunteer(publisher.invite, "second")
@@ -273,7 +275,7 @@ def test_a_short_rollout_returns_while_a_long_one_runs_beside_it(nodes):
     turns.release(2)
     eventually(lambda: volunteer.volunteer._work.tokens == 2)
     short = publisher.submit(PROMPT[:2], max_tokens=3, seed=1)
-    scheduler = publisher.sender.gateway.dispatcher.scheduler
+    scheduler = parts_of(publisher).gateway.dispatcher.scheduler
     eventually(lambda: scheduler.workers[volunteer.id].load == 2)
     eventually(lambda: turns.release() or short.done())
     assert not long.done()
@@ -307,7 +309,7 @@ def test_where_neither_can_be_dialled_a_seed_passes_on_what_it_cannot_read(nodes
     first = nodes.publisher()
     first.close(0)
     seed = nodes.enter_context(
-        Seed(first.invite, nodes.folder / "seed", LOOPBACK, tuning=pulse_p2p.Tuning(**hidden))
+        Seed(first.invite, NodeOptions(nodes.folder / "seed", LOOPBACK), tuning=pulse_p2p.Tuning(**hidden))
     )
     publisher, _ = trainer(nodes, peers=seed.addresses, tuning=hidden)
     volunteer = nodes.volunteer(only_through(seed), "a", tuning=hidden)

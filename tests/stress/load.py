@@ -22,6 +22,7 @@ from safetensors.torch import save_file
 import pulse_p2p
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.watcher import Watcher
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.text import size
 from tests.support.models import tiny_model, tiny_tokenizer
@@ -37,7 +38,7 @@ def _trainer(nodes, context=128):
     (model := tiny_model()).config.max_position_embeddings = context
     publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16, api=0)
     publisher.publish(model).result()
-    Language.of(publisher.sender.gateway.last())
+    Language.of(parts_of(publisher).gateway.last())
     return publisher
 
 
@@ -60,7 +61,7 @@ def waiting_requests(nodes, count, measured):
     with measured():
         for _ in range(count):
             publisher.submit([5], max_tokens=1, timeout=None)
-        eventually(lambda: len(publisher.sender.gateway._waiting) == count)
+        eventually(lambda: len(parts_of(publisher).gateway._waiting) == count)
         time.sleep(5)
 
 

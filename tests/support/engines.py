@@ -12,6 +12,7 @@ import transformers
 
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests.support import forks
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, eventually
@@ -76,7 +77,7 @@ class Rig:
     @property
     def worker(self):
         """The volunteer, as the trainer's scheduler knows it."""
-        return self.publisher.sender.gateway.dispatcher.scheduler.workers[self.node.id]
+        return parts_of(self.publisher).gateway.dispatcher.scheduler.workers[self.node.id]
 
     def publish(self, weights):
         self.publisher.publish(weights).result(LONG)

@@ -14,6 +14,7 @@ from pulse_p2p import Follower, Publisher, Tuning
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.net.http import HttpServer
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
@@ -42,13 +43,12 @@ def peer_id(node):
     return Contact.parse(node.addresses[0]).id
 
 
-def inner(node):
-    """Whatever holds the node's core."""
-    return node.sender if isinstance(node, Publisher) else node
+def core_of(node):
+    return parts_of(node).core if isinstance(node, Publisher) else node._core
 
 
 def neighbours(node):
-    return inner(node)._node.call(lambda: set(inner(node)._core.neighbours))
+    return node.node.call(lambda: set(core_of(node).neighbours))
 
 
 def client_of(url):

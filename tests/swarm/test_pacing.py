@@ -8,6 +8,8 @@ import torch
 
 from pulse_p2p import InputError, Publisher
 from pulse_p2p.net.throttle import Throttle
+from pulse_p2p.nodes.trainer.options import Pacing
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.text import parse_rate
 from pulse_p2p.versions.merger import Merger
@@ -30,9 +32,7 @@ def stuck_swarm(nodes, run, **options):
     follower.wait(publisher.publish(run.weights).result(LONG), LONG)
     eventually(
         lambda: (
-            publisher.sender._node.call(
-                lambda: [n.settled for n in publisher.sender._core.neighbours.values()]
-            )
+            publisher.node.call(lambda: [n.settled for n in parts_of(publisher).core.neighbours.values()])
             == [1]
         )
     )
@@ -42,11 +42,11 @@ def stuck_swarm(nodes, run, **options):
 
 
 def test_peers_decide_only_within_the_bounds():
-    pace = Pace.of(True, 2, 10)
+    pace = Pace(*Pacing(min_interval=2, max_interval=10).intervals)
     assert [pace.is_due(elapsed, False) for elapsed in (1, 2)] == [False, True]
     assert [pace.is_due(elapsed, True) for elapsed in (9, 10)] == [False, True]
-    assert Pace.of(False, 0, None).is_due(0, True)
-    assert Pace.of(True, 100, None) == Pace(100, 100)
+    assert Pace(*Pacing(merge=False).intervals).is_due(0, True)
+    assert Pacing(min_interval=100).intervals == (100, 100)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,9 @@ def test_a_step_that_cannot_be_read_leaves_the_one_before_waiting():
 
 def test_without_merging_every_step_is_a_version():
     written = []
-    merger = Merger(Pace.of(False, 0, None), lambda: True, lambda step: written.append(step) or len(written))
+    merger = Merger(
+        Pace(*Pacing(merge=False).intervals), lambda: True, lambda step: written.append(step) or len(written)
+    )
     pending = [merger.submit(lambda step=step: step) for step in range(200)]
     merger.close()
     assert [future.result(0) for future in pending] == list(range(1, 201))

@@ -11,7 +11,7 @@ from pulse_p2p.checkpoints.trained import open_trained
 from pulse_p2p.checkpoints.trainers import awaited_marker
 from pulse_p2p.checkpoints.watcher import Candidate, Watcher
 from pulse_p2p.errors import IncompleteCheckpoint, InputError
-from pulse_p2p.nodes.trainer.node import TrainerNode
+from pulse_p2p.nodes.trainer.versions import VersionMaker
 from pulse_p2p.records.files import VOCABULARIES, layered
 
 log = logging.getLogger(__name__)
@@ -22,13 +22,13 @@ _STALLED_SECONDS = 10  # without a change, before the end of a run stops waiting
 
 class FolderPublisher:
     def __init__(
-        self, publisher: TrainerNode, path: Path, base: str | None = None, *, takes_text: bool = False
+        self, versions: VersionMaker, path: Path, base: str | None = None, *, takes_text: bool = False
     ) -> None:
         """With `takes_text`, a run's first checkpoint is given some time to get its tokenizer."""
         self._takes_text = takes_text
         self._awaited_since: float | None = None
-        self._publisher, self._path, self._base = publisher, path, base
-        self._watcher = Watcher(path, publisher.runs.current.bookmark)
+        self._versions, self._path, self._base = versions, path, base
+        self._watcher = Watcher(path, versions.runs.current.bookmark)
         self._unpublished: tuple[list[Candidate] | None, float] = None, 0.0  # while it drains, and since when
         self._step: int | None = None
         self._is_first = True
@@ -37,13 +37,13 @@ class FolderPublisher:
 
     def poll(self, now: float) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
-        self._publisher.check()
+        self._versions.check()
         # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
         ready = self._watcher.ready(now)
         if self._refused and not self._watcher.unpublished():  # it has been removed, or passed
             self._refused = None
-            self._publisher.gateway.published()
-        for candidate in ready if self._publisher.is_due else ():
+            self._versions.forgive()
+        for candidate in ready if self._versions.is_due else ():
             try:
                 if (version := self._publish(candidate, now)) is None:
                     return None
@@ -51,14 +51,14 @@ class FolderPublisher:
                 self._pass_over(candidate, error)
             else:
                 self._watcher.published(candidate)
-                self._publisher.runs.took(self._watcher.bookmark)
+                self._versions.runs.took(self._watcher.bookmark)
                 return version
         return None
 
     def drain(self, now: float) -> bool:
         """Whether the last checkpoint has been published. Raises once it has long been unfit."""
         self._takes_text, takes_text = False, self._takes_text
-        with self._publisher.unpaced():
+        with self._versions.unpaced():
             self._watcher.look_again()
             self.poll(now)
         self._takes_text = takes_text
@@ -80,7 +80,7 @@ class FolderPublisher:
         self._watcher.failed(candidate, named)
         is_final = not isinstance(error, IncompleteCheckpoint) and candidate.path.exists()
         if is_final and self._watcher.is_later(candidate) and not self._is_outdated(candidate):
-            self._publisher.refuse(candidate.step, named, is_heard=True)
+            self._versions.refuse(candidate.step, named, is_heard=True)
             self._refused = candidate
 
     def _is_outdated(self, candidate: Candidate) -> bool:
@@ -88,33 +88,33 @@ class FolderPublisher:
         return self._refused is not None and not self._watcher.passes(candidate, self._refused)
 
     def _publish(self, candidate: Candidate, now: float) -> int | None:
-        publisher = self._publisher
+        versions = self._versions
         if marker := awaited_marker(candidate.path):
             raise IncompleteCheckpoint(f"{marker} has not been written.")
         with open_trained(candidate.path, self._base) as (checkpoint, own_files):
             files = layered(read_files(self._path) if self._path.is_dir() else {}, own_files)
             count = sum(spec.count for spec in checkpoint.layout.specs.values())
-            publisher.prepare(candidate.step, count, candidate.written)
+            versions.prepare(candidate.step, count, candidate.written)
             if self._awaits_tokenizer(candidate, checkpoint, files, now):
                 return None
             signing = (
                 candidate.path,
                 candidate.weights,
-                publisher.vetter.files(checkpoint.layout.specs, files),
+                versions.vetter.files(checkpoint.layout.specs, files),
             )
             if signing == self._signed:  # a late tokenizer that is the same as the last one
-                return publisher.version
-            cast = publisher.cast(checkpoint.layout.specs, files)
+                return versions.last.version if versions.last else 0
+            cast = versions.cast(checkpoint.layout.specs, files)
             source = recast(checkpoint, cast.of)
             is_outdated = self._is_outdated(candidate)
-            pending = publisher.publish_source(
+            pending = versions.publish(
                 source, candidate.step, files, candidate.confirm, is_outdated=is_outdated
             )
         version = pending.result()
         self._refused = self._refused if is_outdated else None
         if self._step is not None and candidate.step is not None and candidate.step < self._step:
             log.info("The step went back from %d to %d; volunteers follow it.", self._step, candidate.step)
-        if self._is_first and not publisher.has_files:
+        if self._is_first and not (versions.last and versions.last.files):
             log.warning("There is no config.json, so volunteers can join but not serve. Add --files MODEL.")
         self._step, self._is_first, self._signed = candidate.step, False, signing
         return version
@@ -126,7 +126,7 @@ class FolderPublisher:
         is_fresh = 0 <= time.time() - candidate.written / 1e9 < _TOKENIZER_SECONDS
         if not (self._takes_text and self._is_first and is_fresh):
             return False
-        if not VOCABULARIES.isdisjoint(self._publisher.vetter.files(checkpoint.layout.specs, own)):
+        if not VOCABULARIES.isdisjoint(self._versions.vetter.files(checkpoint.layout.specs, own)):
             return False
         if self._awaited_since is None:
             self._awaited_since = now

@@ -36,8 +36,7 @@ def hand_over(
 ) -> Grant:
     """Makes `to`, or else `home` itself, the home of the swarm's only trainer."""
     with ExitStack() as stack:
-        home.lock()
-        stack.callback(home.unlock)
+        stack.enter_context(home.lock())
         swarm, network = home.swarm(), home.network()
         if not (invite := invite or (swarm.invite if swarm else None)):
             raise InputError(
@@ -75,8 +74,7 @@ def hand_over(
             home.appoint(invite, credentials, key)
             (home.path / numbers.NAME).unlink(missing_ok=True)  # the new key has signed nothing
         else:
-            stack.callback((heir := Home(to)).unlock)
-            heir.lock()
+            heir = stack.enter_context(Home(to).lock())
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
             Roster(home.path).copy_to(Roster(heir.path))

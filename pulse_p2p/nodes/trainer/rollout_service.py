@@ -5,7 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import torch
+
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
+from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.tally import Tally
@@ -35,10 +38,19 @@ class Trust:
 
     @classmethod
     def of(cls, rules: Protections, calibration: int) -> "Trust":
-        dtype = TORCH_DTYPES[rules.audit_dtype] if rules.audit_dtype else None
-        limits = rules.audit_tolerance, rules.audit_margin
-        audit = Audit.of(rules.audit, *limits, rules.audit_device, dtype, calibration)
+        audit, dtype = None, TORCH_DTYPES[rules.audit_dtype or "F32"]
+        if rules.audit:
+            limits = rules.audit_tolerance, rules.audit_margin
+            audit = Audit(rules.audit, *limits, audit_device(rules.audit_device), dtype, calibration or 0)
+        elif calibration:
+            raise InputError("There is no audit to calibrate. Add --audit 0.1, or audit=0.1.")
         return cls(audit, rules.approve, rules.require_replay)
+
+
+def audit_device(given: object) -> torch.device:
+    from pulse_p2p.engines.cards import choose_device
+
+    return choose_device(str(given or "cpu"), "--audit-device")
 
 
 class RolloutService:

@@ -6,43 +6,28 @@ size, or the steps start over. The last two show only with the first weights, wh
 
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from pulse_p2p.checkpoints.trainers import step_of
 from pulse_p2p.checkpoints.watcher import Bookmark
 from pulse_p2p.errors import HomeError, InputError
+from pulse_p2p.nodes.trainer.options import INT8, KEEP, PublisherOptions
 from pulse_p2p.records.layout import DTYPES
+from pulse_p2p.records.run import checked_about
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store import confirmation, this_run
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.this_run import Protections, ThisRun, read_run
 from pulse_p2p.text import plain
 
-KEEP = "keep"  # in place of a dtype to cast to
-INT8 = "int8"
-
 _NOT_YET = (1 << 63) - 1  # as the first version of a run that has none
 
 
-@dataclass(frozen=True)
-class Asked:
-    """The options of this start. One that is None was not given."""
-
-    dtype: str | None
-    quantize: str | None
-    about: str | None
-    protections: Mapping[str, Any]  # those that were given
-    folder: Path | None  # of checkpoints; without one, a script publishes
-    names_home: bool
-
-
 class Runs:
-    def __init__(self, home: Home, last: VersionInfo | None, asked: Asked) -> None:
+    def __init__(self, home: Home, last: VersionInfo | None, asked: PublisherOptions) -> None:
         self._home, self._last, self._asked = home, last, asked
-        self._source, self._is_folder = _source_of(asked.folder), asked.folder is not None
+        self._source, self._is_folder = _source_of(asked.source), asked.source is not None
         self._stored = stored = read_run(home, last)
         self._is_over = bool(last and last.manifest.is_finished and last.version >= stored.first_version)
         self._is_first, self._said = True, ""
@@ -124,8 +109,8 @@ class Runs:
             protections=self.protections,
             source=self._source,
             is_folder=self._is_folder,
-            dtype=asked.dtype or run.dtype,
-            about=run.about if asked.about is None else asked.about,
+            dtype=asked.cast or run.dtype,
+            about=run.about if (about := checked_about(asked.about)) is None else about,
         )
 
     def _store(self, run: ThisRun) -> None:
@@ -138,7 +123,7 @@ class Runs:
 
     def _need_named_home(self) -> None:
         """Whoever has the invite of the last run would get this one's weights and prompts."""
-        if self._last and not self._asked.names_home:
+        if self._last and self._asked.home is None:
             source = f" of {plain(os.fsdecode(self._stored.source), 200)}" if self._stored.source else ""
             raise HomeError(
                 f"The usual home folder has the swarm of an earlier run{source}. For a new invite, give"
@@ -171,7 +156,7 @@ class Runs:
             self._said = line
 
 
-def _source_of(folder: Path | None) -> bytes:
+def _source_of(folder: str | os.PathLike[str] | None) -> bytes:
     """The checkpoints in one folder are of one run, even if they are published one by one."""
-    path = (folder or Path(sys.argv[0] if sys.argv else "")).absolute()
+    path = Path(folder or (sys.argv[0] if sys.argv else "")).expanduser().absolute()
     return os.fsencode((path.parent if folder and step_of(path) is not None else path).resolve())

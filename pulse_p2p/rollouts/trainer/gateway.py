@@ -132,7 +132,7 @@ class Gateway:
     ) -> Future[list[Rollout]]:
         return self._background.submit(self._rollouts(self._settle(request), batch_size, timeout))
 
-    def for_api(self, timeout: float, max_staleness: int | None) -> Self:
+    def for_api(self, timeout: float | None, max_staleness: int | None) -> Self:
         """Sets how long `answer` waits without progress, and the bound for a request that names none."""
         self._api_timeout, self._api_staleness = timeout, max_staleness
         return self

@@ -7,14 +7,10 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
-from typing import Any
 
 import torch
 
-from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, cast_code
 from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.trainer.audit.margins import sensitivity
@@ -39,30 +35,6 @@ class Audit:
     device: torch.device
     dtype: torch.dtype
     calibration: int  # tokens
-
-    @classmethod
-    def of(
-        cls, share: Any, tolerance: Any, margin: Any, device: Any, dtype: Any, calibration: Any
-    ) -> "Audit | None":
-        if not isinstance(share, int | float) or not 0 <= share <= 1:
-            raise InputError(f"The share of rollouts to audit must be from 0 to 1, not {share!r}.")
-        if tolerance is not None and not (isinstance(tolerance, int | float) and 0 < tolerance < 1):
-            raise InputError(f"The audit's tolerance must be above 0 and below 1, not {tolerance!r}.")
-        if margin is not None and not (isinstance(margin, int | float) and margin > 0):
-            raise InputError(f"The audit's margin must be a number of nats above 0, not {margin!r}.")
-        least, most = MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS
-        if calibration and not (isinstance(calibration, int) and least <= calibration <= most):
-            raise InputError(f"A calibration takes from {least:,} to {most:,} tokens, not {calibration!r}.")
-        if (code := cast_code(dtype) or "F32") not in ("F32", "BF16", "F16"):
-            raise InputError(f"The audit's dtype must be fp32, bf16 or fp16, not {dtype!r}.")
-        if not share:
-            if calibration:
-                raise InputError("There is no audit to calibrate. Add --audit 0.1, or audit=0.1.")
-            return None
-        from pulse_p2p.engines.cards import choose_device
-
-        chosen = choose_device(str(device or "cpu"), "--audit-device")
-        return cls(share, tolerance, margin, chosen, TORCH_DTYPES[code], calibration or 0)
 
 
 class Auditor:

@@ -1,0 +1,183 @@
+"""The options that several kinds of node share, and a follower's. The trainer has its own file."""
+
+import os
+from dataclasses import KW_ONLY, dataclass, field
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_ROWS
+from pulse_p2p.nodes.events import OnEvent, ignore
+from pulse_p2p.nodes.groups import Group, Many, Option
+from pulse_p2p.nodes.ports import http_endpoint
+from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen, parse_peers
+from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.text import parse_rate, parse_size
+
+if TYPE_CHECKING:
+    from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store.home import Home
+
+
+@dataclass(frozen=True)
+class AtHome(Group):
+    home: Annotated[
+        Path | str | os.PathLike[str] | None, Option("DIR", "The folder for all of this node's state.")
+    ] = None
+
+    def folder(self, invite: "Invite | None" = None) -> "Home":
+        """Without `home`, the usual one for following that swarm, or else the trainer's."""
+        from pulse_p2p.store.home import Home, default_home
+
+        return Home(default_home(invite) if self.home is None else self.home)
+
+
+@dataclass(frozen=True)
+class Dialling(AtHome):
+    listen: Annotated[
+        str | None,
+        Option(
+            "HOST:PORT",
+            "Where peers connect. By default, all interfaces and a remembered port.",
+            lambda text, _: parse_listen(text),
+        ),
+    ] = None
+    _: KW_ONLY
+    peers: Annotated[
+        Many,
+        Option(
+            "ADDRESS",
+            "A further entry point. May be repeated.",
+            lambda texts, _: parse_peers(texts),
+            flags=("--peer",),
+        ),
+    ] = ()
+
+    @property
+    def endpoint(self) -> Endpoint:
+        return parse_listen(self.listen)
+
+    @property
+    def contacts(self) -> list[Contact]:
+        return parse_peers(self.peers or ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Named(Dialling):
+    name: Annotated[
+        str | None, Option("TEXT", "What others see this node as. By default, a name made from its id.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeOptions(Named):
+    max_upload: Annotated[
+        float | str | None, Option("RATE", "Like 20Mbit or 2.5MB/s. By default, no limit.", parse_rate)
+    ] = None
+    max_download: Annotated[float | str | None, Option("RATE", "Likewise.", parse_rate)] = None
+    announce: Annotated[
+        Many,
+        Option(
+            "HOST[:PORT]",
+            "A public address that leads here. May be repeated.",
+            lambda texts, _: parse_announce(texts),
+        ),
+    ] = ()
+    upnp: Annotated[bool, Option(None, "Ask the home router to forward the port.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.upnp and ((where := self.endpoint).is_loopback or not isinstance(where.ip, IPv4Address)):
+            raise InputError(
+                f"--upnp forwards a port of your IPv4 network, and this node listens on {where.host}."
+                " Drop --upnp, or listen on 0.0.0.0."
+            )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightsOptions(NodeOptions):
+    """Of a node that holds weights."""
+
+    max_disk: Annotated[
+        int | str | None, Option("SIZE", "For the home folder, like 40GB. By default, no limit.", parse_size)
+    ] = None
+
+    @property
+    def quota(self) -> int | None:
+        return parse_size(self.max_disk)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinOptions(WeightsOptions):
+    """Of `pulse join`, `pulse serve` and `Follower`."""
+
+    start_from: Annotated[
+        str | os.PathLike[str] | None,
+        Option(
+            "CHECKPOINT",
+            "A checkpoint of the run, such as its first, so that less is fetched.",
+            flags=("--from",),
+        ),
+    ] = None
+    verify: Annotated[bool, Option(None, "Hash all the weights with BLAKE3 at every version.")] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class InPython(Group):
+    tuning: Tuning | None = None
+    on_event: OnEvent = ignore
+
+
+@dataclass(frozen=True, kw_only=True)
+class MetricsOptions(Group):
+    metrics: Annotated[
+        str | int | None,
+        Option(
+            "HOST:PORT",
+            "Serve /metrics for Prometheus. A bare port means loopback.",
+            lambda text, _: http_endpoint(text),
+        ),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class HttpOptions(MetricsOptions):
+    api: Annotated[
+        str | int | None, Option("HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")
+    ] = None
+    api_key: Annotated[str | None, Option("KEY", "Demand this key. Required off loopback.")] = field(
+        default=None, repr=False
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (at := http_endpoint(self.api)) and not at.is_loopback and not self.api_key:
+            raise InputError(f"An API on {at} is open to other machines. Add --api-key, or use 127.0.0.1.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineChoice(Group):
+    engine: Annotated[
+        str, Option("transformers|vllm|sglang", "What generates text. By default, transformers.")
+    ] = "transformers"
+    engine_python: Annotated[
+        Path | None, Option("PATH", "The virtual environment or Python that has vLLM or SGLang.")
+    ] = None
+    engine_args: Annotated[
+        str | None, Option("TEXT", "Further arguments for it, like '--tensor-parallel-size 2'.")
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(EngineChoice):
+    device: Annotated[str | None, Option("DEVICE", "By default the GPU, if the machine has one.")] = None
+    batch_size: Annotated[
+        int | None,
+        Option(
+            "N",
+            "The most rollouts to run at once. By default, as many as fit in memory.",
+            least=1,
+            most=MAX_ROWS,
+        ),
+    ] = None

@@ -1,0 +1,215 @@
+"""The options of `pulse publish`, `Publisher` and `PulseCallback`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pulse_p2p.errors import InputError
+from pulse_p2p.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
+from pulse_p2p.nodes.groups import Group, Option, above_zero
+from pulse_p2p.nodes.options import HttpOptions, InPython, WeightsOptions
+from pulse_p2p.records.run import checked_about
+from pulse_p2p.text import plain
+
+if TYPE_CHECKING:
+    from torch import device, dtype
+else:  # for `help` to show; importing torch takes seconds
+    device, dtype = type("device", (), {"__module__": "torch"}), type("dtype", (), {"__module__": "torch"})
+
+KEEP = "keep"  # in place of a dtype to cast to
+INT8 = "int8"
+
+_DType = dtype | str | None
+_CODES = {
+    "bf16": "BF16",
+    "fp16": "F16",
+    "fp32": "F32",
+    "bfloat16": "BF16",
+    "float16": "F16",
+    "float32": "F32",
+}
+_MOST_SECONDS = 60.0  # between versions; a 7B model's patch takes about half of that at 20 Mbit/s
+
+
+def _float_code(given: object, flag: str = "", choices: str = "fp32, bf16 or fp16") -> str:
+    """A dtype's name in a layout, from torch's dtype or a word for it."""
+    if code := _CODES.get(str(given).removeprefix("torch.")):
+        return code
+    raise InputError(f"{flag} must be {choices}, not {plain(repr(given), 40)}.")
+
+
+def _cast_code(given: object, flag: str = "") -> str:
+    others = {KEEP: KEEP, "torch.float64": "F64"}
+    return others.get(str(given)) or _float_code(given, flag, "bf16, fp16, fp32 or keep")
+
+
+def _check_grid(given: object, flag: str) -> None:
+    if given not in (INT8, "none"):
+        raise InputError(f"{flag} must be int8 or none, not {plain(repr(given), 40)}.")
+
+
+def _check_tolerance(given: object, flag: str) -> None:
+    if not (isinstance(given, int | float) and 0 < given < 1):
+        raise InputError(f"{flag} must be above 0 and below 1, not {plain(repr(given), 40)}.")
+
+
+def _check_calibration(given: object, flag: str) -> None:
+    least, most = MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS
+    if given and not (isinstance(given, int) and least <= given <= most):
+        raise InputError(f"{flag} takes from {least:,} to {most:,} tokens, not {plain(repr(given), 40)}.")
+
+
+@dataclass(frozen=True)
+class Content(Group):
+    """What is published. A restart of the run keeps `dtype` and `about`."""
+
+    dtype: Annotated[
+        _DType,
+        Option("bf16|fp16|fp32|keep", "Cast floating-point tensors to this, for this run.", _cast_code),
+    ] = None
+    _: KW_ONLY
+    quantize: Annotated[
+        str | None, Option("int8|none", "Publish matrices as 8-bit codes, which is lossy.", _check_grid)
+    ] = None
+    about: Annotated[
+        str | None,
+        Option("TEXT", "What the run is and whom to contact.", lambda text, _: checked_about(text)),
+    ] = None
+    files: Annotated[
+        Any, Option("MODEL", "A folder or hub id with the config and tokenizer, if the weights have none.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.quantize == INT8 and self.cast in ("F32", "F64"):
+            raise InputError(
+                "The 8-bit grid is for weights that are served in bf16 or fp16. Change the dtype."
+            )
+
+    @property
+    def cast(self) -> str | None:
+        """`dtype` by its name in a layout, or `KEEP`."""
+        return None if self.dtype is None else _cast_code(self.dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiOptions(HttpOptions):
+    api_timeout: Annotated[
+        float | None,
+        Option("SECONDS", "The longest that a request may go without a token. By default, 300.", above_zero),
+    ] = 300.0
+    max_staleness: Annotated[
+        int | None, Option("VERSIONS", "How far behind a reply may be, unless the request says.", least=0)
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guarding(Group):
+    """How far volunteers are trusted. Where one is None, the home's last choice holds."""
+
+    audit: Annotated[
+        float | None,
+        Option("SHARE", "Replay this share of the rollouts, like 0.1. It is remembered.", least=0, most=1),
+    ] = None
+    audit_tolerance: Annotated[
+        float | None, Option("NATS", "The mean error in a log-probability to put up with.", _check_tolerance)
+    ] = None
+    audit_device: Annotated[device | str | None, Option("DEVICE", "By default, cpu.")] = None
+    audit_dtype: Annotated[_DType, Option("fp32|bf16|fp16", "By default, fp32.", _float_code)] = None
+    audit_margin: Annotated[
+        float | None, Option("NATS", "The score of replayed tokens at which one is banned.", above_zero)
+    ] = None
+    audit_calibrate: Annotated[
+        int,
+        Option("TOKENS", "Set the thresholds by so many of approved volunteers' tokens.", _check_calibration),
+    ] = 0
+    require_replay: Annotated[
+        bool | None, Option(None, "Refuse volunteers whose tokens cannot be replayed. It is remembered.")
+    ] = None
+    approve: Annotated[
+        bool | None, Option(None, "Give prompts only to approved volunteers. It is remembered.")
+    ] = None
+
+    @property
+    def protections(self) -> dict[str, Any]:
+        """Those that were given, as a home stores them."""
+        kinds: dict[str, Any] = {"approve": bool, "require_replay": bool, "audit_dtype": _float_code}
+        kinds |= {"audit": float, "audit_tolerance": float, "audit_margin": float, "audit_device": str}
+        return {
+            name: kind(given) for name, kind in kinds.items() if (given := getattr(self, name)) is not None
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pacing(Group):
+    merge: Annotated[bool, Option(None, "Wait for the swarm between versions, skipping to the newest.")] = (
+        True
+    )
+    min_interval: Annotated[float, Option("SECONDS", "The least time between versions.", least=0)] = 0.0
+    max_interval: Annotated[
+        float | None, Option("SECONDS", "The longest to wait for the swarm. By default, 60.", least=0)
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.merge and (self.min_interval or self.max_interval):
+            raise InputError(
+                "Intervals need merging: without it every step is a version. Drop one or the other."
+            )
+        least, most = self.intervals
+        if least > most:
+            raise InputError(f"The minimum interval, {least:g} s, is above the maximum, {most:g} s.")
+
+    @property
+    def intervals(self) -> tuple[float, float]:
+        """The least and the most seconds between versions."""
+        least, most = self.min_interval or 0, self.max_interval
+        return (least, max(least, _MOST_SECONDS) if most is None else most) if self.merge else (0, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublishOptions(Content, ApiOptions, Guarding, Pacing, WeightsOptions):
+    """Of `pulse publish`. The last base comes first by position, which gives `home`, `listen`, `dtype`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PublisherOptions(InPython, PublishOptions):
+    source: str | os.PathLike[str] | None = None
+    gpu_copy: bool | None = None
+    rank: int | None = 0
+
+
+@dataclass(frozen=True)
+class Asking:
+    """The arguments of `submit` and `generate`. They meet the checks of the HTTP API."""
+
+    prompts: Any
+    _: KW_ONLY
+    n: int = 1
+    max_tokens: int | Sequence[int] | None = 256
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int | Sequence[int] | None = None
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    cache_salt: str | None = None
+    tools: Sequence[Any] | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    scale_logprobs: bool = False
+    min_version: int | None = None
+    min_step: int | None = None
+    max_staleness: int | None = None
+    span_versions: bool = False
+    batch_size: int | None = None
+    timeout: float | None = 600.0

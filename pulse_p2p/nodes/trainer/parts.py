@@ -1,0 +1,56 @@
+"""Puts a running trainer together."""
+
+from contextlib import ExitStack
+
+from pulse_p2p.checkpoints.model_files import files_from
+from pulse_p2p.checkpoints.vetting import Vetter
+from pulse_p2p.nodes.events import EventThread
+from pulse_p2p.nodes.ports import Ports
+from pulse_p2p.nodes.trainer.node import TrainerNode
+from pulse_p2p.nodes.trainer.options import PublisherOptions
+from pulse_p2p.nodes.trainer.resume import Resumed
+from pulse_p2p.nodes.trainer.rollout_service import RolloutService, Trust, audit_device
+from pulse_p2p.nodes.trainer.runs import Runs
+from pulse_p2p.nodes.trainer.versions import VersionMaker
+from pulse_p2p.store import confirmation
+from pulse_p2p.store.roster import Roster
+from pulse_p2p.swarm.sync.pace import Pace
+from pulse_p2p.weights.history import History
+
+
+class Parts:
+    """Closing `stack` stops them, in the reverse of this order."""
+
+    def __init__(self, options: PublisherOptions, stack: ExitStack) -> None:
+        # What can be refused without a home comes first, so that none is made in vain.
+        given, has_api = {} if options.files is None else files_from(options.files), options.api is not None
+        if options.audit_device and options.audit != 0:
+            audit_device(options.audit_device)
+        ports = Ports(stack, options.metrics, options.api)
+        stack.callback((on_event := EventThread(options.on_event)).close)
+        home = stack.enter_context(options.folder().lock())
+        own = Resumed(home, options, stack)
+        self.author, self.core = author, core = own.author, own.core
+        runs = Runs(home, author.last, options)
+        trust = Trust.of(runs.protections, options.audit_calibrate)
+        self.node = node = TrainerNode(own, options)
+        stack.callback(node.close)
+        node.hear_the_swarm()
+        history = History(author.replica, author.last) if trust.audit else None
+        ledger, roster = node.call(lambda: core.cache.ledger), Roster(home.path)
+        self.rollouts = RolloutService(
+            node, ledger, lambda: author.last, own.signer, roster, trust, history, on_event
+        )
+        self.gateway = gateway = self.rollouts.gateway
+        gateway.refusal = lambda: confirmation.refusal(home)
+        stack.callback(self.rollouts.close)
+        stack.callback(node.close)  # first, which ends the requests that the gateway waits for
+        vetter, pace, app = Vetter(given=given, generates=has_api), Pace(*options.intervals), None
+        self.versions = VersionMaker(own, node, runs, vetter, gateway, history, pace, on_event)
+        stack.callback(self.versions.close)
+        runs.start()
+        if has_api:
+            from pulse_p2p.rollouts.api.routes import make_app
+
+            app = make_app(gateway.for_api(options.api_timeout, options.max_staleness), options.api_key)
+        self.urls = ports.open(node, app, self.rollouts.metrics)
