@@ -416,4 +416,4 @@ def test_a_begun_rollout_that_waits_for_a_place_keeps_its_version(nodes):
     node.follower.wait(publisher.publish(model, 1).result(LONG), LONG)
     node.engine.go.set()
     eventually(lambda: None in reports and node.engine.version == 2)
-    assert [part.version for part in reports[1]] == [1]
+    assert [part.version for part in reports[0]] == [1]

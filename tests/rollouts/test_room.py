@@ -200,7 +200,7 @@ def run(monkeypatch):
 
     def run(engine, order):
         running = runner.Runner(engine, SimpleNamespace(tokens=0, rollouts=0))
-        running.start(order, SimpleNamespace(manifest=None))
+        running.start(order, None)
         for _ in range(100):
             running.step()
         assert not (running.load or engine.rows)
@@ -244,7 +244,7 @@ def test_a_row_that_fills_the_context_is_handed_back_and_never_cut(run, is_fixed
 def test_the_nodes_own_client_sees_only_a_delay(run):
     reports, engine = [], Cramped(14, 99)
     run(engine, Order(lambda _: rows(10, 10), 1, reports.append))
-    parts = [part for report in reports[1:-1] for part in report]
+    parts = [part for report in reports[:-1] for part in report]
     for row in (0, 1):
         assert [part.tokens[0] for part in parts if part.row == row] == list(range(12, 22))
     assert reports[-1] is None and engine.added[2:] == [rows(10, 10)[1].after(range(12, 18))]
@@ -254,6 +254,30 @@ def test_the_nodes_own_client_sees_only_a_delay(run):
 def test_the_nodes_own_client_gets_an_error_only_if_the_context_fills(run, end, context, fails):
     reports = []
     run(Cramped(99, context), Order(lambda _: rows(50, ends=(end,)), 1, reports.append))
-    assert any(part.last for report in reports[1:-1] for part in report) != fails
+    assert any(part.last for report in reports[:-1] for part in report) != fails
     assert isinstance(reports[-1], InputError) == fails
     assert not fails or f"context of {context} tokens" in str(reports[-1])
+
+
+@pytest.fixture
+def running(run):
+    return runner.Runner(Cramped(99, 99), SimpleNamespace(tokens=0, rollouts=0))
+
+
+@pytest.mark.parametrize(("first", "second"), [(False, False), (False, True), (True, False), (True, True)])
+def test_a_fixed_batch_has_the_engine_to_itself(running, first, second):
+    running.start(Order(lambda _: rows(2), 1, print, is_fixed=first), None)
+    later = Order(lambda _: rows(2), 1, print, is_fixed=second)
+    assert running.has_room_for(later) == (not (first or second))
+    running.step(), running.step()
+    assert running.has_room_for(later)
+
+
+def test_rows_leave_the_engine_for_a_load_and_go_on_from_their_tokens(running):
+    running.start(Order(lambda _: rows(5), 1, (reports := []).append, spans=True), None)
+    running.step(), running.step(), running.recall()
+    assert not running._engine.rows
+    while running.load:
+        running.step()
+    assert [part.tokens[0] for report in reports[:-1] for part in report] == list(range(12, 17))
+    assert running._engine.added[1:] == [rows(5)[0].after([12, 13])]

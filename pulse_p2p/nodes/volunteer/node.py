@@ -26,7 +26,7 @@ from pulse_p2p.rollouts.protocol import Ready
 from pulse_p2p.rollouts.request import Request, Started, Token
 from pulse_p2p.rollouts.text.transcript import Narrator
 from pulse_p2p.rollouts.volunteer.client import TrainerClient
-from pulse_p2p.rollouts.volunteer.orders import Begun, Order, Report
+from pulse_p2p.rollouts.volunteer.orders import Order, Report
 from pulse_p2p.rollouts.volunteer.runner import Runner
 from pulse_p2p.store.signals import PAUSE, SERVING, WORKING, Signals
 from pulse_p2p.text import plain
@@ -93,7 +93,7 @@ class Volunteer:
         needed, head = request.min_version or 0, self._follower.head
         if head and request.max_staleness is not None:
             needed = max(needed, head.version - request.max_staleness)
-        reports, is_started = Mailbox[Report](), False
+        reports, narrators = Mailbox[Report](), list[Narrator]()
         order = Order(lambda language: language.rows(request), needed, reports.put)
         order.spans, order.min_step = request.span_versions, request.min_step
         self.take(order)
@@ -101,15 +101,12 @@ class Volunteer:
             while (report := await reports.get()) is not None:
                 if isinstance(report, PulseError):
                     raise report
-                if isinstance(report, Begun):
-                    begun, narrators = report, [Narrator(report.language, row) for row in report.rows]
-                    continue
                 assert isinstance(report, list), "this order hands nothing back"
-                if not is_started:
-                    is_started = True
-                    version, served = report[0].version, begun.manifest
-                    more = {"policy_step": served.step} if served.version == version else {}
-                    yield Started(version, begun.language, begun.rows, more)
+                if not narrators:
+                    version, began = report[0].version, order.info.manifest
+                    narrators = [Narrator(order.language, row) for row in order.rows]
+                    more = {"policy_step": began.step} if began.version == version else {}
+                    yield Started(version, order.language, order.rows, more)
                 for part in report:
                     for token in narrators[part.row].tell(part.row, part, repeat(part.version)):
                         yield token

@@ -5,16 +5,9 @@ from dataclasses import dataclass, field
 
 from pulse_p2p.errors import PulseError
 from pulse_p2p.limits import MAX_ROWS
-from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts.text.language import Language
-
-
-@dataclass(frozen=True)
-class Begun:
-    language: Language
-    rows: list[Row]
-    manifest: Manifest
 
 
 @dataclass(frozen=True)
@@ -24,14 +17,14 @@ class NoRoomFor:
     rows: tuple[int, ...]
 
 
-Report = Begun | list[Part] | NoRoomFor | PulseError | None  # an error or None is the last
+Report = list[Part] | NoRoomFor | PulseError | None  # an error or None is the last
 
 
 @dataclass(eq=False)
 class Order:
     """Both functions are called on the engine's thread."""
 
-    rows: Callable[[Language], list[Row]]
+    make_rows: Callable[[Language], list[Row]]
     min_version: int
     report: Callable[[Report], None]
     is_fixed: bool = False  # it runs alone, as one batch
@@ -41,6 +34,10 @@ class Order:
     hands_back: bool = False  # the trainer's, shared or fixed: it finds a row that has no room another place
     min_step: int | None = None
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
+    info: VersionInfo = field(init=False)  # these three once it has started
+    language: Language = field(init=False)
+    rows: list[Row] = field(init=False)
+    error: PulseError | None = None
 
     @property
     def is_abandoned(self) -> bool:
@@ -48,3 +45,11 @@ class Order:
 
     def abandon(self) -> None:
         self.dropped.update(range(MAX_ROWS))
+
+    def fail(self, error: PulseError, row: int | None = None) -> None:
+        """The error is reported once no row runs."""
+        self.error = self.error or error
+        if row is not None and self.is_shared:
+            self.dropped.add(row)
+        else:
+            self.abandon()

@@ -26,7 +26,7 @@ from pulse_p2p.rollouts.protocol import (
 )
 from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.rollouts.text.language import Language
-from pulse_p2p.rollouts.volunteer.orders import Begun, NoRoomFor, Order, Report
+from pulse_p2p.rollouts.volunteer.orders import NoRoomFor, Order, Report
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -109,7 +109,7 @@ class Reporter:
             self._flush([batch])
             batch.left -= len(report.rows)
             self._send(HandedBack(batch.task.id, report.rows))
-        elif not isinstance(report, Begun):
+        else:
             self._flush([batch])
             self._send(self._ending(batch, report))
 

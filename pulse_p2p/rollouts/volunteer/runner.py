@@ -15,7 +15,7 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Failure, Part, Row
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
-from pulse_p2p.rollouts.volunteer.orders import Begun, NoRoomFor, Order
+from pulse_p2p.rollouts.volunteer.orders import NoRoomFor, Order
 from pulse_p2p.text import plain
 
 
@@ -27,30 +27,40 @@ class Counts(Protocol):
 
 
 @dataclass(eq=False)
-class _Run:
+class _Going:
+    """A row of an order that has started."""
+
     order: Order
-    rows: list[Row] = field(default_factory=list)
-    tokens: list[list[int]] = field(default_factory=list)  # that each has drawn here
-    ends: dict[int, int] = field(default_factory=dict)  # the length at which the engine ends each
-    narrators: dict[int, Narrator] = field(default_factory=dict)  # text is needed only to find stop strings
-    numbers: dict[int, int] = field(default_factory=dict)  # the engine's, for each row that has not ended
-    error: PulseError | None = None
+    place: int  # in that order
+    row: Row
+    narrator: Narrator | None  # text is needed only to find stop strings
+    tokens: list[int] = field(default_factory=list)  # that it has drawn here
+    end: int = 0  # the length at which the engine ends it
 
-    def length(self, place: int) -> int:
-        return len(self.rows[place].prompt) + len(self.tokens[place])
+    @property
+    def length(self) -> int:
+        return len(self.row.prompt) + len(self.tokens)
 
-    def rest(self, place: int, context: int) -> Row:
-        """What is left of a row, as far as the context goes."""
-        row = self.rows[place].after(self.tokens[place])
-        most = min(row.sampling.max_tokens, context - len(row.prompt))
-        self.ends[place] = len(row.prompt) + most
-        return replace(row, sampling=replace(row.sampling, max_tokens=most))
+    @property
+    def is_dropped(self) -> bool:
+        return self.place in self.order.dropped
 
-    def is_cut(self, place: int) -> bool:
-        """Whether it has come to the end of the context, and not to its own."""
-        sampling, tokens = self.rows[place].sampling, self.tokens[place]
-        is_whole = len(tokens) >= sampling.max_tokens or tokens[-1] in sampling.end_tokens
-        return not is_whole and self.length(place) >= self.ends[place]
+    def rest(self, context: int) -> Row:
+        """What is left of it, as far as the context goes."""
+        row = self.row.after(self.tokens)
+        self.end = min(self.length + row.sampling.max_tokens, context)
+        return replace(row, sampling=replace(row.sampling, max_tokens=self.end - self.length))
+
+    def take(self, part: Part) -> bool:
+        """Makes the part its order's. True if the row has come to the end of the context, and not its own."""
+        self.tokens += part.tokens
+        sampling, is_ended = self.row.sampling, part.last
+        is_whole = len(self.tokens) >= sampling.max_tokens or self.tokens[-1] in sampling.end_tokens
+        part.row, part.last = self.place, is_ended and (is_whole or self.length < self.end)
+        if self.narrator:
+            self.narrator.add(*part.tokens)
+            part.last = part.last or bool(self.narrator.reason)
+        return is_ended and not part.last
 
 
 class Runner:
@@ -58,8 +68,8 @@ class Runner:
 
     def __init__(self, engine: Engine, work: Counts) -> None:
         self._engine, self._work = engine, work
-        self._runs: dict[_Run, None] = {}
-        self._rows: dict[int, tuple[_Run, int]] = {}
+        self._orders: list[Order] = []
+        self._rows: dict[int, _Going] = {}  # by the number that the engine knows each by
         self._numbers = itertools.count()
         self._put_back: set[int] = set()  # of those rows, the ones that wait here for the engine to have room
 
@@ -71,27 +81,32 @@ class Runner:
     @property
     def holds_version(self) -> bool:
         """Whether any of them must end on the version that it began on."""
-        return any(not run.order.spans for run in self._runs)
+        return any(not order.spans for order in self._orders)
 
     def has_room_for(self, order: Order) -> bool:
         """A fixed batch has the engine to itself."""
-        first = next(iter(self._runs), None)
-        return not first or (not (order.is_fixed or first.order.is_fixed) and self.load < self._engine.places)
+        if not self._orders:
+            return True
+        return not (order.is_fixed or self._orders[0].is_fixed) and self.load < self._engine.places
 
     def start(self, order: Order, info: VersionInfo) -> None:
         """On that version, which the engine holds."""
-        self._runs[run := _Run(order)] = None
         try:
-            run.rows = rows = order.rows(language := Language.of(info))
-            run.tokens = [[] for _ in rows]
-            order.report(Begun(language, rows, info.manifest))
-            run.narrators = {n: Narrator(language, row) for n, row in enumerate(rows) if row.sampling.stop}
-            run.numbers = {place: next(self._numbers) for place in range(len(rows))}
-            self._rows |= {number: (run, place) for place, number in run.numbers.items()}
-            self._add(run, [*run.numbers])
+            order.info, order.language = info, (language := Language.of(info))
+            order.rows = order.make_rows(language)
+            rows = {
+                next(self._numbers): _Going(
+                    order, n, row, Narrator(language, row) if row.sampling.stop else None
+                )
+                for n, row in enumerate(order.rows)
+            }
+            self._rows |= rows
+            self._add(order, [*rows])
         except Exception as error:  # noqa: BLE001 - one request that fails must not stop the node
-            run.error = _in_words(error)
-            self._end(run)
+            order.fail(_in_words(error))
+        self._orders.append(order)
+        if order.error:
+            self._retire()
 
     def recall(self) -> None:
         """Takes every row off the engine. Later steps add them again, with the tokens that they have."""
@@ -102,106 +117,87 @@ class Runner:
     def step(self) -> bool:
         """Whether a rollout has ended well."""
         self._retire()
-        if not self._rows:
-            return False
         before = self._work.rollouts
-        drawn: dict[_Run, list[Part]] = defaultdict(list)
-        crowded: dict[_Run, list[int]] = defaultdict(list)
         try:
             while self._put_back and self.load - len(self._put_back) < max(self._engine.places, 1):
                 self._put_back.remove(number := min(self._put_back))
-                run, place = self._rows[number]
-                self._add(run, [place])
-            for news in self._engine.step():
-                if news.row not in self._rows:
-                    continue
-                run, place = self._rows[news.row]
-                if not isinstance(news, Failure):
-                    news.row = place
-                    drawn[run].append(news)
-                elif isinstance(news.error, Returned):
-                    crowded[run].append(place)
-                else:
-                    run.error = run.error or news.error
-                    self._abort(run, place)
-            for run, parts in drawn.items():
-                self._report(run, parts)
-            for run, places in crowded.items():  # only now, so that their last tokens go first
-                if run.order.hands_back:
-                    self._hand_back(run, places)
-                else:
-                    self._put_back.update(run.numbers[place] for place in places)
+                self._add(self._rows[number].order, [number])
+            news: dict[Order, list[Part | Failure]] = defaultdict(list)
+            for each in self._engine.step() if self._rows else ():
+                if (going := self._rows.get(each.row)) and not going.is_dropped:
+                    news[going.order].append(each)
+            for order, own in news.items():
+                self._report(order, own)
         except Exception as error:  # noqa: BLE001 - as above
             self.end_all(_in_words(error))
         self._retire()
         return self._work.rollouts > before
 
     def end_all(self, error: PulseError) -> None:
-        for run in list(self._runs):
-            run.error = run.error or error
-            self._end(run)
+        for order in self._orders:
+            order.fail(error)
+        self._retire()
 
-    def _add(self, run: _Run, places: list[int]) -> None:
-        context, is_fixed = self._engine.context, run.order.is_fixed
-        if full := [place for place in places if run.length(place) >= context]:
-            self._outgrown(run, full)
-            run.order.dropped.update(places if is_fixed else ())  # it runs whole or not at all
-        rows = {run.numbers[n]: run.rest(n, context) for n in places if n not in run.order.dropped}
-        self._engine.add(rows, is_fixed=is_fixed)
+    def _add(self, order: Order, numbers: list[int]) -> None:
+        rows, context = {number: self._rows[number] for number in numbers}, self._engine.context
+        if full := [going for going in rows.values() if going.length >= context]:
+            self._outgrown(order, full)
+            if order.is_fixed:  # it runs whole or not at all
+                order.abandon()
+        wanted = {number: going.rest(context) for number, going in rows.items() if not going.is_dropped}
+        self._engine.add(wanted, is_fixed=order.is_fixed)
 
-    def _outgrown(self, run: _Run, places: list[int]) -> None:
-        if run.order.hands_back:
-            self._hand_back(run, places)
+    def _report(self, order: Order, news: list[Part | Failure]) -> None:
+        """Tokens go first, also those of rows that then leave the engine."""
+        parts, full, crowded = [], [], []
+        for part in news:
+            if isinstance(part, Part) and not (going := self._rows[part.row]).is_dropped:
+                if going.take(part):
+                    full.append(going)
+                if part.last:
+                    order.dropped.add(going.place)
+                parts.append(part)
+        self._work.tokens += sum(len(part.drawn) for part in parts)
+        self._work.rollouts += sum(part.last for part in parts)
+        if parts:
+            order.report(parts)
+        if full:
+            self._outgrown(order, full)
+        for failure in (each for each in news if isinstance(each, Failure)):
+            if not isinstance(failure.error, Returned):
+                order.fail(failure.error, self._rows[failure.row].place)
+            elif order.hands_back:
+                crowded.append(self._rows[failure.row])
+            else:
+                self._put_back.add(failure.row)
+        _hand_back(order, crowded)
+
+    def _outgrown(self, order: Order, rows: list[_Going]) -> None:
+        if order.hands_back:
+            _hand_back(order, rows)
             return
-        run.order.dropped.update(places)
-        run.error = run.error or InputError(
-            f"This node's engine has room for a context of {self._engine.context:,} tokens, and a rollout"
-            f" needs more than {run.length(places[0]):,}. Shorten the prompt, or lower max_tokens."
+        order.fail(
+            InputError(
+                f"This node's engine has room for a context of {self._engine.context:,} tokens, and a rollout"
+                f" needs more than {rows[0].length:,}. Shorten the prompt, or lower max_tokens."
+            )
         )
 
-    def _hand_back(self, run: _Run, places: list[int]) -> None:
-        if wanted := tuple(place for place in places if place not in run.order.dropped):
-            run.order.dropped.update(wanted)
-            run.order.report(NoRoomFor(wanted))
-
-    def _report(self, run: _Run, parts: list[Part]) -> None:
-        kept, full, dropped = [], [], run.order.dropped
-        for part in (part for part in parts if part.row not in dropped):
-            run.tokens[part.row] += part.tokens
-            is_cut = part.last and run.is_cut(part.row)
-            part.last = part.last and not is_cut
-            if narrator := run.narrators.get(part.row):
-                narrator.add(*part.tokens)
-                part.last = part.last or bool(narrator.reason)
-            if part.last:
-                dropped.add(part.row)
-            elif is_cut:
-                full.append(part.row)
-            kept.append(part)
-        self._work.tokens += sum(len(part.drawn) for part in kept)
-        self._work.rollouts += sum(part.last for part in kept)
-        if kept:
-            run.order.report(kept)
-        if full:
-            self._outgrown(run, full)
-
     def _retire(self) -> None:
-        for run in list(self._runs):
-            for place in [place for place in run.numbers if place in run.order.dropped]:
-                self._abort(run, place)
-            if not run.numbers or (run.error and not run.order.is_shared):
-                self._end(run)
+        for number in [number for number, going in self._rows.items() if going.is_dropped]:
+            del self._rows[number]
+            self._put_back.discard(number)
+            self._engine.abort(number)
+        running = {going.order for going in self._rows.values()}
+        for order in [order for order in self._orders if order not in running]:
+            self._orders.remove(order)
+            order.report(order.error)
 
-    def _abort(self, run: _Run, place: int) -> None:
-        del self._rows[number := run.numbers.pop(place)]
-        self._put_back.discard(number)
-        self._engine.abort(number)
 
-    def _end(self, run: _Run) -> None:
-        for place in list(run.numbers):
-            self._abort(run, place)
-        self._runs.pop(run, None)
-        run.order.report(run.error)
+def _hand_back(order: Order, rows: list[_Going]) -> None:
+    if places := tuple(going.place for going in rows if not going.is_dropped):
+        order.dropped.update(places)
+        order.report(NoRoomFor(places))
 
 
 def _in_words(error: Exception) -> PulseError:
