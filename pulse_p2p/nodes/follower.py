@@ -18,7 +18,7 @@ from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tens
 from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
-from pulse_p2p.nodes.events import event, guarded
+from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.nodes.groups import takes
 from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node
@@ -58,20 +58,22 @@ class Follower(Member):
 
     `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
     With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
-    words like "20Mbit". `on_event` gets events on background threads, and must not call back into the
-    follower. `engine_models` is the host memory that an engine will add, in multiples of the model's size.
+    words like "20Mbit". `on_event` gets events in order, on a thread of its own, and may be slow.
+    `engine_models` is the host memory that an engine will add, in multiples of the model's size.
     `admit` sees the first version before any of its weights are fetched, and may raise to stop the node.
     """
 
     @takes(_FollowerOptions)
     def __init__(self, options: _FollowerOptions) -> None:
         self._invite = Invite.parse(options.invite).with_contacts(*options.contacts)
-        self._on_event, self._verify, self._reported = guarded(options.on_event), options.verify, Traffic()
+        self._verify, self._reported = options.verify, Traffic()
         self._core = Core(self._invite.swarm, options.tuning or Tuning(), Random(), is_trainer=False)
         self._core.cache.memory, self._core.cache.models = free_memory(), 1 + options.engine_models
         self._told: Manifest | None = None
         self._summary = Summary(self._core)
         with ExitStack() as stack:
+            self._on_event = EventThread(options.on_event)
+            stack.callback(self._on_event.close)
             start = (
                 None if options.start_from is None else stack.enter_context(Checkpoint(options.start_from))
             )
@@ -87,7 +89,7 @@ class Follower(Member):
                 options,
                 role=options.role,
                 work=self.writer.run,
-                on_event=options.on_event,
+                on_event=self._on_event,
                 on_stop=self.writer.stop,
                 on_head=lambda manifest: self._forecast(manifest, options.quota),
             )
@@ -218,3 +220,4 @@ class Follower(Member):
                 total_received=now.stream_in,
             )
         )
+        self._on_event.catch_up()

@@ -19,7 +19,7 @@ from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
-from pulse_p2p.nodes.events import OnEvent, event, guarded, ignore
+from pulse_p2p.nodes.events import OnEvent, event, ignore
 from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce
 from pulse_p2p.records.invite import Invite
@@ -74,7 +74,7 @@ class Node:
     ) -> None:
         hivemind_api.load()
         self.home, self._network, self._on_stop = home, home.network(), on_stop
-        self._on_event, self._on_head, self._is_finished = guarded(on_event), on_head, False
+        self._on_event, self._on_head, self._is_finished = on_event, on_head, False
         self.setup = setup = Setup(
             invite,
             self._network.peers,

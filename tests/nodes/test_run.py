@@ -243,12 +243,22 @@ def test_an_epoch_that_cannot_be_stored_is_warned_of_once(tmp_path, monkeypatch,
     assert caplog.text.count("cannot be written to: Read-only file system. Check its disk") == 1
 
 
+def test_a_followers_on_event_that_hangs_holds_up_no_version_and_misses_no_event(nodes):
+    publisher, run, go_on, heard = nodes.publisher(merge=False), Run(), threading.Event(), []
+    follower = nodes.follower(publisher.invite, "a", on_event=lambda e: go_on.wait(LONG) and heard.append(e))
+    for _ in range(2):
+        follower.wait(publisher.publish(run.step()).result(LONG), LONG)
+    assert not heard
+    go_on.set(), follower.close()
+    assert [each["version"] for each in heard if each["event"] == "synced"] == [1, 2]
+
+
 def test_a_volunteer_that_reaches_peers_but_not_the_trainer_warns(nodes, monkeypatch, caplog):
     monkeypatch.setattr("pulse_p2p.rollouts.volunteer.client._SILENT_SECONDS", 0)
     publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16)
     follower = nodes.follower(publisher.invite, "a", on_event=lambda _: 1 / 0)
     follower.wait(publisher.publish(tiny_model()).result(LONG), LONG)
-    assert "on_event failed" in caplog.text
+    eventually(lambda: "on_event failed" in caplog.text)
     publisher.close(0)
     nodes.volunteer(only_through(follower), "b")
     eventually(lambda: "reaches other peers but not the trainer" in caplog.text)
