@@ -1,4 +1,4 @@
-"""The trainer's signed account of the rollouts that it has accepted, for monitors."""
+"""What the trainer has accepted from its volunteers: as it stores it, and as it signs it for monitors."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,6 +8,21 @@ from pulse_p2p.records.wire import Length
 
 FORMAT = 1
 PERIODS, REASON_CHARS = 60, 120
+
+
+@dataclass
+class Member:
+    """A volunteer in the roster."""
+
+    id: str
+    name: str = ""
+    tokens: int = 0  # that were accepted
+    rollouts: int = 0  # that it finished
+    audits: int = 0
+    withheld: int = 0  # rollouts that it left undone, and another then finished
+    last_contact: float | None = None  # Unix seconds
+    approved: bool = False
+    banned: str | None = None  # why
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,11 @@ import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from dataclasses import astuple
 from pathlib import Path
 
 from pulse_p2p.errors import HomeError, InputError, Malformed
+from pulse_p2p.records.account import Member
 from pulse_p2p.records.address import public_key_of
 from pulse_p2p.text import plain
 
@@ -30,19 +31,6 @@ _TABLES = f"""
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
-
-
-@dataclass
-class Member:
-    id: str
-    name: str = ""
-    tokens: int = 0  # that were accepted
-    rollouts: int = 0  # that it finished
-    audits: int = 0
-    withheld: int = 0  # rollouts that it left undone, and another then finished
-    last_contact: float | None = None  # Unix seconds
-    approved: bool = False
-    banned: str | None = None  # why
 
 
 class Roster:

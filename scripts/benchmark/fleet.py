@@ -8,49 +8,34 @@ rightly.
 import heapq
 import itertools
 import math
-import struct
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import numpy as np
+
+from pulse_p2p.errors import PeerError
 from pulse_p2p.limits import MAX_CONTEXT
-from pulse_p2p.records.work import Row, Sampling
-from pulse_p2p.rollouts.protocol import (
-    Ended,
-    HandedBack,
-    OpenTask,
-    PackedPart,
-    Ready,
-    Result,
-    Results,
-    Task,
-    Withdraw,
-)
+from pulse_p2p.records.work import Part, Row, Sampling, scored
+from pulse_p2p.rollouts.protocol import Ended, FromVolunteer, HandedBack, Ready, Results, Task, Withdraw
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Output, Tell
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.trainer.standing import Standing
 
 VOCABULARY, END = 10, 9
-Said = Ready | Result | Results | Ended | HandedBack
-_NINE = struct.pack("<9I", *range(9))
 
 
 @dataclass(eq=False)
 class _Job:
     task: Task
-    digest: bytes
-    is_fixed: bool
-    spans: bool
-    pinned: bool
     rows: dict[int, tuple[int, int]]  # the places of the first token that is unsent, and of the end
     started: dict[int, int] = field(default_factory=dict)  # the volunteer's step at that token
 
 
 class Volunteer:
-    """One that is `released` runs one fixed batch at a time."""
-
     def __init__(
         self,
         world: "World",
@@ -58,11 +43,10 @@ class Volunteer:
         step: float,
         size: int,
         *,
-        released: bool = False,
         error: str = "",
         context: int = MAX_CONTEXT,
     ) -> None:
-        self.name, self.step, self.size, self.released, self.error = name, step, size, released, error
+        self.name, self.step, self.size, self.error = name, step, size, error
         self.version = self.arrived = world.head
         self.jobs: dict[int, _Job] = {}
         self.sizes: list[int] = []  # of the tasks that it was given
@@ -74,7 +58,7 @@ class Volunteer:
         self._stepped_at = self._sent_at = world.now
         self._seconds = 1.0
 
-    def told(self, message: Task | OpenTask | Withdraw) -> None:
+    def told(self, message: Task | Withdraw) -> None:
         self._advance()
         if isinstance(message, Withdraw):
             if job := self.jobs.get(message.task):
@@ -103,13 +87,13 @@ class Volunteer:
         if self._world.now >= self._sent_at + self._seconds - 1e-9:
             self._report(list(self.jobs.values()))
             self._sent_at = self._world.now
-        is_held = self.arrived > self.version and any(j.started and not j.spans for j in self.jobs.values())
+        is_held = self.arrived > self.version and any(
+            j.started and not j.task.spans for j in self.jobs.values()
+        )
         if self.arrived > self.version and not is_held:
             self._report(list(self.jobs.values()))
             self.version = self.arrived
-        ready = Ready(
-            self.version, self.size, not self.released, is_held and not self.released, (), self.context
-        )
+        ready = Ready(self.version, self.size, is_held, (), self.context)
         if ready != self._ready:
             self._ready = ready
             self._world.say(self, ready)
@@ -131,16 +115,11 @@ class Volunteer:
             self._steps, self._stepped_at = self._steps + steps, self._stepped_at + steps * self.step
             self.drawn += steps * self._running
 
-    def _take(self, message: Task | OpenTask) -> None:
+    def _take(self, message: Task) -> None:
         # Prompts have two tokens, so what is beyond them was drawn before.
         spans = ((len(row.prompt) - 2, row.sampling.max_tokens) for row in message.rows())
         rows = {n: (start, start + left) for n, (start, left) in enumerate(spans)}
-        if isinstance(message, Task):
-            job = _Job(message, message.digest, True, False, False, rows)
-        else:
-            assert not self.released
-            job = _Job(message.task, message.digest, False, message.spans, message.pinned, rows)
-            self._seconds = 0.0 if job.task.streamed else message.report_seconds
+        job, self._seconds = _Job(message, rows), 0.0 if message.streamed else message.report_seconds
         self.sizes.append(len(rows))
         if self.error:
             self._world.say(self, Ended(job.task.id, self.error))
@@ -151,17 +130,18 @@ class Volunteer:
     def _admit(self, *, is_held: bool) -> None:
         while self._waiting:
             job, row = self._waiting[0]
-            is_outrun = job.pinned and job.task.min_version != self.version
+            is_outrun = job.task.pinned and job.task.min_version != self.version
             if row not in job.rows or row in job.started:
                 self._waiting.popleft()
-            elif not (job.is_fixed or job.started) and (
-                is_outrun or (is_held and not job.spans and not job.pinned)
+            elif not (job.task.alone or job.started) and (
+                is_outrun or (is_held and not job.task.spans and not job.task.pinned)
             ):
+                self._world.say(self, HandedBack(job.task.id, tuple(job.rows)))
                 job.rows.clear()
-                self._world.say(self, Ended(self.jobs.pop(job.task.id).task.id, returned=True))
+                self._end_if_empty(job)
             elif self._running and (
-                job.is_fixed
-                or any(other.is_fixed and other.started for other in self.jobs.values())
+                job.task.alone
+                or any(other.task.alone and other.started for other in self.jobs.values())
                 or (self._running >= self.size and not job.started)
             ):
                 return
@@ -174,28 +154,24 @@ class Volunteer:
                 self._running += len(job.rows)
 
     def _report(self, jobs: list[_Job]) -> None:
-        results = [(job, result) for job in jobs if (result := self._result(job))]
-        for job, result in results:
-            if job.is_fixed:
-                self._world.say(self, result)
-        if shared := tuple(result for job, result in results if not job.is_fixed):
-            self._world.say(self, Results(shared))
-        for job, _ in results:
+        if drawn := [(job, part) for job in jobs for part in self._parts(job)]:
+            tasks, parts = tuple(job.task.id for job, _ in drawn), tuple(part for _, part in drawn)
+            self._world.say(self, Results(tasks, parts, (bytes(64),) * len(parts)))
+        for job in dict.fromkeys(job for job, _ in drawn):
             self._end_if_empty(job)
 
-    def _result(self, job: _Job) -> Result | None:
+    def _parts(self, job: _Job) -> list[Part]:
         parts = []
         for row, since in list(job.started.items()):
             start, stop = job.rows[row]
             if count := min(self._steps - since, min(stop, self.context - 2) - start):
-                tokens = (_NINE * (count // 9 + 2))[start % 9 * 4 :][: count * 4]
-                logprobs = struct.pack("<f", -self.version) * count
-                parts.append(PackedPart(row, tokens, logprobs, b"", b"", start + count == stop))
+                drawn = scored(np.arange(start, start + count) % 9, -self.version)
+                parts.append(Part(row, drawn, last=start + count == stop, version=self.version))
                 job.rows[row], job.started[row] = (start + count, stop), self._steps
                 if start + count == stop:
                     del job.rows[row], job.started[row]
                     self._running -= 1
-        return Result(job.task.id, job.digest, self.version, tuple(parts)) if parts else None
+        return parts
 
     def _end_if_empty(self, job: _Job) -> None:
         if not job.rows:
@@ -209,6 +185,7 @@ class World:
         self.now, self.head, self.delay = 100.0, 1, delay
         self.volunteers: dict[str, Volunteer] = {}
         self.outputs: list[Output] = []
+        self.standings: dict[str, Standing] = {}
         self.scheduler = Scheduler(lambda: Versions(self.head, self.head, lambda _: True))
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
@@ -233,7 +210,7 @@ class World:
 
     def join(self, name: str, step: float = 0.1, size: int = 8, **options: Any) -> Volunteer:
         self.volunteers[name] = volunteer = Volunteer(self, name, step, size, **options)
-        self.call("connected", name, name)
+        self.call("connected", self.standings.setdefault(name, Standing(name, name)))
         volunteer.work()
         return volunteer
 
@@ -254,11 +231,18 @@ class World:
         self.call("add", bundles)
         return bundles
 
-    def say(self, volunteer: Volunteer, message: Said) -> None:
+    def say(self, volunteer: Volunteer, message: FromVolunteer) -> None:
         self._send(volunteer, lambda: self.hear(volunteer.name, message))
 
-    def hear(self, name: str, message: Said) -> None:
-        self.call("received", name, message)
+    def hear(self, name: str, message: FromVolunteer) -> None:
+        try:
+            self.call("received", name, message)
+        except PeerError as error:
+            self.ban(name, str(error))
+
+    def ban(self, name: str, reason: str) -> None:
+        self.standings[name].banned = self.standings[name].banned or reason
+        self.call("review", self.standings[name])
 
     def put_out(self, output: Output) -> None:
         self.outputs.append(output)

@@ -16,7 +16,7 @@ import transformers
 
 import pulse_p2p
 from benchmark import table
-from benchmark.fleet import Said, World
+from benchmark.fleet import World
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.rollouts import protocol
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, Output
@@ -44,7 +44,7 @@ class _Swarm(World):
 
     def measure(self) -> None:
         for second in range(_WARMING + _WINDOW):
-            while self.scheduler._lanes.rows < self._wanted:
+            while self.scheduler.state.lanes.rows < self._wanted:
                 seconds = _SHORTEST * (_LONGEST / _SHORTEST) ** self._random.random()
                 self.ask(_GROUP, tokens=round(seconds / _STEP), spans=self._spans)
             self._is_counting = second >= _WARMING
@@ -60,7 +60,7 @@ class _Swarm(World):
         self.seconds.append(time.thread_time() - started)
         return found
 
-    def hear(self, name: str, message: Said) -> None:
+    def hear(self, name: str, message: protocol.FromVolunteer) -> None:
         if isinstance(message, protocol.Results):
             raw, started = protocol.MESSAGES.encode(message), time.thread_time()
             decoded: Any = protocol.MESSAGES.decode(raw)
@@ -146,7 +146,7 @@ def _submit(calls: int, work: Path) -> None:
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes))
     with tempfile.TemporaryDirectory(dir=work) as home, pulse_p2p.Publisher(home, "127.0.0.1:0") as publisher:
         publisher.publish(model.bfloat16()).result()
-        lanes, started = parts_of(publisher).gateway.dispatcher.scheduler._lanes, time.monotonic()
+        lanes, started = parts_of(publisher).gateway.dispatcher.scheduler.state.lanes, time.monotonic()
         pending = [publisher.submit([1, 2, 3], max_tokens=8) for _ in range(calls)]
         while lanes.rows < len(pending):
             time.sleep(0.01)

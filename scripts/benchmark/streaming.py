@@ -131,7 +131,7 @@ def _through(publisher: pulse_p2p.Publisher, asked: _Asked) -> Iterator[_Meter]:
 
     with patch.object(Worker, "drew", counting):
         pending = [publisher.submit(prompt, max_tokens=length, seed=1) for prompt, length in asked]
-        yield _Meter(lambda: sum(counts), lambda: scheduler._lanes.rows > 0)
+        yield _Meter(lambda: sum(counts), lambda: scheduler.state.lanes.rows > 0)
     for each in pending:
         each.cancel()
 

@@ -97,7 +97,7 @@ def test_a_small_cache_shortens_the_context_and_crowded_rollouts_come_whole(node
     prompts = [[n] * 100 for n in range(1, 17)]
     rollouts = rig.generate(prompts, max_tokens=100, ignore_eos=True, timeout=rig.patience)
     assert all(len(rollout.token_ids) == 100 and rig.gap(rollout) < NOISE for rollout in rollouts)
-    assert not rig.worker.withholding
+    assert not rig.worker.standing.withholding
     with pytest.raises(InputError, match="No volunteer has room"):
         rig.generate([[1] * (rig.engine.context - 20)], max_tokens=40, ignore_eos=True)
 

@@ -89,7 +89,7 @@ def test_a_row_that_the_server_sets_aside_goes_back_to_the_trainer_and_comes_who
     rollouts = rig.generate(n=2, max_tokens=30, ignore_eos=True)
     assert all(len(rollout.token_ids) == 30 and rig.gap(rollout) < NOISE for rollout in rollouts)
     assert any(isinstance(message, HandedBack) for message in heard)
-    assert not rig.worker.withholding
+    assert not rig.worker.standing.withholding
 
 
 def test_the_context_is_read_back_from_the_server(rig):

@@ -4,14 +4,15 @@ import math
 from types import SimpleNamespace
 
 import pytest
-from benchmark.fleet import END, Volunteer
+from benchmark.fleet import END
 
 from pulse_p2p.errors import InputError, Returned
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Failure, Part, Row, Sampling
-from pulse_p2p.rollouts.protocol import Ended, HandedBack, OpenTask, Ready, Results, Task
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, Ready, Results, Task
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Versions
 from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Withheld
+from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.rollouts.volunteer import runner
 from pulse_p2p.rollouts.volunteer.orders import Order
 from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
@@ -34,7 +35,12 @@ def outputs(world, kind):
 
 def assert_unharmed(world, name, bundles):
     worker = world.scheduler.workers[name]
-    assert (worker.withholding, worker.failures, worker.set_aside, worker.load) == (0, 0, None, 0)
+    assert (worker.standing.withholding, worker.failures, worker.standing.banned, worker.load) == (
+        0,
+        0,
+        None,
+        0,
+    )
     assert not outputs(world, Withheld) and not any(bundle.failed_on or bundle.avoid for bundle in bundles)
 
 
@@ -83,15 +89,9 @@ def test_one_that_keeps_handing_a_rollout_back_does_not_get_it_while_another_cou
     assert_unharmed(world, "a", bundles)
 
 
-@pytest.mark.parametrize("how", ["the row", "the task"])
-def test_handing_back_to_have_a_rollout_drawn_afresh_counts_as_withholding(world, how):
+def test_handing_back_to_have_a_rollout_drawn_afresh_counts_as_withholding(world):
     a, bundles = world.join("a"), world.ask(1, tokens=100)
-    world.run(3)
-    if how == "the row":
-        hand_back(a)
-    else:
-        world.hear("a", Ended(1, returned=True))
-        world.volunteers["a"] = a = Volunteer(world, "a", 0.1, 8)  # which has nothing running
+    world.run(3), hand_back(a)
     world.publish("a"), world.finish(bundles, 12)
     assert outputs(world, Withheld) == [Withheld("a", 1)]
 
@@ -109,7 +109,7 @@ def test_so_does_handing_back_and_then_claiming_too_short_a_context(world):
 def test_handing_back_what_it_does_not_have_sets_a_volunteer_aside(world, rows):
     world.join("a", math.inf), world.ask(1), world.run(0.1)
     world.hear("a", HandedBack(1, rows))
-    assert "did not have" in world.scheduler.workers["a"].set_aside
+    assert "did not have" in world.standings["a"].banned
 
 
 def test_a_volunteer_whose_context_fits_is_filled_first_and_the_others_work_too(world):
@@ -143,7 +143,7 @@ def test_it_fails_in_words_only_once_no_context_holds(world, context):
 
 @pytest.mark.parametrize("loads", [True, False])
 def test_it_waits_a_while_for_a_volunteer_that_is_still_loading(world, loads):
-    world.join("small", context=50), world.call("connected", "large", "large")
+    world.join("small", context=50), world.call("connected", Standing("large"))
     world.hear("large", Ready(0, 0))
     bundles = world.ask(1, tokens=100)
     world.run(100)
@@ -156,7 +156,7 @@ def test_it_waits_a_while_for_a_volunteer_that_is_still_loading(world, loads):
 
 def test_a_context_that_was_for_the_last_model_refuses_nothing(world, monkeypatch):
     a = world.join("a", context=2)
-    monkeypatch.setattr(world.scheduler, "_versions", lambda: Versions(world.head, world.head, str))
+    monkeypatch.setattr(world.scheduler.state, "versions", lambda: Versions(world.head, world.head, str))
     world.run(0.1), world.publish("nobody")
     bundles = world.ask(1, tokens=100)
     world.run(30)
@@ -213,19 +213,17 @@ def rows(*lengths, ends=(END,)):
 
 
 def for_the_trainer(run, engine, asked, *, is_fixed=False):
-    said, task = [], Task.of(1, 1, False, asked)
+    said, task = [], Task.of(1, 1, asked, 10.0, alone=is_fixed)
     reporter = Reporter(SigningKey(bytes(32)), said.append)
-    batch = Batch(
-        task if is_fixed else OpenTask(task, (0,) * len(asked), False, False, 10.0), reporter.report
-    )
+    batch = Batch(task, reporter.report)
     run(engine, batch.order)
-    assert batch.left == 0
+    assert not batch.left
     return said
 
 
 def tokens(said, row):
-    parts = (p for each in said if isinstance(each, Results) for r in each.results for p in r.parts)
-    return [token for part in parts if part.row == row for token in part.unpacked().tokens]
+    parts = (p for each in said if isinstance(each, Results) for p in each.parts)
+    return [token for part in parts if part.row == row for token in part.tokens]
 
 
 def test_the_trainer_gets_a_rows_tokens_and_then_the_row_while_the_others_go_on(run):

@@ -148,30 +148,33 @@ def frames():
 
 
 def rollouts():
-    from pulse_p2p.records import wire, work
+    from pulse_p2p.records import work
     from pulse_p2p.rollouts import protocol as kinds
+    from pulse_p2p.rollouts.trainer.scheduling import checks
 
-    sampling = work.Sampling(4, end_tokens=(2,), stop=("a",), top_logprobs=1)
-    task = kinds.Task.of(1, 1, False, [work.Row((1, 2), 3, sampling)])
-    part = kinds.PackedPart.of(work.Part.of(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, last=True))
+    sampling = work.Sampling(4, end_tokens=(2,), stop=("a",), top_logprobs=1, prompt_logprobs=1)
+    rows = [work.Row((1, 2), 3, sampling, 1)]
+    scores = work.PromptScores(work.scored([1], [-1.0], work.RANKED), work.scored([1], [-1.0]))
+    part = work.Part.of(0, [1, 2], [-1.0, -2.0], [[(1, -1.0)]] * 2, last=True, prompt=scores)
 
     def parse(data):
-        with suppress(kinds.Malformed):
-            for each in wire.unpack(kinds.Results, data).results[0].parts:
-                each.check(work.Row((1, 2), 0, sampling), 10, 0)
-                each.unpacked()
-        if isinstance(message := kinds.MESSAGES.decode(data), kinds.Task | kinds.OpenTask):
-            assert message.digest and message.rows()
+        message = kinds.MESSAGES.decode(data)
+        for each in message.parts if isinstance(message, kinds.Results) else ():
+            checks.check(each, rows[0], 10, 0)
+            assert each.alternatives and each.prompt.alternatives
+        if isinstance(message, kinds.Task):
+            assert message.rows()
 
     messages = [
-        task,
-        kinds.OpenTask(task, (1,), True, False, 0.5),
+        kinds.Task.of(1, 1, rows, 0.5, spans=True),
+        kinds.Results((1,), (part,), (bytes(64),)),
         kinds.Ready(1, 2),
         kinds.Ended(1, "no"),
         kinds.HandedBack(1, (0,)),
+        kinds.Withdraw(1, (0,)),
+        kinds.Notice(1, "no"),
     ]
-    results = kinds.Results((kinds.Result(1, bytes(32), 1, (part,)),))
-    return [wire.pack(results), *map(kinds.MESSAGES.encode, [*messages, kinds.Withdraw(1, (0,))])], parse
+    return [*map(kinds.MESSAGES.encode, messages)], parse
 
 
 def statements():

@@ -1,13 +1,13 @@
 """Drives a batcher, and compares what it draws with the model's own forward pass. Needs no hivemind."""
 
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 import torch
 
 from pulse_p2p.errors import Returned
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
-from pulse_p2p.rollouts.protocol import PackedPart
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 
 
@@ -34,10 +34,10 @@ def run(batcher, arrivals, before_step=lambda step: 1, handed_back=None):
         version, step = before_step(step), step + 1
         for part in batcher.step():
             if not isinstance(part, Failure):
-                found[part.row].add(PackedPart.of(part), "a", version, is_first=False, noise=GUMBEL)
+                found[part.row].add(replace(part, version=version), "a", is_first=False, noise=GUMBEL)
             elif isinstance(part.error, Returned):
                 handed_back.append((step - 1, part.row))
-                batcher.add(part.row, rows[part.row].after(found[part.row].tokens()))
+                batcher.add(part.row, rows[part.row].after(found[part.row].part().tokens))
             else:
                 found[part.row] = part.error
         assert step < 1000

@@ -73,8 +73,6 @@ class RolloutService:
         self._on_event = on_event
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
-        if self.auditor:
-            self.gateway.dispatcher.on_withheld = self.auditor.watch
         members.start()
         node.telemetry.account = Tally(members, node.telemetry.work).close_period
         node.attach(self.gateway.dispatcher)
@@ -95,8 +93,6 @@ class RolloutService:
 
     def _announce(self, member: Member) -> None:
         log.warning("Set aside volunteer %s (%s): %s.", member.name, member.id, member.banned)
-        if self.auditor:
-            self.auditor.forget(member.id)
         rollouts = self._returns.drawn_by(member.id)
         self._on_event(
             event("banned", volunteer=member.id, name=member.name, reason=member.banned, rollouts=rollouts)

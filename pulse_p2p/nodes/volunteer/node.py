@@ -199,4 +199,4 @@ class Volunteer:
             self._context = engine.context
         abilities = tuple(sorted(engine.abilities))
         places = engine.places if version else 0
-        self._client.offer(Ready(version, places, True, self._waiting.is_draining, abilities, self._context))
+        self._client.offer(Ready(version, places, self._waiting.is_draining, abilities, self._context))

@@ -12,16 +12,15 @@ from pulse_p2p.limits import MAX_REASON, MAX_RESULT_BYTES
 from pulse_p2p.net.loop import NetworkThread
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
-from pulse_p2p.records import wire
 from pulse_p2p.records.address import peer_id_of
-from pulse_p2p.records.keys import Signed, SigningKey
+from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
-from pulse_p2p.rollouts import protocol
 from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.protocol import FromVolunteer, Message, Notice, Ready
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.trainer.scheduling.outputs import SetAside, Tell, Withheld
+from pulse_p2p.rollouts.trainer.scheduling.outputs import Tell, Withheld
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 from pulse_p2p.text import plain
 
@@ -45,7 +44,6 @@ class Dispatcher:
     ) -> None:
         self.scheduler = scheduler
         self.other_obstacle: Callable[[], str | None] = lambda: None
-        self.on_withheld: Callable[[str], None] = lambda _: None
         self._members = members
         self._node, self._credentials, self._key = node, credentials, key
         self._channels: dict[str, Channel] = {}
@@ -53,7 +51,7 @@ class Dispatcher:
         self._wake, self._is_roused = asyncio.Event(), False
         self._due: dict[str, float] = {}  # when each present obstacle is next logged
         self._looked_at = 0.0
-        self._told: dict[str, tuple[protocol.Dismissed | None, protocol.Standing | None]] = {}
+        self._told: dict[str, Notice] = {}
         self._round: deque[tuple[float, str, Channel]] = deque()  # when each is next told its totals
 
     def add(self, bundles: list[Bundle]) -> None:
@@ -90,18 +88,15 @@ class Dispatcher:
             match output:
                 case Tell(peer, message):
                     self._channels[peer].send(message)
-                case SetAside():
-                    pass  # `_receive` has told the members, or they had told the scheduler
                 case Withheld(peer, rollouts):
                     self._members.count(peer, withheld=rollouts)
-                    self.on_withheld(peer)
                 case _:
                     output.bundle.owner(output)
         while self._round and self._round[0][0] <= now and (room := room - 1) > 0:
             _, peer, channel = self._round.popleft()
             if self._channels.get(peer) is channel:
-                self._members.count(peer, self.scheduler.workers[peer].name)
-                self._tell_standing(peer)
+                self._members.count(peer, self.scheduler.workers[peer].standing.name)
+                self._review(peer)
                 self._round.append((now + _STANDING_SECONDS, peer, channel))
         if now - self._looked_at >= min(_QUIET_SECONDS, 1):
             self._looked_at = now
@@ -115,16 +110,16 @@ class Dispatcher:
         if earlier := self._channels.get(peer):
             earlier.close()
         self._channels[peer] = channel = Channel(stream, board, handshake, MAX_RESULT_BYTES)
-        self.scheduler.connected(peer, name, _now())
         self._members.count(peer, name)
-        self._told[peer] = None, None
+        self.scheduler.connected(self._members.get(peer), _now())
+        self._told.pop(peer, None)
         self._round.append((_now() + _STANDING_SECONDS, peer, channel))
         log.info("Volunteer %s connected%s.", name, "" if peer == stream.peer else f" through {stream.peer}")
         self._review(peer)
 
-        def receive(message: protocol.Message) -> None:
-            if self._channels.get(peer) is channel:
-                self._receive(peer, caller.identity, message)
+        def receive(message: Message) -> None:
+            if self._channels.get(peer) is channel and isinstance(message, FromVolunteer):
+                self._receive(peer, message)
 
         try:
             await channel.run(receive)
@@ -157,43 +152,26 @@ class Dispatcher:
     def _review(self, peer: str) -> None:
         if not (worker := self.scheduler.workers.get(peer)):
             return
-        if reason := self._members.get(peer).banned:
-            self.scheduler.set_aside(peer, reason, _now())
-        else:  # what its engine can do is known only once that serves
-            replays = bool(worker.noise or not worker.version)
-            self.scheduler.admit(peer, self._members.why_waiting(peer, replays=replays), _now())
-        self._tell_standing(peer)
+        standing = self._members.get(peer)
+        replays = bool(worker.noise or not worker.version)  # what its engine can do is known once that serves
+        standing.waits = None if standing.banned else self._members.why_waiting(peer, replays=replays)
+        self.scheduler.review(standing, _now())
+        reason, told = plain(standing.banned or standing.waits or "", MAX_REASON), self._told.get(peer)
+        notice = Notice(standing.tokens, reason, bool(standing.banned))
+        if notice != told and (channel := self._channels.get(peer)):
+            if standing.waits and not (told and told.reason == reason):
+                log.info("Volunteer %s gets no work, since %s.", standing.name, reason)
+            self._told[peer] = notice
+            channel.send(notice)
 
-    def _tell_standing(self, peer: str) -> None:
-        if not (channel := self._channels.get(peer)):
-            return
-        worker, member = self.scheduler.workers[peer], self._members.get(peer)
-        reason = plain(worker.set_aside or worker.waits or "", MAX_REASON)
-        dismissal = protocol.Dismissed(reason, waits=not worker.set_aside) if reason else None
-        now = dismissal, protocol.Standing(member.tokens, member.rollouts, works=not reason)
-        for message, before in zip(now, self._told[peer], strict=True):
-            if message and message != before:
-                channel.send(message)
-        if dismissal and dismissal.waits and dismissal != self._told[peer][0]:
-            log.info("Volunteer %s gets no work, since %s.", worker.name, reason)
-        self._told[peer] = now
-
-    def _receive(self, peer: str, identity: bytes, message: protocol.Message) -> None:
+    def _receive(self, peer: str, message: FromVolunteer) -> None:
         """A record that fails its seal never gets here, since a peer in between may have spoilt it."""
-        was_aside = (worker := self.scheduler.workers[peer]).set_aside
         try:
-            if isinstance(message, Signed):
-                body = message.open(identity, protocol.RESULT, "the volunteer's")
-                self.scheduler.received(peer, wire.unpack(protocol.Result, body), _now())
-            elif isinstance(
-                message, protocol.Ready | protocol.Results | protocol.Ended | protocol.HandedBack
-            ):
-                self.scheduler.received(peer, message, _now())
+            self.scheduler.received(peer, message, _now())
         except PeerError as error:
-            self.scheduler.set_aside(peer, str(error), _now())
-        if worker.set_aside and not was_aside:
-            self._members.ban(peer, worker.set_aside)
-        elif isinstance(message, protocol.Ready):
+            self._members.ban(peer, str(error))
+            self._review(peer)  # before its next message is read
+        if isinstance(message, Ready):
             self._review(peer)
         self._wake.set()
 

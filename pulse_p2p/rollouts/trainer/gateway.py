@@ -55,7 +55,7 @@ class Gateway:
         self.refusal: Callable[[], PulseError | None] = lambda: None  # why no prompt may go out at all
         self.failure: PulseError | None = None  # of the last step, which volunteers therefore lack
         self.is_failure_heard = False
-        self._node, self._ledger, self.last, self._members = node, ledger, last, members
+        self._node, self._ledger, self.last = node, ledger, last
         self._returns, self.versions = returns, returns.versions
         self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
         self.dispatcher.other_obstacle = self._unpublished
@@ -84,28 +84,21 @@ class Gateway:
 
     def obstacle(self) -> str | None:
         """Why no request can be answered now, if none can."""
-
-        def can_work(worker: Worker) -> bool:
-            return (
-                worker.connected and worker.version >= self.first and not (worker.set_aside or worker.waits)
-            )
-
         if self.refusal():
             return "The trainer's home waits for `pulse volunteers confirm`."
         if self.failure:
             return "The last step could not be published."
         if not self.has_begun:
             return "Nothing has been published since the trainer started."
-        is_served = self._node.call(lambda: any(map(can_work, self.dispatcher.scheduler.workers.values())))
+        workers = self.dispatcher.scheduler.workers.values()
+        is_served = self._node.call(lambda: any(w.works and w.version >= self.first for w in workers))
         return None if is_served else "No volunteer can generate now."
 
     def volunteers(self) -> list[VolunteerInfo]:
         def described(worker: Worker) -> VolunteerInfo:
-            member, speed = self._members.get(worker.id), worker.tokens_per_second
-            now = worker.id, worker.name, worker.connected, worker.version, speed, worker.rollouts
-            return VolunteerInfo(
-                *now, member.banned, member.tokens, member.approved, worker.waits, bool(worker.noise)
-            )
+            own = worker.standing
+            now = own.id, own.name, worker.connected, worker.version, worker.tokens_per_second, own.finished
+            return VolunteerInfo(*now, own.banned, own.tokens, own.approved, own.waits, bool(worker.noise))
 
         return self._node.read(lambda: list(map(described, self.dispatcher.scheduler.workers.values())))
 
@@ -272,7 +265,7 @@ class Gateway:
     def _remember(self, request: Request, bundles: list[Bundle]) -> None:
         drawn = (pair for bundle in bundles for pair in zip(bundle.rows, bundle.drafts, strict=True))
         for place, (row, draft) in enumerate(drawn):
-            prompt, tokens = request.prompts[place // request.n], [*row.prompt, *draft.tokens()]
+            prompt, tokens = request.prompts[place // request.n], [*row.prompt, *draft.part().tokens]
             self._episodes.remember(request.episode, prompt, tokens, draft.stretches[-1].peer)
 
 

@@ -1,15 +1,17 @@
-"""Who may work for a running trainer, and what each has done. A thread keeps the home's roster up to date."""
+"""The standing of every volunteer of a running trainer. A thread keeps the home's roster up to date."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Collection
-from dataclasses import replace
 
 from pulse_p2p.errors import HomeError
 from pulse_p2p.limits import MAX_MEMBERS, MAX_REASON
+from pulse_p2p.records.account import Member
+from pulse_p2p.rollouts.trainer.audit.suspicion import Suspicion
+from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.store import roster
-from pulse_p2p.store.roster import Member, Roster
+from pulse_p2p.store.roster import Roster
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -25,8 +27,8 @@ class Members:
         self.on_change: Callable[[str | None], None] = lambda _: None  # of one's standing, or of everyone's
         self.on_ban: Callable[[Member], None] = lambda _: None  # on this object's thread
         self._roster, self._needs_approval, self._needs_replay = stored, needs_approval, needs_replay
-        self._members, self._calibrations = stored.members(), stored.calibrations()
-        self._stored = stored.verdicts()
+        self._members = {peer: Standing(**vars(member)) for peer, member in stored.members().items()}
+        self._stored, self._calibrations = stored.verdicts(), stored.calibrations()
         self._counted: set[str] = set()  # since the last save
         self._dropped: set[str] = set()
         self._caught: set[str] = set()  # whose bans are not on disk yet
@@ -38,13 +40,16 @@ class Members:
     def start(self) -> None:
         self._thread.start()
 
-    def get(self, peer: str) -> Member:
-        return self._members.get(peer) or Member(peer)
+    def get(self, peer: str) -> Standing:
+        with self._lock:
+            return self._entered(peer)
+
+    def standings(self) -> list[Standing]:
+        with self._lock:
+            return list(self._members.values())
 
     def all(self) -> list[Member]:
-        with self._lock:
-            members = list(self._members.values())
-        return sorted(map(replace, members), key=lambda member: (-member.tokens, member.id))
+        return sorted(map(Standing.stored, self.standings()), key=lambda member: (-member.tokens, member.id))
 
     def is_banned(self, peer: str) -> bool:
         return bool((member := self._members.get(peer)) and member.banned)
@@ -56,7 +61,7 @@ class Members:
             remedy = f"its user can run `pulse volunteers approve {peer}`"
             return f"the trainer takes only approved volunteers{until}; {remedy}"
         if self._needs_replay and not replays:
-            return "the trainer takes only tokens that it can replay; upgrade pulse-p2p, or change the engine"
+            return "the trainer takes only tokens that it can replay; change the engine"
         return None
 
     def count(self, peer: str, name: str | None = None, **more: int) -> None:
@@ -108,12 +113,12 @@ class Members:
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
 
-    def _entered(self, peer: str) -> Member:
+    def _entered(self, peer: str) -> Standing:
         if peer not in self._members and len(self._members) >= MAX_MEMBERS:
             for member in sorted(self._members.values(), key=_worth)[: MAX_MEMBERS // 10]:
                 self._dropped.add(self._members.pop(member.id).id)
         self._dropped.discard(peer)
-        return self._members.get(peer) or self._members.setdefault(peer, Member(peer))
+        return self._members.get(peer) or self._members.setdefault(peer, Standing(peer))
 
     def _run(self) -> None:
         is_last = False
@@ -129,13 +134,15 @@ class Members:
                     log.warning("%s", error)
                 self._has_failed = True
             while self._unannounced:
-                self.on_ban(self.get(self._unannounced.pop(0)))
+                standing = self.get(self._unannounced.pop(0))
+                standing.suspicion = Suspicion()  # if it is let in again, then as a newcomer
+                self.on_ban(standing)
 
     def _save(self) -> None:
         with self._saving:
             with self._lock:
                 counted, dropped, caught = set(self._counted), set(self._dropped), set(self._caught)
-                members = [replace(self._members[peer]) for peer in counted if peer in self._members]
+                members = [self._members[peer].stored() for peer in counted if peer in self._members]
                 self._counted.clear()
             try:
                 for peer in caught:

@@ -86,10 +86,10 @@ class Returns:
             more = await pending.next()
             assert isinstance(more, More), "each row's last token ends its narrator, or is caught below"
             if more.peer != peer:
-                peer, oldest = more.peer, oldest or more.version
+                peer, oldest = more.peer, oldest or more.part.version
                 yield self.started(oldest, peer, language, list(bundle.rows), ids)
             narrator = narrators[more.place]
-            tokens = list(narrator.tell(more.place, more.part.unpacked(), itertools.repeat(more.version)))
+            tokens = list(narrator.tell(more.place, more.part, itertools.repeat(more.part.version)))
             try:
                 if more.part.last != bool(narrator.reason):
                     raise Caught(more.peer, "a result ends in the wrong place")
@@ -161,16 +161,12 @@ class Returns:
                 for s in draft.stretches
             ],
             signatures=[
-                {
-                    "start": stint.start,
-                    "volunteer": stint.peer,
-                    "signature": (stint.receipt or b"").hex() or None,
-                }
+                {"start": stint.start, "volunteer": stint.peer, "signature": stint.receipt.hex()}
                 for stint in draft.stints
             ],
         )
         for stint, is_right in zip(draft.stints, rollout.check_signatures(), strict=True):
-            if stint.receipt is not None and not is_right:
+            if not is_right:
                 raise Caught(stint.peer, "a rollout is not signed by the volunteer's key")
         if self._auditor and self._auditor.wants(draft):
             audited = await asyncio.wrap_future(self._auditing.submit(self._auditor.check, row, draft))

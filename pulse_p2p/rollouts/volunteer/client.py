@@ -15,7 +15,7 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.rollouts.channel import Channel
-from pulse_p2p.rollouts.protocol import Dismissed, Ended, Message, OpenTask, Ready, Standing, Task, Withdraw
+from pulse_p2p.rollouts.protocol import Ended, Message, Notice, Ready, Task, Withdraw
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.volunteer.orders import Order
 from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
@@ -37,6 +37,7 @@ class TrainerClient:
         self._node, self._summary, self._take = node, summary, take
         self._key, self._name = SigningKey(setup.identity), setup.name
         self._ready, self._counts, self._is_dismissed = Ready(0, 0), work, False
+        self._reason = ""  # the last that this channel has given for sending no work
         self._channel: Channel | None = None
         self._reporter: Reporter | None = None
         self._epoch = 0  # of the trainer at its other end
@@ -68,25 +69,24 @@ class TrainerClient:
     def _is_deposed(self) -> bool:
         return self._epoch < self._summary.latest.epoch
 
-    def _dismiss(self, message: Dismissed) -> None:
-        self._is_dismissed, reason, own = True, plain(message.reason), peer_id_of(self._key.public)
-        if message.waits:
-            log.warning("This node waits for work, since %s. Its id is %s.", reason, own)
-        else:
+    def _heed(self, notice: Notice) -> None:
+        reason, own = plain(notice.reason), peer_id_of(self._key.public)
+        is_new, self._reason = reason != self._reason, reason
+        if is_new and notice.is_banned:
             log.warning(
                 "The trainer has set this node aside, and gives it no work: %s. Its id is %s.", reason, own
             )
-
-    def _stand(self, standing: Standing) -> None:
-        if standing.works and self._is_dismissed:
-            self._is_dismissed = False
+        elif is_new and reason:
+            log.warning("This node waits for work, since %s. Its id is %s.", reason, own)
+        elif self._is_dismissed and not reason:
             log.info("The trainer now takes this node's work.")
-        if standing.tokens and self._counts.accepted is None:
+        self._is_dismissed = bool(reason)
+        if notice.tokens and self._counts.accepted is None:
             log.info(
                 "In all its runs, the trainer has accepted %s from this node.",
-                counted(standing.tokens, "token"),
+                counted(notice.tokens, "token"),
             )
-        self._counts.accepted = standing.tokens
+        self._counts.accepted = notice.tokens
 
     async def answer(self, stream: Stream, board: Switchboard) -> None:
         await board.pass_on(stream)
@@ -140,23 +140,22 @@ class TrainerClient:
         def receive(message: Message) -> None:
             if self._is_deposed():
                 channel.close()
-            elif isinstance(message, Task | OpenTask):
+            elif isinstance(message, Task):
                 batch = Batch(message, reporter.report)
-                if batch.task.id in batches or _is_too_much([batch, *batches.values()]):
-                    raise Malformed("it sent more batches than it may")
-                batches[batch.task.id] = batch
+                rows = sum(len(each.left) or 1 for each in [batch, *batches.values()])
+                if message.id in batches or rows > limits.MAX_OPEN_ROWS:
+                    raise Malformed("it sent more rows than it may")
+                batches[message.id] = batch
                 self._take(batch.order)
             elif isinstance(message, Withdraw) and message.task in batches:
                 batches[message.task].order.dropped.update(n for n in message.rows if n < limits.MAX_ROWS)
-            elif isinstance(message, Standing):
-                self._stand(message)
-            elif isinstance(message, Dismissed):
-                self._dismiss(message)
-                for batch in batches.values():
+            elif isinstance(message, Notice):
+                self._heed(message)
+                for batch in batches.values() if message.reason else ():
                     batch.order.abandon()
 
         self._reporter = reporter = Reporter(self._key, lambda reply: self._node.post(lambda: send(reply)))
-        self._channel = channel
+        self._channel, self._reason = channel, ""
         channel.send(self._ready)
         try:
             await channel.run(receive)
@@ -166,8 +165,3 @@ class TrainerClient:
             self._channel = self._reporter = None
             for batch in batches.values():
                 batch.order.abandon()
-
-
-def _is_too_much(batches: list[Batch]) -> bool:
-    rows = sum(max(batch.left, 1) for batch in batches if not batch.is_fixed)
-    return rows > limits.MAX_OPEN_ROWS or sum(batch.is_fixed for batch in batches) > limits.MAX_OPEN_TASKS

@@ -26,7 +26,6 @@ from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import targets_in
 from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
-from pulse_p2p.rollouts.protocol import PackedPart
 from pulse_p2p.rollouts.trainer.audit.measuring import measure
 from pulse_p2p.rollouts.trainer.audit.model_copy import ModelCopy
 from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
@@ -238,7 +237,7 @@ class Job:
             if isinstance(part, Failure):
                 raise part.error
             draft = self.drafts[part.row]
-            draft.add(PackedPart.of(part), "volunteer", part.version, is_first=not draft.count, noise=GUMBEL)
+            draft.add(part, "volunteer", is_first=not draft.count, noise=GUMBEL)
 
     def _step_until(self, is_done: Callable[[], object]) -> None:
         for _ in range(_MOST_TOKENS if self.rows else 0):

@@ -4,7 +4,6 @@ import logging
 import math
 import secrets
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 
@@ -16,7 +15,7 @@ from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.trainer.audit.margins import sensitivity
 from pulse_p2p.rollouts.trainer.audit.measuring import measure, prompt_gaps
 from pulse_p2p.rollouts.trainer.audit.model_copy import ModelCopy
-from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Caught, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Caught, Thresholds
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 from pulse_p2p.weights.history import History
@@ -46,30 +45,22 @@ class Auditor:
         self.thresholds = Thresholds()
         self._audit, self._last, self._members = audit, last, members
         self._model, self._judged = ModelCopy(history, audit.device, audit.dtype), ""
-        self._suspicions: dict[str, Suspicion] = defaultdict(Suspicion)
-        self._margins: dict[str, list[float]] = defaultdict(lambda: [0.0] * (len(MARGIN_BOUNDS) + 1))
         self._samples: tuple[list[float], list[float]] | None = ([], []) if audit.calibration else None
         self._random = secrets.SystemRandom()
         members.is_calibrating = bool(audit.calibration)
 
     def wants(self, draft: Draft) -> bool:
-        suspicions = (self._suspicions[stretch.peer] for stretch in draft.stretches)
+        suspicions = (self._members.get(stretch.peer).suspicion for stretch in draft.stretches)
         is_watched = self._samples is not None or any(each.is_watched(self.thresholds) for each in suspicions)
         return is_watched or self._random.random() < self._audit.share
 
-    def watch(self, peer: str) -> None:
-        """Its next rollouts are all audited, as a newcomer's are."""
-        self._suspicions[peer].tokens = 0
-
-    def forget(self, peer: str) -> None:
-        self._suspicions.pop(peer, None)
-        self._margins.pop(peer, None)
-
     def histogram(self) -> tuple[list[float], float]:
         """Of the margins of volunteers that are not banned: the count within each bound, and their sum."""
-        rows = [[0.0] * (len(MARGIN_BOUNDS) + 1), *self._margins.copy().values()]
-        *counts, total = map(math.fsum, zip(*rows, strict=True))
-        return counts, total
+        found = [
+            each.suspicion for each in self._members.standings() if each.suspicion.bins and not each.banned
+        ]
+        counts = [sum(each.bins.get(n, 0.0) for each in found) for n in range(len(MARGIN_BOUNDS))]
+        return counts, math.fsum(each.total for each in found)
 
     def check(self, row: Row, draft: Draft) -> bool:
         """Whether all of it was audited. Raises `Caught` once a peer is shown wrong."""
@@ -92,12 +83,12 @@ class Auditor:
 
     def _judge(self, peer: str, gaps: list[float], margins: list[float]) -> str | None:
         self._choose_thresholds()
-        counts = self._margins[peer]
-        for margin in margins:
-            counts[bisect_left(MARGIN_BOUNDS, margin)] += 1
-        counts[-1] += sum(margins)
+        suspicion = self._members.get(peer).suspicion
+        for place in (bisect_left(MARGIN_BOUNDS, margin) for margin in margins):
+            suspicion.bins[place] = suspicion.bins.get(place, 0) + 1
+        suspicion.total += sum(margins)
         if self._samples is None:
-            return self._suspicions[peer].add(gaps, margins, self.thresholds)
+            return suspicion.add(gaps, margins, self.thresholds)
         self._samples[0].extend(gaps)
         self._samples[1].extend(margins)
         if len(self._samples[0]) >= self._audit.calibration:

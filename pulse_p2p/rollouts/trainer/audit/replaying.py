@@ -26,9 +26,7 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
         Stretch(s["start"], s["volunteer"], s["version"], s["reread"], s["noise"]) for s in rollout.stretches
     ]
     if not all(stretch.noise for stretch in stretches):
-        raise InputError(
-            "This rollout cannot be replayed: its volunteer's engine or release has no known noise."
-        )
+        raise InputError("This rollout cannot be replayed: its volunteer's engine has no known noise.")
     models = model if isinstance(model, Mapping) else {rollout.version: model}
     if not all(isinstance(models.get(version), torch.nn.Module) for version in versions):
         wanted = (

@@ -7,7 +7,7 @@ and honest work buys no credit.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from statistics import fmean
 
@@ -59,6 +59,8 @@ class Suspicion:
     tokens: int = 0  # since its probation began
     gaps: float = 0.0
     margins: float = 0.0
+    bins: dict[int, int] = field(default_factory=dict)  # the histogram of all its margins
+    total: float = 0.0  # of those
 
     def is_watched(self, limits: Thresholds) -> bool:
         is_high = self.gaps > limits.gap_limit / 4 or self.margins > limits.margin_limit / 4

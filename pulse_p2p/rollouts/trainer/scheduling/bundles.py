@@ -6,10 +6,12 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pulse_p2p.limits import MAX_CONTEXT
-from pulse_p2p.records.work import NOISE_NAMES, Row
+from pulse_p2p.records.work import NOISE_NAMES, Part, Row
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
+from pulse_p2p.rollouts.trainer.standing import Standing
 
 _SPEED_SECONDS, _PACE_SECONDS = 20.0, 4.0  # of work, over which a volunteer's figures are averaged
+_FIRST_REST, _LONGEST_REST = 0.25, 30.0
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Bundle:
     prefers: str | None = None  # the volunteer that drew the episode's last turn, and may have it cached
     abilities: frozenset[str] = frozenset()  # that its rows take
     context: int = 0  # the least that it is known to need; raised only by meeting a volunteer with less
-    handed_back_by: frozenset[str] = frozenset()
+    drops: dict[str, int] = field(default_factory=dict)  # how often each volunteer has let go of it
     crowded: frozenset[str] = frozenset()  # those that have done so twice
     owed_by: str | None = None  # the one that handed its tokens back, until somebody has gone on from them
 
@@ -120,6 +122,15 @@ class Bundle:
             return False
         return self.oldest < self.terms.needs(versions) or versions.model(self.oldest) is None
 
+    def record(self, assignment: "Assignment", slot: "Slot", part: Part, receipt: bytes) -> None:
+        self.drafts, peer = self.drafts or tuple(Draft() for _ in self.rows), assignment.worker.id
+        self.drafts[slot.place].add(part, peer, receipt, is_first=not slot.version, noise=assignment.noise)
+        self.oldest, self.latest = (
+            min(self.oldest or part.version, part.version),
+            max(self.latest, part.version),
+        )
+        self.owed_by = None
+
     def start_again(self) -> None:
         self.drafts, self.oldest, self.latest, self.owed_by = (), 0, 0, None
 
@@ -130,7 +141,8 @@ class Slot:
 
     bundle: Bundle
     place: int  # in the bundle
-    count: int  # tokens that the row has, whether or not they are still wanted
+    start: int  # tokens that the row had when it was sent
+    count: int  # that it has, whether or not they are still wanted
     moved_at: float
     version: int = 0  # of the last that this volunteer sent
     last: bool = False  # nothing more may come for it
@@ -143,22 +155,23 @@ class Assignment:
 
     worker: "Worker"
     id: int
-    digest: bytes
     min_version: int
-    is_fixed: bool
     spans: bool
     slots: list[Slot]
     wanted: dict[Bundle, range]  # the slots of each bundle that still waits for this task
     prompt_tokens: int
     sent_at: float
     moved_at: float  # when it was sent, or when tokens last came
-    was_queued: bool  # it was sent ahead, to wait for a place
-    version: int = 0  # of its first tokens
+    load: int = 0  # its volunteer's places that it still takes
+    was_queued: bool = False  # it was sent ahead, to wait for a place
+    version: int = 0  # of its first tokens; 0 until it has sent any
     steps: int = 0  # tokens that its longest row has drawn
     noise: str = ""  # as the volunteer had declared when it was sent
-    signs: bool = False
     context: int = MAX_CONTEXT  # as `noise`
     has_handed_back: bool = False
+
+    def slots_of(self, bundle: Bundle) -> list[Slot]:
+        return [self.slots[n] for n in self.wanted[bundle]]
 
 
 @dataclass(slots=True)
@@ -178,29 +191,22 @@ class Ratio:
 
 @dataclass(eq=False)
 class Worker:
-    """A volunteer. It is remembered after it has left, with its speed and its record."""
+    """A volunteer. It is remembered after it has left, with its speed."""
 
     id: str
-    name: str
+    standing: Standing
     connected: bool = True
     version: int = 0
-    batch_size: int = 0  # as it says
-    continuous: bool = False
+    offered: int = 0  # places
     draining: bool = False
     abilities: frozenset[str] = frozenset()
     context: int = MAX_CONTEXT  # as it last said
     served: int = 0  # the last version that it had, whose model that context is for
-    limit: float = math.inf  # on its places after a failed batch, which may not have fitted its memory
     assignments: dict[int, Assignment] = field(default_factory=dict)
-    load: int = 0  # their rows that have not ended
-    fixed: int = 0  # those of them that are fixed batches
+    load: int = 0  # of those together
     moved_at: float = 0.0  # when it last sent tokens, or stopped being idle
-    rollouts: int = 0
     failures: int = 0  # in a row
     rests_until: float = 0.0
-    set_aside: str | None = None  # why it is banned
-    waits: str | None = None  # why it gets no work otherwise
-    withholding: float = 0.0  # the share of its latest bundles that others had to finish
     begun: int = 0  # the latest task that it has sent tokens for
     forgotten: int = 0  # tasks up to this one were taken from it, and its answers may still be on their way
     checked_at: float = 0.0
@@ -208,13 +214,20 @@ class Worker:
     _pace: Ratio = field(default_factory=Ratio)
 
     @property
+    def works(self) -> bool:
+        return self.connected and self.standing.works
+
+    @property
     def places(self) -> int:
-        most = int(min(self.batch_size, self.limit))
-        return min(math.ceil(most * max(1 - 2 * self.withholding, 0.0)) or 1, most)
+        return min(math.ceil(self.offered * max(1 - 2 * self.standing.withholding, 0.0)) or 1, self.offered)
+
+    @property
+    def room(self) -> int:
+        return self.places - self.load
 
     @property
     def noise(self) -> str:
-        return min(self.abilities.intersection(NOISE_NAMES), default="") if self.continuous else ""
+        return min(self.abilities.intersection(NOISE_NAMES), default="")
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -224,6 +237,23 @@ class Worker:
     def pace(self) -> float | None:
         """Seconds that a token of one row takes."""
         return self._pace.value
+
+    def keeps_version_for(self, terms: Terms) -> bool:
+        """It keeps the version that a begun rollout needs only while that waits with it."""
+        return self.draining and bool(terms.begun_on) and not terms.spans
+
+    def latest_first(self) -> list[tuple[Assignment, Bundle]]:
+        """Its bundles, so that putting each back at the front of its lane keeps their order."""
+        return [(each, bundle) for each in self.assignments.values() for bundle in each.wanted][::-1]
+
+    def hold_off(self, now: float) -> None:
+        self.rests_until = max(self.rests_until, now + _FIRST_REST)
+
+    def fail(self, now: float) -> None:
+        """One fault may fail all its tasks at once, and counts once."""
+        if now >= self.rests_until:
+            self.rests_until = now + min(_FIRST_REST * 2 ** min(self.failures, 10), _LONGEST_REST)
+            self.failures += 1
 
     def drew(self, tokens: int, steps: int, step_seconds: float, now: float) -> None:
         """`steps` and `step_seconds` are sums over the tasks that the tokens belong to."""

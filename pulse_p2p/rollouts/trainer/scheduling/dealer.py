@@ -2,45 +2,39 @@
 
 The oldest bundle goes to whoever would finish it first, together with the next few rollouts of its prompt.
 Done again and again, that fills volunteers in proportion to their speed. A prompt's rollouts are only parted
-so as not to leave volunteers idle. A released volunteer runs one batch at a time, and so gets its whole share
-at once.
+so as not to leave volunteers idle.
 
 Most rollouts end long before their limit, so a volunteer gets any that it can begin. One whose context would
 hold the whole of it comes first, if it has a free place.
 """
 
 import math
-from collections.abc import Iterator
 
-from pulse_p2p.limits import MAX_ROWS, MAX_TASK_TOKENS
 from pulse_p2p.rollouts.trainer.scheduling import pools
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions, Worker
-from pulse_p2p.rollouts.trainer.scheduling.lanes import Lane, Lanes
+from pulse_p2p.rollouts.trainer.scheduling.lanes import Lane
+from pulse_p2p.rollouts.trainer.scheduling.state import State
 
 _TOGETHER = 16  # rollouts of one prompt that may go to a volunteer beyond its free places
 _MOST_MOVED = 256  # at a time, to another lane, since they are too long for a volunteer that has come
 _RESERVED_SECONDS = 1.0  # a share is kept this long for volunteers that are about to get a new version
-# For a released volunteer, requests that come close together are gathered into one batch.
-QUIET_SECONDS, _GATHER_SECONDS = 0.02, 0.25
 
 
 class Dealer:
-    def __init__(self, workers: dict[str, Worker], lanes: Lanes, filed: pools.Pools) -> None:
-        self.added_at = 0.0
-        self.is_gathering = False
-        self._workers, self._lanes, self._pools = workers, lanes, filed
+    def __init__(self, state: State) -> None:
+        self._state, self._lanes, self._pools = state, state.lanes, state.pools
         self._newest, self._newest_since = 0, 0.0
 
     def serves(self, version: int, now: float) -> None:
         if version > self._newest:
             self._newest, self._newest_since = version, now
 
-    def preferred(self, bundle: Bundle, versions: Versions, now: float) -> Worker | None:
+    def preferred(self, bundle: Bundle, now: float) -> Worker | None:
         """The volunteer that a new bundle prefers, unless it is full and another could start at once."""
-        worker = self._workers.get(bundle.prefers or "")
-        if not worker or not worker.continuous or worker.fixed or bundle.alone or now < worker.rests_until:
+        worker = self._state.workers.get(bundle.prefers or "")
+        if not worker or bundle.alone or now < worker.rests_until:
             return None
-        suiting = self._pools.suiting(bundle.terms, versions)
+        suiting = self._pools.suiting(bundle.terms, self._state.versions())
         if not any(worker.id in pool.members for pool in suiting):
             return None
         best = pools.best(suiting, frozenset())
@@ -48,8 +42,7 @@ class Dealer:
         most = worker.places * (1 if best and not best.is_full else 2)
         return worker if worker.load + len(bundle.rows) <= most else None
 
-    def deal(self, lane: Lane, versions: Versions, now: float) -> Iterator[tuple[Worker, list[Bundle]]]:
-        """The caller starts each assignment before it asks for the next."""
+    def deal(self, lane: Lane, versions: Versions, now: float) -> None:
         moved = 0
         while lane.count and not lane.head.is_stale(versions) and moved < _MOST_MOVED:
             if (least := self._pools.least_context(head := lane.head)) > head.context:
@@ -61,57 +54,33 @@ class Dealer:
             suiting = self._pools.suiting(lane.terms, versions)
             if not (rank := _best(suiting, head)):
                 return
-            worker = self._workers[rank.id]
-            # A volunteer keeps the version that a begun rollout needs only while that waits with it.
-            is_urgent = worker.draining and lane.terms.begun_on and not lane.terms.spans
+            worker = self._state.workers[rank.id]
+            is_urgent = worker.keeps_version_for(lane.terms)
             if rank.is_full and self._lanes.rows <= self._pools.ahead and not is_urgent:
                 return  # another may have a place first
-            if (
-                not worker.continuous
-                and now - self.added_at < QUIET_SECONDS
-                and now - lane.head.since < _GATHER_SECONDS
-            ):
-                self.is_gathering = True
+            if (rows := self._portion(worker, lane, suiting, now)) <= 0:
                 return
-            if (rows := self._portion(worker, lane, suiting, versions, now, is_full=rank.is_full)) <= 0:
+            self._state.start(worker, self._take(lane, rows), now)
+            if self._state.work <= 0:
                 return
-            yield worker, self._take(lane, rows, versions, worker)
 
-    def _portion(
-        self,
-        worker: Worker,
-        lane: Lane,
-        suiting: list[pools.Pool],
-        versions: Versions,
-        now: float,
-        *,
-        is_full: bool,
-    ) -> int:
+    def _portion(self, worker: Worker, lane: Lane, suiting: list[pools.Pool], now: float) -> int:
         speed, coming = 1 / self._pools.pace_of(worker), 0.0
         if now < self._newest_since + _RESERVED_SECONDS and not lane.terms.begun_on:
             behind = (pool for kind, pool in self._pools if kind[:2] == (self._newest - 1, False))
             coming = sum(pool.speed for pool in behind if all(pool is not each for each in suiting))
-        if worker.continuous:
-            if coming and worker.load >= lane.rows * speed / coming:
-                return 0
-            idle = 0.0 if worker.load else sum(pool.idle_speed for pool in suiting)
-            return min(math.ceil(lane.rows * speed / max(idle, speed) - 1e-6), _TOGETHER)
-        total = max(coming + sum(pool.speed for pool in suiting), speed)
-        return worker.places if is_full else min(math.ceil(lane.rows * speed / total - 1e-6), worker.places)
+        if coming and worker.load >= lane.rows * speed / coming:
+            return 0
+        idle = 0.0 if worker.load else sum(pool.idle_speed for pool in suiting)
+        return min(math.ceil(lane.rows * speed / max(idle, speed) - 1e-6), _TOGETHER)
 
-    def _take(self, lane: Lane, rows: int, versions: Versions, worker: Worker) -> list[Bundle]:
-        """The oldest bundle whatever its size, and those after it that fit."""
+    def _take(self, lane: Lane, rows: int) -> list[Bundle]:
+        """The oldest bundle whatever its size, and those of its prompt after it that fit."""
         chosen: list[Bundle] = []
-        rows, tokens = min(rows, MAX_ROWS), MAX_TASK_TOKENS
         while lane.count:
-            bundle = lane.head
-            rows -= len(bundle.rows)
-            if not (chosen and _is_same_prompt(bundle, chosen[-1])):
-                if chosen and (worker.continuous or bundle.length >= worker.context):
-                    break
-                tokens -= bundle.prompt_tokens
+            rows -= len((bundle := lane.head).rows)
             if chosen and (
-                rows < 0 or tokens < 0 or bundle.alone or bundle.drafts or bundle.is_stale(versions)
+                rows < 0 or bundle.alone or bundle.drafts or not _is_same_prompt(bundle, chosen[-1])
             ):
                 break
             self._lanes.remove(bundle)

@@ -1,11 +1,11 @@
 """What the trainer has of a rollout, which several volunteers and versions may have drawn in turn."""
 
-import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pulse_p2p.records.work import Part
-from pulse_p2p.rollouts.protocol import PackedPart, PackedScores
+import numpy as np
+
+from pulse_p2p.records.work import SCORED, Part, PromptScores
 
 
 class Stretch(NamedTuple):
@@ -24,7 +24,7 @@ class Stint:
 
     start: int
     peer: str
-    receipt: bytes | None  # its latest signature; None from a released volunteer, which makes none
+    receipt: bytes  # its latest signature
 
 
 @dataclass(slots=True)
@@ -35,49 +35,30 @@ class Draft:
     last: bool = False
     stretches: list[Stretch] = field(default_factory=list)
     stints: list[Stint] = field(default_factory=list)
-    packed: tuple[bytearray, ...] = ()
-    prompt: PackedScores | None = None
+    prompt: PromptScores | None = None
+    _drawn: bytearray = field(default_factory=bytearray)
+    _others: bytearray = field(default_factory=bytearray)
 
-    def add(
-        self,
-        part: PackedPart,
-        peer: str,
-        version: int,
-        *,
-        is_first: bool,
-        noise: str = "",
-        signs: bool = False,
-    ) -> None:
+    def add(self, part: Part, peer: str, receipt: bytes = b"", *, is_first: bool, noise: str) -> None:
         """`is_first` if it is the first that this volunteer sends, which must have read all before it."""
         before, reread = self.stretches[-1] if self.stretches else None, is_first or part.reread
         # Reading again changes nothing where this version had filled the whole cache anyway.
-        if (
-            not before
-            or (before.peer, before.version) != (peer, version)
-            or reread > before.reread
-            or is_first
-        ):
-            self.stretches.append(Stretch(self.count, peer, version, reread, noise))
-        if is_first:
-            self.stints.append(Stint(self.count, peer, None))
-        if signs:
-            self.stints[-1].receipt = part.receipt
-        self.packed = self.packed or tuple(bytearray() for _ in range(4))
-        more = part.tokens, part.logprobs, part.other_tokens, part.other_logprobs
-        for held, new in zip(self.packed, more, strict=True):
-            held.extend(new)
-        self.count, self.last, self.prompt = self.count + part.count, part.last, self.prompt or part.prompt
+        if is_first or not before or before.version != part.version or reread > before.reread:
+            self.stretches.append(Stretch(self.count, peer, part.version, reread, noise))
+        if is_first or not before:
+            self.stints.append(Stint(self.count, peer, receipt))
+        self.stints[-1].receipt = receipt
+        self._drawn += part.drawn.tobytes()
+        self._others += part.others.tobytes()
+        self.count, self.last, self.prompt = (
+            self.count + len(part.drawn),
+            part.last,
+            self.prompt or part.prompt,
+        )
 
-    def tokens(self) -> tuple[int, ...]:
-        return struct.unpack(f"<{self.count}I", self.packed[0]) if self.count else ()
-
-    def part(self, row: int = 0) -> Part:
-        if not self.count:
-            return Part.of(row, (), ())
-        tokens, logprobs, others, other_logprobs = map(bytes, self.packed)
-        return PackedPart(
-            row, tokens, logprobs, others, other_logprobs, self.last, False, self.prompt
-        ).unpacked()
+    def part(self) -> Part:
+        drawn, others = (np.frombuffer(bytes(held), SCORED) for held in (self._drawn, self._others))
+        return Part(0, drawn, others, self.last, prompt=self.prompt)
 
     def versions(self) -> list[int]:
         return [

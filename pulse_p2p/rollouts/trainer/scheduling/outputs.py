@@ -2,21 +2,15 @@
 
 from dataclasses import dataclass
 
-from pulse_p2p.rollouts.protocol import OpenTask, PackedPart, Task, Withdraw
+from pulse_p2p.records.work import Part
+from pulse_p2p.rollouts.protocol import Task, Withdraw
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
 
 
 @dataclass(frozen=True)
 class Tell:
     peer: str
-    message: Task | OpenTask | Withdraw
-
-
-@dataclass(frozen=True)
-class SetAside:
-    peer: str
-    name: str
-    reason: str
+    message: Task | Withdraw
 
 
 @dataclass(frozen=True)
@@ -26,8 +20,7 @@ class More:
     bundle: Bundle
     place: int
     peer: str
-    version: int
-    part: PackedPart
+    part: Part
 
 
 @dataclass(frozen=True)
@@ -53,4 +46,4 @@ class GaveUp:
     refused: bool = False
 
 
-Output = Tell | SetAside | Withheld | More | Answer | GaveUp
+Output = Tell | Withheld | More | Answer | GaveUp

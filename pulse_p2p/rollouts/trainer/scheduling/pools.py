@@ -38,6 +38,7 @@ class Rank(NamedTuple):
 class Pool:
     context: int
     members: set[str] = field(default_factory=set)
+    clogged: set[str] = field(default_factory=set)  # full of rows that were withdrawn, and may stay so
     ranks: SortedList = field(default_factory=SortedList)  # of those that take more
     speed: float = 0.0  # of those with a free place, in tokens a second for one row each
     idle_speed: float = 0.0  # the same, of those that have nothing to do
@@ -66,25 +67,27 @@ class Pools:
     def file(self, worker: Worker, now: float) -> None:
         """After anything about it has changed."""
         self._unfile(worker.id)
-        if not (worker.connected and worker.version and worker.places) or worker.set_aside or worker.waits:
+        if not (worker.version and worker.works and (places := worker.places)):
             return
         kind = Kind(worker.version, worker.draining, worker.abilities, worker.context)
         pace, rank = self.pace_of(worker), None
-        if now >= worker.rests_until and room(worker, ahead=True) > 0:
+        ahead = max(int(places * _AHEAD_SHARE), 1)
+        if (has_room := worker.load < places + ahead) and now >= worker.rests_until:
             seconds = (worker.load + 1) * pace * (1 + worker.failures)
-            rank = Rank(room(worker, ahead=False) <= 0, seconds, worker.id)
+            rank = Rank(worker.load >= places, seconds, worker.id)
         speed = 1 / pace if rank and not rank.is_full else 0.0
         if kind not in self._pools:
             self._pools[kind] = Pool(kind.context)
             self._contexts.add(kind.context)
-        pool, ahead = self._pools[kind], _ahead(worker)
-        idle_speed = 0.0 if worker.load else speed
+        pool, idle_speed = self._pools[kind], 0.0 if worker.load else speed
         self._filed[worker.id] = kind, rank, speed, idle_speed, ahead
         pool.idle_speed += idle_speed
         pool.members.add(worker.id)
         pool.speed, self.ahead = pool.speed + speed, self.ahead + ahead
         if rank:
             pool.ranks.add(rank)
+        elif not (has_room or any(each.wanted for each in worker.assignments.values())):
+            pool.clogged.add(worker.id)
 
     def suiting(self, terms: Terms, versions: Versions) -> list[Pool]:
         return [pool for kind, pool in self if kind.suits(terms, versions)]
@@ -99,6 +102,7 @@ class Pools:
             kind, rank, speed, idle_speed, ahead = filed
             pool = self._pools[kind]
             pool.members.remove(peer)
+            pool.clogged.discard(peer)
             pool.idle_speed = max(pool.idle_speed - idle_speed, 0.0)
             pool.speed, self.ahead = max(pool.speed - speed, 0.0), self.ahead - ahead
             if rank:
@@ -108,22 +112,11 @@ class Pools:
                 self._contexts.remove(kind.context)
 
 
-def room(worker: Worker, *, ahead: bool) -> int:
-    """Rows that it can be given now."""
-    if worker.fixed or not worker.continuous:
-        return worker.places if worker.fixed <= ahead else 0
-    return worker.places + ahead * _ahead(worker) - worker.load
-
-
 def best(pools: list[Pool], avoid: frozenset[str]) -> Rank | None:
     heads = (next((rank for rank in pool.ranks if rank.id not in avoid), None) for pool in pools)
     return min(filter(None, heads), default=None)
 
 
 def has_other(pools: list[Pool], avoid: frozenset[str]) -> bool:
-    """Whether there is any volunteer but those, however busy."""
-    return any(not pool.members <= avoid for pool in pools)
-
-
-def _ahead(worker: Worker) -> int:
-    return max(int(worker.places * _AHEAD_SHARE), 1) if worker.continuous else worker.places
+    """Whether there is any volunteer but those that is worth waiting for, however busy."""
+    return any(not pool.members <= avoid | pool.clogged for pool in pools)
