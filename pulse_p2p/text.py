@@ -46,16 +46,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def parse_size(size: object, flag: str = "The size") -> int | None:
+def parse_size(size: object) -> int | None:
     """Bytes, from a number of them or from words like 20GB and 20 GiB."""
     if size is None or (isinstance(size, int) and not isinstance(size, bool) and size >= 0):
         return size
     if not (match := _SIZE.fullmatch(str(size).strip())) or not (
         match[2] or match[4] or float(match[1]) == 0
     ):
-        raise InputError(
-            f"{flag} '{plain(size, 40)}' is not a size. Write it with a unit, like 20GB or 500MiB."
-        )
+        raise InputError(f"'{plain(size, 40)}' is not a size. Write it with a unit, like 20GB or 500MiB.")
     return int(
         float(match[1])
         * (1024 if match[3] else 1000) ** ("kmgt".index(match[2].lower()) + 1 if match[2] else 0)
@@ -67,7 +65,7 @@ def without_secrets(text: str) -> str:
     return _INVITE.sub("pulse1-...", text)
 
 
-def parse_rate(rate: object, flag: str = "The rate") -> float | None:
+def parse_rate(rate: object) -> float | None:
     """Bytes a second, from a number of them or from words like 20Mbit, 20 Mbps, 2.5MB/s and 500 KiB/s."""
     if rate is None:
         return None
@@ -75,15 +73,11 @@ def parse_rate(rate: object, flag: str = "The rate") -> float | None:
         found = float(rate)
     elif (match := _RATE.fullmatch(str(rate).strip())) and (unit := _RATE_UNITS.get(match[4])):
         if (match[2], match[4]) in (("m", "b"), ("g", "b")):
-            raise InputError(
-                f"{flag} '{plain(rate, 40)}' could be bits or bytes. Write it like 20Mbit or 20MB/s."
-            )
+            raise InputError(f"'{plain(rate, 40)}' could be bits or bytes. Write it like 20Mbit or 20MB/s.")
         prefix = "kmg".index(match[2].lower()) + 1 if match[2] else 0
         found = float(match[1]) * (1024 if match[3] else 1000) ** prefix * unit
     else:
-        raise InputError(
-            f"{flag} '{plain(rate, 40)}' is not a rate. Write it with a unit, like 20Mbit or 2.5MB/s."
-        )
+        raise InputError(f"'{plain(rate, 40)}' is not a rate. Write it with a unit, like 20Mbit or 2.5MB/s.")
     if not _LEAST_RATE <= found < math.inf:
-        raise InputError(f"{flag} {plain(rate, 40)} is too low to stay in a swarm. Give 100kbit or more.")
+        raise InputError(f"{plain(rate, 40)} is too low to stay in a swarm. Give 100kbit or more.")
     return found

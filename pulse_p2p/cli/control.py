@@ -1,15 +1,14 @@
 """`pulse finish`, `pause` and `resume`. Each leaves word in a home folder, for the node that runs there."""
 
-import json as json_module
 import logging
 import os
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pulse_p2p.cli.looking import trainers_home
+from pulse_p2p.cli.looking import homes, trainers_home
 from pulse_p2p.cli.options import Json, OptionalInvite
-from pulse_p2p.cli.output import Events, start_logging
+from pulse_p2p.cli.output import Events, answer, start_logging
 from pulse_p2p.errors import InputError, WaitTimeout
 from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.options import AtHome, Dialling
@@ -35,7 +34,9 @@ def finish(where: Dialling, json: Json = False) -> None:
                 raise InputError(reason)
             time.sleep(_POLL_SECONDS)
         if not signals.is_set(FINISH):
-            _say(json, "finished", "The trainer has published its last checkpoint, and ended the run.")
+            answer(
+                json, event("finished"), "The trainer has published its last checkpoint, and ended the run."
+            )
             return
 
     from pulse_p2p.nodes.trainer.publisher import Publisher
@@ -82,25 +83,19 @@ def pause(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -
         if signals.is_held(SERVING)
         else "No node runs there now. It will start paused"
     )
-    _say(json, "paused", f"Paused. {now}, until `pulse resume`.")
+    answer(json, event("paused"), f"Paused. {now}, until `pulse resume`.")
 
 
 def resume(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Let a paused volunteer work again."""
     (signals := _volunteer(invite, where)).set(PAUSE, False)
     now = "The node will load its engine" if signals.is_held(SERVING) else "Start it with `pulse serve`"
-    _say(json, "resumed", f"Resumed. {now}.")
+    answer(json, event("resumed"), f"Resumed. {now}.")
 
 
 def _volunteer(invite: str | None, where: AtHome) -> Signals:
     """Without either, the one volunteer that has its home in the usual place."""
-    from pulse_p2p.records.invite import Invite
-    from pulse_p2p.store.home import default_home
-
-    if is_named := where.home or invite:
-        found = [where.folder(None if where.home else Invite.parse(invite or "")).path]
-    else:
-        found = sorted(default_home(None).parent.glob("*"))
+    found, is_named = [home.path for home in homes(invite, where)], where.home or invite
     served = [signals for signals in map(Signals, found) if signals.is_set(SERVING)]
     chosen = [signals for signals in served if signals.is_held(SERVING)] or served
     if not chosen and is_named:
@@ -109,7 +104,3 @@ def _volunteer(invite: str | None, where: AtHome) -> Signals:
         count = "Several volunteers have" if chosen else "No volunteer has"
         raise InputError(f"{count} a home in the usual place. Give the invite, or --home.")
     return chosen[0]
-
-
-def _say(as_json: bool, kind: str, words: str) -> None:
-    print(json_module.dumps(event(kind)) if as_json else words)

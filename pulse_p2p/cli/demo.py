@@ -1,10 +1,9 @@
 """`pulse demo`."""
 
-import json as json_module
 from typing import Annotated
 
 from pulse_p2p.cli.options import Json
-from pulse_p2p.cli.output import start_logging
+from pulse_p2p.cli.output import answer, start_logging
 from pulse_p2p.nodes.events import Event, event
 from pulse_p2p.nodes.groups import Option
 from pulse_p2p.nodes.options import EngineChoice
@@ -30,7 +29,7 @@ def demo(
     start_logging()
 
     def report(happened: Event) -> None:
-        print(json_module.dumps(happened) if json else _line(happened), flush=True)
+        answer(json, happened, "" if json else _line(happened))
 
     if json:
         report(event("ready"))

@@ -1,11 +1,10 @@
 """`pulse handover`."""
 
-import json as json_module
 from pathlib import Path
 from typing import Annotated
 
 from pulse_p2p.cli.options import Json
-from pulse_p2p.cli.output import start_logging
+from pulse_p2p.cli.output import answer, start_logging
 from pulse_p2p.nodes.groups import Option
 from pulse_p2p.nodes.options import Named
 from pulse_p2p.text import plain
@@ -34,8 +33,8 @@ def handover(
         folder, parsed, owner_key and owner_key.expanduser(), to, where.contacts, where.endpoint
     )
     path = str(to or folder.path)
-    if json:
-        print(json_module.dumps({"epoch": grant.epoch, "next_version": grant.first_version, "home": path}))
-    else:
-        print(f"Granted epoch {grant.epoch}. It takes effect with version {grant.first_version}.")
-        print(f"To publish that, run: pulse publish PATH --home {plain(path)}")
+    said = (
+        f"Granted epoch {grant.epoch}. It takes effect with version {grant.first_version}.\n"
+        f"To publish that, run: pulse publish PATH --home {plain(path)}"
+    )
+    answer(json, {"epoch": grant.epoch, "next_version": grant.first_version, "home": path}, said)

@@ -1,10 +1,11 @@
 """`pulse leave`."""
 
-import json as json_module
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
+from pulse_p2p.cli.looking import homes
 from pulse_p2p.cli.options import Json, OptionalInvite
+from pulse_p2p.cli.output import answer
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.options import AtHome
@@ -16,26 +17,19 @@ if TYPE_CHECKING:
 
 def leave(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Delete a volunteer's home folders: the one named, or all in the usual place. A trainer's is kept."""
-    from pulse_p2p.records.invite import Invite
     from pulse_p2p.store import folder
-    from pulse_p2p.store.home import Home, default_home
 
-    def say(kind: str, found: Home, words: str) -> None:
-        print(
-            json_module.dumps(event(kind, home=str(found.path))) if json else plain(words, 2000), flush=True
-        )
+    def say(kind: str, found: "Home", words: str) -> None:
+        answer(json, event(kind, home=str(found.path)), plain(words, 2000))
 
-    if where.home or invite:
-        chosen = [where.folder(None if where.home else Invite.parse(invite or ""))]
-        if reason := _why_kept(chosen[0]):
-            raise InputError(f"{chosen[0].path} {reason}, so nothing was deleted. Name a volunteer's --home.")
-    else:
-        chosen = []
-        for found in map(Home, sorted(default_home(None).parent.glob("*/"))):
-            if reason := _why_kept(found):
-                say("kept", found, f"Keeping {found.path}, which {reason}.")
-            else:
-                chosen.append(found)
+    chosen = []
+    for found in homes(invite, where):
+        if not (reason := _why_kept(found)):
+            chosen.append(found)
+        elif where.home or invite:
+            raise InputError(f"{found.path} {reason}, so nothing was deleted. Name a volunteer's --home.")
+        else:
+            say("kept", found, f"Keeping {found.path}, which {reason}.")
     with ExitStack() as stack:
         for found in chosen:  # all of them first, so that a running node stops this before any is gone
             stack.enter_context(found.lock("Stop it, and run this again. Nothing was deleted."))

@@ -1,9 +1,9 @@
 """`pulse invite` and `pulse status`. They only read, so they work beside a running node."""
 
-import json as json_module
 from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.options import InviteText, Json
+from pulse_p2p.cli.output import answer
 from pulse_p2p.errors import HomeError, InputError
 from pulse_p2p.nodes.options import AtHome, Dialling, Named
 
@@ -21,7 +21,7 @@ def invite(where: Named, json: Json = False) -> None:
         raise HomeError(f"{folder.path} holds no swarm. Give --home, or run `pulse publish` first.")
     last = swarm.invite.with_contacts(*network.entry_points)
     text = last.with_contacts(*where.contacts, *filter(None, [network.own])).encode()
-    print(json_module.dumps({"invite": text}) if json else text)
+    answer(json, {"invite": text}, text)
 
 
 def status(invite: InviteText, where: Named, json: Json = False) -> None:
@@ -36,9 +36,19 @@ def status(invite: InviteText, where: Named, json: Json = False) -> None:
     parsed, console = Invite.parse(invite), Console()
     state = observe(parsed, entry_points(parsed, where), where.endpoint).state(clock.now())
     if json:
-        print(json_module.dumps(state))
+        answer(json, state)
     else:
         console.print(overview(state, console.width))
+
+
+def homes(invite: str | None, where: AtHome) -> list["Home"]:
+    """The one that `--home` or the invite names, or else all in the usual place."""
+    from pulse_p2p.records.invite import Invite
+    from pulse_p2p.store.home import Home, default_home
+
+    if where.home or invite:
+        return [where.folder(None if where.home else Invite.parse(invite or ""))]
+    return [*map(Home, sorted(default_home(None).parent.glob("*/")))]
 
 
 def trainers_home(where: AtHome) -> "Home":

@@ -102,16 +102,16 @@ def seed(
     """Run an entry point that forwards patches and blocks, and holds no weights."""
     _begin(invite)
 
-    from pulse_p2p.nodes.seed import Seed
+    from pulse_p2p.nodes.seed import start_seed
 
     events = Events(json, unspoken=())
     with ExitStack() as stack:
         ports = Ports(stack, http.metrics)
-        own = stack.enter_context(Seed(invite, options, on_event=events))
+        own = start_seed(invite, options, stack, on_event=events)
         with suppress(KeyboardInterrupt):
-            where = {"addresses": own.addresses, "home": str(own.node.home.path)}
-            events(event("ready", invite=own.invite, **where, **ports.open(own.node)))
-            for _ in watch(own.node, stack, until_finished=exit_when_finished):
+            where = {"addresses": own.addresses, "home": str(own.home.path)}
+            events(event("ready", invite=own.invite, **where, **ports.open(own)))
+            for _ in watch(own, stack, until_finished=exit_when_finished):
                 pass
 
 

@@ -25,6 +25,10 @@ def start_logging() -> None:
     logger.setLevel(logging.INFO)
 
 
+def answer(as_json: bool, record: object, words: str = "") -> None:
+    print(json.dumps(record) if as_json else words, flush=True)
+
+
 class Events:
     """Prints a node's events from any thread, holding them back until `ready` has been printed."""
 

@@ -1,6 +1,5 @@
 """`pulse diff` and `pulse apply`. Neither uses the network, except to download a hub id."""
 
-import json as json_module
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
@@ -11,7 +10,7 @@ import typer
 
 from pulse_p2p.cli.meter import Meter
 from pulse_p2p.cli.options import Json
-from pulse_p2p.cli.output import start_logging
+from pulse_p2p.cli.output import answer, start_logging
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.groups import Option
 from pulse_p2p.text import plain, size
@@ -51,19 +50,15 @@ def diff(
             new_files=after.files,
             on_progress=partial(meter.show, "Comparing"),
         )
-    if json:
-        print(json_module.dumps(asdict(summary)))
-        return
     share, ratio = (
         summary.changed / max(summary.elements, 1),
         summary.patch_bytes / max(summary.full_bytes, 1),
     )
-    print(f"Changed: {summary.changed:,} of {summary.elements:,} values ({share:.3%})")
-    print(
+    said = (
+        f"Changed: {summary.changed:,} of {summary.elements:,} values ({share:.3%})\n"
         f"Patch:   {size(summary.patch_bytes)}, which is {ratio:.3%} of the full {size(summary.full_bytes)}"
     )
-    if output:
-        print(f"Wrote {plain(output)}")
+    answer(json, asdict(summary), f"{said}\nWrote {plain(output)}" if output else said)
 
 
 def apply(
@@ -80,14 +75,8 @@ def apply(
     start_logging()
     with patch.open("rb") as source, Checkpoint(base) as before, Meter() as meter:
         layout = rebuild(before, source, output, threads=threads, on_progress=partial(meter.show, "Applying"))
-    if json:
-        print(
-            json_module.dumps(
-                {"path": str(output), "tensors": len(layout.specs), "full_bytes": layout.nbytes}
-            )
-        )
-    else:
-        print(f"Wrote {plain(output)}: {len(layout.specs):,} tensors, {size(layout.nbytes)}")
+    said = f"Wrote {plain(output)}: {len(layout.specs):,} tensors, {size(layout.nbytes)}"
+    answer(json, {"path": str(output), "tensors": len(layout.specs), "full_bytes": layout.nbytes}, said)
 
 
 def _check_output(path: Path) -> None:

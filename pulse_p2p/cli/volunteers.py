@@ -1,6 +1,5 @@
 """`pulse volunteers`."""
 
-import json as json_module
 import time
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -10,6 +9,7 @@ import typer
 
 from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Json
+from pulse_p2p.cli.output import answer
 from pulse_p2p.errors import HomeError, InputError
 from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.store import roster
@@ -36,7 +36,7 @@ def volunteers(
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
     if (action, peer_id) == ("confirm", None):
         _confirm(trainers_home(where))
-        print(json_module.dumps({"confirmed": True}) if json else "Confirmed. Prompts go out from this home.")
+        answer(json, {"confirmed": True}, "Confirmed. Prompts go out from this home.")
         return
     if action is not None and (action not in _DONE or peer_id is None):
         raise InputError("Give nothing, or one of `ban ID`, `unban ID`, `approve ID` and `confirm`.")
@@ -47,10 +47,10 @@ def volunteers(
         approved, banned = roster.verdict(action, member)
         stored.decide(peer, approved=approved, banned=banned)
         said = f"{_DONE[action]} {plain(member.name) or 'a volunteer that has not called yet'} ({peer})."
-        print(json_module.dumps(asdict(replace(member, approved=approved, banned=banned))) if json else said)
+        answer(json, asdict(replace(member, approved=approved, banned=banned)), said)
     elif json:
         for member in members.values():
-            print(json_module.dumps(asdict(member)))
+            answer(json, asdict(member))
     else:
         print(_table(list(members.values())) if members else "No volunteer has called this trainer yet.")
 

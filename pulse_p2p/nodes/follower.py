@@ -8,6 +8,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
+from typing import Self
 
 import torch
 
@@ -20,7 +21,6 @@ from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.nodes.groups import takes
-from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.options import InPython, JoinOptions
 from pulse_p2p.records import peers as roles
@@ -53,7 +53,7 @@ class _FollowerOptions(InPython, JoinOptions, _Invited):
     admit: Callable[[VersionInfo], None] | None = None
 
 
-class Follower(Member):
+class Follower:
     """Joins a swarm, or resumes from `home`, and follows it in the background until it is closed.
 
     `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
@@ -81,7 +81,7 @@ class Follower(Member):
             self._home.join(self._invite)
             self._resume(start, options.quota, stack)
             self.writer.admit = options.admit
-            self._node = Node(
+            self.node = Node(
                 self._core,
                 self._summary,
                 self._home,
@@ -93,8 +93,18 @@ class Follower(Member):
                 on_stop=self.writer.stop,
                 on_head=lambda manifest: self._forecast(manifest, options.quota),
             )
-            stack.callback(self._node.close)
+            stack.callback(self.node.close)
             self._cleanup = stack.pop_all()
+
+    @property
+    def addresses(self) -> list[str]:
+        """What others can give as `--peer` to enter the swarm through this node."""
+        return self.node.addresses
+
+    @property
+    def invite(self) -> str:
+        """The swarm's invite, with this node as its first entry point."""
+        return self.node.invite
 
     @property
     def version(self) -> int:
@@ -112,7 +122,7 @@ class Follower(Member):
 
     def progress(self) -> Progress:
         """Raises the error that stopped the node, if one has."""
-        return self._node.call(lambda: progress(self._core))
+        return self.node.call(lambda: progress(self._core))
 
     def wait(self, version: int = 1, timeout: float | None = None) -> int:
         """Returns the version held, once that is `version` or later. Raises a `TimeoutError`."""
@@ -130,8 +140,8 @@ class Follower(Member):
         to `timeout` seconds while the node is joining or resyncing. Raises `LayoutChanged`, having written
         nothing, if the names or shapes differ.
         """
-        if self._node.error:
-            raise self._node.error
+        if self.node.error:
+            raise self.node.error
         if not isinstance(model, torch.nn.Module):
             model = published_tensors(model)
         elif (version := self.writer.feed.scatter(model)) is not None:
@@ -153,6 +163,15 @@ class Follower(Member):
             served = Served.of(replica)
             pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
             return info.version
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
         self.store = store = FollowerStore(self._home.path, self._invite.swarm, max_disk)
@@ -201,7 +220,7 @@ class Follower(Member):
 
     def _recheck(self) -> None:
         log.warning("A block of the weights was damaged in memory, and will be fetched again.")
-        self._node.post(lambda: self._core.planner.suspect())
+        self.node.post(lambda: self._core.planner.suspect())
 
     def _committed(self, commit: Commit) -> None:
         manifest, before, now = commit.info.manifest, self._reported, self._summary.latest.traffic

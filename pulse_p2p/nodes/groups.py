@@ -6,10 +6,10 @@
 import difflib
 import inspect
 import math
-import numbers
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import wraps
+from numbers import Integral, Real
 from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, get_args, get_origin
 
 from pulse_p2p.errors import InputError
@@ -29,7 +29,7 @@ class Option:
 
     metavar: str | None  # one like `a|b` gives the words that a shell completes
     help: str
-    check: Callable[[Any, str], object] | None = None  # gets a value other than None, and the flag
+    check: Callable[[Any], object] | None = None  # of a value other than None; its error follows the flag
     least: float | None = None
     most: float | None = None
     flags: tuple[str, ...] = ()  # if not just the field's name
@@ -49,9 +49,10 @@ class Group:
             if kind == Many:  # it may be an iterator, which the check would use up
                 object.__setattr__(self, name, value := (value,) if isinstance(value, str) else tuple(value))
             if option.least is not None:
-                _check_range(value, kind, option.flag(name), option.least, option.most)
+                is_whole = float not in (kind, *get_args(kind))
+                check_as(option.flag(name), _within(option.least, option.most, is_whole=is_whole), value)
             if option.check:
-                option.check(value, option.flag(name))
+                check_as(option.flag(name), option.check, value)
 
 
 def options_of(group: Any) -> Iterator[tuple[str, Any, Option]]:
@@ -93,16 +94,28 @@ def takes(group: Callable[P, G]) -> Callable[[Callable[[S, G], R]], Callable[Con
     return decorate
 
 
-def above_zero(value: object, name: str) -> None:
-    if not (isinstance(value, int | float) and value > 0):
-        raise InputError(f"{name} must be a number above 0, not {plain(repr(value), 40)}.")
+def must_be(words: str, holds: Callable[[Any], object]) -> Callable[[Any], None]:
+    def check(value: Any) -> None:
+        if not holds(value):
+            raise InputError(f"must be {words}, not {plain(repr(value), 40)}.")
+
+    return check
 
 
-def _check_range(value: Any, kind: Any, flag: str, least: float, most: float | None) -> None:
-    is_whole = float not in (kind, *get_args(kind))
-    is_number = isinstance(value, numbers.Integral if is_whole else numbers.Real)
-    if not (is_number and least <= value < math.inf and (most is None or value <= most)):
-        span = f"from {least:,} {'up' if most is None else f'to {most:,}'}"
-        raise InputError(
-            f"{flag} must be a {'whole ' * is_whole}number {span}, not {plain(repr(value), 40)}."
-        )
+def check_as(name: str, check: Callable[[Any], object], value: object) -> None:
+    try:
+        check(value)
+    except InputError as error:
+        raise InputError(f"{name} {error}") from None
+
+
+def _within(least: float, most: float | None, *, is_whole: bool) -> Callable[[Any], None]:
+    kind: Any = Integral if is_whole else Real
+    span = "up" if most is None else f"to {most:,}"
+    return must_be(
+        f"a {'whole ' * is_whole}number from {least:,} {span}",
+        lambda value: isinstance(value, kind) and least <= value < math.inf and value <= (most or value),
+    )
+
+
+above_zero = must_be("a number above 0", lambda value: isinstance(value, int | float) and value > 0)

@@ -119,8 +119,11 @@ class Node:
             raise
 
     @property
+    def addresses(self) -> list[str]:
+        return self.contact.addresses
+
+    @property
     def invite(self) -> str:
-        """The swarm's invite, with this node as its first entry point."""
         return self.setup.invite.with_contacts(self.contact).encode()
 
     def attach(self, service: Service) -> None:

@@ -40,18 +40,12 @@ class Dialling(AtHome):
         Option(
             "HOST:PORT",
             "Where peers connect. By default, all interfaces and a remembered port.",
-            lambda text, _: parse_listen(text),
+            parse_listen,
         ),
     ] = None
     _: KW_ONLY
     peers: Annotated[
-        Many,
-        Option(
-            "ADDRESS",
-            "A further entry point. May be repeated.",
-            lambda texts, _: parse_peers(texts),
-            flags=("--peer",),
-        ),
+        Many, Option("ADDRESS", "A further entry point. May be repeated.", parse_peers, flags=("--peer",))
     ] = ()
 
     @property
@@ -77,12 +71,7 @@ class NodeOptions(Named):
     ] = None
     max_download: Annotated[float | str | None, Option("RATE", "Likewise.", parse_rate)] = None
     announce: Annotated[
-        Many,
-        Option(
-            "HOST[:PORT]",
-            "A public address that leads here. May be repeated.",
-            lambda texts, _: parse_announce(texts),
-        ),
+        Many, Option("HOST[:PORT]", "A public address that leads here. May be repeated.", parse_announce)
     ] = ()
     upnp: Annotated[bool, Option(None, "Ask the home router to forward the port.")] = False
 
@@ -133,18 +122,15 @@ class InPython(Group):
 class MetricsOptions(Group):
     metrics: Annotated[
         str | int | None,
-        Option(
-            "HOST:PORT",
-            "Serve /metrics for Prometheus. A bare port means loopback.",
-            lambda text, _: http_endpoint(text),
-        ),
+        Option("HOST:PORT", "Serve /metrics for Prometheus. A bare port means loopback.", http_endpoint),
     ] = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class HttpOptions(MetricsOptions):
     api: Annotated[
-        str | int | None, Option("HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.")
+        str | int | None,
+        Option("HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.", http_endpoint),
     ] = None
     api_key: Annotated[str | None, Option("KEY", "Demand this key. Required off loopback.")] = field(
         default=None, repr=False

@@ -6,7 +6,6 @@ from random import Random
 from pulse_p2p.errors import PeerError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import OnEvent, ignore
-from pulse_p2p.nodes.member import Member
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.records.invite import Invite
@@ -32,27 +31,16 @@ def work_without_weights(command: ReplicaWrite | ReadBlock) -> Result:
     return Installed(command.peer, command.block.key, honest=True, kept=False, whole=False)
 
 
-class Seed(Member):
-    """Its home folder holds only its key, its port and the peers that it has met."""
-
-    def __init__(
-        self, invite: str, options: NodeOptions, tuning: Tuning = _TUNING, on_event: OnEvent = ignore
-    ) -> None:
-        joined = Invite.parse(invite).with_contacts(*options.contacts)
-        self._core = core = Core(joined.swarm, tuning, Random(), is_trainer=False, is_seed=True)
-        core.cache.memory = free_memory()
-        with ExitStack() as stack:
-            home = stack.enter_context(options.folder(joined).lock())
-            home.join(joined)
-            self._node = Node(
-                core,
-                Summary(core),
-                home,
-                joined,
-                options,
-                role=SEED,
-                work=work_without_weights,
-                on_event=on_event,
-            )
-            stack.callback(self._node.close)
-            self._cleanup = stack.pop_all()
+def start_seed(
+    invite: str, options: NodeOptions, stack: ExitStack, tuning: Tuning = _TUNING, on_event: OnEvent = ignore
+) -> Node:
+    """Until `stack` is closed. Its home folder holds only its key, its port and the peers that it has met."""
+    joined = Invite.parse(invite).with_contacts(*options.contacts)
+    core = Core(joined.swarm, tuning, Random(), is_trainer=False, is_seed=True)
+    core.cache.memory = free_memory()
+    (home := stack.enter_context(options.folder(joined).lock())).join(joined)
+    node = Node(
+        core, Summary(core), home, joined, options, role=SEED, work=work_without_weights, on_event=on_event
+    )
+    stack.callback(node.close)
+    return node

@@ -122,7 +122,7 @@ def parse_announce(addresses: Iterable[str] | str) -> list[Endpoint]:
         endpoint = Endpoint(host, 0) if is_bare else Endpoint.parse(text, default_host="0.0.0.0")
         if (ip := _ip(endpoint.host)) is not None and ip.is_unspecified:
             raise InputError(
-                f"Nobody can dial '{plain(text, 80)}'. Announce a public host, like example.org:31337."
+                f"'{plain(text, 80)}' cannot be dialled. Announce a public host, like example.org:31337."
             )
         found.append(endpoint)
     return found

@@ -30,7 +30,7 @@ def family_of(files: Mapping[str, bytes]) -> str:
 
 def checked_about(about: object) -> str | None:
     if about is not None and not (isinstance(about, str) and len(about) <= MAX_ABOUT):
-        raise InputError(f"--about must be text of at most {MAX_ABOUT} characters.")
+        raise InputError(f"must be text of at most {MAX_ABOUT} characters.")
     return None if about is None else plain(about, MAX_ABOUT).strip()
 
 

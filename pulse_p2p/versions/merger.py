@@ -30,15 +30,12 @@ class Merger(Generic[T]):
         self._waiting: tuple[T, Future[int]] | None = None
         self._written_at = -float("inf")
         self._hurry = self._closed = False
-        self.is_paced = True
         self._thread = threading.Thread(target=self._run, name="pulse-encoder", daemon=True)
         self._thread.start()
 
     def is_due(self) -> bool:
         """Whether a step that came now would become a version at once."""
         elapsed = time.monotonic() - self._written_at
-        if not self.is_paced:
-            return True
         return elapsed >= self._pace.most or self._pace.is_due(elapsed, self._swarm_is_behind())
 
     def submit(self, take: Callable[[], T], *, alone: bool = False) -> Future[int]:

@@ -5,7 +5,6 @@ import os
 import shutil
 import time
 from concurrent.futures import Future
-from contextlib import nullcontext
 from itertools import count
 from unittest import mock
 
@@ -41,16 +40,13 @@ class Recorder:
     def prepare(self, step, weights, written):
         pass
 
-    def unpaced(self):
-        return nullcontext()
-
     def drain(self, polls=12):
         return any(self._folder.drain(next(self._clock)) for _ in range(polls))
 
     def cast(self, specs, files):
         return Cast()
 
-    def publish(self, source, step, files, confirm, is_outdated):
+    def publish(self, source, step, files, confirm, is_outdated, at_once):
         self.while_reading()
         value = int(source.read(source.layout.blocks[0])[0])
         confirm()

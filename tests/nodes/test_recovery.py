@@ -196,7 +196,7 @@ def test_an_announced_address_leads_the_invite_and_no_name_tells_of_the_machine(
     assert (first, second) == (Endpoint("example.org", own.port), Endpoint("2001:db8::1", 7))
     nodes.follower(publisher.invite, "a")  # on loopback, so it dials neither of those
     eventually(lambda: neighbours(publisher))
-    with pytest.raises(pulse_p2p.InputError, match="Nobody can dial"):
+    with pytest.raises(pulse_p2p.InputError, match=r"--announce .* cannot be dialled"):
         nodes.publisher("other", announce="31337")
 
 

@@ -84,8 +84,8 @@ def test_a_peer_that_never_talks_to_the_trainer_syncs(nodes, run):
         spread(publisher, run.step(), far)
     assert_same(nodes.weights(far), run.weights)
     assert nodes.vias("far") == [(1, "full"), (2, "patch"), (3, "patch")]
-    driver = far._node.driver
-    connections = asyncio.run_coroutine_threadsafe(driver.daemon.p2p.list_peers(), far._node._loop).result(
+    driver = far.node.driver
+    connections = asyncio.run_coroutine_threadsafe(driver.daemon.p2p.list_peers(), far.node._loop).result(
         LONG
     )
     assert {str(info.peer_id) for info in connections} == {peer_id(middle)}
@@ -150,7 +150,7 @@ def test_a_manifest_under_another_key_is_refused(nodes, run, caplog):
     own_grant = key.sign("grant", wire.pack(Grant(1, real.swarm, 1, key.public)))
     raw = wire.pack((1, replace(real, grant=own_grant), key.sign("manifest", wire.pack(manifest))))
     # The rogue believes its forgery, so it pushes it to its neighbours and stores it on the DHT.
-    rogue._node.call(lambda: rogue._core.announced(replace(head, raw=raw, manifest=manifest), 0.0))
+    rogue.node.call(lambda: rogue._core.announced(replace(head, raw=raw, manifest=manifest), 0.0))
     eventually(lambda: peer_id(rogue) not in neighbours(victim) | neighbours(publisher))
     assert "not signed by this swarm's key" in caplog.text
     assert spread(publisher, run.step(), victim) == 2

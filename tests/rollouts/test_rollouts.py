@@ -13,7 +13,7 @@ from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.options import NodeOptions
-from pulse_p2p.nodes.seed import Seed
+from pulse_p2p.nodes.seed import start_seed
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
@@ -308,8 +308,8 @@ def test_where_neither_can_be_dialled_a_seed_passes_on_what_it_cannot_read(nodes
     monkeypatch.setattr(Switchboard, "send", record)
     first = nodes.publisher()
     first.close(0)
-    seed = nodes.enter_context(
-        Seed(first.invite, NodeOptions(nodes.folder / "seed", LOOPBACK), tuning=pulse_p2p.Tuning(**hidden))
+    seed = start_seed(
+        first.invite, NodeOptions(nodes.folder / "seed", LOOPBACK), nodes, pulse_p2p.Tuning(**hidden)
     )
     publisher, _ = trainer(nodes, peers=seed.addresses, tuning=hidden)
     volunteer = nodes.volunteer(only_through(seed), "a", tuning=hidden)

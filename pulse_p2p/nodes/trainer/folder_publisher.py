@@ -35,7 +35,7 @@ class FolderPublisher:
         self._refused: Candidate | None = None  # the newest, while its error stands
         self._signed: object = None
 
-    def poll(self, now: float) -> int | None:
+    def poll(self, now: float, *, is_hurried: bool = False) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
         self._versions.check()
         # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
@@ -43,9 +43,9 @@ class FolderPublisher:
         if self._refused and not self._watcher.unpublished():  # it has been removed, or passed
             self._refused = None
             self._versions.forgive()
-        for candidate in ready if self._versions.is_due else ():
+        for candidate in ready if is_hurried or self._versions.is_due else ():
             try:
-                if (version := self._publish(candidate, now)) is None:
+                if (version := self._publish(candidate, now, is_hurried)) is None:
                     return None
             except InputError as error:
                 self._pass_over(candidate, error)
@@ -57,11 +57,8 @@ class FolderPublisher:
 
     def drain(self, now: float) -> bool:
         """Whether the last checkpoint has been published. Raises once it has long been unfit."""
-        self._takes_text, takes_text = False, self._takes_text
-        with self._versions.unpaced():
-            self._watcher.look_again()
-            self.poll(now)
-        self._takes_text = takes_text
+        self._watcher.look_again()
+        self.poll(now, is_hurried=True)
         if not (left := self._watcher.unpublished()):
             return True
         if left != self._unpublished[0]:
@@ -87,7 +84,7 @@ class FolderPublisher:
         """By one that was refused. Volunteers may download it meanwhile, but no rollout comes from it."""
         return self._refused is not None and not self._watcher.passes(candidate, self._refused)
 
-    def _publish(self, candidate: Candidate, now: float) -> int | None:
+    def _publish(self, candidate: Candidate, now: float, is_hurried: bool) -> int | None:
         versions = self._versions
         if marker := awaited_marker(candidate.path):
             raise IncompleteCheckpoint(f"{marker} has not been written.")
@@ -95,7 +92,7 @@ class FolderPublisher:
             files = layered(read_files(self._path) if self._path.is_dir() else {}, own_files)
             count = sum(spec.count for spec in checkpoint.layout.specs.values())
             versions.prepare(candidate.step, count, candidate.written)
-            if self._awaits_tokenizer(candidate, checkpoint, files, now):
+            if not is_hurried and self._awaits_tokenizer(candidate, checkpoint, files, now):
                 return None
             signing = (
                 candidate.path,
@@ -108,7 +105,7 @@ class FolderPublisher:
             source = recast(checkpoint, cast.of)
             is_outdated = self._is_outdated(candidate)
             pending = versions.publish(
-                source, candidate.step, files, candidate.confirm, is_outdated=is_outdated
+                source, candidate.step, files, candidate.confirm, is_outdated=is_outdated, at_once=is_hurried
             )
         version = pending.result()
         self._refused = self._refused if is_outdated else None

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
-from pulse_p2p.nodes.groups import Group, Option, above_zero
+from pulse_p2p.nodes.groups import Group, Option, above_zero, must_be
 from pulse_p2p.nodes.options import HttpOptions, InPython, WeightsOptions
 from pulse_p2p.records.run import checked_about
-from pulse_p2p.text import plain
 
 if TYPE_CHECKING:
     from torch import device, dtype
@@ -21,43 +20,25 @@ KEEP = "keep"  # in place of a dtype to cast to
 INT8 = "int8"
 
 _DType = dtype | str | None
-_CODES = {
-    "bf16": "BF16",
-    "fp16": "F16",
-    "fp32": "F32",
-    "bfloat16": "BF16",
-    "float16": "F16",
-    "float32": "F32",
-}
+_CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
+_CODES |= {"bf16": "BF16", "fp16": "F16", "fp32": "F32", KEEP: KEEP}
+_CALIBRATIONS = range(MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS + 1)
 _MOST_SECONDS = 60.0  # between versions; a 7B model's patch takes about half of that at 20 Mbit/s
 
 
-def _float_code(given: object, flag: str = "", choices: str = "fp32, bf16 or fp16") -> str:
-    """A dtype's name in a layout, from torch's dtype or a word for it."""
-    if code := _CODES.get(str(given).removeprefix("torch.")):
-        return code
-    raise InputError(f"{flag} must be {choices}, not {plain(repr(given), 40)}.")
+def _code_of(given: object) -> str | None:
+    """A dtype's name in a layout, or `KEEP`, from torch's dtype or a word for it."""
+    return _CODES.get(str(given).removeprefix("torch."))
 
 
-def _cast_code(given: object, flag: str = "") -> str:
-    others = {KEEP: KEEP, "torch.float64": "F64"}
-    return others.get(str(given)) or _float_code(given, flag, "bf16, fp16, fp32 or keep")
-
-
-def _check_grid(given: object, flag: str) -> None:
-    if given not in (INT8, "none"):
-        raise InputError(f"{flag} must be int8 or none, not {plain(repr(given), 40)}.")
-
-
-def _check_tolerance(given: object, flag: str) -> None:
-    if not (isinstance(given, int | float) and 0 < given < 1):
-        raise InputError(f"{flag} must be above 0 and below 1, not {plain(repr(given), 40)}.")
-
-
-def _check_calibration(given: object, flag: str) -> None:
-    least, most = MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS
-    if given and not (isinstance(given, int) and least <= given <= most):
-        raise InputError(f"{flag} takes from {least:,} to {most:,} tokens, not {plain(repr(given), 40)}.")
+_a_cast = must_be("bf16, fp16, fp32 or keep", _code_of)
+_a_float = must_be("fp32, bf16 or fp16", lambda given: _code_of(given) in ("F32", "BF16", "F16"))
+_a_grid = must_be("int8 or none", lambda given: given in (INT8, "none"))
+_a_fraction = must_be("above 0 and below 1", lambda given: isinstance(given, int | float) and 0 < given < 1)
+_a_calibration = must_be(
+    f"from {_CALIBRATIONS[0]:,} to {_CALIBRATIONS[-1]:,} tokens",
+    lambda given: not given or (isinstance(given, int) and given in _CALIBRATIONS),
+)
 
 
 @dataclass(frozen=True)
@@ -65,17 +46,13 @@ class Content(Group):
     """What is published. A restart of the run keeps `dtype` and `about`."""
 
     dtype: Annotated[
-        _DType,
-        Option("bf16|fp16|fp32|keep", "Cast floating-point tensors to this, for this run.", _cast_code),
+        _DType, Option("bf16|fp16|fp32|keep", "Cast floating-point tensors to this, for this run.", _a_cast)
     ] = None
     _: KW_ONLY
     quantize: Annotated[
-        str | None, Option("int8|none", "Publish matrices as 8-bit codes, which is lossy.", _check_grid)
+        str | None, Option("int8|none", "Publish matrices as 8-bit codes, which is lossy.", _a_grid)
     ] = None
-    about: Annotated[
-        str | None,
-        Option("TEXT", "What the run is and whom to contact.", lambda text, _: checked_about(text)),
-    ] = None
+    about: Annotated[str | None, Option("TEXT", "What the run is and whom to contact.", checked_about)] = None
     files: Annotated[
         Any, Option("MODEL", "A folder or hub id with the config and tokenizer, if the weights have none.")
     ] = None
@@ -90,7 +67,7 @@ class Content(Group):
     @property
     def cast(self) -> str | None:
         """`dtype` by its name in a layout, or `KEEP`."""
-        return None if self.dtype is None else _cast_code(self.dtype)
+        return _code_of(self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,16 +90,15 @@ class Guarding(Group):
         Option("SHARE", "Replay this share of the rollouts, like 0.1. It is remembered.", least=0, most=1),
     ] = None
     audit_tolerance: Annotated[
-        float | None, Option("NATS", "The mean error in a log-probability to put up with.", _check_tolerance)
+        float | None, Option("NATS", "The mean error in a log-probability to put up with.", _a_fraction)
     ] = None
     audit_device: Annotated[device | str | None, Option("DEVICE", "By default, cpu.")] = None
-    audit_dtype: Annotated[_DType, Option("fp32|bf16|fp16", "By default, fp32.", _float_code)] = None
+    audit_dtype: Annotated[_DType, Option("fp32|bf16|fp16", "By default, fp32.", _a_float)] = None
     audit_margin: Annotated[
         float | None, Option("NATS", "The score of replayed tokens at which one is banned.", above_zero)
     ] = None
     audit_calibrate: Annotated[
-        int,
-        Option("TOKENS", "Set the thresholds by so many of approved volunteers' tokens.", _check_calibration),
+        int, Option("TOKENS", "Set the thresholds by so many of approved volunteers' tokens.", _a_calibration)
     ] = 0
     require_replay: Annotated[
         bool | None, Option(None, "Refuse volunteers whose tokens cannot be replayed. It is remembered.")
@@ -134,7 +110,7 @@ class Guarding(Group):
     @property
     def protections(self) -> dict[str, Any]:
         """Those that were given, as a home stores them."""
-        kinds: dict[str, Any] = {"approve": bool, "require_replay": bool, "audit_dtype": _float_code}
+        kinds: dict[str, Any] = {"approve": bool, "require_replay": bool, "audit_dtype": _code_of}
         kinds |= {"audit": float, "audit_tolerance": float, "audit_margin": float, "audit_device": str}
         return {
             name: kind(given) for name, kind in kinds.items() if (given := getattr(self, name)) is not None

@@ -11,7 +11,7 @@ from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.errors import BadCheckpoint, InputError, PulseError
 from pulse_p2p.limits import MAX_ROWS
-from pulse_p2p.nodes.groups import above_zero, takes
+from pulse_p2p.nodes.groups import above_zero, check_as, takes
 from pulse_p2p.nodes.invitation import for_output
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
@@ -68,7 +68,7 @@ class Publisher:
 
     @property
     def addresses(self) -> list[str]:
-        return self.node.contact.addresses if self._parts else []
+        return self.node.addresses if self._parts else []
 
     @property
     def version(self) -> int:
@@ -172,7 +172,7 @@ class Publisher:
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
             raise InputError(f"batch_size must be from 1 to {MAX_ROWS}, not {batch_size!r}.")
         if timeout is not None:
-            above_zero(timeout, "timeout")
+            check_as("timeout", above_zero, timeout)
         request = make_request(variables=settings.pop("chat_template_kwargs"), **settings)
         check_fixed(request.span_versions, batch_size)
         return parts.gateway.submit(request, batch_size, timeout)

@@ -3,9 +3,8 @@
 import atexit
 import logging
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -115,6 +114,7 @@ class VersionMaker:
         confirm: Callable[[], None] = lambda: None,
         *,
         is_outdated: bool = False,
+        at_once: bool = False,
     ) -> Future[int]:
         """Returns once the weights have been read, after which `confirm` may still raise."""
         step = checked_step(step)
@@ -144,20 +144,11 @@ class VersionMaker:
             self.vetter.last_files, self.vetter.last_names = approved, frozenset(source.layout.specs)
             return _Step(capture, step, approved, is_outdated=is_outdated)
 
-        pending = self._merger.submit(take)
+        pending = self._merger.submit(take, alone=at_once)
         if is_retry:  # nobody may have read the last future, or will read this one
             self._merger.hurry()
             pending.result()
         return pending
-
-    @contextmanager
-    def unpaced(self) -> Iterator[None]:
-        """Meanwhile, each step becomes a version at once."""
-        earlier, self._merger.is_paced = self._merger.is_paced, False
-        try:
-            yield
-        finally:
-            self._merger.is_paced = earlier
 
     def finish(self) -> int:
         """Signs the last weights once more, as the end of the run."""
