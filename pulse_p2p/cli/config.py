@@ -2,7 +2,6 @@
 
 import difflib
 import json
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +58,8 @@ def _as_typed(path: Path, key: str, value: object, multiple: bool) -> str | list
 
 
 def _read(path: Path) -> dict[str, Any]:
+    import tomllib
+
     try:
         with path.expanduser().open("rb") as file:
             raw = file.read(MAX_CONFIG_BYTES + 1)

@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from pulse_p2p.cli.meter import Meter
-from pulse_p2p.records.peers import PAUSED
 from pulse_p2p.text import counted, size
 
 if TYPE_CHECKING:
@@ -51,6 +50,8 @@ def watch(node: "Node", stack: ExitStack, *, until_finished: bool = False) -> It
 
 
 def _doing(activity: "Activity") -> str:
+    from pulse_p2p.records.peers import PAUSED
+
     state, work = activity.progress.state, activity.work
     if work.rests == PAUSED or activity.is_finished:
         doing = "Paused" if work.rests == PAUSED else "Waiting for the next run"

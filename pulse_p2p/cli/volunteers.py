@@ -12,12 +12,11 @@ from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import answer
 from pulse_p2p.errors import HomeError, InputError
 from pulse_p2p.nodes.options import AtHome
-from pulse_p2p.store import roster
-from pulse_p2p.store.roster import Member, Roster
 from pulse_p2p.text import duration, plain
 
 if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
+    from pulse_p2p.store.roster import Member
 
 _DONE = {"ban": "Banned", "unban": "Unbanned", "approve": "Approved"}
 
@@ -34,6 +33,8 @@ def volunteers(
     json: Json = False,
 ) -> None:
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
+    from pulse_p2p.store import roster
+
     if (action, peer_id) == ("confirm", None):
         _confirm(trainers_home(where))
         answer(json, {"confirmed": True}, "Confirmed. Prompts go out from this home.")
@@ -41,9 +42,9 @@ def volunteers(
     if action is not None and (action not in _DONE or peer_id is None):
         raise InputError("Give nothing, or one of `ban ID`, `unban ID`, `approve ID` and `confirm`.")
     folder = trainers_home(where)
-    members = (stored := Roster(folder.path)).members()
+    members = (stored := roster.Roster(folder.path)).members()
     if action and peer_id is not None:
-        member = members.get(peer := roster.find(peer_id, members)) or Member(peer)
+        member = members.get(peer := roster.find(peer_id, members)) or roster.Member(peer)
         approved, banned = roster.verdict(action, member)
         stored.decide(peer, approved=approved, banned=banned)
         said = f"{_DONE[action]} {plain(member.name) or 'a volunteer that has not called yet'} ({peer})."
@@ -67,7 +68,7 @@ def _confirm(home: "Home") -> None:
     confirmation.confirm(home)
 
 
-def _table(members: list[Member]) -> str:
+def _table(members: list["Member"]) -> str:
     headings = ["ID", "TOKENS", "ROLLOUTS", "AUDITS", "WITHHELD", "LAST CONTACT", "NAME"]
     rows = [headings, *map(_cells, members)]
     widths = [max(len(row[n]) for row in rows) for n in range(len(headings) - 1)]
@@ -80,12 +81,12 @@ def _table(members: list[Member]) -> str:
     )
 
 
-def _cells(member: Member) -> list[str]:
+def _cells(member: "Member") -> list[str]:
     counts = (f"{count:,}" for count in (member.tokens, member.rollouts, member.audits, member.withheld))
     seen = f"{duration(max(time.time() - member.last_contact, 0))} ago" if member.last_contact else "never"
     return [member.id, *counts, seen, plain(member.name)]
 
 
-def _standing(member: Member) -> str:
+def _standing(member: "Member") -> str:
     """On a line of its own, where no name can imitate it."""
     return f"\n  banned: {plain(member.banned)}" if member.banned else "\n  approved" * member.approved

@@ -7,7 +7,7 @@ GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 import time
 from collections import Counter
 from concurrent.futures import Future
-from dataclasses import dataclass, field, fields
+from dataclasses import field, fields
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -33,7 +33,6 @@ _FROM_TRL = {
 }
 
 
-@dataclass(frozen=True, kw_only=True)
 class _CallbackOptions(PublisherOptions):
     dtype: torch.dtype | str | None = field(default=torch.bfloat16, kw_only=False)
     span_versions: bool = False

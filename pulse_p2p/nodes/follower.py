@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import field
 from pathlib import Path
 from random import Random
 from typing import Self
@@ -20,7 +20,7 @@ from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import EventThread, event
-from pulse_p2p.nodes.groups import takes
+from pulse_p2p.nodes.groups import Group, takes
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.options import InPython, JoinOptions
 from pulse_p2p.records import peers as roles
@@ -41,12 +41,10 @@ from pulse_p2p.weights.grid import Served
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Invited:
-    invite: str = field(repr=False)
+class _Invited(Group):
+    invite: str = field(kw_only=False)
 
 
-@dataclass(frozen=True, kw_only=True)
 class _FollowerOptions(InPython, JoinOptions, _Invited):
     role: str = roles.FOLLOWER
     engine_models: float = 0.0

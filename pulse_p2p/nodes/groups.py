@@ -7,10 +7,10 @@ import difflib
 import inspect
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import wraps
 from numbers import Integral, Real
-from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Concatenate, ParamSpec, TypeVar, dataclass_transform, get_args, get_origin
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.text import plain
@@ -38,9 +38,12 @@ class Option:
         return self.flags[0] if self.flags else "--" + name.replace("_", "-")
 
 
-@dataclass(frozen=True)
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(field,))
 class Group:
     """Holds what the user gave, once that has been checked. Rules between fields extend `__post_init__`."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(cls, frozen=True, kw_only=True, eq=False, repr=False)  # a repr would show keys and invites
 
     def __post_init__(self) -> None:
         for name, kind, option in options_of(type(self)):

@@ -1,7 +1,7 @@
 """The options that several kinds of node share, and a follower's. The trainer has its own file."""
 
 import os
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import field
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -20,11 +20,10 @@ if TYPE_CHECKING:
     from pulse_p2p.store.home import Home
 
 
-@dataclass(frozen=True)
 class AtHome(Group):
     home: Annotated[
         Path | str | os.PathLike[str] | None, Option("DIR", "The folder for all of this node's state.")
-    ] = None
+    ] = field(default=None, kw_only=False)
 
     def folder(self, invite: "Invite | None" = None) -> "Home":
         """Without `home`, the usual one for following that swarm, or else the trainer's."""
@@ -33,7 +32,6 @@ class AtHome(Group):
         return Home(default_home(invite) if self.home is None else self.home)
 
 
-@dataclass(frozen=True)
 class Dialling(AtHome):
     listen: Annotated[
         str | None,
@@ -42,8 +40,7 @@ class Dialling(AtHome):
             "Where peers connect. By default, all interfaces and a remembered port.",
             parse_listen,
         ),
-    ] = None
-    _: KW_ONLY
+    ] = field(default=None, kw_only=False)
     peers: Annotated[
         Many, Option("ADDRESS", "A further entry point. May be repeated.", parse_peers, flags=("--peer",))
     ] = ()
@@ -57,14 +54,12 @@ class Dialling(AtHome):
         return parse_peers(self.peers or ())
 
 
-@dataclass(frozen=True, kw_only=True)
 class Named(Dialling):
     name: Annotated[
         str | None, Option("TEXT", "What others see this node as. By default, a name made from its id.")
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class NodeOptions(Named):
     max_upload: Annotated[
         float | str | None, Option("RATE", "Like 20Mbit or 2.5MB/s. By default, no limit.", parse_rate)
@@ -84,7 +79,6 @@ class NodeOptions(Named):
             )
 
 
-@dataclass(frozen=True, kw_only=True)
 class WeightsOptions(NodeOptions):
     """Of a node that holds weights."""
 
@@ -97,7 +91,6 @@ class WeightsOptions(NodeOptions):
         return parse_size(self.max_disk)
 
 
-@dataclass(frozen=True, kw_only=True)
 class JoinOptions(WeightsOptions):
     """Of `pulse join`, `pulse serve` and `Follower`."""
 
@@ -112,13 +105,11 @@ class JoinOptions(WeightsOptions):
     verify: Annotated[bool, Option(None, "Hash all the weights with BLAKE3 at every version.")] = False
 
 
-@dataclass(frozen=True, kw_only=True)
 class InPython(Group):
     tuning: Tuning | None = None
     on_event: OnEvent = ignore
 
 
-@dataclass(frozen=True, kw_only=True)
 class MetricsOptions(Group):
     metrics: Annotated[
         str | int | None,
@@ -126,15 +117,12 @@ class MetricsOptions(Group):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class HttpOptions(MetricsOptions):
     api: Annotated[
         str | int | None,
         Option("HOST:PORT", "Open an OpenAI-compatible API. A bare port means loopback.", http_endpoint),
     ] = None
-    api_key: Annotated[str | None, Option("KEY", "Demand this key. Required off loopback.")] = field(
-        default=None, repr=False
-    )
+    api_key: Annotated[str | None, Option("KEY", "Demand this key. Required off loopback.")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -142,7 +130,6 @@ class HttpOptions(MetricsOptions):
             raise InputError(f"An API on {at} is open to other machines. Add --api-key, or use 127.0.0.1.")
 
 
-@dataclass(frozen=True, kw_only=True)
 class EngineChoice(Group):
     engine: Annotated[
         str, Option("transformers|vllm|sglang", "What generates text. By default, transformers.")
@@ -155,7 +142,6 @@ class EngineChoice(Group):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class EngineOptions(EngineChoice):
     device: Annotated[str | None, Option("DEVICE", "By default the GPU, if the machine has one.")] = None
     batch_size: Annotated[

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pulse_p2p.errors import InputError
@@ -41,14 +41,12 @@ _a_calibration = must_be(
 )
 
 
-@dataclass(frozen=True)
 class Content(Group):
     """What is published. A restart of the run keeps `dtype` and `about`."""
 
     dtype: Annotated[
         _DType, Option("bf16|fp16|fp32|keep", "Cast floating-point tensors to this, for this run.", _a_cast)
-    ] = None
-    _: KW_ONLY
+    ] = field(default=None, kw_only=False)
     quantize: Annotated[
         str | None, Option("int8|none", "Publish matrices as 8-bit codes, which is lossy.", _a_grid)
     ] = None
@@ -70,7 +68,6 @@ class Content(Group):
         return _code_of(self.dtype)
 
 
-@dataclass(frozen=True, kw_only=True)
 class ApiOptions(HttpOptions):
     api_timeout: Annotated[
         float | None,
@@ -81,7 +78,6 @@ class ApiOptions(HttpOptions):
     ] = None
 
 
-@dataclass(frozen=True, kw_only=True)
 class Guarding(Group):
     """How far volunteers are trusted. Where one is None, the home's last choice holds."""
 
@@ -117,7 +113,6 @@ class Guarding(Group):
         }
 
 
-@dataclass(frozen=True, kw_only=True)
 class Pacing(Group):
     merge: Annotated[bool, Option(None, "Wait for the swarm between versions, skipping to the newest.")] = (
         True
@@ -144,24 +139,20 @@ class Pacing(Group):
         return (least, max(least, _MOST_SECONDS) if most is None else most) if self.merge else (0, 0)
 
 
-@dataclass(frozen=True, kw_only=True)
 class PublishOptions(Content, ApiOptions, Guarding, Pacing, WeightsOptions):
     """Of `pulse publish`. The last base comes first by position, which gives `home`, `listen`, `dtype`."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class PublisherOptions(InPython, PublishOptions):
     source: str | os.PathLike[str] | None = None
     gpu_copy: bool | None = None
     rank: int | None = 0
 
 
-@dataclass(frozen=True)
-class Asking:
+class Asking(Group):
     """The arguments of `submit` and `generate`. They meet the checks of the HTTP API."""
 
-    prompts: Any
-    _: KW_ONLY
+    prompts: Any = field(kw_only=False)
     n: int = 1
     max_tokens: int | Sequence[int] | None = 256
     temperature: float = 1.0
