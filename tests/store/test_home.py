@@ -8,6 +8,7 @@ import pytest
 
 from pulse_p2p import HomeError, InputError
 from pulse_p2p.cli.leave import leave
+from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.store.home import Home, default_home
 
@@ -71,15 +72,15 @@ def test_leaving_deletes_volunteers_homes_and_never_a_key_that_signs(tmp_path, m
     before = names(tmp_path)
     for path in (trainer.path, owner.path, tmp_path / "other", tmp_path / "absent"):
         with pytest.raises(InputError, match="nothing was deleted"):
-            leave(home=path)
+            leave(where=AtHome(path))
     shared.lock()
     with pytest.raises(HomeError, match=r"in use.*Nothing was deleted"):
-        leave()
+        leave(where=AtHome())
     shared.unlock()
     assert names(tmp_path) == before
 
     capsys.readouterr()
-    leave(json=True)
+    leave(where=AtHome(), json=True)
     said = map(json.loads, capsys.readouterr().out.splitlines())
     assert [each["home"] for each in said if each["event"] == "deleting"] == [
         str(volunteer.path),
