@@ -110,6 +110,8 @@ def test_what_else_a_trainers_model_puts_out_is_not_computed(swarm, output):
 @pytest.mark.parametrize("source", ["module", "folder"])
 def test_a_cast_spares_what_the_model_keeps_in_fp32(swarm, family, source, tmp_path):
     model = family_model(family)
+    if not swarm.publisher.version:  # a run's first weights settle its dtype, whatever is set before
+        swarm.publish(model)
     parts_of(swarm.publisher).versions.vetter.dtype = "BF16"
     model.save_pretrained(tmp_path)
     swarm.publish(model) if source == "module" else swarm.publish_folder(tmp_path)
