@@ -6,6 +6,7 @@ from pulse_p2p.engines.interface import Crashed
 from pulse_p2p.errors import EngineError, Unloadable
 from pulse_p2p.nodes.volunteer import updater as updating
 from pulse_p2p.nodes.volunteer.updater import Updater
+from pulse_p2p.swarm.commands import Void
 from tests.support.memory import started
 from tests.support.weights import Run
 
@@ -126,3 +127,18 @@ def test_a_machine_that_has_never_served_stops_the_node_unless_the_version_is_at
     fresh.publish()
     with pytest.raises(EngineError, match="no memory"):
         fresh.update()
+
+
+def test_the_engines_own_checksums_are_reported_only_on_request(rig):
+    rig.engine.checksums = lambda: {"w": "00"}
+    for rig.writer.verify, more in [(False, {}), (True, {"checksums": {"w": "00"}})]:
+        rig.publish()
+        assert rig.updater.update() == {"version": rig.engine.version, "via": "sparse", **more}
+
+
+def test_changes_are_never_written_onto_a_version_that_was_taken_back(rig):
+    rig.publish()
+    rig.writer.run(Void())
+    assert rig.updater.is_taken_back and rig.writer.feed.changes(rig.updater, 2) is None
+    rig.updater.unload()
+    assert not (rig.updater.is_taken_back or rig.engine.version)
