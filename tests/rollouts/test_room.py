@@ -15,7 +15,7 @@ from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Withheld
 from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.rollouts.volunteer import runner
 from pulse_p2p.rollouts.volunteer.orders import Order
-from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
+from pulse_p2p.rollouts.volunteer.reporter import Reporter, TaskOrder
 from tests.rollouts.test_scheduler import World
 
 
@@ -215,9 +215,9 @@ def rows(*lengths, ends=(END,)):
 def for_the_trainer(run, engine, asked, *, is_fixed=False):
     said, task = [], Task.of(1, 1, asked, 10.0, alone=is_fixed)
     reporter = Reporter(SigningKey(bytes(32)), said.append)
-    batch = Batch(task, reporter.report)
-    run(engine, batch.order)
-    assert not batch.left
+    order = TaskOrder(task, reporter.report)
+    run(engine, order)
+    assert not order.left
     return said
 
 

@@ -18,7 +18,7 @@ from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.protocol import Ended, Message, Notice, Ready, Task, Withdraw
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.volunteer.orders import Order
-from pulse_p2p.rollouts.volunteer.reporter import Batch, Reporter
+from pulse_p2p.rollouts.volunteer.reporter import Reporter, TaskOrder
 from pulse_p2p.rollouts.volunteer.runner import Counts
 from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.text import counted, plain
@@ -130,29 +130,29 @@ class TrainerClient:
         return False
 
     async def _work(self, channel: Channel) -> None:
-        batches: dict[int, Batch] = {}
+        orders: dict[int, TaskOrder] = {}
 
         def send(message: Message) -> None:
             if isinstance(message, Ended):
-                del batches[message.task]
+                del orders[message.task]
             channel.send(message)
 
         def receive(message: Message) -> None:
             if self._is_deposed():
                 channel.close()
             elif isinstance(message, Task):
-                batch = Batch(message, reporter.report)
-                rows = sum(len(each.left) or 1 for each in [batch, *batches.values()])
-                if message.id in batches or rows > limits.MAX_OPEN_ROWS:
+                order = TaskOrder(message, reporter.report)
+                rows = sum(len(each.left) or 1 for each in [order, *orders.values()])
+                if message.id in orders or rows > limits.MAX_OPEN_ROWS:
                     raise Malformed("it sent more rows than it may")
-                batches[message.id] = batch
-                self._take(batch.order)
-            elif isinstance(message, Withdraw) and message.task in batches:
-                batches[message.task].order.dropped.update(n for n in message.rows if n < limits.MAX_ROWS)
+                orders[message.id] = order
+                self._take(order)
+            elif isinstance(message, Withdraw) and message.task in orders:
+                orders[message.task].dropped.update(n for n in message.rows if n < limits.MAX_ROWS)
             elif isinstance(message, Notice):
                 self._heed(message)
-                for batch in batches.values() if message.reason else ():
-                    batch.order.abandon()
+                for order in orders.values() if message.reason else ():
+                    order.abandon()
 
         self._reporter = reporter = Reporter(self._key, lambda reply: self._node.post(lambda: send(reply)))
         self._channel, self._reason = channel, ""
@@ -163,5 +163,5 @@ class TrainerClient:
             log.warning("Hung up on the trainer: %s.", plain(error))
         finally:
             self._channel = self._reporter = None
-            for batch in batches.values():
-                batch.order.abandon()
+            for order in orders.values():
+                order.abandon()

@@ -30,14 +30,18 @@ class Order:
     is_fixed: bool = False  # it runs alone, as one batch
     spans: bool = False  # it goes on across updates
     pinned: bool = False  # to `min_version`
-    is_shared: bool = False  # the trainer's: it can be returned, and a row that fails leaves the others be
-    hands_back: bool = False  # the trainer's, shared or fixed: it finds a row that has no room another place
+    hands_back: bool = False  # the trainer's: it finds another place for a row that has no room here
     min_step: int | None = None
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
     info: VersionInfo = field(init=False)  # these three once it has started
     language: Language = field(init=False)
     rows: list[Row] = field(init=False)
     error: PulseError | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Then it can be returned unstarted, and a row that fails leaves the others be."""
+        return self.hands_back and not self.is_fixed
 
     @property
     def is_abandoned(self) -> bool:

@@ -7,6 +7,7 @@ ends, and every token of a streamed one, goes at once.
 import logging
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Closed, InputError, PulseError, Returned
@@ -23,15 +24,14 @@ log = logging.getLogger(__name__)
 _QUIET_SECONDS = 10.0  # one fault may fail many tasks, and is logged once
 
 
-class Batch:
-    """One task, with the tokens that the trainer does not have yet."""
+class TaskOrder(Order):
+    """The order for a task, with the tokens that the trainer does not have yet."""
 
-    def __init__(self, task: Task, report: Callable[["Batch", Report], None]) -> None:
-        self.task, self._rows = task, task.rows()
-        self.left = set(range(len(self._rows)))
-        self.order = Order(self._checked, task.min_version, lambda news: report(self, news), task.alone)
-        self.order.spans, self.order.pinned = task.spans, task.pinned
-        self.order.is_shared, self.order.hands_back = not task.alone, True
+    def __init__(self, task: Task, report: Callable[["TaskOrder", Report], None]) -> None:
+        super().__init__(self._checked, task.min_version, partial(report, self), hands_back=True)
+        self.task, self.is_fixed, self.spans, self.pinned = task, task.alone, task.spans, task.pinned
+        self.rows = task.rows()
+        self.left = set(range(len(self.rows)))
         self._receipts: dict[int, Receipt] = {}
         self._unsent: list[list[Part]] = []  # each list is sent as one part
         self._growing: dict[int, list[Part]] = {}  # the last of those for each row
@@ -50,14 +50,14 @@ class Batch:
         unsent, self._unsent, self._growing = self._unsent, [], {}
         for part in map(Part.joined, unsent):
             if (receipt := self._receipts.get(part.row)) is None:
-                receipt = self._receipts[part.row] = Receipt(self._rows[part.row])
+                receipt = self._receipts[part.row] = Receipt(self.rows[part.row])
             receipt.add(part.tokens, part.logprobs, [part.version] * len(part.drawn))
             yield self.task.id, part, receipt.sign(key)
 
     def _checked(self, language: Language) -> list[Row]:
-        for row in self._rows:
+        for row in self.rows:
             language.check(row)
-        return self._rows
+        return self.rows
 
 
 class Reporter:
@@ -65,52 +65,52 @@ class Reporter:
 
     def __init__(self, key: SigningKey, send: Callable[[Message], None]) -> None:
         self._key, self._send = key, send
-        self._holding: dict[Batch, int] = {}  # how many tokens
+        self._holding: dict[TaskOrder, int] = {}  # how many tokens
         self._tokens, self._sent_at, self._said = 0, 0.0, ("", 0.0)
 
-    def report(self, batch: Batch, report: Report) -> None:
+    def report(self, order: TaskOrder, report: Report) -> None:
         if isinstance(report, list):
             for part in report:
-                self._hold(batch, part)
-            if time.monotonic() - self._sent_at >= min(limits.MAX_REPORT_SECONDS, batch.task.report_seconds):
+                self._hold(order, part)
+            if time.monotonic() - self._sent_at >= min(limits.MAX_REPORT_SECONDS, order.task.report_seconds):
                 self.flush()
-            elif batch.task.streamed or any(part.last for part in report):
-                self._flush([batch])
+            elif order.task.streamed or any(part.last for part in report):
+                self._flush([order])
         elif isinstance(report, NoRoomFor):
-            self._hand_back(batch, report.rows)
+            self._hand_back(order, report.rows)
         elif isinstance(report, Returned | Closed):
-            self._hand_back(batch, tuple(sorted(batch.left)))
-            self._send(Ended(batch.task.id))
+            self._hand_back(order, tuple(sorted(order.left)))
+            self._send(Ended(order.task.id))
         else:
-            self._flush([batch])
-            self._send(self._ending(batch, report))
+            self._flush([order])
+            self._send(self._ending(order, report))
 
     def flush(self) -> None:
         self._flush(list(self._holding))
         self._sent_at = time.monotonic()
 
-    def _hold(self, batch: Batch, part: Part) -> None:
-        batch.add(part)
-        self._holding[batch] = self._holding.get(batch, 0) + (count := len(part.drawn))
+    def _hold(self, order: TaskOrder, part: Part) -> None:
+        order.add(part)
+        self._holding[order] = self._holding.get(order, 0) + (count := len(part.drawn))
         self._tokens += count
         if self._tokens >= limits.MAX_RESULT_TOKENS or part.prompt:
             self.flush()
 
-    def _flush(self, batches: list[Batch]) -> None:
-        if batches := [batch for batch in batches if batch in self._holding]:
-            self._tokens -= sum(map(self._holding.pop, batches))
-            signed = [each for batch in batches for each in batch.take(self._key)]
+    def _flush(self, orders: list[TaskOrder]) -> None:
+        if orders := [order for order in orders if order in self._holding]:
+            self._tokens -= sum(map(self._holding.pop, orders))
+            signed = [each for order in orders for each in order.take(self._key)]
             self._send(Results(*zip(*signed, strict=True)))
 
-    def _hand_back(self, batch: Batch, rows: tuple[int, ...]) -> None:
-        self._flush([batch])
-        batch.left.difference_update(rows)
+    def _hand_back(self, order: TaskOrder, rows: tuple[int, ...]) -> None:
+        self._flush([order])
+        order.left.difference_update(rows)
         if rows:
-            self._send(HandedBack(batch.task.id, rows))
+            self._send(HandedBack(order.task.id, rows))
 
-    def _ending(self, batch: Batch, error: PulseError | None) -> Ended:
+    def _ending(self, order: TaskOrder, error: PulseError | None) -> Ended:
         reason, now = plain(error or "", limits.MAX_REASON), time.monotonic()
         if error and (reason != self._said[0] or now > self._said[1]):
             self._said = reason, now + _QUIET_SECONDS
             log.warning("A batch from the trainer failed: %s", error)
-        return Ended(batch.task.id, reason, isinstance(error, InputError))
+        return Ended(order.task.id, reason, isinstance(error, InputError))
