@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, to_numpy
 from pulse_p2p.codec import bitstream, planes, segment
 from pulse_p2p.codec.change import bits_dtype, compare, compare_rounded
+from pulse_p2p.codec.jit import kernel
 from pulse_p2p.codec.segment import Mode
 from pulse_p2p.errors import Malformed, WrongBase
 from pulse_p2p.records.layout import DTYPES
@@ -182,3 +183,17 @@ print("numba.np.arraymath" in sys.modules)
     with (tmp_path / package.name / "codec" / "intrinsics.py").open("a") as file:
         file.write("\n")
     assert compiles()
+
+
+@pytest.mark.parametrize("trouble", ["no folder", "a full disk"])
+def test_a_kernel_runs_where_it_cannot_be_cached(monkeypatch, tmp_path, trouble):
+    def refuse(*_, **__):
+        raise OSError(trouble)
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    with monkeypatch.context() as patched:
+        if trouble == "no folder":
+            patched.setattr("tempfile.TemporaryFile", refuse)
+        double = kernel(lambda number: 2 * number)
+    monkeypatch.setattr("tempfile.TemporaryFile", refuse)
+    assert double(21) == 42 and not list(tmp_path.rglob("*.nb?"))
