@@ -51,16 +51,14 @@ class NewerFormat(Malformed):
     """The bytes carry a format version that this release does not know."""
 
 
+class OtherProtocol(PeerError):
+    """A member greets with another protocol number. That is only its word, and costs it only the stream."""
+
+
 class NeedsUpgrade(PulseError):
-    """The swarm's trainer has signed something that only a later release can read. No peer is at fault."""
+    """The swarm's trainer has signed a version that needs a later release. No peer is at fault."""
 
     epoch: float = math.inf  # of the key that signed it, if that may since have been replaced
-
-    @classmethod
-    def of(cls, cause: NewerFormat, epoch: float = math.inf) -> "NeedsUpgrade":
-        error = cls(f"The trainer runs a later release: {cause}, and start again. Nothing is lost.")
-        error.epoch = epoch
-        return error
 
 
 class Untrusted(PeerError):

@@ -72,7 +72,7 @@ def attach(model: torch.nn.Module, tensors: dict[str, torch.Tensor], config: byt
     holders = {
         name.rpartition(".")[0] for name, _ in model.named_parameters() if f".{name}".endswith(endings)
     }
-    # The published list has these too, so that a release that knows no `target_parameters` stops at them.
+    # The published list has these too, as it names whatever has an adapter's tensors.
     settings["target_modules"] = [
         name for name in settings["target_modules"] if name.partition(".base_layer")[0] not in holders
     ]

@@ -8,7 +8,7 @@ import xxhash
 
 from pulse_p2p.codec import classes, grid, planes
 from pulse_p2p.codec.change import Change, compare, no_change
-from pulse_p2p.errors import Malformed, NewerFormat, WrongBase
+from pulse_p2p.errors import Malformed, WrongBase
 from pulse_p2p.records.layout import GRID_DTYPES
 
 
@@ -75,8 +75,6 @@ def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Chang
         return compare(block, new), compare(new, block)
     if mode == Mode.WHOLE:
         return Change(None, planes.unpack(body, len(block), block.dtype)), Change(None, block.copy())
-    if mode > max(Mode):
-        raise NewerFormat(f"a segment has mode {mode}, which this release does not know; upgrade pulse-p2p")
     raise Malformed(f"a segment of mode {mode} is not valid here")
 
 

@@ -25,7 +25,7 @@ async def examine(membership: Membership, listen: Endpoint, dialable: Sequence[P
         return Finding("nat", SKIP, "A node that listens on loopback passes through no router.")
     contacts = [record.contact for record in dialable if record.reach][:_ASKED]
     if not contacts:
-        return Finding("nat", SKIP, "It takes an open peer that runs this release to see the router.")
+        return Finding("nat", SKIP, "It takes an open peer to see the router.")
     own = claim(Endpoint(listen.host, 0))
     async with run_daemon(secrets.token_bytes(32), own, None) as daemon:
         seen = await asyncio.gather(*(dialback.probe(daemon, membership, contact) for contact in contacts))

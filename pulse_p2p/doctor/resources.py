@@ -84,7 +84,7 @@ def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str 
         return Finding("gpu", OK, f"{text}.")
     nbytes = manifest.engine_bytes if made.name in SERVERS else manifest.unpacked_bytes
     try:
-        hardware.check(nbytes, manifest.run.dtype if manifest.run else None, has_served=is_running)
+        hardware.check(nbytes, manifest.run.dtype, has_served=is_running)
     except EngineError as error:
         return _failed(error)
     needed = _GPU_MODELS * hardware.weights(nbytes) + hardware.spare

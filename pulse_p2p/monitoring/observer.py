@@ -10,8 +10,10 @@ from pulse_p2p.monitoring.swarm_view import SwarmView
 from pulse_p2p.net import clock, hivemind_api, loop
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
+from pulse_p2p.records.account import Account
 from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.journal import Journal
 
 NOBODY = "None of the swarm's entry points answers. Check that one is running, or add one with --peer."
 
@@ -41,7 +43,7 @@ class Observer:
 
     async def look(self) -> None:
         head, journal, account, records = await asyncio.gather(
-            self._dht.head(), self._dht.journal(), self._dht.account(), self._dht.reports()
+            self._dht.head(), self._dht.statement(Journal), self._dht.statement(Account), self._dht.reports()
         )
         if head:
             self.view.announced(head[0])
@@ -120,5 +122,6 @@ async def first_look(observer: Observer) -> None:
         await observer.look()  # the entry points may hold only copies, which can be seconds old
     if not observer.view.present(clock.now()):
         raise NetworkError(
-            "The entry point answers, but has no record of this swarm. Check the invite and the clock."
+            "The entry point answers, but has no record of this swarm. Check the invite and the clock,"
+            " and that the trainer has upgraded to this release of pulse-p2p."
         )

@@ -32,7 +32,7 @@ class RunView:
         return {
             "model": head.model_words if head else None,
             "family": plain(run.family) or None if run else None,
-            "weights": run.weights if run else None,
+            "weights": run.weights or None if run else None,
             "about": head.about or None if head else None,
             "finished": bool(head and head.is_finished),
             "rollouts": list(map(_rates, self.periods)),

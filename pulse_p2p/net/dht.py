@@ -9,9 +9,8 @@ from typing import Any, Self
 from pulse_p2p.errors import PeerError
 from pulse_p2p.net import clock, hivemind_api
 from pulse_p2p.net.daemon import Daemon
-from pulse_p2p.net.dht_records import ACCOUNT, HEAD, JOURNAL, PEERS, Records
-from pulse_p2p.records.account import Account
-from pulse_p2p.records.journal import FORMAT, Entry, Journal, sign
+from pulse_p2p.net.dht_records import HEAD, PEERS, Records
+from pulse_p2p.records.journal import Statement, sign, topic_of
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
 from pulse_p2p.records.peers import PeerRecord
@@ -66,17 +65,11 @@ class Dht:
         """`outlast` is the seconds left to a record that is in the way."""
         await self._put(HEAD, announcement.raw, clock.now() + max(HEAD_TTL, outlast + 0.001))
 
-    async def put_journal(
-        self, entries: tuple[Entry, ...], credentials: Credentials, key: SigningKey
-    ) -> None:
-        epoch, expiry = credentials.verify(credentials.swarm)[1].epoch, clock.now() + HEAD_TTL
-        await self._put(JOURNAL, Journal(FORMAT, epoch, expiry, entries).sign(credentials, key), expiry)
-
-    async def put_account(self, account: Account, credentials: Credentials, key: SigningKey) -> int:
+    async def put_statement(self, statement: Statement, credentials: Credentials, key: SigningKey) -> int:
         """Returns its size."""
         epoch, expiry = credentials.verify(credentials.swarm)[1].epoch, clock.now() + HEAD_TTL
-        signed = sign(replace(account, epoch=epoch, expiry=expiry), credentials, key)
-        await self._put(ACCOUNT, signed, expiry)
+        signed = sign(replace(statement, epoch=epoch, expiry=expiry), credentials, key)
+        await self._put(topic_of(type(statement)), signed, expiry)
         return len(signed)
 
     async def put_peer(self, record: PeerRecord) -> None:
@@ -106,16 +99,10 @@ class Dht:
                 return self._records.head(*found), found.expiration_time - clock.now()
         return None
 
-    async def journal(self) -> Journal | None:
-        if found := await self._get(JOURNAL):
+    async def statement(self, kind: type[Statement]) -> Statement | None:
+        if found := await self._get(topic_of(kind)):
             with suppress(PeerError):
-                return self._records.journal(*found)
-        return None
-
-    async def account(self) -> Account | None:
-        if found := await self._get(ACCOUNT):
-            with suppress(PeerError):
-                return self._records.account(*found)
+                return self._records.statement(kind, *found)
         return None
 
     async def peers(self) -> list[PeerRecord]:

@@ -15,17 +15,17 @@ from typing import Annotated, Any
 from pulse_p2p import limits
 from pulse_p2p.errors import Malformed, NeedsUpgrade, PeerError
 from pulse_p2p.net import clock
-from pulse_p2p.records import peers, wire
+from pulse_p2p.records import wire
 from pulse_p2p.records.account import Account
 from pulse_p2p.records.address import public_key_of
-from pulse_p2p.records.journal import Journal, verify
+from pulse_p2p.records.journal import Journal, Statement, topic_of, verify
 from pulse_p2p.records.keys import Membership, Signed, SigningKey
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.peers import PeerRecord
 
-FORMAT = 1
+FORMAT = 1  # apart from the protocol, since a node of any protocol must find the head
 HEAD = "head"  # the newest announcement
-JOURNAL, ACCOUNT = "journal", "account"
+JOURNAL, ACCOUNT = topic_of(Journal), topic_of(Account)
 PEERS = "peers"  # a record under each peer's id
 
 _LIMITS = {
@@ -74,11 +74,8 @@ class Records:
     def head(self, value: object, expiry: float) -> Announcement:
         return Announcement.verify(self._unseal(HEAD, None, value, expiry), self._membership.swarm)
 
-    def journal(self, value: object, expiry: float) -> Journal:
-        return Journal.verify(self._unseal(JOURNAL, None, value, expiry), self._membership.swarm, expiry)
-
-    def account(self, value: object, expiry: float) -> Account:
-        return verify(Account, self._unseal(ACCOUNT, None, value, expiry), self._membership.swarm, expiry)
+    def statement(self, kind: type[Statement], value: object, expiry: float) -> Statement:
+        return verify(kind, self._unseal(topic_of(kind), None, value, expiry), self._membership.swarm, expiry)
 
     def peer(self, subkey: object, value: object, expiry: float) -> PeerRecord:
         _check(PEERS, value, expiry)
@@ -100,8 +97,8 @@ class Records:
             if value.topic == PEERS:
                 return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
             if value.topic != HEAD:
-                read = self.journal if value.topic == JOURNAL else self.account
-                return read(raw, expiry).epoch >= self._newest[0]
+                kind: Any = Journal if value.topic == JOURNAL else Account
+                return self.statement(kind, raw, expiry).epoch >= self._newest[0]
             # A member could otherwise put an old head back, with a later expiry.
             self._newest = max(self._newest, order := self.head(raw, expiry).order)
             return order == self._newest
@@ -125,7 +122,7 @@ class Records:
         signed = wire.unpack(Signed, self._unseal(PEERS, subkey, value, expiry))
         match wire.parse(signed.open(public_key_of(subkey), "peer", "that peer's")):
             case (fields, signed_expiry) if signed_expiry == expiry:
-                record = wire.unpack(PeerRecord, wire.pack(fields), format=peers.FORMAT)
+                record = wire.convert(PeerRecord, fields)
                 if record.contact.id == subkey:
                     return record
         raise Malformed("a peer's record is under another id or expiry than it was signed for")

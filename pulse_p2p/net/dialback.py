@@ -9,12 +9,12 @@ from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.limits import MAX_ADDRESS, MAX_HELLO_BYTES
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon, is_open
-from pulse_p2p.net.stream import FORMAT, Stream, framed
+from pulse_p2p.net.stream import Stream, framed
 from pulse_p2p.records import peers, wire
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.keys import Membership
 
-PROTOCOL = f"/pulse-p2p/dialback/{FORMAT}"
+PROTOCOL = "/pulse-p2p/dialback/1"
 
 _TALK_SECONDS = 10.0
 _PROBES = 3  # the daemon tries TCP a moment after UDP, and on a busy machine TCP may win
@@ -22,14 +22,7 @@ _AT_ONCE = 32  # a closed port takes the whole time, and most newcomers have one
 
 
 @dataclass(frozen=True)
-class Question:
-    format: int
-    port: int  # to dial over TCP; 0 for none
-
-
-@dataclass(frozen=True)
 class Answer:
-    format: int
     host: Annotated[str, wire.Length(MAX_ADDRESS)]
     is_open: bool
     udp_port: int | None = None  # that the question came from, if it came over UDP
@@ -48,9 +41,9 @@ async def listen(daemon: Daemon, membership: Membership) -> None:
                 return
             async with turns, asyncio.timeout(_TALK_SECONDS):
                 await stream.greeting(membership, daemon.contact.id)
-                port = wire.unpack(Question, await stream.receive(MAX_HELLO_BYTES), format=FORMAT).port
+                port = wire.unpack(int, await stream.receive(MAX_HELLO_BYTES))  # 0 for none
                 found = port > 0 and await is_open(Endpoint(origin.host, port))
-                reply = Answer(FORMAT, origin.host, found, origin.port if stream.is_udp else None)
+                reply = Answer(origin.host, found, origin.port if stream.is_udp else None)
                 stream.write(framed([wire.pack(reply)]))
                 await stream.receive(0)  # closing first could lose the answer
 
@@ -93,6 +86,6 @@ async def probe(daemon: Daemon, membership: Membership, contact: Contact) -> End
 
 
 async def _exchange(daemon: Daemon, membership: Membership, stream: Stream, port: int) -> Answer:
-    stream.greet(membership, peers.PeerRecord(peers.FORMAT, daemon.contact, "", "", 0, ""))
-    stream.write(framed([wire.pack(Question(FORMAT, port))]))
-    return wire.unpack(Answer, await stream.receive(MAX_HELLO_BYTES), format=FORMAT)
+    stream.greet(membership, peers.PeerRecord(daemon.contact, "", "", 0, ""))
+    stream.write(framed([wire.pack(port)]))
+    return wire.unpack(Answer, await stream.receive(MAX_HELLO_BYTES))

@@ -134,7 +134,7 @@ class Driver:
         # Passing states are left out, or each version would cost two stores on the DHT.
         state = "synced" if state == "patching" else state
         setup, version, reach = self._setup, self.core.planner.synced, here.reach if here else ""
-        return PeerRecord(peers.FORMAT, contact, setup.name, setup.role, version, state, None, reach)
+        return PeerRecord(contact, setup.name, setup.role, version, state, None, reach)
 
     def head(self) -> Announcement | None:
         return self.core.head

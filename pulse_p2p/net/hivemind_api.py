@@ -99,7 +99,7 @@ async def open_stream(
     try:
         return await p2p.call_binary_stream_handler(api.PeerID.from_base58(peer), protocol)
     except api.errors as error:
-        raise NetworkError("it does not speak this release's protocol") from error
+        raise NetworkError("it takes no such stream") from error
 
 
 def guard(protocol: Any) -> None:

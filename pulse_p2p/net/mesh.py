@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
 from typing import Any, Protocol
 
-from pulse_p2p.errors import NetworkError, NewerFormat, PeerError
+from pulse_p2p.errors import NetworkError, OtherProtocol, PeerError
 from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 _HELLO_SECONDS = 20
 _TCP_SECONDS = 3.0
 _COMPLAIN_SECONDS = 30
+_REFUSED = "it is full, belongs to another swarm, or must upgrade pulse-p2p"
 
 
 class Listener(Protocol):
@@ -59,6 +60,7 @@ class Mesh:
         self._dialling: set[str] = set()
         self._handshakes = 0
         self._complained_at: float | None = None
+        self._has_met_other_protocol = False
         self._tasks = asyncio.TaskGroup()
         self._now = asyncio.get_running_loop().time
 
@@ -193,10 +195,8 @@ class Mesh:
             and not self._dialling - {entry.contact.id}
         ):
             self._complained_at = self._now()
-            is_unexplained = refused and not isinstance(error, NewerFormat)
-            reason = (
-                "it is full, or belongs to another swarm" if is_unexplained else plain(error) or "no answer"
-            )
+            is_unexplained = refused and not isinstance(error, OtherProtocol)
+            reason = _REFUSED if is_unexplained else plain(error) or "no answer"
             log.warning(
                 "Cannot reach the swarm at %s: %s. Still trying; --peer adds an entry point.",
                 entry.contact.endpoints[0],
@@ -220,7 +220,7 @@ class Mesh:
         try:
             try:
                 async with asyncio.timeout(_HELLO_SECONDS):
-                    record = await stream.greeting(self._membership, self._daemon.contact.id)
+                    record = await self._await_greeting(stream)
             except (NetworkError, PeerError, TimeoutError):
                 return
             finally:
@@ -230,6 +230,17 @@ class Mesh:
                 await self._serve(stream, record)
         finally:
             stream.close()
+
+    async def _await_greeting(self, stream: Stream) -> PeerRecord:
+        try:
+            return await stream.greeting(self._membership, self._daemon.contact.id)
+        except OtherProtocol as error:
+            if not self._has_met_other_protocol:
+                self._has_met_other_protocol = True
+                log.warning("Peer %s was turned away: %s.", stream.peer, error)
+            stream.greet(self._membership, self._listener.record())  # so that it can tell its user
+            await stream.receive(0)  # closing first could lose that
+            raise
 
     def _admits(self, stream: Stream, record: PeerRecord) -> bool:
         existing = self.streams.get(stream.peer)
@@ -253,8 +264,7 @@ class Mesh:
                 message = messages.decode(frame)
                 if self.streams.get(peer) is not stream:
                     return
-                if message is not None:
-                    self._listener.received(peer, message, LENGTH_BYTES + len(frame))
+                self._listener.received(peer, message, LENGTH_BYTES + len(frame))
         except NetworkError:
             log.debug("Peer %s left.", peer)
         except PeerError as error:

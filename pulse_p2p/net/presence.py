@@ -121,7 +121,7 @@ class Presence:
         async for _ in self._rounds(HEAD_TTL / 10, is_due):
             stored, stored_at = self._telemetry.entries(), self._now()
             if stored:
-                await self._dht.put_journal(stored, credentials, key)
+                await self._dht.put_statement(journal.Journal(0, 0.0, stored), credentials, key)
 
     async def _keep_account(self, credentials: Credentials, key: SigningKey) -> None:
         while True:
@@ -131,7 +131,7 @@ class Presence:
     async def _store_account(self, credentials: Credentials, key: SigningKey) -> int:
         """A long roster takes a while to sort, so that is done on another thread."""
         account = await asyncio.to_thread(self._telemetry.account, self._now(), clock.now())
-        return await self._dht.put_account(account, credentials, key) if account else 0
+        return await self._dht.put_statement(account, credentials, key) if account else 0
 
     async def _discover(self, needs_peers: Callable[[], bool]) -> None:
         async for _ in self._rounds(self._poll_seconds):

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from pulse_p2p.errors import Malformed, NetworkError, Untrusted
+from pulse_p2p.errors import Malformed, NetworkError, OtherProtocol, Untrusted
 from pulse_p2p.limits import MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_UNSENT_BYTES
 from pulse_p2p.net.throttle import Pacer
 from pulse_p2p.records import wire
@@ -15,8 +15,7 @@ from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
 
-FORMAT = 1
-PROTOCOL = f"/pulse-p2p/{FORMAT}"
+PROTOCOL = "/pulse-p2p/1"  # the same in every release, so that any two can greet
 LENGTH_BYTES = 4
 
 _DIRECT = re.compile(r"/ip[46]/([^/]+)/(tcp|udp)/(\d+)(?:/quic-v1)?")
@@ -28,7 +27,9 @@ def framed(frames: Iterable[bytes]) -> bytes:
 
 @dataclass(frozen=True)
 class Hello:
-    format: int
+    """Its first two fields are the same in every protocol."""
+
+    protocol: int
     proof: wire.Hash
     record: PeerRecord
     seen: Endpoint | None = None  # where the sender sees the receiver
@@ -83,13 +84,17 @@ class Stream:
         self._writer.transport.abort()
 
     def greet(self, membership: Membership, own: PeerRecord) -> None:
-        hello = Hello(FORMAT, membership.proof(own.contact.id, self.peer), own, self.origin)
+        hello = Hello(wire.PROTOCOL, membership.proof(own.contact.id, self.peer), own, self.origin)
         self.write(framed([wire.pack(hello)]))
 
     async def greeting(self, membership: Membership, own_id: str) -> PeerRecord:
-        hello = wire.unpack(Hello, await self.receive(MAX_HELLO_BYTES), format=FORMAT)
-        if not hmac.compare_digest(hello.proof, membership.proof(self.peer, own_id)):
-            raise Untrusted("it does not have this swarm's invite")
+        match fields := wire.parse(await self.receive(MAX_HELLO_BYTES)):
+            case (int(protocol), bytes(proof), *_):
+                if not hmac.compare_digest(proof, membership.proof(self.peer, own_id)):
+                    raise Untrusted("it does not have this swarm's invite")
+                if protocol != wire.PROTOCOL:
+                    raise OtherProtocol(wire.other_protocol(protocol))
+        hello = wire.convert(Hello, fields)
         if hello.record.contact.id != self.peer:
             raise Untrusted("it claims another peer's id")
         self.seen = hello.seen

@@ -15,14 +15,14 @@ from pulse_p2p import limits
 from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
-from pulse_p2p.net.stream import FORMAT, Stream, framed
+from pulse_p2p.net.stream import Stream, framed
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.neighbour import Neighbour
 
-PROTOCOL = f"/pulse-p2p/rollouts/{FORMAT}"
+PROTOCOL = "/pulse-p2p/rollouts/1"
 SILENCE_SECONDS = 20.0  # both ends send something every few seconds
 
 _DIAL_SECONDS = 5.0

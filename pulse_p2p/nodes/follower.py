@@ -194,7 +194,7 @@ class Follower:
             log.info("The trainer says: %s", manifest.about)
         is_same = told and (told.layout, told.run and told.run.family) == (
             manifest.layout,
-            manifest.run and manifest.run.family,
+            manifest.run.family,
         )
         held = self.writer.synced
         if is_same or (told is None and held and held.manifest.layout == manifest.layout):

@@ -6,7 +6,6 @@ from typing import Annotated
 from pulse_p2p.limits import MAX_ACCOUNTED, MAX_NAME
 from pulse_p2p.records.wire import Length
 
-FORMAT = 1
 PERIODS, REASON_CHARS = 60, 120
 
 
@@ -48,7 +47,6 @@ class Total:
 
 @dataclass(frozen=True)
 class Account:
-    format: int
     epoch: int
     expiry: float  # as in a journal
     periods: Annotated[tuple[Period, ...], Length(PERIODS)]

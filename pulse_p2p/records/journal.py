@@ -9,7 +9,6 @@ from pulse_p2p.records.account import Account
 from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
 
-FORMAT = 1
 ENTRIES = 64
 
 
@@ -27,17 +26,9 @@ class Entry:
 
 @dataclass(frozen=True)
 class Journal:
-    format: int
     epoch: int
     expiry: float  # of its DHT record, so that nobody can put it back later
     entries: Annotated[tuple[Entry, ...], wire.Length(ENTRIES)]
-
-    def sign(self, credentials: Credentials, key: SigningKey) -> bytes:
-        return sign(self, credentials, key)
-
-    @classmethod
-    def verify(cls, raw: bytes, swarm: bytes, expiry: float) -> "Journal":
-        return verify(cls, raw, swarm, expiry)
 
 
 Statement = TypeVar("Statement", Journal, Account)
@@ -49,17 +40,19 @@ class _Envelope:
     statement: Signed
 
 
+def topic_of(kind: type[Journal | Account]) -> str:
+    """On the DHT. It is also what its signature is for."""
+    return "journal" if kind is Journal else "account"
+
+
 def sign(statement: Journal | Account, credentials: Credentials, key: SigningKey) -> bytes:
-    return wire.pack(_Envelope(credentials, key.sign(_PURPOSES[type(statement)], wire.pack(statement))))
+    return wire.pack(_Envelope(credentials, key.sign(topic_of(type(statement)), wire.pack(statement))))
 
 
 def verify(kind: type[Statement], raw: bytes, swarm: bytes, expiry: float) -> Statement:
-    envelope, purpose = wire.unpack(_Envelope, raw), _PURPOSES[kind]
+    envelope, purpose = wire.unpack(_Envelope, raw), topic_of(kind)
     _, grant = envelope.credentials.verify(swarm)
-    statement = wire.unpack(kind, envelope.statement.open(grant.trainer, purpose), format=FORMAT)
+    statement = wire.unpack(kind, envelope.statement.open(grant.trainer, purpose))
     if (statement.epoch, statement.expiry) != (grant.epoch, expiry):
         raise Untrusted(f"the {purpose} was signed for another epoch or expiry")
     return statement
-
-
-_PURPOSES: dict[type, str] = {Journal: "journal", Account: "account"}

@@ -61,7 +61,7 @@ class Membership:
         return SigningKey(self._derive("dht key"))
 
     def channel_key(self, sender: str, agreed: bytes) -> bytes:
-        return self._derive("line", sender, agreed)  # released nodes use this label
+        return self._derive("channel", sender, agreed)
 
     def seal(self, data: bytes, context: bytes) -> bytes:
         nonce = os.urandom(self._NONCE_BYTES)

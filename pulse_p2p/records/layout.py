@@ -21,7 +21,7 @@ from pulse_p2p.records.wire import Length
 from pulse_p2p.text import plain
 
 FORMAT = 1
-GRID_FORMAT = 2  # of a layout with codes, which the first release must never take for weights
+GRID_FORMAT = 2  # of a layout with codes
 
 # Dtypes go by their safetensors names: the width in bytes, and torch's name.
 DTYPES: dict[str, tuple[int, str]] = {

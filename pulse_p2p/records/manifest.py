@@ -21,6 +21,7 @@ from pulse_p2p.records.wire import Hash, Length
 from pulse_p2p.text import plain
 
 FORMAT = 1
+MANIFEST_FORMAT = 2  # the first has no protocol
 _HASH_BYTES = 32
 
 
@@ -86,8 +87,9 @@ class Manifest:
     files: Ref | None
     patch: PatchInfo | None
     origin: Ref | None = None  # the block hashes of version 1
-    served_bytes: int | None = wire.appended(None)  # on the 8-bit grid, the size in an engine
-    run: Run | None = wire.appended(None)
+    served_bytes: int | None = None  # on the 8-bit grid, the size in an engine
+    run: Run = Run()  # noqa: RUF009 - it is frozen
+    protocol: int = 1  # that the trainer spoke
 
     def __post_init__(self) -> None:
         if self.version < 1:
@@ -114,21 +116,20 @@ class Manifest:
     @property
     def unpacked_bytes(self) -> int:
         """In the transformers engine, which holds a quantised checkpoint as floats."""
-        return max(self.run.unpacked_bytes if self.run else 0, self.engine_bytes)
+        return max(self.run.unpacked_bytes, self.engine_bytes)
 
     @property
     def is_finished(self) -> bool:
-        return bool(self.run and self.run.is_finished)
+        return self.run.is_finished
 
     @property
     def model_words(self) -> str:
-        run = self.run or Run()
-        words = model_words(run.family, run.weights, self.model_bytes)
+        words = model_words(self.run.family, self.run.weights, self.model_bytes)
         return f"{words}, rounded to 8 bits" if self.served_bytes else words
 
     @property
     def about(self) -> str:
-        return plain(self.run.about, limits.MAX_ABOUT) if self.run else ""
+        return plain(self.run.about, limits.MAX_ABOUT)
 
     def has_reached(self, step: int) -> bool:
         return self.step is not None and self.step >= step
@@ -225,9 +226,15 @@ class Announcement:
         try:
             genesis, grant = envelope.credentials.verify(swarm)
             epoch = grant.epoch
-            manifest = wire.unpack(Manifest, envelope.manifest.open(grant.trainer, "manifest"), format=FORMAT)
-        except NewerFormat as error:
-            raise NeedsUpgrade.of(error, epoch) from None
+            body = envelope.manifest.open(grant.trainer, "manifest")
+            manifest = wire.unpack(Manifest, body, format=MANIFEST_FORMAT, oldest=FORMAT)
+            if manifest.protocol > wire.PROTOCOL:
+                raise NewerFormat(wire.other_protocol(manifest.protocol))
+        except NewerFormat as cause:
+            words = f"The trainer runs a later release: {cause}, and start again. Nothing is lost."
+            error = NeedsUpgrade(words)
+            error.epoch = epoch
+            raise error from None
         wire.check_format("an announcement", envelope.format, FORMAT)
         if manifest.swarm != swarm or manifest.epoch != grant.epoch or manifest.version < grant.first_version:
             raise Untrusted("the manifest is not covered by its grant")

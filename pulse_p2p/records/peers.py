@@ -5,9 +5,7 @@ from typing import Annotated
 
 from pulse_p2p.limits import MAX_NAME
 from pulse_p2p.records.address import Contact
-from pulse_p2p.records.wire import Length, appended
-
-FORMAT = 1
+from pulse_p2p.records.wire import Length
 
 TRAINER, FOLLOWER, VOLUNTEER, SEED = "trainer", "follower", "volunteer", "seed"
 GONE = "gone"
@@ -44,12 +42,11 @@ class Report:
     down: int = 0
     tokens: float = 0.0  # a second
     arrivals: Annotated[tuple[Arrived, ...], Length(ARRIVALS)] = ()
-    rests: _Word = appended("")
+    rests: _Word = ""
 
 
 @dataclass(frozen=True)
 class PeerRecord:
-    format: int
     contact: Contact
     name: Annotated[str, Length(MAX_NAME)]
     role: _Word

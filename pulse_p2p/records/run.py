@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.limits import MAX_ABOUT, MAX_NAME
-from pulse_p2p.records.wire import Length, appended
+from pulse_p2p.records.wire import Length
 from pulse_p2p.text import plain, size
 
 
@@ -18,8 +18,8 @@ class Run:
     weights: int = 0
     about: Annotated[str, Length(MAX_ABOUT)] = ""
     is_finished: bool = False
-    dtype: Annotated[str, Length(MAX_NAME)] = appended("")  # that an engine computes in
-    unpacked_bytes: int = appended(0)  # of a quantised checkpoint, in an engine that holds it as floats
+    dtype: Annotated[str, Length(MAX_NAME)] = ""  # that an engine computes in
+    unpacked_bytes: int = 0  # of a quantised checkpoint, in an engine that holds it as floats
 
 
 def family_of(files: Mapping[str, bytes]) -> str:
@@ -35,7 +35,7 @@ def checked_about(about: object) -> str | None:
 
 
 def model_words(family: str | None, weights: int | None, nbytes: int) -> str:
-    """Like "a qwen3 model of 596 million weights (1.19 GB)". The first release says only the size."""
+    """Like "a qwen3 model of 596 million weights (1.19 GB)". An old home may have only the size."""
     if not weights:
         return f"a model of {size(nbytes)}"
     unit, name = next(

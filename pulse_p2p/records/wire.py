@@ -1,9 +1,9 @@
 """Frozen dataclasses to msgpack and back, checked once at the edge.
 
 A record is an array of its fields in order. Its annotations are its schema: `int` means 0 to 2^63 - 1, and
-`Annotated[..., Length(...)]` bounds a string, bytes or tuple. A reader ignores fields past the ones it knows
-and fills in missing ones that have defaults, so a later release can append fields without a new format.
-Where both ends hash a record, such a field is made with `appended`, and is left out while it has its default.
+`Annotated[..., Length(...)]` bounds a string, bytes or tuple. A reader fills in missing fields that have
+defaults, which lets it read what earlier releases stored. Where a stored signature covers a record that is
+packed again, a field that was added is made with `appended`, and is left out while it has its default.
 
 msgspec does not fit here. It writes dataclasses as maps, which are other bytes than the released formats. Its
 own Structs would replace every dataclass, some of which are public.
@@ -21,6 +21,9 @@ import msgpack
 
 from pulse_p2p.errors import Malformed, NewerFormat
 from pulse_p2p.limits import MAX_BLOCKS
+
+# Raised whenever anything that nodes send each other changes. What is stored has a `FORMAT` of its own.
+PROTOCOL = 2
 
 T = TypeVar("T")
 _Check = Callable[[Any], Any]
@@ -71,6 +74,11 @@ def check_format(what: str, found: int, known: int) -> None:
         raise Malformed(f"{what} has the unknown format {found}")
 
 
+def other_protocol(theirs: int) -> str:
+    remedy = "upgrade pulse-p2p" if theirs > PROTOCOL else "it must upgrade pulse-p2p"
+    return f"it speaks protocol {theirs}, and this release speaks {PROTOCOL}; {remedy}"
+
+
 def parse(raw: bytes) -> object:
     """Plain msgpack values, not yet checked against a schema."""
     try:
@@ -94,11 +102,10 @@ class Messages(Generic[T]):
     def encode(self, message: T) -> bytes:
         return pack((self._kinds.index(type(message)), message))
 
-    def decode(self, frame: bytes) -> T | None:
-        """None for a kind that a later release has added."""
+    def decode(self, frame: bytes) -> T:
         match parse(frame):
-            case (int(number), fields) if number >= 0:
-                return convert(self._kinds[number], fields) if number < len(self._kinds) else None
+            case (int(number), fields) if 0 <= number < len(self._kinds):
+                return convert(self._kinds[number], fields)
         raise Malformed("a frame is not a message")
 
 
@@ -148,6 +155,6 @@ def _check_length(inner: _Check, length: Length, value: Any) -> Any:
 
 
 def _check_record(kind: Any, checks: list[_Check], required: int, value: Any) -> Any:
-    if len(_check_type(tuple, value)) < required:
-        raise Malformed(f"{kind.__name__} has {len(value)} of its {required} fields")
+    if not required <= len(_check_type(tuple, value)) <= len(checks):
+        raise Malformed(f"{kind.__name__} cannot have {len(value)} fields")
     return kind(*[check(field) for check, field in zip(checks, value, strict=False)])

@@ -39,8 +39,8 @@ class Channel:
         try:
             with suppress(NetworkError, TimeoutError):
                 while True:
-                    if (data := await self._read()) and (message := MESSAGES.decode(data)):
-                        receive(message)
+                    if data := await self._read():
+                        receive(MESSAGES.decode(data))
         finally:
             writing.cancel()
             self.close()

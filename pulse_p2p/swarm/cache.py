@@ -8,7 +8,6 @@ cache. A blob (a layout, a table or the model's files) stays for as long as a ke
 from collections.abc import Sequence
 
 from pulse_p2p.codec import chunks
-from pulse_p2p.errors import NeedsUpgrade, NewerFormat
 from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES, MIB, undo_bytes
 from pulse_p2p.records.blobs import Ref
 from pulse_p2p.records.ledger import Ledger
@@ -89,10 +88,7 @@ class VersionCache:
     def info(self, version: int) -> VersionInfo | None:
         if version not in self._infos and not self.lacking(version) and (found := self.ledger.get(version)):
             latest = next(reversed(self._infos.values()), None)
-            try:
-                self._infos[version] = VersionInfo.assemble(found, self.blobs, latest)
-            except NewerFormat as error:  # the trainer has signed each blob's hash
-                raise NeedsUpgrade.of(error) from None
+            self._infos[version] = VersionInfo.assemble(found, self.blobs, latest)
         return self._infos.get(version)
 
     def lacking(self, version: int, *, table: bool = True) -> dict[Item, int]:

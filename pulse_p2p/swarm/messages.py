@@ -156,7 +156,6 @@ class Crowded:
 
 Message = Status | Announce | Have | Request | Piece | Refuse | Ack | Offer | Cancel | Seek | Found | Crowded
 
-# Append only.
 _MESSAGES = wire.Messages[Message](
     Status, Announce, Have, Request, Piece, Refuse, Ack, Offer, Cancel, Seek, Found, Crowded
 )

@@ -119,7 +119,7 @@ class Author:
         )
         files_blob = self._files_blob(files)
         manifest = Manifest(
-            format=records.FORMAT,
+            format=records.MANIFEST_FORMAT,
             swarm=self._credentials.swarm,
             epoch=self.grant.epoch,
             version=version,
@@ -136,6 +136,7 @@ class Author:
             origin=Ref.of(origin) if origin else None,
             served_bytes=layout.served.nbytes if layout.is_on_grid else None,
             run=self._run(layout.served, files, is_last),
+            protocol=wire.PROTOCOL,
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
         info = VersionInfo.assemble(self._credentials.announce(self._key, manifest), blobs, last)

@@ -23,8 +23,6 @@ from pulse_p2p.checkpoints.tensors import cast_like
 from pulse_p2p.codec import pool, segment
 from pulse_p2p.errors import (
     Malformed,
-    NeedsUpgrade,
-    NewerFormat,
     PeerError,
     PulseError,
     WaitTimeout,
@@ -313,8 +311,6 @@ class ReplicaWriter:
             for coded in write.segments:
                 segment.apply(bits, coded, block.tensor.dtype)
             sound = not write.segments or transitions.is_block_of(info, block, bits)
-        except NewerFormat as error:
-            raise NeedsUpgrade.of(error) from None
         except (WrongBase, Malformed):
             sound = False
         if sound and block.key in self._astray:

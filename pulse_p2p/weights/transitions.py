@@ -8,7 +8,7 @@ import numpy as np
 from pulse_p2p.codec import checksum, planes, pool, segment
 from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.codec.chunks import Segments
-from pulse_p2p.errors import Malformed, NeedsUpgrade, NewerFormat, Untrusted, WrongBase
+from pulse_p2p.errors import Malformed, Untrusted, WrongBase
 from pulse_p2p.limits import BLOCK_BYTES
 from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.version import VersionInfo
@@ -62,8 +62,6 @@ class Patcher:
             with replica.writing(block, version, undo if held == version - 1 else None):
                 change.write(bits)
                 segment.check(bits, coded)
-        except NewerFormat as error:
-            raise NeedsUpgrade.of(error) from None
         except (WrongBase, Malformed):
             replica.forget(block)
             return None

@@ -167,7 +167,7 @@ def test_a_volunteer_outlives_a_version_that_it_cannot_load(swarm, monkeypatch, 
     model, publisher = tiny_model(), swarm.publisher
     good = publisher.publish(model).result(LONG)
     swarm.assert_serves(model)
-    with monkeypatch.context() as patch:  # as a trainer of the first release
+    with monkeypatch.context() as patch:  # as a trainer that checks nothing
         patch.setattr(Vetter, "_checked", lambda _, layout, files: files)
         publisher.publish({n: t for n, t in tensors_of(model).items() if n != UP}).result(LONG)
     eventually(lambda: f"Version {good + 1} cannot be served. The weights lack {UP}" in caplog.text)

@@ -5,7 +5,7 @@ import pytest
 from pulse_p2p import Follower, InputError
 from pulse_p2p.doctor import nat
 from pulse_p2p.records.address import Endpoint
-from tests.support.releases import RECORDED, RELEASES
+from pulse_p2p.records.invite import Invite
 
 OWN, HOME = Endpoint("192.168.1.2", 4000), "203.0.113.7"
 
@@ -27,6 +27,6 @@ def test_it_follows_from_what_open_peers_see(seen, verdict, words):
 
 
 def test_upnp_on_loopback_is_refused_before_anything_is_sent(tmp_path):
-    invite = (RECORDED / next(iter(RELEASES)) / "invite").read_text()
+    invite = Invite(bytes(32), bytes(16), ()).encode()
     with pytest.raises(InputError, match="Drop --upnp"):
         Follower(invite, tmp_path, "127.0.0.1:0", upnp=True)

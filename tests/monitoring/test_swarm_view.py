@@ -13,7 +13,7 @@ from pulse_p2p.errors import Untrusted
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
 from pulse_p2p.records.account import Account, Total
-from pulse_p2p.records.journal import Entry, Journal
+from pulse_p2p.records.journal import Entry, Journal, sign, verify
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.peers import Arrived
 from pulse_p2p.text import plain
@@ -91,11 +91,11 @@ def test_warnings(scene):
 
 
 def test_only_the_trainer_writes_the_journal_and_it_cannot_be_put_back():
-    journal = Journal(1, 1, 100.0, ())
-    assert Journal.verify(journal.sign(CREDENTIALS, TRAINER), CREDENTIALS.swarm, 100.0) == journal
+    journal = Journal(1, 100.0, ())
+    assert verify(Journal, sign(journal, CREDENTIALS, TRAINER), CREDENTIALS.swarm, 100.0) == journal
     for key, expiry in ((SigningKey(b"x" * 32), 100.0), (TRAINER, 200.0)):
         with pytest.raises(Untrusted):
-            Journal.verify(journal.sign(CREDENTIALS, key), CREDENTIALS.swarm, expiry)
+            verify(Journal, sign(journal, CREDENTIALS, key), CREDENTIALS.swarm, expiry)
 
 
 @pytest.fixture
@@ -196,7 +196,7 @@ def test_joiners_and_new_emoji_stay_as_typed(scene, name):
 def test_it_warns_if_all_volunteers_are_banned_and_not_of_the_patch_that_brings_another_model(scene):
     scene.hear("a", 5, "waiting", engine="vllm", rests="finished")
     total = Total(scene.peer("a")["id"], "a", 0, 0, 0, "it lied")
-    scene.view.run.read(Account(1, 1, 0.0, (), (total,), 1))
-    scene.view.read(Journal(1, 1, 0.0, (Entry(6, 0, 0, 9, 9, 600, 1000, 0),)))
+    scene.view.run.read(Account(1, 0.0, (), (total,), 1))
+    scene.view.read(Journal(1, 0.0, (Entry(6, 0, 0, 9, 9, 600, 1000, 0),)))
     assert scene.peer("a")["state"] == "finished"
     assert [warning[:15] for warning in scene.state["warnings"]] == ["Every volunteer"]

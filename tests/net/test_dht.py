@@ -28,7 +28,7 @@ pytestmark = pytest.mark.slow
 
 MEMBERS, STRANGERS = (Membership(CREDENTIALS.swarm, secret * 16) for secret in (b"s", b"?"))
 IDENTITY, OTHER = SigningKey(b"i" * 32), SigningKey(b"j" * 32)
-RECORD = PeerRecord(1, Contact(peer_id_of(IDENTITY.public), ()), "name", "follower", 1, "synced")
+RECORD = PeerRecord(Contact(peer_id_of(IDENTITY.public), ()), "name", "follower", 1, "synced")
 
 
 @pytest.fixture(scope="module")

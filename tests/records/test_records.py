@@ -143,10 +143,10 @@ def test_a_compression_bomb_is_refused_unopened():
             blobs.decompress(bomb, 1000)
 
 
-def test_later_releases_may_add_fields_and_messages_but_a_new_format_is_refused():
-    status = messages.Status(3, True)
-    assert messages.decode(wire.pack((0, (*astuple(status), "added")))) == status
-    assert messages.decode(wire.pack((99, ()))) is None
+def test_an_unknown_field_message_or_format_is_refused():
+    for frame in ((0, (*astuple(messages.Status(3, True)), "added")), (99, ())):
+        with pytest.raises(Malformed):
+            messages.decode(wire.pack(frame))
     with pytest.raises(NewerFormat):
         Layout.from_blob(blobs.compress(wire.pack((3, "anything"))))
 
@@ -164,7 +164,7 @@ def test_any_frame_is_a_message_or_malformed(frame):
         message = messages.decode(frame)
     except Malformed:
         return
-    assert message is None or messages.decode(messages.encode(message)) == message
+    assert messages.decode(messages.encode(message)) == message
 
 
 def test_a_peers_text_cannot_reach_the_terminal_as_anything_else():

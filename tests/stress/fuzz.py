@@ -190,12 +190,12 @@ def statements():
     from tests.support.scene import Scene
 
     scene = Scene()
-    account = Account(1, 1, 0.0, (Period(1, 5000, 2, 30, 1),), (Total("id", "name", 3, 1, 5, "why"),), 1)
+    account = Account(1, 0.0, (Period(1, 5000, 2, 30, 1),), (Total("id", "name", 3, 1, 5, "why"),), 1)
 
     def parse(data):
         view = SwarmView()
         if data[:1] == b"a":
-            view.run.read(wire.unpack(Account, data[1:], format=1))
+            view.run.read(wire.unpack(Account, data[1:]))
         else:
             view.recall(wire.unpack(Remembered, data, format=1), CREDENTIALS.swarm)
         json.dumps(state := view.state(scene.now), allow_nan=False)

@@ -10,7 +10,6 @@ from benchmark.lab import behind_router, housemate, run, set_kernel
 from pulse_p2p.swarm.sim.network import CONE, SYMMETRIC
 from tests.support.namespaces import four_hosts
 from tests.support.nodes import eventually
-from tests.support.releases import RELEASES, unpack
 
 # miniupnpd refuses a private address on its outer side. No packet leaves the namespaces.
 _NETWORK = "11.88.0"
@@ -160,17 +159,6 @@ def upnp(case):
     assert forwarded() == [mate.address] * 2
 
 
-def released(case):
-    """a released volunteer beside two of today's: it follows and bans nobody, and the two punch a hole"""
-    old, *new = homes(case, CONE, CONE, CONE)
-    invite = case.start_trainer(case.hosts[0])
-    prefix = unpack(RELEASES[0], case.folder / "code")
-    peers = [case.node(old, "old", "join", invite, code=prefix), *case.joined(invite, new)]
-    case.meshed(new, 2, 2)
-    case.reach(peers)
-    assert not any("Dropped" in line for peer in (case.trainer, *peers) for line in peer.log)
-
-
 def _start_miniupnpd(router, folder):
     """Debian's package is only unpacked. Installing it would start it outside any namespace."""
     if not (program := _BUILD / "usr/sbin/miniupnpd").exists():
@@ -185,7 +173,7 @@ def _start_miniupnpd(router, folder):
     router.cleanup.callback(process.kill)
 
 
-CASES = (idle, healing, moving, remapping, housemates, kinds, upnp, released)
+CASES = (idle, healing, moving, remapping, housemates, kinds, upnp)
 
 
 def report(only=None):

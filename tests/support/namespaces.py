@@ -37,12 +37,9 @@ class Case:
         self.model.config.save_pretrained(self.folder / "run")
         tiny_tokenizer().save_pretrained(self.folder / "run")
 
-    def node(self, host, name, *arguments, listen="0.0.0.0:31337", code=(), **environment):
-        """`code` is a command prefix that makes it run a release."""
+    def node(self, host, name, *arguments, listen="0.0.0.0:31337", **environment):
         where = ["--home", str(self.folder / name), "--listen", listen, "--name", name]
-        node = NodeProcess(
-            name, [*map(str, arguments), *where], environment, [*host.prefix, *(code or forks.prefix())]
-        )
+        node = NodeProcess(name, [*map(str, arguments), *where], environment, [*host.prefix, *forks.prefix()])
         host.cleanup.callback(node.stop, kill=True)
         return node
 

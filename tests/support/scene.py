@@ -32,11 +32,11 @@ class Scene:
             journal.Entry(n, 10 * n, int(self.now), 5_000_000, 500_000_000, patch, 10**9, times_sent * patch)
             for n, patch in enumerate(patches, 1)
         ]
-        self.view.read(journal.Journal(1, 1, 0.0, tuple(entries)))
+        self.view.read(journal.Journal(1, 0.0, tuple(entries)))
 
     def hear(self, name, version, state="synced", role="follower", key=None, stamp=None, reach="", **report):
         contact = Contact(peer_id_of(hash_of((key or name).encode())), ())
-        record = PeerRecord(1, contact, name, role, version, state, Report(**report), reach=reach)
+        record = PeerRecord(contact, name, role, version, state, Report(**report), reach=reach)
         self.view.heard(record, stamp or self.now, self.now)
 
     @property

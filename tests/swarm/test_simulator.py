@@ -116,7 +116,8 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
 
 
 def test_patches_that_never_pause_do_not_starve_a_joiner():
-    swarm = Swarm(link(10), [link(10)] * 4, 100 * MB)
+    """It gets 3 to 5 blocks, depending on the seed and on the size of each message."""
+    swarm = Swarm(link(10), [link(10)] * 4, 100 * MB, seed=5)
     joiner, cache = swarm.add(link(10)), swarm.followers[0].host.core.cache
     for _ in range(45):
         version = swarm.publish(MB // 2)

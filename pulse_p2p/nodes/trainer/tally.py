@@ -34,6 +34,4 @@ class Tally:
             total = Total(each.id, each.name, each.tokens, each.rollouts, seen, reason)
             if (room := room - len(wire.pack(total))) >= 0:
                 totals.append(total)
-        return (
-            Account(account.FORMAT, 0, 0.0, (*self._periods,), (*totals,), len(members)) if members else None
-        )
+        return Account(0, 0.0, (*self._periods,), (*totals,), len(members)) if members else None

@@ -32,7 +32,7 @@ class _Trail:
 
 
 class Introductions:
-    """Does nothing until the driver sets `here`. Only neighbours with a route know these messages."""
+    """Does nothing until the driver sets `here`. Only neighbours with a route take these messages."""
 
     def __init__(self, places: Places, random: Random) -> None:
         self.here: Whereabouts | None = None

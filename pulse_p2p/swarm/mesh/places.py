@@ -22,7 +22,7 @@ _NOTICE_SECONDS = 15.0  # for which a `Crowded` holds
 @dataclass
 class _Place:
     is_trainer: bool
-    can_move: bool  # it knows introductions
+    can_move: bool  # it takes part in introductions
     guest_until: float | None
     asked_at: float = -math.inf  # to leave
     crowded_until: float = 0.0  # as it has said of itself

@@ -47,7 +47,7 @@ class Versions:
                 last.manifest.digest, [table, self._random.randbytes(each * blocks)]
             )
         manifest = Manifest(
-            format=records.FORMAT,
+            format=records.MANIFEST_FORMAT,
             swarm=self.credentials.swarm,
             epoch=1,
             version=last.version + 1 if last else 1,
