@@ -1,7 +1,6 @@
 """`pulse volunteers`."""
 
 import time
-from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,12 +9,11 @@ import typer
 from pulse_p2p.cli.looking import trainers_home
 from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import answer
-from pulse_p2p.errors import HomeError, InputError
+from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.text import duration, plain
 
 if TYPE_CHECKING:
-    from pulse_p2p.store.home import Home
     from pulse_p2p.store.roster import Member
 
 _DONE = {"ban": "Banned", "unban": "Unbanned", "approve": "Approved"}
@@ -23,7 +21,7 @@ _DONE = {"ban": "Banned", "unban": "Unbanned", "approve": "Approved"}
 
 def volunteers(
     action: Annotated[
-        str | None, typer.Argument(metavar="[ban|unban|approve|confirm]", help="Without one, it lists them.")
+        str | None, typer.Argument(metavar="[ban|unban|approve]", help="Without one, it lists them.")
     ] = None,
     peer_id: Annotated[
         str | None, typer.Argument(metavar="[ID]", help="A volunteer's id, or its last four letters or more.")
@@ -35,12 +33,8 @@ def volunteers(
     """List what each volunteer has done for a trainer, or ban or approve one. The trainer may be running."""
     from pulse_p2p.store import roster
 
-    if (action, peer_id) == ("confirm", None):
-        _confirm(trainers_home(where))
-        answer(json, {"confirmed": True}, "Confirmed. Prompts go out from this home.")
-        return
     if action is not None and (action not in _DONE or peer_id is None):
-        raise InputError("Give nothing, or one of `ban ID`, `unban ID`, `approve ID` and `confirm`.")
+        raise InputError("Give nothing, or one of `ban ID`, `unban ID` and `approve ID`.")
     folder = trainers_home(where)
     members = (stored := roster.Roster(folder.path)).members()
     if action and peer_id is not None:
@@ -54,18 +48,6 @@ def volunteers(
             answer(json, asdict(member))
     else:
         print(_table(list(members.values())) if members else "No volunteer has called this trainer yet.")
-
-
-def _confirm(home: "Home") -> None:
-    from pulse_p2p.store import confirmation
-    from pulse_p2p.store.archive import Archive
-    from pulse_p2p.store.numbers import Numbers
-
-    # A copy is noticed first, or its next start would ask again. A trainer that holds the home has done that.
-    with suppress(HomeError), home.lock():
-        if swarm := home.swarm():
-            Numbers(home, Archive(home.path / "weights", swarm.invite.swarm).newest)
-    confirmation.confirm(home)
 
 
 def _table(members: list["Member"]) -> str:

@@ -22,7 +22,7 @@ _FOLDERS = {  # with what a node puts into each
 _OWN = (
     *_EARLY,
     *("swarm", "trust", "this-run", "publishing", "signed", "signed-[0-9]*", "volunteers.sqlite*"),
-    *("pause", "finish", "declined", "unconfirmed", "watching.lock", "serving.lock", "working.lock"),
+    *("pause", "finish", "declined", "watching.lock", "serving.lock", "working.lock"),
     *_FOLDERS,
 )
 _HARMLESS = (IGNORE, "lost+found", ".DS_Store")

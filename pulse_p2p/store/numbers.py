@@ -9,7 +9,6 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from pulse_p2p.store import confirmation
 from pulse_p2p.store.home import FORMAT, Home
 
 NAME = "signed"
@@ -33,8 +32,6 @@ class Numbers:
             mark = home.path / f"{NAME}-{record.at}"
             self.is_copy = not mark.exists() or mark.stat().st_ctime_ns != record.changed
             self.used += self.is_copy * (1 + max(time.time_ns() - record.at, 0) // _VERSION_NANOSECONDS)
-        if self.is_copy:  # first, since the new mark leaves no trace of that
-            confirmation.doubt(home)
         with suppress(OSError):  # the first version tries again, and says what is wrong
             self.renew()
 

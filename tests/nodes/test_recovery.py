@@ -4,24 +4,19 @@ import json
 import shutil
 import time
 
-import openai
 import pytest
 import torch
 
 import pulse_p2p
-from pulse_p2p.cli.volunteers import volunteers
 from pulse_p2p.monitoring.observer import observe
-from pulse_p2p.nodes.options import AtHome
 from pulse_p2p.nodes.trainer.handover import hand_over
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.store import confirmation
 from pulse_p2p.store.home import Home
-from pulse_p2p.store.numbers import Numbers
 from pulse_p2p.text import parse_size
 from tests.support.models import tiny_model
-from tests.support.nodes import LONG, LOOPBACK, client_of, eventually, neighbours, pulse, serving
+from tests.support.nodes import LONG, LOOPBACK, eventually, neighbours, pulse, serving
 from tests.support.weights import Run, assert_same
 
 HERE = Endpoint("127.0.0.1", 0)
@@ -57,34 +52,6 @@ def test_a_trainer_restored_from_a_backup_takes_a_new_number_though_no_peer_is_o
     assert follower.wait(version, LONG) == version > 3
     assert spread(publisher, run.step(), follower) == version + 1
     assert_same(nodes.weights(follower), run.weights)
-
-
-def test_a_backup_sends_no_prompt_until_its_protections_are_confirmed(nodes, monkeypatch, capsys):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer.node._HEARING_SECONDS", 0)
-    publisher, model = nodes.publisher(), tiny_model().bfloat16()
-    publisher.publish(model).result(LONG), publisher.close(0)
-    for name in ("backup", "confirmed", "rekeyed"):
-        shutil.copytree(nodes.folder / "trainer", nodes.folder / name)
-
-    nodes.publisher("backup").close(0)  # a restart does not lift the doubt
-    publisher = nodes.publisher("backup", api=0)
-    version = publisher.publish(model).result(LONG)
-    assert "Prompts go to nobody until" in capsys.readouterr().err
-    serving(publisher, nodes.volunteer(publisher.invite, "a"))
-    with pytest.raises(pulse_p2p.HomeError, match=r"is a copy.*pulse volunteers confirm --home .*backup"):
-        publisher.generate([1], max_tokens=1)
-    with pytest.raises(openai.APIStatusError, match="is a copy"):
-        client_of(publisher.api).completions.create(model="", prompt=[1], max_tokens=1)
-    volunteers("confirm", where=AtHome(nodes.folder / "backup"))
-    assert publisher.generate([1], max_tokens=1, timeout=LONG)[0].version == version
-
-    volunteers("confirm", where=AtHome(nodes.folder / "confirmed"))  # before its first start
-    numbers = Numbers(home := Home(nodes.folder / "confirmed"), 1)
-    assert numbers.used > 1 and not confirmation.refusal(home)
-    monkeypatch.setattr("pulse_p2p.nodes.trainer.handover._look", lambda *_: ([], []))
-    for heir in (None, nodes.folder / "heir"):
-        hand_over(Home(nodes.folder / "rekeyed"), None, None, heir, [], HERE)
-        assert confirmation.refusal(Home(heir or nodes.folder / "rekeyed"))
 
 
 def test_a_halt_outlasts_a_restart_and_ends_with_a_handover(nodes, caplog):

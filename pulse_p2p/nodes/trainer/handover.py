@@ -15,7 +15,7 @@ from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials, Grant
-from pulse_p2p.store import confirmation, numbers, this_run
+from pulse_p2p.store import numbers, this_run
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, Network, read_key
 from pulse_p2p.store.roster import Roster
@@ -68,7 +68,6 @@ def hand_over(
         key = secrets.token_bytes(32)
         credentials = _grant(owner, known, SigningKey(key), stored, seen, archive.newest)
 
-        numbers.Numbers(home, archive.newest)  # so that a copy stays known as one
         if to is None:
             home.remember(replace(network, peers=contacts))
             home.appoint(invite, credentials, key)
@@ -78,11 +77,8 @@ def hand_over(
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
             Roster(home.path).copy_to(Roster(heir.path))
-            if confirmation.refusal(home):
-                confirmation.doubt(heir)
-            if run := home.read(
-                this_run.NAME, ThisRun
-            ):  # the run goes on, from wherever its new trainer has it
+            # The run goes on, from wherever its new trainer has it.
+            if run := home.read(this_run.NAME, ThisRun):
                 heir.write(this_run.NAME, replace(run, source=b"", weights=0))
             heir.remember(Network(peers=contacts))
             heir.appoint(invite.with_contacts(*filter(None, [network.own])), credentials, key)

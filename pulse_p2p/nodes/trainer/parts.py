@@ -12,7 +12,6 @@ from pulse_p2p.nodes.trainer.resume import Resumed
 from pulse_p2p.nodes.trainer.rollout_service import RolloutService, Trust, audit_device
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.nodes.trainer.versions import VersionMaker
-from pulse_p2p.store import confirmation
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.weights.history import History
@@ -42,7 +41,6 @@ class Parts:
             node, ledger, lambda: author.last, own.signer, roster, trust, history, on_event
         )
         self.gateway = gateway = self.rollouts.gateway
-        gateway.refusal = lambda: confirmation.refusal(home)
         stack.callback(self.rollouts.close)
         stack.callback(node.close)  # first, which ends the requests that the gateway waits for
         vetter, pace, app = Vetter(given=given, generates=has_api), Pace(*options.intervals), None

@@ -20,7 +20,6 @@ from pulse_p2p.nodes.trainer.parts import Parts
 from pulse_p2p.records.files import layered
 from pulse_p2p.rollouts.arguments import check_fixed, make_request
 from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
-from pulse_p2p.store import confirmation
 from pulse_p2p.store.roster import Member
 
 
@@ -116,10 +115,6 @@ class Publisher:
     def approve(self, volunteer: str) -> None:
         """Lets it work where the publisher was made with `approve=True`, or is calibrating its audit."""
         parts_of(self).rollouts.members.decide("approve", volunteer)
-
-    def confirm(self) -> None:
-        """Says that a home that is a copy has every ban and protection that it should, so prompts go out."""
-        confirmation.confirm(self.node.home)
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         """For the steps to come, in place of the model's own. The option `files` still comes first."""

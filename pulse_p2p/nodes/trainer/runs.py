@@ -16,7 +16,7 @@ from pulse_p2p.nodes.trainer.options import INT8, KEEP, PublisherOptions
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.run import checked_about
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.store import confirmation, this_run
+from pulse_p2p.store import this_run
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.this_run import Protections, ThisRun, read_run
 from pulse_p2p.text import plain
@@ -144,8 +144,6 @@ class Runs:
         cast = [f"cast to {DTYPES[run.dtype][1]}"] if run.dtype and run.dtype != KEEP else []
         precision = " and ".join(cast + ["rounded to int8"] * self.is_on_grid) or "sent lossless"
         who = "approved volunteers only" if rules.approve else "anyone who has the invite"
-        if confirmation.refusal(self._home):
-            who = f"nobody until `pulse volunteers confirm`, since this home is a copy. Then they go to {who}"
         audit = f"{100 * rules.audit:g}% of rollouts are audited" if rules.audit else "nothing is audited"
         line = (
             f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."

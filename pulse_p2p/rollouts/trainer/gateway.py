@@ -52,7 +52,6 @@ class Gateway:
         self.promised = 0  # the version that the last step handed to `publish` becomes
         self.first = 0  # the first version of this start and this run; none before it answers anything
         self.floor = 0  # the first version since training last started or went back; none before it is stale
-        self.refusal: Callable[[], PulseError | None] = lambda: None  # why no prompt may go out at all
         self.failure: PulseError | None = None  # of the last step, which volunteers therefore lack
         self.is_failure_heard = False
         self._node, self._ledger, self.last = node, ledger, last
@@ -84,8 +83,6 @@ class Gateway:
 
     def obstacle(self) -> str | None:
         """Why no request can be answered now, if none can."""
-        if self.refusal():
-            return "The trainer's home waits for `pulse volunteers confirm`."
         if self.failure:
             return "The last step could not be published."
         if not self.has_begun:
@@ -175,8 +172,6 @@ class Gateway:
 
     def _settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""
-        if error := self.refusal():
-            raise error
         is_bound = (request.min_version, request.min_step, request.max_staleness) != (None, None, None)
         return request if is_bound else replace(request, min_version=max(self.version, self.promised))
 
