@@ -37,13 +37,12 @@ from pulse_p2p.swarm.commands import (
     Fetched,
     Leave,
     Meet,
-    Note,
     ReadBlock,
     Remember,
     ReplicaWrite,
     Result,
+    Say,
     Send,
-    Warn,
 )
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook
@@ -282,10 +281,8 @@ class Driver:
                 mesh.meet(command)
             case Leave(peer):
                 mesh.leave(peer)
-            case Warn(text):
-                log.warning("%s", text)
-            case Note(text):
-                log.info("%s", text)
+            case Say(level, text):
+                log.log(level, "%s", text)
             case Remember(announcements):
                 self._remember(announcements)
             case Fail(error):

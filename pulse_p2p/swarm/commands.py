@@ -47,12 +47,10 @@ class Leave:
 
 
 @dataclass(frozen=True)
-class Warn:
-    text: str
+class Say:
+    """To the node's user, at one of logging's levels."""
 
-
-@dataclass(frozen=True)
-class Note:
+    level: int
     text: str
 
 
@@ -169,5 +167,5 @@ class Installed:
 
 
 ReplicaWrite = Advance | Prepare | Rebase | Install | Void
-Command = Send | Drop | Meet | Leave | Warn | Note | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
+Command = Send | Drop | Meet | Leave | Say | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
 Result = BlockRead | Holdings | Installed | Prepared | Void

@@ -1,12 +1,13 @@
 """Carries the ledger's verdicts into the rest of a core: a halt, a new epoch, and versions that are void."""
 
 from collections.abc import Iterator
+from logging import INFO, WARNING
 
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.ledger import describe
 from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.swarm.cache import VersionCache, memory_needed
-from pulse_p2p.swarm.commands import Command, Drop, Fail, Note, Remember, Send, Warn
+from pulse_p2p.swarm.commands import Command, Drop, Fail, Remember, Say, Send
 from pulse_p2p.swarm.messages import Announce
 from pulse_p2p.swarm.neighbour import Neighbour
 from pulse_p2p.swarm.sync.planner import Planner
@@ -24,13 +25,13 @@ class Trust:
         if ledger.add(announcement) and (error := self._does_not_fit(announcement.manifest)):
             yield Fail(error)
         if ledger.conflict and not conflict:
-            yield Warn(describe(ledger.conflict))
+            yield Say(WARNING, describe(ledger.conflict))
             yield Remember(tuple(each.raw for each in ledger.conflict))
         if (ledger.epoch, ledger.voided) == (epoch, voided):
             return
         if ledger.epoch > max(epoch, 1):
             yield Remember((announcement.raw,))
-            yield from [Note(f"The swarm's owner has granted epoch {ledger.epoch}.")] if epoch else []
+            yield from [Say(INFO, f"The swarm's owner has granted epoch {ledger.epoch}.")] if epoch else []
         # What they have claimed, offered and asked for may be of void versions. They will connect again.
         for neighbour in neighbours:
             if epoch or self.is_elsewhere(neighbour):

@@ -6,7 +6,7 @@ swarm. The patch is always against the trainer's own replica, which is the last 
 """
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -78,12 +78,12 @@ class Author:
         self,
         capture: Capture,
         step: int | None,
-        files: Mapping[str, bytes] | None,
+        files: Mapping[str, bytes],
         seen: Announcement | None = None,
         *,
         is_last: bool = False,
     ) -> Written:
-        """Without `files`, those of the last version carry over. `seen` is the newest manifest in the swarm.
+        """`seen` is the newest manifest in the swarm.
 
         The version is on disk before this returns, so a restart never signs its number again.
         """
@@ -114,9 +114,10 @@ class Author:
         if base and len(table) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
             patch, patch_chunks = chunks.cut(base.manifest.digest, [table, *segments])
 
-        origin = (
-            pack_origin(layout, hashes) if version == 1 else self._carried(lambda manifest: manifest.origin)
-        )
+        kept = last.blobs[last.manifest.origin.hash] if last and last.manifest.origin else None
+        origin = pack_origin(layout, hashes) if version == 1 else kept
+        served = layout.served
+        unpacked = unpacked_bytes(served, files) if quantiser_of(files) else 0
         files_blob = self._files_blob(files)
         manifest = Manifest(
             format=records.MANIFEST_FORMAT,
@@ -134,8 +135,8 @@ class Author:
             files=Ref.of(files_blob) if files_blob else None,
             patch=patch,
             origin=Ref.of(origin) if origin else None,
-            served_bytes=layout.served.nbytes if layout.is_on_grid else None,
-            run=self._run(layout.served, files, is_last),
+            served_bytes=served.nbytes if layout.is_on_grid else None,
+            run=Run(family_of(files), served.count, self.about, is_last, main_dtype(served) or "", unpacked),
             protocol=wire.PROTOCOL,
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}
@@ -162,18 +163,9 @@ class Author:
         """Waits for the disk."""
         self._saver.close()
 
-    def _run(self, layout: Layout, files: Mapping[str, bytes] | None, is_last: bool) -> Run:
-        files = (self.last.files() if self.last else {}) if files is None else files
-        unpacked = unpacked_bytes(layout, files) if quantiser_of(files) else 0
-        return Run(family_of(files), layout.count, self.about, is_last, main_dtype(layout) or "", unpacked)
-
-    def _carried(self, field: Callable[[Manifest], Ref | None]) -> bytes | None:
-        """A blob of the last version."""
-        return self.last.blobs[ref.hash] if self.last and (ref := field(self.last.manifest)) else None
-
-    def _files_blob(self, files: Mapping[str, bytes] | None) -> bytes | None:
+    def _files_blob(self, files: Mapping[str, bytes]) -> bytes | None:
         if not files:
-            return self._carried(lambda manifest: manifest.files) if files is None else None
+            return None
         if self._files is None or self._files[0] != files:
             self._files = dict(files), pack_files(files)
         return self._files[1]

@@ -29,7 +29,7 @@ class _Patches:
     headers: int = 0  # of the last patch: the table of hashes, and each segment's mode and checksum
 
     def add(self, weights: Tensors) -> None:
-        info = self.author.write(self.author.capture(TensorSource(weights, Cast("BF16"))), None, None).info
+        info = self.author.write(self.author.capture(TensorSource(weights, Cast("BF16"))), None, {}).info
         if patch := info.manifest.patch:
             self.sizes.append(patch.size)
             self.changed = info.manifest.changed / info.layout.count

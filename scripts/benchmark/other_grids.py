@@ -64,7 +64,7 @@ class Grid:
             specs[spec.name] = replace(spec.served, shape=tuple(rows.shape))
         stored[SCALES] = to_numpy(torch.cat(list(self._scales.values())).view(-1))
         as_codes = _Arrays(Layout.of(specs.values(), {}).with_codes(self._scales), stored)
-        patch = self._coder.write(_capture(self._coder, as_codes), None, None).info.manifest.patch
+        patch = self._coder.write(_capture(self._coder, as_codes), None, {}).info.manifest.patch
         self.patch_bytes = patch.size if patch else 0
         return _capture(author, _Arrays(layout, served))
 

@@ -88,7 +88,7 @@ def start_trainer(folder, quota=None):
 
 
 def write(author, weights):
-    info = author.write(author.capture(TensorSource(weights)), None, None).info
+    info = author.write(author.capture(TensorSource(weights)), None, {}).info
     author.finish_saving()
     return info
 

@@ -26,7 +26,7 @@ def start(folder):
 
 
 def write(author, weights, files=None):
-    return author.write(author.capture(TensorSource(weights)), None, files).info
+    return author.write(author.capture(TensorSource(weights)), None, files or {}).info
 
 
 def held(author):
@@ -58,7 +58,7 @@ def test_versions_cost_their_patches_and_come_back_whole(tmp_path, run):
 def test_chunks_keep_their_places_after_one_that_was_skipped(tmp_path):
     run, (author, _) = Run(rate=1e-3), start(tmp_path)
     write(author, run.weights)
-    written = author.write(author.capture(TensorSource(run.step())), None, None)
+    written = author.write(author.capture(TensorSource(run.step())), None, {})
     chunks = [written.chunks[0], None, *written.chunks[2:]]
     assert len(chunks) > 2
     archive = Archive(tmp_path, CREDENTIALS.swarm)

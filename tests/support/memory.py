@@ -121,7 +121,7 @@ class Swarm(Network):
     def publish(self, weights, by=None, files=None, is_last=False):
         author, grid = (by.author, getattr(by, "grid", None)) if by else (self.trainer.author, self.grid)
         author.is_on_grid = bool(grid)
-        written = author.write(author.capture(TensorSource(weights)), None, files, is_last=is_last)
+        written = author.write(author.capture(TensorSource(weights)), None, files or {}, is_last=is_last)
         self.weights[written.info.announcement.id] = grid.served(weights) if grid else clone(weights)
         if not by:
             self.published[written.info.version] = self.weights[written.info.announcement.id]

@@ -61,7 +61,7 @@ def test_a_handover_costs_one_patch_and_the_old_key_counts_no_more(run):
     swarm.settle()
     assert [swarm.peers[name].commits[1:] for name in "ab"] == [[(2, "patch"), (3, "patch")]] * 2
     for _ in range(3):
-        written = old.author.write(old.author.capture(old.writer.origin.source), None, None)
+        written = old.author.write(old.author.capture(old.writer.origin.source), None, {})
         swarm.peers["a"].core.announced(written.info.announcement, swarm.now)
     ledger = swarm.peers["a"].core.cache.ledger
     assert (ledger.head, ledger.conflict, old.core.cache.ledger.epoch) == (3, None, 2)

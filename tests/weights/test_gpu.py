@@ -148,7 +148,7 @@ def test_a_copy_of_codes_rounds_as_the_host_does(monkeypatch):
             weights = {name: tensor.to(DEVICE) for name, tensor in run.master.items()}
             capture = author.capture(TensorSource(weights, Cast("BF16")))
         capture.mend()
-        author.write(capture, None, None)
+        author.write(capture, None, {})
         assert_same({name: replica_tensor(author.replica, name) for name in weights}, expected)
         monkeypatch.setattr("pulse_p2p.codec.grid._rows", None)
 

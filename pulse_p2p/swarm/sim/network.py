@@ -21,13 +21,12 @@ from pulse_p2p.swarm.commands import (
     Fetched,
     Leave,
     Meet,
-    Note,
     ReadBlock,
     Remember,
     ReplicaWrite,
     Result,
+    Say,
     Send,
-    Warn,
 )
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.whereabouts import Route
@@ -142,7 +141,7 @@ class Network:
                     self.cut(host.name, peer)
                 case Meet():
                     host.on_meet(command)
-                case Warn(text) | Note(text):
+                case Say(_, text):
                     host.said.append(text)
                 case Remember():
                     pass
@@ -163,7 +162,7 @@ class Network:
 
     def _send(self, sender: Host, receiver: Host, batch: list[Message]) -> None:
         if self._through_bytes:
-            batch = [decoded for m in batch if (decoded := messages.decode(messages.encode(m)))]
+            batch = [messages.decode(messages.encode(m)) for m in batch]
         size = sum(
             _LENGTH + (len(m.data) + _PIECE_FIELDS if isinstance(m, Piece) else len(messages.encode(m)))
             for m in batch

@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Iterator
+from logging import INFO, WARNING
 
 from pulse_p2p.limits import HISTORY
-from pulse_p2p.swarm.commands import Note, Warn
+from pulse_p2p.swarm.commands import Say
 from pulse_p2p.text import size
 
 _WINDOW_SECONDS = 60.0
@@ -30,12 +31,12 @@ class Overload:
     def announced(self, patch_bytes: int, now: float) -> None:
         self._announced.append((now, patch_bytes))
 
-    def poll(self, head: int, synced: int, fetched: int, now: float) -> Iterator[Warn | Note]:
+    def poll(self, head: int, synced: int, fetched: int, now: float) -> Iterator[Say]:
         """`fetched` is all the bytes so far."""
         if self._resting:
             if now > self._resting[0] or self._patch_rate(now) < 0.8 * self._resting[1]:
                 self._resting = self._start = None
-                yield Note("Fetching again.")
+                yield Say(INFO, "Fetching again.")
             return
         if self._start is None or head - synced < _LEAST_LAG:
             self._start, self._busy = (now, fetched, synced), set()
@@ -53,11 +54,12 @@ class Overload:
     def _patch_rate(self, now: float) -> float:
         return sum(size for at, size in self._announced if at > now - _WINDOW_SECONDS) / _WINDOW_SECONDS
 
-    def _say(self, needed: float, rate: float, now: float) -> Iterator[Warn]:
+    def _say(self, needed: float, rate: float, now: float) -> Iterator[Say]:
         if self._resting or now - self._said_at >= _SAY_AGAIN_SECONDS:
             self._said_at = now
             outcome = "It rests until they slow down" if self._resting else "It is falling behind"
-            yield Warn(
+            yield Say(
+                WARNING,
                 f"Patches come at {size(needed)}/s, and this node fetches {size(rate)}/s. {outcome}."
-                " A faster link would help, or --min-interval on the trainer."
+                " A faster link would help, or --min-interval on the trainer.",
             )

@@ -29,12 +29,11 @@ from pulse_p2p.swarm.commands import (
     Holdings,
     Install,
     Installed,
-    Note,
     Prepare,
     Rebase,
     ReplicaWrite,
+    Say,
     Void,
-    Warn,
 )
 from pulse_p2p.swarm.gossip.picker import Wants
 from pulse_p2p.swarm.messages import Item, Kind, Status
@@ -138,9 +137,7 @@ class Planner:
         idle = now - moved > self._tuning.patience / 2 + self._slack
         return (idle and not self._busy and self.synced < self._cache.ledger.head) or self.start.starving(now)
 
-    def writes(
-        self, neighbours: list[Neighbour], rate: int, now: float
-    ) -> Iterator[ReplicaWrite | Note | Warn]:
+    def writes(self, neighbours: list[Neighbour], rate: int, now: float) -> Iterator[ReplicaWrite | Say]:
         """`rate` is this node's uplink, which stands in for those of the peers that it waits on."""
         yield from self._installs(now)
         if self._busy:

@@ -7,11 +7,12 @@ it is none of them             the blocks that match are kept, and the others fe
 """
 
 from collections.abc import Iterator
+from logging import INFO, WARNING
 
 from pulse_p2p.limits import HISTORY, MAX_RECORD_REQUESTS
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm.cache import VersionCache
-from pulse_p2p.swarm.commands import Holdings, Note, Warn
+from pulse_p2p.swarm.commands import Holdings, Say
 from pulse_p2p.swarm.messages import Item
 
 _MOST_SPOILED = 16
@@ -29,7 +30,7 @@ class Start:
         self._given_up = False
         self._spoiled = 0
         self._moved = 0.0
-        self._notes: list[Note | Warn] = []
+        self._notes: list[Say] = []
 
     def progressed(self, now: float) -> None:
         self._moved = now
@@ -55,9 +56,10 @@ class Start:
             kept = f"on the 8-bit grid only version 1 can be relied on; {kept}"
         if report.is_origin and not holdings.whole and _has_left_origin(info):
             self._notes.append(
-                Warn(
+                Say(
+                    WARNING,
                     "The checkpoint to start from saves little: most tensors have changed their name, shape"
-                    " or precision since version 1."
+                    " or precision since version 1.",
                 )
             )
         elif report.is_origin or report.matching == blocks:
@@ -67,13 +69,13 @@ class Start:
         else:
             self._matches_none(kept)
 
-    def poll(self, now: float) -> Iterator[Note | Warn]:
+    def poll(self, now: float) -> Iterator[Say]:
         if self._search:
             self._look(*self._search, now)
         elif self.based and (now - self._moved > 2 * self._patience or self._spoiled > _MOST_SPOILED):
             self.based, self._given_up = 0, True
             self._notes.append(
-                Warn("No peer in reach can send shortcuts from version 1; fetching whole blocks.")
+                Say(WARNING, "No peer in reach can send shortcuts from version 1; fetching whole blocks.")
             )
         notes, self._notes = self._notes, []
         yield from notes
@@ -97,13 +99,14 @@ class Start:
             self._matches_none(kept)
 
     def _matches(self, version: int) -> None:
-        self._notes.append(Note(f"The checkpoint to start from is version {version}."))
+        self._notes.append(Say(INFO, f"The checkpoint to start from is version {version}."))
 
     def _matches_none(self, kept: str) -> None:
         based = f", and {self.based.bit_count()} that match version 1" if self.based else ""
         self._notes.append(
-            Warn(
-                f"The checkpoint to start from matches no version that the swarm still knows; {kept}{based}."
+            Say(
+                WARNING,
+                f"The checkpoint to start from matches no version that the swarm still knows; {kept}{based}.",
             )
         )
 
