@@ -344,7 +344,7 @@ def test_a_volunteer_that_keeps_dropping_a_rollout_cannot_starve_it(world, how, 
     for _ in range(100):  # so that the other is never the one with most room
         world.ask(1, tokens=21), world.run(0.1)
     assert world.finish(unwanted, 5) == {"other": 1}
-    assert Withheld("dropper", 1) in world.outputs
+    assert (Withheld("dropper", 1) in world.outputs) == (unwanted[0].drops["dropper"] > 2)
 
 
 @pytest.mark.parametrize("how", ["pauses", "hands back"])

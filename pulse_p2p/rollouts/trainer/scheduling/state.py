@@ -89,17 +89,18 @@ class State:
     def drop(self, assignment: Assignment, bundle: Bundle) -> None:
         """Its volunteer has let go of it: by handing it back, pausing, leaving or moving to another version.
 
-        Once is free. After twice, it gets the bundle only if no other could go on with it. After that, unless
-        it makes headway, others come first even if they have to start again. So it can starve no bundle.
+        Honest volunteers do all of these, so once is free. After twice, it gets the bundle only if no other
+        could go on with it. After that, unless it makes headway, others come first even if they have to start
+        again. So it can starve no bundle.
         """
         peer, slots = assignment.worker.id, assignment.slots_of(bundle)
         kept = 0 if bundle.alone else sum(slot.count - slot.start for slot in slots)
         bundle.drops[peer] = drops = bundle.drops.get(peer, 0) + 1
         if drops > 1:
             bundle.crowded |= {peer}
-            bundle.withheld_by |= set() if kept else {peer}
         if drops > 2 and kept < _PROGRESS_TOKENS:
             bundle.avoid |= {peer}
+            bundle.withheld_by |= set() if kept else {peer}
         self.requeue(bundle)
 
     def blame(self, worker: Worker, bundle: Bundle) -> None:
