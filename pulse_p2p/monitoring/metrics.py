@@ -11,8 +11,8 @@ from prometheus_client.utils import floatToGoString
 
 from pulse_p2p.monitoring.swarm_view import State
 from pulse_p2p.monitoring.telemetry import Activity
+from pulse_p2p.records.account import Member
 from pulse_p2p.records.peers import GONE, UNKNOWN
-from pulse_p2p.store.roster import Member
 from pulse_p2p.swarm.progress import STATES
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -14,7 +14,7 @@ from pulse_p2p.records.wire import Array, Length, appended
 
 _Stop = Annotated[str, Length(limits.MAX_STOP_CHARS, 1)]
 
-# Settings that not every volunteer follows, each with the value that switches it off. A volunteer declares
+# Settings that not every engine follows, each with the value that switches it off. A volunteer declares
 # those that it does follow, by these names, as its *abilities*.
 SETTINGS: dict[str, object] = {
     "min_p": 0,
@@ -24,8 +24,6 @@ SETTINGS: dict[str, object] = {
     "min_tokens": 0,
     "logit_bias": (),
     "prompt_logprobs": None,
-    "cache_salt": b"",
-    "skip_special_tokens": True,
 }
 COUNTS_DRAWN = "counts drawn"  # a further ability: its penalties can tell a row's prompt from `Row.drawn`
 # So is the noise that its engine draws with. See `pulse_p2p.engines.drawing.noise`.
@@ -40,6 +38,8 @@ class Bias:
 
 @dataclass(frozen=True)
 class Sampling:
+    """The signatures of saved rollouts cover its bytes, so a field is only ever `appended`."""
+
     max_tokens: int
     temperature: float = 1.0
     top_p: float = 1.0
@@ -58,7 +58,7 @@ class Sampling:
     logit_bias: Annotated[tuple[Bias, ...], Length(limits.MAX_LOGIT_BIAS)] = appended(())
     prompt_logprobs: int | None = appended(None)  # alternatives for each token of the prompt
     cache_salt: Annotated[bytes, Length(32)] = appended(b"")
-    skip_special_tokens: bool = appended(True)  # in the text in which stop strings are looked for
+    skip_special_tokens: bool = appended(True)  # in its text, where stop strings are looked for too
 
     def __post_init__(self) -> None:
         in_range = self.max_tokens and 0 <= self.temperature < inf and 0 < self.top_p <= 1
@@ -80,14 +80,6 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Style:
-    """How a rollout's text is written. It changes no token, so volunteers are not told."""
-
-    keeps_stop: bool = False
-    shows_special: bool = False
-
-
-@dataclass(frozen=True)
 class Row:
     """One rollout to generate."""
 
@@ -95,7 +87,7 @@ class Row:
     seed: int
     sampling: Sampling
     drawn: int = 0  # tokens at the end of `prompt` that this rollout has drawn already
-    style: Style = Style()
+    keeps_stop: bool = False  # in its text. That changes no token, so volunteers are not told.
 
     def after(self, tokens: Sequence[int]) -> "Row":
         """What is left to do once it has drawn these."""
@@ -103,7 +95,7 @@ class Row:
             return self
         left = self.sampling.max_tokens - len(tokens)
         sampling = replace(self.sampling, max_tokens=left, prompt_logprobs=None)
-        return Row((*self.prompt, *tokens), self.seed, sampling, self.drawn + len(tokens), self.style)
+        return Row((*self.prompt, *tokens), self.seed, sampling, self.drawn + len(tokens), self.keeps_stop)
 
     def anew(self) -> "Row":
         """For an engine that cannot go on with a seed, and would use the same random numbers again."""

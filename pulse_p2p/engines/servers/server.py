@@ -54,7 +54,7 @@ class Server(ABC):
     generate_route: ClassVar[str]
     keeps_streams: ClassVar[bool] = False  # through an update; see `hold`, `label` and `version_at`
     # The node sees to these itself. A subclass adds those that mean to its engine what they mean to vLLM.
-    abilities: ClassVar[frozenset[str]] = frozenset({"cache_salt", "skip_special_tokens"})
+    abilities: ClassVar[frozenset[str]] = frozenset()
     ranks: int  # that run the plug-in
     context: int  # the most tokens that a request may come to
 

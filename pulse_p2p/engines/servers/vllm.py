@@ -138,7 +138,7 @@ class Vllm(Server):
             return f"sample at a temperature of {sampling.temperature:g}"
         if is_scaled(sampling) and (sampling.top_k or sampling.top_p < 1):
             return "scale log-probabilities together with top_k or top_p"  # it would renormalise them
-        if is_scaled(sampling) and (changing := sampling.needs - Server.abilities - {"prompt_logprobs"}):
+        if is_scaled(sampling) and (changing := sampling.needs - {"prompt_logprobs"}):
             return f"scale log-probabilities together with {min(changing)}"
         return None
 

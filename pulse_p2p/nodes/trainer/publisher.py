@@ -17,10 +17,10 @@ from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
 from pulse_p2p.nodes.trainer.options import Asking, PublisherOptions
 from pulse_p2p.nodes.trainer.parts import Parts
+from pulse_p2p.records.account import Member
 from pulse_p2p.records.files import layered
 from pulse_p2p.rollouts.arguments import check_fixed, make_request
 from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
-from pulse_p2p.store.roster import Member
 
 
 class Publisher:

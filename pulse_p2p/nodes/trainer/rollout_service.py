@@ -12,6 +12,7 @@ from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.tally import Tally
+from pulse_p2p.records.account import Member
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials
@@ -21,7 +22,7 @@ from pulse_p2p.rollouts.trainer.gateway import Gateway
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.past_versions import PastVersions
 from pulse_p2p.rollouts.trainer.returns import Returns
-from pulse_p2p.store.roster import Member, Roster
+from pulse_p2p.store.roster import Roster
 from pulse_p2p.store.this_run import Protections
 from pulse_p2p.weights.history import History
 

@@ -26,9 +26,11 @@ class Parsing:
         from transformers.utils.chat_parsing import ResponseParser
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        hidden = frozenset() if row.style.shows_special else language.chats.hidden_tokens
+        hidden = language.chats.hidden_tokens if row.sampling.skip_special_tokens else frozenset()
         self._narrator = Narrator(language, row, language.decoder(hidden, row.sampling.stop))
-        ends = [] if row.style.shows_special else [n for n in language.end_tokens if not language.decode([n])]
+        ends = [
+            n for n in language.end_tokens if row.sampling.skip_special_tokens and not language.decode([n])
+        ]
         self._ends = [language.decode([token], special=True) for token in ends]
         self._tools, self._unsent = tools, ""  # text that has been fed, and is in no delta yet
         self._parser, self._is_in_call = None, False

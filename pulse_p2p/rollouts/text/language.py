@@ -17,7 +17,7 @@ from pulse_p2p.limits import MAX_END_TOKENS, MAX_PROMPT_LOGPROBS
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Bias, Row, Sampling, Style, derive_seed
+from pulse_p2p.records.work import Bias, Row, Sampling, derive_seed
 from pulse_p2p.rollouts.request import Chat, Prompt, Request
 from pulse_p2p.rollouts.text import growth
 from pulse_p2p.rollouts.text.chats import Chats
@@ -46,8 +46,7 @@ class Language:
 
     def rows(self, request: Request) -> list[Row]:
         """n for each prompt, in order."""
-        sampling = self._sampling(request)
-        style = Style(request.include_stop_str_in_output, not request.skip_special_tokens)
+        sampling, keeps_stop = self._sampling(request), request.include_stop_str_in_output
         count, seeds = len(request.prompts) * request.n, request.seed
         if not isinstance(seeds, tuple):
             first = secrets.randbits(63) if seeds is None else seeds
@@ -68,7 +67,7 @@ class Language:
             others = replace(sampling, max_tokens=most, continues=continues)
             own = replace(others, prompt_logprobs=request.prompt_logprobs)
             for place, seed in enumerate(seeds[len(rows) : len(rows) + request.n]):
-                rows.append(Row(ids, seed % (1 << 63), others if place else own, style=style))
+                rows.append(Row(ids, seed % (1 << 63), others if place else own, keeps_stop=keeps_stop))
             self.check(rows[-request.n])
         return rows
 
@@ -101,7 +100,7 @@ class Language:
             early_ends=tuple(early) if request.min_tokens else (),
             logit_bias=tuple(Bias(token, float(nats)) for token, nats in biases if nats),
             cache_salt=hash_of(request.cache_salt.encode()) if request.cache_salt else b"",
-            skip_special_tokens=request.skip_special_tokens or not request.stop,
+            skip_special_tokens=request.skip_special_tokens,
         )
 
     def check(self, row: Row) -> None:

@@ -100,10 +100,10 @@ class Narrator:
         self.count, self._most = 0, row.drawn + row.sampling.max_tokens  # tokens
         self._language, self._sampling, start = language, row.sampling, len(row.prompt) - row.drawn
         context = row.prompt[:start] if row.sampling.continues else ()
-        special = row.style.shows_special or not row.sampling.skip_special_tokens
+        special = not row.sampling.skip_special_tokens
         if decode is None and row.sampling.stop and not special:
             decode = language.decoder(language.spelling.special, row.sampling.stop)
-        self._keeps_stop = row.style.keeps_stop
+        self._keeps_stop = row.keeps_stop
         self._transcript = Transcript(
             decode or partial(language.decode, special=special),
             context,
