@@ -65,10 +65,9 @@ def draw(logits: torch.Tensor, rows: list[Going]) -> list[Part | Failure]:
         at = [Place(row.seed, row.tokens, row.start, len(row.tokens)) for row in own]
         tokens = choose(scores_of(chosen, sampling, at), sampling, at)
         logprobs = log_probabilities(chosen, sampling)
-        column = tokens[:, None]
-        drawn = scored(column.numpy(force=True), logprobs.gather(1, column).numpy(force=True))
-        for place, row, one in zip(places, own, drawn, strict=True):
-            parts[place] = Part(row.number, one, reread=not row.is_read, prompt=row.scores)
+        drawn = scored(tokens.tolist(), logprobs.gather(1, tokens[:, None]).flatten().tolist())
+        for n, (place, row) in enumerate(zip(places, own, strict=True)):
+            parts[place] = Part(row.number, drawn[n : n + 1], reread=not row.is_read, prompt=row.scores)
         if sampling.top_logprobs:
             for place, others in zip(places, alternatives(logprobs, sampling.top_logprobs), strict=True):
                 parts[place].others = others
