@@ -5,6 +5,7 @@ channel on. libp2p's own relays will not do, since they cut a connection after 1
 """
 
 import asyncio
+import logging
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -12,7 +13,7 @@ from random import Random
 from typing import Any, Protocol
 
 from pulse_p2p import limits
-from pulse_p2p.errors import NetworkError, PeerError
+from pulse_p2p.errors import NetworkError, OtherProtocol, PeerError
 from pulse_p2p.net import hivemind_api
 from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.stream import Stream, framed
@@ -21,6 +22,8 @@ from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.neighbour import Neighbour
+
+log = logging.getLogger(__name__)
 
 PROTOCOL = "/pulse-p2p/rollouts/1"
 SILENCE_SECONDS = 20.0  # both ends send something every few seconds
@@ -56,6 +59,7 @@ class Switchboard:
         self._service: Service | None = None
         self._callers: Counter[str] = Counter()
         self._strangers = 0  # streams that have not proved the secret yet
+        self._has_met_other_protocol = False
         self._tasks = asyncio.TaskGroup()
         self._random = Random()
 
@@ -134,6 +138,11 @@ class Switchboard:
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
                     await stream.greeting(self.membership, self._daemon.contact.id)
+            except OtherProtocol as error:
+                if not self._has_met_other_protocol:
+                    self._has_met_other_protocol = True
+                    log.warning("Volunteer %s gets no work: %s.", stream.peer, error)
+                return
             finally:
                 self._strangers -= 1
             self._callers[stream.peer] += 1

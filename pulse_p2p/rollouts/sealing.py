@@ -1,8 +1,8 @@
 """Encrypts the channel between the trainer and a volunteer, so that a peer in between only passes bytes on.
 
-The volunteer sends a `Call` and gets an `Answer`. Each holds a fresh X25519 key, and the trainer signs both,
-which is how a volunteer knows who hands it work. The volunteer then signs them too, in its `Introduction`,
-which is the first sealed record.
+The volunteer sends a fresh X25519 key, and gets another in an `Answer`. The trainer signs both, which is how
+a volunteer knows who hands it work. The volunteer then signs them too, in its `Introduction`, which is the
+first sealed record.
 """
 
 from dataclasses import dataclass
@@ -18,20 +18,11 @@ from pulse_p2p.records import wire
 from pulse_p2p.records.keys import Membership, Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
 
-FORMAT = 1
-
 _Signature = Annotated[bytes, wire.Length(64, 64)]
 
 
 @dataclass(frozen=True)
-class Call:
-    format: int
-    key: wire.Hash
-
-
-@dataclass(frozen=True)
 class Answer:
-    format: int
     key: wire.Hash
     credentials: Credentials
     signature: _Signature
@@ -73,18 +64,15 @@ class Handshake:
         self._public = self._secret.public_key().public_bytes_raw()
 
     def call(self) -> bytes:
-        return wire.pack(Call(FORMAT, self._public))
+        return self._public
 
-    def answer(self, call: bytes, credentials: Credentials, trainer: SigningKey) -> bytes:
-        theirs = wire.unpack(Call, call, format=FORMAT).key
+    def answer(self, theirs: bytes, credentials: Credentials, trainer: SigningKey) -> bytes:
         self.receiving, self.sending = self._agree(theirs, theirs + self._public)
-        return wire.pack(
-            Answer(FORMAT, self._public, credentials, trainer.sign("answer", self._keys).signature)
-        )
+        return wire.pack(Answer(self._public, credentials, trainer.sign("answer", self._keys).signature))
 
     def introduce(self, raw: bytes, identity: SigningKey, name: str) -> bytes:
         """Raises unless the answer is from this swarm's trainer."""
-        answer = wire.unpack(Answer, raw, format=FORMAT)
+        answer = wire.unpack(Answer, raw)
         self.sending, self.receiving = self._agree(answer.key, self._public + answer.key)
         _, grant = answer.credentials.verify(self._membership.swarm)
         Signed(self._keys, answer.signature).open(grant.trainer, "answer")
@@ -100,7 +88,8 @@ class Handshake:
         return introduction
 
     def _agree(self, theirs: bytes, keys: bytes) -> tuple[Seal, Seal]:
-        self._keys = keys
+        """With the protocol's number, so that a peer in between cannot join two different protocols."""
+        self._keys = keys = keys + wire.pack(wire.PROTOCOL)
         try:
             shared = self._secret.exchange(X25519PublicKey.from_public_bytes(theirs))
         except ValueError:

@@ -11,10 +11,12 @@ import torch
 import pulse_p2p
 from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.errors import Untrusted
+from pulse_p2p.net.stream import Hello, Stream, framed
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.nodes.seed import start_seed
 from pulse_p2p.nodes.trainer.publisher import parts_of
+from pulse_p2p.records import wire
 from pulse_p2p.records.keys import Membership, SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.work import Row, Sampling, scored
@@ -324,7 +326,21 @@ def test_where_neither_can_be_dialled_a_seed_passes_on_what_it_cannot_read(nodes
     assert b"".join(token.to_bytes(4, "little") for token in PROMPT) not in passed
 
 
-def test_only_the_trainer_can_hand_out_work():
+def test_a_volunteer_of_another_protocol_is_named_and_neither_banned_nor_entered(nodes, monkeypatch, caplog):
+    class Earlier(Stream):
+        def greet(self, membership, own):
+            self.write(framed([wire.pack(Hello(1, membership.proof(own.contact.id, self.peer), own))]))
+
+    publisher, _ = trainer(nodes)
+    with monkeypatch.context() as patch:
+        patch.setattr("pulse_p2p.net.switchboard.Stream", Earlier)
+        volunteer = nodes.volunteer(publisher.invite, "a")
+        eventually(lambda: f"Volunteer {volunteer.id} gets no work: it speaks protocol 1" in caplog.text)
+        assert "it must upgrade pulse-p2p" in caplog.text and not (publisher.roster or publisher.volunteers)
+    assert publisher.generate(PROMPT, max_tokens=1, timeout=LONG)[0].volunteer == volunteer.id
+
+
+def test_only_the_trainer_can_hand_out_work(monkeypatch):
     owner, key, rogue = (SigningKey(bytes([n]) * 32) for n in range(3))
     credentials = Credentials.found(owner, key, "swarm", b"")
     membership = Membership(credentials.swarm, b"the invite's secret")
@@ -344,6 +360,7 @@ def test_only_the_trainer_can_hand_out_work():
         lambda: shake(credentials, rogue),
         lambda: shake(Credentials.found(rogue, rogue, "swarm", b""), rogue),
         lambda: shake(credentials, key, lambda _: replayed),
+        lambda: shake(credentials, key, lambda answer: monkeypatch.setattr(wire, "PROTOCOL", 99) or answer),
     ):
         with pytest.raises(Untrusted):
             attack()

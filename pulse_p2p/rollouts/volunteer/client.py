@@ -107,7 +107,7 @@ class TrainerClient:
                 has_warned = True
                 log.warning(
                     "This node gets no work, since it reaches other peers but not the trainer. The trainer"
-                    " may be offline, or need a seed. Still trying."
+                    " may be offline, need a seed, or have to upgrade pulse-p2p. Still trying."
                 )
             deadline, wait = time.monotonic() + wait, min(2 * wait, _LONGEST_WAIT)
             await tick()
