@@ -33,7 +33,11 @@ def mend(model: object, *, may_change: bool = True) -> str | None:
                 " from_pretrained(dtype=...), and do not cast it with .to() or .bfloat16()."
             )
         setattr(module, name, exact.to(module.get_buffer(name).device))
-        log.info("%s had been rounded to 16 bits. It is back in fp32, as volunteers have it.", plain(path))
+        log.warning(
+            "The model's rotary buffer %s had been rounded to 16 bits. It is back in fp32, as volunteers have"
+            " it. To avoid this, load the model with from_pretrained(dtype=...), and do not cast it.",
+            plain(path),
+        )
     return None
 
 

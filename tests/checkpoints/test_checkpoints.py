@@ -148,8 +148,9 @@ def test_weights_of_a_kind_that_transformers_lacks_are_published_for_join(nodes,
         publisher.generate([1])
 
 
-def test_a_model_that_was_cast_with_its_rotary_buffers_is_the_one_that_is_served(swarm):
+def test_a_model_that_was_cast_with_its_rotary_buffers_is_the_one_that_is_served(swarm, caplog):
     swarm.publisher.publish(model := tiny_model().bfloat16()).result(LONG)
+    assert "model.rotary_emb.inv_freq had been rounded" in caplog.text
     swarm.assert_serves(model)
 
 
