@@ -58,7 +58,8 @@ class Rollout:
                 slice(signed["start"], stop),
             )
             receipt.add(self.token_ids[own], self.logprobs[own], self.token_versions[own])
-            found.append(receipt.is_signed(signed["volunteer"], bytes.fromhex(signed["signature"] or "")))
+            signature = bytes.fromhex(signed["signature"] or "")  # a saved rollout may have None
+            found.append(receipt.is_signed(signed["volunteer"], signature))
         return found
 
     def _stints(self) -> list[tuple[dict[str, Any], int]]:

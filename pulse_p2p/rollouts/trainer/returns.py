@@ -15,6 +15,7 @@ from dataclasses import asdict, replace
 from pulse_p2p.errors import EngineError, Malformed
 from pulse_p2p.limits import RECALLED_ROLLOUTS
 from pulse_p2p.records.work import Row
+from pulse_p2p.rollouts.counts import Counts
 from pulse_p2p.rollouts.request import Started, Token
 from pulse_p2p.rollouts.rollout import Rollout
 from pulse_p2p.rollouts.text.language import Language
@@ -26,7 +27,6 @@ from pulse_p2p.rollouts.trainer.past_versions import PastVersions
 from pulse_p2p.rollouts.trainer.pending import PendingRequest
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, More
-from pulse_p2p.rollouts.volunteer.runner import Counts
 
 
 class Returns:

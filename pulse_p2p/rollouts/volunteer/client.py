@@ -15,11 +15,11 @@ from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.rollouts.channel import Channel
+from pulse_p2p.rollouts.counts import Counts
 from pulse_p2p.rollouts.protocol import Ended, Message, Notice, Ready, Task, Withdraw
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.volunteer.orders import Order
 from pulse_p2p.rollouts.volunteer.reporter import Reporter, TaskOrder
-from pulse_p2p.rollouts.volunteer.runner import Counts
 from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.text import counted, plain
 

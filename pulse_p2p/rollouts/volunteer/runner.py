@@ -7,23 +7,16 @@ trainer's rows are then handed back. One from the node's own API waits for the c
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, InputError, PulseError, Returned
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Failure, Part, Row
+from pulse_p2p.rollouts.counts import Counts
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
 from pulse_p2p.rollouts.volunteer.orders import NoRoomFor, Order
 from pulse_p2p.text import plain
-
-
-class Counts(Protocol):
-    tokens: int
-    behind: int
-    rollouts: int
-    accepted: int | None
 
 
 @dataclass(eq=False)
