@@ -102,9 +102,9 @@ MAX_VOLUNTEERS = 2048  # channels that a node answers or passes on; each is a co
 MAX_RELAYED_FOR_ONE = 4  # a volunteer needs one, and another while the last is found to be dead
 # One record on a rollout channel. It crosses the slowest allowed link in 3 s, which is not yet silence.
 MAX_LINE_RECORD_BYTES = 32 * KIB
-MAX_TASK_TOKENS = 1 << 20  # of the distinct prompts in one batch
+MAX_TASK_TOKENS = 1 << 21  # of a task's distinct prompts, with what they have drawn: 128 rows of 16,384
 MAX_CONTEXT = 1 << 30  # tokens that a volunteer may say it has room for; beyond any model's context
-MAX_TASK_BYTES = 9 * MIB  # those tokens, and each row's stop strings and biases
+MAX_TASK_BYTES = 13 * MIB  # those tokens, and each row's stop strings and biases
 MAX_OPEN_ROWS = 4 * MAX_ROWS  # on a volunteer; the trainer sends its places and a quarter more
 MAX_REPORT_SECONDS = 10.0  # that the trainer may ask a volunteer to keep tokens back
 MAX_RESULT_TOKENS = 4096  # a volunteer sends what it has at this many

@@ -363,3 +363,17 @@ def test_a_rollout_does_not_wait_for_a_volunteer_that_is_full_of_withdrawn_rows(
     for _ in range(2):
         world.run(1), honest.hand_back(max(honest.jobs), 0)
     assert world.finish(bundles, 5) == {"honest": 1}
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_no_task_is_sent_that_is_too_long_for_a_volunteer_to_take(world, monkeypatch, streamed):
+    monkeypatch.setattr("pulse_p2p.rollouts.trainer.scheduling.state.MAX_TASK_TOKENS", 40)
+    world.join("a")
+    (bundle,) = world.ask(1, rows=4, tokens=50, streamed=streamed)
+    world.run(2), world.leave("a")
+    if streamed:
+        world.run(0.1)
+        assert [each.bundle for each in world.outputs if isinstance(each, GaveUp)] == [bundle]
+    else:
+        world.join("b"), world.finish([bundle], 6)
+        assert bundle.peers == {"b"}

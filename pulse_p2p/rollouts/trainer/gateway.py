@@ -276,6 +276,6 @@ def _bundle(
     bounds = request.min_version or 0, request.max_staleness
     bundle = Bundle(tuple(rows), language.vocabulary, *bounds, alone, streamed, request.span_versions)
     bundle.prefers = peer
-    if bundle.prompt_tokens > MAX_TASK_TOKENS:
+    if bundle.task_tokens > MAX_TASK_TOKENS:
         raise InputError(f"The prompts of one batch may have {MAX_TASK_TOKENS} tokens at most.")
     return bundle

@@ -113,8 +113,11 @@ class Bundle:
         return {stretch.peer for draft in self.drafts for stretch in draft.stretches}
 
     @property
-    def prompt_tokens(self) -> int:
-        return sum(map(len, {row.prompt for row in self.rows}))
+    def task_tokens(self) -> int:
+        """That a task would carry. Rows share a prompt only until they have tokens of their own."""
+        if not self.drafts:
+            return sum(map(len, {row.prompt for row in self.rows}))
+        return sum(len(self.rows[n].prompt) + self.drafts[n].count for n in self.unfinished)
 
     def is_stale(self, versions: Versions) -> bool:
         """Whether the tokens that it has are of no use any more."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from pulse_p2p.limits import MAX_REPORT_SECONDS
+from pulse_p2p.limits import MAX_REPORT_SECONDS, MAX_TASK_TOKENS
 from pulse_p2p.records.work import COUNTS_DRAWN
 from pulse_p2p.rollouts.protocol import Task, Withdraw
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Assignment, Bundle, Slot, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.lanes import Lanes
-from pulse_p2p.rollouts.trainer.scheduling.outputs import Output, Tell, Withheld
+from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Output, Tell, Withheld
 from pulse_p2p.rollouts.trainer.scheduling.pools import Pools
 
 _TOKENS_A_ROW = 2048  # of a prompt, that take as long to deal as one more row
@@ -81,7 +81,11 @@ class State:
 
     def requeue(self, bundle: Bundle, *, again: bool = False) -> None:
         self.withdraw(bundle)
-        if again or bundle.alone:
+        is_too_long = bundle.task_tokens > MAX_TASK_TOKENS
+        if is_too_long and bundle.streamed:
+            self.out.append(GaveUp(bundle, "Its volunteer was lost, and it is too long to move to another."))
+            return
+        if again or bundle.alone or is_too_long:
             bundle.start_again()
         bundle.context = self.pools.least_context(bundle)
         self.lanes.add(bundle, first=True)
