@@ -26,7 +26,7 @@ _UNWANTED = ("__main__", "integrations", "worker.in_")
 
 
 def import_torch():
-    for name in ("torch", "safetensors.torch", "uvicorn", "starlette.applications"):
+    for name in ("torch._dynamo", "safetensors.torch", "uvicorn", "starlette.applications"):
         import_module(name)
 
 
