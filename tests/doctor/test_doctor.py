@@ -52,7 +52,6 @@ def test_beside_a_running_node_with_a_clock_that_is_off(nodes, invite, tmp_path)
         "import time; real = time.time; time.time = lambda: real() - 600"
     )
     environment = os.environ | {"PYTHONPATH": str(tmp_path), "PULSE_HOME": str(tmp_path / "a")}
-    environment["PYTHONHASHSEED"] = "1"  # so that it is not forked, and Python runs `sitecustomize`
     done = pulse("doctor", invite, "--listen", LOOPBACK, "--device", "cpu", "--json", env=environment)
     ready, *checks = map(json.loads, done.stdout.splitlines())
     found = {check["check"]: check for check in checks}

@@ -49,7 +49,10 @@ def import_everything():
 
 
 def early(environment):
-    return {name: value for name, value in environment.items() if name.startswith(_READ_EARLY)}
+    folders = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
+    overrides = [Path(folder, name) for folder in folders for name in ("sitecustomize.py", "pulse_p2p")]
+    variables = {name: value for name, value in environment.items() if name.startswith(_READ_EARLY)}
+    return variables, [path for path in overrides if path.exists()]
 
 
 def serve(listener, imports):
