@@ -36,6 +36,8 @@ _STARTS = 3
 _CONNECTIONS = MAX_VOLUNTEERS + 512
 # One thread carries far more than a home link, and wakes no others to do so.
 _ENVIRONMENT = {"GOLOG_LOG_LEVEL": "fatal", "GOMAXPROCS": "1", "GOGC": "200"}
+# It ignores `-relay=0`. It would relay for any stranger, and spend 0.2 s and 25 MB on getting ready to.
+_CONFIG = '{"Relay": {"Enabled": false}}'
 _SET_TIMER_SLACK, _SLACK_NANOSECONDS = 29, 2_000_000
 
 
@@ -141,7 +143,9 @@ async def run_daemon(
         control, key, output = folder / "control", folder / "key", folder / "output"
         key.write_bytes(b"\x08\x01\x12\x40" + identity + SigningKey(identity).public)  # libp2p's protobuf
         endpoints = tuple(dict.fromkeys([*announce, *(interfaces.advertised(listen) if accept else ())]))
-        flags = [f"-listen=/unix{control}", f"-id={key}", *_flags(listen, endpoints if accept else None)]
+        (config := folder / "config").write_text(_CONFIG)
+        flags = [f"-listen=/unix{control}", f"-id={key}", f"-f={config}"]
+        flags += _flags(listen, endpoints if accept else None)
         process, p2p = await _start(flags, control, output)
         try:
             key.unlink()

@@ -96,6 +96,23 @@ def test_the_daemon_does_not_learn_to_shun_a_peer_that_is_away(monkeypatch):
     asyncio.run(dial())
 
 
+def test_a_daemon_relays_for_nobody():
+    async def ask():
+        async with (
+            daemon.run_daemon(b"a" * 32, daemon.claim(Endpoint("127.0.0.1", 0)), None) as node,
+            daemon.run_daemon(b"b" * 32, Endpoint("127.0.0.1", 0), None, accept=False) as stranger,
+        ):
+            await stranger.connect(node.contact)
+            await hivemind_api.open_stream(stranger.p2p, node.contact.id, "/ipfs/ping/1.0.0")
+            with pytest.raises(NetworkError):
+                await hivemind_api.open_stream(
+                    stranger.p2p, node.contact.id, "/libp2p/circuit/relay/0.2.0/hop"
+                )
+
+    hivemind_api.load()
+    asyncio.run(ask())
+
+
 def test_no_node_maps_ports_or_calls_public_bootstrap_peers():
     for listen in (Endpoint("0.0.0.0", 1), Endpoint("127.0.0.1", 1)):
         assert {"-natPortMap=0", "-b=0", "-autoRelay=0"} <= set(daemon._flags(listen, [listen]))
