@@ -34,9 +34,9 @@ from pulse_p2p.swarm.progress import Progress, progress
 from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import size
+from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.versions.replica_writer import Commit, ReplicaWriter
 from pulse_p2p.weights import transitions
-from pulse_p2p.weights.grid import Served
 
 log = logging.getLogger(__name__)
 
@@ -158,7 +158,7 @@ class Follower:
         path, replica = Path(folder).expanduser(), self.writer.replica
         check_destination(path)
         with self.writer.frozen(timeout) as info, model_folder(path, info.served, info.files()) as writer:
-            served = Served.of(replica)
+            served = Served(replica.layout, replica.tensor)
             pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
             return info.version
 

@@ -20,7 +20,7 @@ from pulse_p2p.errors import LayoutChanged, MachineError
 from pulse_p2p.text import plain
 from pulse_p2p.updates.changes import Changes
 from pulse_p2p.updates.sites import Sites
-from pulse_p2p.updates.snapshot import Tensors, torch_tensor
+from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.updates.targets import Matcher, Targets, overlapping
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 class Binding:
     """It does not keep its module alive, so each call is given that."""
 
-    def __init__(self, model: Weights, weights: Tensors, like: Any | None = None) -> None:
+    def __init__(self, model: Weights, weights: Served, like: Any | None = None) -> None:
         """Writes nothing, and raises `LayoutChanged` if the weights do not fit.
 
         `like` is the transformers model whose names these are, if `model` is not one itself.
@@ -43,11 +43,11 @@ class Binding:
         self._checksums = Counter[str]()
         self._uploads = weakref.WeakKeyDictionary[Changes, list[cuda_ops.Changes]]()
 
-    def copy(self, model: Weights, weights: Tensors) -> None:
+    def copy(self, model: Weights, weights: Served) -> None:
         targets = self._matcher.targets(named_tensors(model))
         with torch.inference_mode():  # which may write to any tensor, even one made in that mode
             for name, tensor in targets:
-                tensor.copy_(torch_tensor(weights, name))
+                tensor.copy_(weights.in_torch(name))
         self._checksums = _checksums(weights)
         if wrong := self._sites.first_wrong(targets, self._checksums):
             raise MachineError(
@@ -91,7 +91,7 @@ def _identities(tensors: dict[str, torch.Tensor]) -> dict[str, tuple[object, ...
     return {name: identity(tensor) for name, tensor in tensors.items()}
 
 
-def _checksums(weights: Tensors) -> Counter[str]:
+def _checksums(weights: Served) -> Counter[str]:
     """Each tensor's, not yet reduced by the modulus."""
     blocks, sums = weights.layout.blocks, Counter[str]()
     parts = pool.run(lambda block: checksum.of(weights.read(block), block.start), blocks, None)
@@ -100,12 +100,12 @@ def _checksums(weights: Tensors) -> Counter[str]:
     return sums
 
 
-def _check_ties(weights: Tensors, targets: Targets) -> bool:
+def _check_ties(weights: Served, targets: Targets) -> bool:
     """Whether tensors that the layout keeps apart are one in the module. Then they have to be equal."""
     shared = [targets[place] for place in overlapping([tensor for _, tensor in targets])]
     first: dict[object, torch.Tensor] = {}
     for name, tensor in shared:
-        bits = as_bits(torch_tensor(weights, name))
+        bits = as_bits(weights.in_torch(name))
         if not torch.equal(first.setdefault(identity(tensor), bits), bits):
             raise LayoutChanged(f"{plain(name)} is tied to another tensor here, but not in the new weights.")
     return len(first) < len(shared)

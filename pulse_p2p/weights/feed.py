@@ -19,7 +19,7 @@ from pulse_p2p.limits import BACKLOG_MODELS, MAX_BACKLOG_VERSIONS, MIB
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.updates.binding import Binding
 from pulse_p2p.updates.changes import Changes, Packer, packed_bytes
-from pulse_p2p.weights.grid import Served
+from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.weights.replica import Replica
 from pulse_p2p.weights.transitions import Patched
 
@@ -113,7 +113,7 @@ class Feed:
 
     def copy(self, model: Weights, replica: Replica, version: int, like: Any | None = None) -> None:
         """Of a replica that is frozen. A module is a holder from then on."""
-        binding = Binding(model, weights := Served.of(replica), like)
+        binding = Binding(model, weights := Served(replica.layout, replica.tensor), like)
         if isinstance(model, torch.nn.Module):
             self.forget(model)
         binding.copy(model, weights)

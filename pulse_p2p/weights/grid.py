@@ -1,8 +1,8 @@
-"""Weights on the 8-bit grid: how a trainer's become codes, and how codes become an engine's again."""
+"""Weights on the 8-bit grid: how a trainer's become codes, and what new codes change for an engine."""
 
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -97,39 +97,6 @@ def in_turn(blocks: Iterable[Block]) -> tuple[list[Block], list[Block]]:
     """All the others, and then those of the scales."""
     blocks = list(blocks)
     return [b for b in blocks if b.tensor.name != SCALES], [b for b in blocks if b.tensor.name == SCALES]
-
-
-class Served:
-    """Stored tensors as ordinary weights. Those that are not codes are views."""
-
-    def __init__(self, stored: Layout, tensor: Callable[[TensorSpec], np.ndarray]) -> None:
-        self.layout, self._stored, self._tensor = stored.served, stored, tensor
-
-    @classmethod
-    def of(cls, replica: Replica) -> "Served":
-        return cls(replica.layout, replica.tensor)
-
-    def read(self, block: Block) -> np.ndarray:
-        spec = self._stored.specs[block.tensor.name]
-        bits = self._tensor(spec)[block.start : block.stop]
-        return self._expanded(spec, bits, block.start) if spec.is_codes else bits
-
-    def tensor(self, name: str) -> np.ndarray:
-        bits = self._tensor(spec := self._stored.specs[name])
-        if not spec.is_codes:
-            return bits
-        whole = np.empty(spec.count, np.uint16)
-        for block in spec.blocks():
-            whole[block.start : block.stop] = self._expanded(
-                spec, bits[block.start : block.stop], block.start
-            )
-        return whole
-
-    def _expanded(self, spec: TensorSpec, codes: np.ndarray, start: int) -> np.ndarray:
-        scales = self._tensor(self._stored.specs[SCALES]).view(np.float32)[
-            self._stored.first_rows[spec.name] :
-        ]
-        return grid.expand(codes, scales, start, spec.shape[-1], spec.served.dtype)
 
 
 class Rescaling:

@@ -3,11 +3,10 @@
 import numpy as np
 import torch
 
-from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.limits import AUDITED_VERSIONS
 from pulse_p2p.records.layout import SCALES, TensorSpec
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.weights.grid import Served
+from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.weights.replica import Forgotten, Replica, allocate
 
 
@@ -40,9 +39,7 @@ class History:
 
     def tensor(self, version: int, name: str) -> torch.Tensor:
         """As an engine holds it."""
-        served = Served(self.described(version).layout, lambda spec: self._stored(version, spec))
-        spec = served.layout.specs[name]
-        return to_torch(served.tensor(name), spec.dtype).view(spec.shape)
+        return Served(self.described(version).layout, lambda spec: self._stored(version, spec)).in_torch(name)
 
     def _stored(self, version: int, spec: TensorSpec) -> np.ndarray:
         if spec.name == SCALES and (scales := self._scales) and scales[0] == version:

@@ -13,9 +13,8 @@ from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.text import size
-from pulse_p2p.updates.snapshot import torch_tensor
+from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.versions.author import Author
-from pulse_p2p.weights.grid import Served
 
 _KEY = SigningKey(bytes(32))
 _SEGMENT_HEAD = 9
@@ -45,8 +44,9 @@ def report(work: Path) -> None:
         for weights in run.masters():
             plain.add(weights)
             grid.add(weights)
+        served = Served(grid.author.replica.layout, grid.author.replica.tensor)
         errors = [
-            torch.dist(torch_tensor(Served.of(grid.author.replica), name).float(), tensor) / tensor.norm()
+            torch.dist(served.in_torch(name).float(), tensor) / tensor.norm()
             for name, tensor in weights.items()
             if tensor.ndim > 1
         ]

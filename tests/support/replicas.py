@@ -1,7 +1,6 @@
-from pulse_p2p.updates.snapshot import torch_tensor
-from pulse_p2p.weights.grid import Served
+from pulse_p2p.updates.snapshot import Served
 
 
 def replica_tensor(replica, name):
     """As an engine holds it. Unless the replica has it as codes, it is a view of the replica's memory."""
-    return torch_tensor(Served.of(replica), name)
+    return Served(replica.layout, replica.tensor).in_torch(name)

@@ -4,7 +4,6 @@ import gc
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 
 import torch
 
@@ -22,7 +21,7 @@ from pulse_p2p.records.work import COUNTS_DRAWN, GUMBEL, SETTINGS, Failure, Part
 from pulse_p2p.text import plain
 from pulse_p2p.updates.binding import Binding
 from pulse_p2p.updates.changes import Changes
-from pulse_p2p.updates.snapshot import Snapshot, torch_tensor
+from pulse_p2p.updates.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +68,7 @@ class TransformersEngine:
                 return "reload"
         self.close()
         confine(self.device)
-        loaded = load(info, partial(torch_tensor, snapshot.weights), self.device)
+        loaded = load(info, snapshot.weights.in_torch, self.device)
         if loaded.sparse:
             self._copy(loaded, snapshot)
         else:

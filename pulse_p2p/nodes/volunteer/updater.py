@@ -15,9 +15,8 @@ from pulse_p2p.errors import EngineError, Unloadable, WaitTimeout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.updates.changes import Changes
-from pulse_p2p.updates.snapshot import Snapshot
+from pulse_p2p.updates.snapshot import Served, Snapshot
 from pulse_p2p.versions.replica_writer import ReplicaWriter
-from pulse_p2p.weights.grid import Served
 
 log = logging.getLogger(__name__)
 
@@ -117,8 +116,9 @@ class Updater:
             self._make_way()
             folder = writer.lend(nbytes) if (nbytes := engine.disk_bytes(info)) else None
             writer.feed.follow(self, info.version)
+            weights = Served(writer.replica.layout, writer.replica.tensor)
             try:
-                via = engine.load(Snapshot(info, Served.of(writer.replica), folder, frozen.close))
+                via = engine.load(Snapshot(info, weights, folder, frozen.close))
             finally:
                 if not (engine.version and engine.takes_changes):
                     writer.feed.forget(self)
