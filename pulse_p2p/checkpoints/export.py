@@ -13,6 +13,8 @@ import numpy as np
 from pulse_p2p.checkpoints import atomic
 from pulse_p2p.checkpoints.checkpoint import ADAPTER, SINGLE
 from pulse_p2p.checkpoints.names import PEFT_PREFIX, adapted_module
+from pulse_p2p.checkpoints.source import Source
+from pulse_p2p.codec import pool
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
@@ -38,29 +40,32 @@ def safetensors_places(specs: Mapping[str, TensorSpec]) -> tuple[bytes, dict[str
     return len(text).to_bytes(8, "little") + text, places
 
 
+def write_at(descriptor: int, array: np.ndarray, position: int) -> None:
+    rest = array.data.cast("B")
+    while rest:
+        written = os.pwrite(descriptor, rest, position)
+        rest, position = rest[written:], position + written
+
+
 class SafetensorsWriter:
     """Takes blocks in any order, from any thread."""
 
-    def __init__(self, file: BinaryIO, specs: Mapping[str, TensorSpec]) -> None:
-        """`specs` has each name that the file lists, with the tensor that is written for it."""
-        header, self._offsets = safetensors_places(specs)
-        file.write(header)
-        file.flush()
-        self._descriptor = file.fileno()
+    def __init__(self, files: Mapping[BinaryIO, Mapping[str, TensorSpec]]) -> None:
+        """Each file comes with the names that it lists, and the tensor that is written for each."""
+        self._places: dict[str, list[tuple[int, int]]] = defaultdict(list)  # descriptors and offsets
+        for file, specs in files.items():
+            header, places = safetensors_places(specs)
+            file.write(header)
+            file.flush()
+            for name, offsets in places.items():
+                self._places[name] += [(file.fileno(), offset) for offset in offsets]
 
     def write(self, block: Block, bits: np.ndarray) -> None:
-        for offset in self._offsets.get(block.tensor.name, ()):
-            rest = bits.data.cast("B")
-            position = offset + block.start * block.tensor.width
-            while rest:
-                written = os.pwrite(self._descriptor, rest, position)
-                rest, position = rest[written:], position + written
+        for descriptor, offset in self._places.get(block.tensor.name, ()):
+            write_at(descriptor, bits, offset + block.start * block.tensor.width)
 
-
-class _Writers(list[SafetensorsWriter]):
-    def write(self, block: Block, bits: np.ndarray) -> None:
-        for writer in self:
-            writer.write(block, bits)
+    def write_all(self, weights: Source, threads: int | None = None) -> None:
+        pool.run(lambda block: self.write(block, weights.read(block)), weights.layout.blocks, threads)
 
 
 def check_destination(folder: Path) -> None:
@@ -77,7 +82,7 @@ def check_destination(folder: Path) -> None:
 
 
 @contextmanager
-def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator["_Writers"]:
+def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> Iterator[SafetensorsWriter]:
     """Yields the writer for every block. The folder appears only if no error comes of it."""
     check_destination(folder)
     adapter = {name for name in layout.specs if ADAPTER_CONFIG in files and adapted_module(name)}
@@ -88,7 +93,6 @@ def model_folder(folder: Path, layout: Layout, files: Mapping[str, bytes]) -> It
     with atomic.filling(folder) as scratch, ExitStack() as stack:
         for name, content in files.items():
             atomic.write(scratch / name, content)
-        yield _Writers(
-            SafetensorsWriter(stack.enter_context(atomic.replacing(scratch / name)), specs)
-            for name, specs in contents.items()
+        yield SafetensorsWriter(
+            {stack.enter_context(atomic.replacing(scratch / name)): specs for name, specs in contents.items()}
         )

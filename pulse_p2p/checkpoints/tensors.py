@@ -103,15 +103,6 @@ def dtype_code(tensor: torch.Tensor) -> str:
     return _CODES[tensor.dtype]
 
 
-def cast_code(dtype: Any) -> str | None:
-    """Checks a dtype that weights are to be cast to."""
-    if dtype is not None and not (isinstance(dtype, torch.dtype) and _CODES.get(dtype) in FLOATS):
-        raise InputError(
-            f"dtype must be torch.bfloat16, torch.float16, torch.float32 or None, not {dtype!r}."
-        )
-    return None if dtype is None else _CODES[dtype]
-
-
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     """A CPU tensor's bits, in the same memory."""
     return as_bits(tensor).numpy().view(bits_dtype(tensor.element_size()))

@@ -16,7 +16,6 @@ from pulse_p2p.checkpoints import skeleton
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.export import check_destination, model_folder
 from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tensors, rules_of
-from pulse_p2p.codec import pool
 from pulse_p2p.errors import BadCheckpoint, InputError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import EventThread, event
@@ -35,7 +34,7 @@ from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import size
 from pulse_p2p.updates.snapshot import Served
-from pulse_p2p.versions.replica_writer import Commit, ReplicaWriter
+from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.weights import transitions
 
 log = logging.getLogger(__name__)
@@ -158,8 +157,7 @@ class Follower:
         path, replica = Path(folder).expanduser(), self.writer.replica
         check_destination(path)
         with self.writer.frozen(timeout) as info, model_folder(path, info.served, info.files()) as writer:
-            served = Served(replica.layout, replica.tensor)
-            pool.run(lambda block: writer.write(block, served.read(block)), info.served.blocks, None)
+            writer.write_all(Served(replica.layout, replica.tensor))
             return info.version
 
     def close(self) -> None:
@@ -220,8 +218,8 @@ class Follower:
         log.warning("A block of the weights was damaged in memory, and will be fetched again.")
         self.node.post(lambda: self._core.planner.suspect())
 
-    def _committed(self, commit: Commit) -> None:
-        manifest, before, now = commit.info.manifest, self._reported, self._summary.latest.traffic
+    def _committed(self, info: VersionInfo, via: str) -> None:
+        manifest, before, now = info.manifest, self._reported, self._summary.latest.traffic
         self._reported = now
         digest = transitions.measure_digest(self.writer.replica) if self._verify else manifest.digest
         self._on_event(
@@ -230,7 +228,7 @@ class Follower:
                 version=manifest.version,
                 step=manifest.step,
                 digest=digest.hex(),
-                via=commit.via,
+                via=via,
                 bytes_from_trainer=now.from_trainer - before.from_trainer,
                 bytes_from_peers=now.from_peers - before.from_peers,
                 total_sent=now.stream_out,

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
 
 from pulse_p2p.checkpoints import atomic
 from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
@@ -109,7 +108,7 @@ class Archive:
             return
         chunks = self._make_room(info, chunks)
         with atomic.replacing(snapshot := self._folder / f"{info.version}.safetensors") as file:
-            _write_snapshot(file, info, weights, None)
+            SafetensorsWriter({file: _stored_specs(info)}).write_all(weights)
         has_room = self._quota is None or self._quota >= _ORIGIN_MODELS * self.least_room(info)
         if self._keeps_origin and info.version == 1 and has_room:
             atomic.duplicate(snapshot, self.origin)
@@ -138,7 +137,7 @@ class Archive:
                 for old in self._numbered(_SNAPSHOT_FILE).values():  # so its space is freed outside the lock
                     stack.enter_context(old.open("rb"))
                 with atomic.replacing(self._folder / f"{info.version}.safetensors") as file:
-                    _write_snapshot(file, info, weights, 1)
+                    SafetensorsWriter({file: _stored_specs(info)}).write_all(weights, threads=1)
                     os.fsync(file.fileno())
                     stack.enter_context(self._lock)
                 self._remove(lambda version: version < info.version, self._later or ())
@@ -268,11 +267,6 @@ class Archive:
         return {
             int(match[1]): path for path in self._folder.iterdir() if (match := pattern.fullmatch(path.name))
         }
-
-
-def _write_snapshot(file: BinaryIO, info: VersionInfo, weights: Source, threads: int | None) -> None:
-    writer = SafetensorsWriter(file, _stored_specs(info))
-    pool.run(lambda block: writer.write(block, weights.read(block)), info.layout.blocks, threads)
 
 
 def _stored_specs(info: VersionInfo) -> dict[str, TensorSpec]:

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from cuda_ops.changes import Run
+from pulse_p2p.checkpoints.export import write_at
 from pulse_p2p.codec.change import Change, bits_dtype
 from pulse_p2p.machine import memory_file
 from pulse_p2p.records.layout import DTYPES, Block, Layout
@@ -32,12 +33,6 @@ class _File:
         os.ftruncate(self.descriptor, size)
         # Python's own mmap would keep a second descriptor open.
         self.memory = torch.from_file(f"/dev/fd/{self.descriptor}", True, size, dtype=torch.uint8).numpy()
-
-    def write(self, array: np.ndarray, at: int) -> None:
-        rest = array.data.cast("B")
-        while rest:
-            written = os.pwrite(self.descriptor, rest, at)
-            rest, at = rest[written:], at + written
 
 
 @dataclass
@@ -106,8 +101,8 @@ class Packer:
         spec, offset = block.tensor, block.start // _REACH * _REACH
         own = self._packs[spec.dtype]
         indices = change.all_positions() + np.int32(block.start - offset)
-        self._file.write(indices, own.indices_at + own.count * _INDEX_BYTES)
-        self._file.write(change.values, own.values_at + own.count * spec.width)
+        write_at(self._file.descriptor, indices, own.indices_at + own.count * _INDEX_BYTES)
+        write_at(self._file.descriptor, change.values, own.values_at + own.count * spec.width)
         runs, start = own.runs.setdefault(spec.name, []), own.count
         extent = block.stop
         if runs and (runs[-1].offset, runs[-1].stop) == (offset, start):

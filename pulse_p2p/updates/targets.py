@@ -1,17 +1,13 @@
 """Matches a caller's tensors to a layout, for writing into them."""
 
-from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-import cuda_ops
 from pulse_p2p.checkpoints.conversion import Piece, for_loading, is_spare, shapes_of
-from pulse_p2p.checkpoints.tensors import dtype_code, identity, to_torch
-from pulse_p2p.codec.change import Change
+from pulse_p2p.checkpoints.tensors import dtype_code, identity
 from pulse_p2p.errors import LayoutChanged
-from pulse_p2p.records.layout import DTYPES, Block, Layout
+from pulse_p2p.records.layout import DTYPES, Layout
 from pulse_p2p.text import plain
 
 _NOTHING = torch.empty(0)
@@ -98,16 +94,6 @@ def _extent(tensor: torch.Tensor) -> int:
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.element_size()
-
-
-def pack_changes(changes: Iterable[tuple[str, Block, Change]]) -> list[cuda_ops.Changes]:
-    """Changes to named targets, as one pack for each dtype."""
-    by_dtype = defaultdict(list)
-    for name, block, change in changes:
-        if len(change.values):
-            indices, dtype = torch.from_numpy(change.all_positions()), block.tensor.dtype
-            by_dtype[dtype].append((name, block.start, indices, to_torch(change.values, dtype)))
-    return [cuda_ops.pack(parts) for parts in by_dtype.values()]
 
 
 def _changed(difference: str) -> LayoutChanged:

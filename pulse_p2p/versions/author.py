@@ -156,9 +156,6 @@ class Author:
             self._saver.submit(version, partial(_renew, archive, info))
         return Written(info, patch_chunks)
 
-    def finish_saving(self) -> None:
-        self._saver.finish()
-
     def close(self) -> None:
         """Waits for the disk."""
         self._saver.close()

@@ -56,12 +56,6 @@ from pulse_p2p.weights.grid import GridSource, in_turn
 from pulse_p2p.weights.replica import UNKNOWN, Replica, block_hash
 
 
-@dataclass(frozen=True)
-class Commit:
-    info: VersionInfo
-    via: str  # patch, repair or full
-
-
 @dataclass
 class _Begun:
     """A patch to a whole replica."""
@@ -75,7 +69,7 @@ class ReplicaWriter:
     def __init__(
         self,
         store: FollowerStore | None,
-        on_commit: Callable[[Commit], None],
+        on_commit: Callable[[VersionInfo, str], None],  # and how it came: patch, repair or full
         *,
         verify: bool = False,
     ) -> None:
@@ -359,7 +353,7 @@ class ReplicaWriter:
             self.feed.add(info.version, info.served, intake)
             is_full = rebased and 2 * fetched > info.layout.nbytes
             via = "full" if is_full else "repair" if fetched else "patch"
-            self._on_commit(Commit(info, via))
+            self._on_commit(info, via)
         with self._changed:
             self.synced = info
             self._changed.notify_all()

@@ -17,6 +17,7 @@ from pulse_p2p.checkpoints.tensors import (
     is_on_host,
     named_tensors,
     to_numpy,
+    to_torch,
 )
 from pulse_p2p.codec import pool, segment
 from pulse_p2p.codec.change import Change
@@ -24,7 +25,7 @@ from pulse_p2p.codec.patchfile import PatchReader
 from pulse_p2p.errors import BadPatch, LayoutChanged, Malformed, WrongBase
 from pulse_p2p.records.layout import Block
 from pulse_p2p.text import plain
-from pulse_p2p.updates.targets import match, overlapping, pack_changes
+from pulse_p2p.updates.targets import match, overlapping
 from pulse_p2p.weights.patching import blame, write_patch
 
 
@@ -108,7 +109,12 @@ class _BlockPatch:
 
 
 def _scatter(changes: Iterable[tuple[_BlockPatch, Change | None]]) -> None:
-    named = [(str(id(part.tensor)), part, change) for part, change in changes if change is not None]
-    targets = {name: part.tensor for name, part, _ in named}
-    for packed in pack_changes((name, part.block, change) for name, part, change in named):
-        cuda_ops.scatter(packed, targets.items())
+    by_dtype, targets = defaultdict(list), {}
+    for part, change in changes:
+        if change is not None and len(change.values):
+            name, dtype = str(id(part.tensor)), part.block.tensor.dtype
+            indices, values = torch.from_numpy(change.all_positions()), to_torch(change.values, dtype)
+            by_dtype[dtype].append((name, part.block.start, indices, values))
+            targets[name] = part.tensor
+    for parts in by_dtype.values():
+        cuda_ops.scatter(cuda_ops.pack(parts), targets.items())

@@ -89,7 +89,7 @@ def start_trainer(folder, quota=None):
 
 def write(author, weights):
     info = author.write(author.capture(TensorSource(weights)), None, {}).info
-    author.finish_saving()
+    author._saver.finish()
     return info
 
 

@@ -70,7 +70,7 @@ def test_the_snapshot_is_renewed_and_the_folder_does_not_grow(tmp_path):
     run, (author, _) = Run(rate=1e-3), start(tmp_path)
     for _ in range(30):
         info = write(author, run.step())
-        author.finish_saving()
+        author._saver.finish()
         assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 2 * info.layout.nbytes
     assert_same(held(start(tmp_path)[0]), run.weights)
 
@@ -132,7 +132,7 @@ def test_a_config_that_changes_with_each_version_does_not_pile_up(tmp_path):
     run, (author, _) = Run(), start(tmp_path)
     for _ in range(12):
         info = write(author, run.step(), {"config.json": os.urandom(1 << 18)})
-        author.finish_saving()
+        author._saver.finish()
         held_bytes = sum(path.stat().st_size for path in tmp_path.iterdir())
         assert held_bytes < 1.6 * info.layout.nbytes + (2 << 18)
     assert start(tmp_path)[0].last.files() == info.files()

@@ -63,11 +63,11 @@ class Peer(Host):
         self.writer.finish_saving()  # so that a test knows what is on disk
         return result
 
-    def _committed(self, commit):
+    def _committed(self, info, via):
         """Whatever a test does to the swarm, every commit must be exactly what the trainer published."""
         if not self.flipped:
-            self.check(commit.info)
-        self.commits.append((commit.info.version, commit.via))
+            self.check(info)
+        self.commits.append((info.version, via))
 
     def check(self, info):
         held = {name: replica_tensor(self.replica, name) for name in self.replica.layout.served.specs}

@@ -4,8 +4,8 @@ import threading
 
 import pytest
 
+from pulse_p2p.checkpoints.export import SafetensorsWriter
 from pulse_p2p.codec import segment
-from pulse_p2p.store import archive
 from pulse_p2p.store.follower_store import FollowerStore
 from pulse_p2p.store.restore import restore
 from pulse_p2p.weights.replica import Replica
@@ -75,8 +75,10 @@ def test_an_export_gets_that_version_too(stuck):
 
 
 def test_versions_pass_a_snapshot_that_is_being_written(tmp_path, monkeypatch):
-    swarm, run, write, go_on = Swarm(), Run(), archive._write_snapshot, threading.Event()
-    monkeypatch.setattr(archive, "_write_snapshot", lambda *given: go_on.wait(LONG) and write(*given))
+    swarm, run, write, go_on = Swarm(), Run(), SafetensorsWriter.write_all, threading.Event()
+    monkeypatch.setattr(
+        SafetensorsWriter, "write_all", lambda *args, **named: go_on.wait(LONG) and write(*args, **named)
+    )
     swarm.publish(run.weights)
     peer = swarm.add("a", "trainer")
     peer.writer._store = FollowerStore(tmp_path, CREDENTIALS.swarm, None)

@@ -13,7 +13,6 @@ import torch
 from pulse_p2p.checkpoints.checkpoint import SINGLE
 from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
 from pulse_p2p.checkpoints.tensors import to_torch
-from pulse_p2p.codec import pool
 from pulse_p2p.codec.change import bits_dtype
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits
@@ -49,8 +48,7 @@ class Workspace:
         (self.model / "config.json").write_bytes(ModelConfig.of(info).file)
         self.drop_model()  # an engine may still have the old file mapped
         with (self.model / SINGLE).open("wb") as file:
-            writer = SafetensorsWriter(file, info.served.specs)
-            pool.run(lambda block: writer.write(block, weights.read(block)), info.served.blocks, None)
+            SafetensorsWriter({file: info.served.specs}).write_all(weights)
 
     def drop_model(self) -> None:
         (self.model / SINGLE).unlink(missing_ok=True)

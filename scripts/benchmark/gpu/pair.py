@@ -32,7 +32,7 @@ class Pair:
         credentials = Credentials.found(SigningKey(b"o" * 32), key, "job", b"nonce")
         self.author = Author(credentials, key, None, gpu_copy=True)
         self.author.is_on_grid = is_on_grid
-        self.history, self.writer = History(self.author.replica, None), ReplicaWriter(None, lambda _: None)
+        self.history, self.writer = History(self.author.replica, None), ReplicaWriter(None, lambda *_: None)
         self._trainer, follower = (
             Core(credentials.swarm, Tuning(), Random(0), is_trainer=n) for n in (True, False)
         )
