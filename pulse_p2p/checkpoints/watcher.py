@@ -135,7 +135,7 @@ class Watcher:
         latest = max(each.written for each in self._seen if self._order(each) <= self._order(chosen))
         # One that is still ahead, because it was refused, must be new to the next start too.
         ahead = [each.written - 1 for each in self._seen if each.weights and not self.passes(chosen, each)]
-        self._last, self.bookmark = chosen, Bookmark(chosen.written, min([latest, *ahead]))
+        self._last, self.bookmark = chosen, Bookmark(chosen.written, max(min([latest, *ahead]), 0))
 
     def passes(self, candidate: Candidate, other: Candidate) -> bool:
         """Whether publishing it leaves no need for the other."""

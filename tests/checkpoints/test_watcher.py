@@ -20,6 +20,7 @@ from pulse_p2p.checkpoints.gaps import has_gap
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.checkpoints.watcher import Bookmark, written_since
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
+from pulse_p2p.records import wire
 from pulse_p2p.store.this_run import ThisRun
 
 
@@ -182,6 +183,16 @@ def test_the_newest_checkpoints_refusal_outlasts_an_older_ones_version_and_a_res
         assert written_since(tmp_path, bookmark)
     save(tmp_path / "step_4", 4)
     assert recorder.news() == [(4, 4)] and not recorder.is_outdated
+
+
+def test_the_bookmark_of_files_without_a_date_can_be_read_back(tmp_path):
+    for path in (tmp_path / "step_1" / "model.safetensors", tmp_path / "step_3" / "pytorch_model.bin"):
+        save(path, 1)
+        os.utime(path, ns=(0, 0))  # as a reproducible archive has them
+    recorder = Recorder(tmp_path)
+    assert recorder.news() == [(1, 1)]
+    bookmark = recorder.runs.took.call_args.args[0]
+    assert wire.unpack(Bookmark, wire.pack(bookmark)) == bookmark
 
 
 def test_whatever_is_passed_over_is_mentioned_once(tmp_path, caplog):
