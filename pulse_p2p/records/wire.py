@@ -110,7 +110,7 @@ class Messages(Generic[T]):
 
 
 def _fields(record: Any) -> list[object] | bytes:
-    if hasattr(record, "tobytes"):
+    if getattr(record, "ndim", 0):  # a numpy array, and not one of its numbers
         return record.tobytes()
     fields = dataclasses.fields(record)
     values = [getattr(record, field.name) for field in fields]

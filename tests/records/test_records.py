@@ -3,6 +3,7 @@
 from dataclasses import astuple, replace
 
 import msgpack
+import numpy as np
 import pytest
 import zstandard
 from hypothesis import given, settings
@@ -141,6 +142,11 @@ def test_a_compression_bomb_is_refused_unopened():
     for bomb in (zstandard.compress(bytes(1001)), unsized):
         with pytest.raises(Malformed):
             blobs.decompress(bomb, 1000)
+
+
+def test_a_numpy_number_is_never_sent_as_its_bytes():
+    with pytest.raises(TypeError):
+        messages.encode(messages.Status(np.int64(3), True))
 
 
 def test_an_unknown_field_message_or_format_is_refused():
