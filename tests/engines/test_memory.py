@@ -1,6 +1,8 @@
 """The host memory that a volunteer's engine takes, and what the node says of it."""
 
+import gc
 import re
+import weakref
 from functools import partial
 
 import pytest
@@ -9,9 +11,9 @@ import torch
 from pulse_p2p import Follower, MachineError
 from pulse_p2p.doctor import resources
 from pulse_p2p.engines.catalog import engine_models
-from pulse_p2p.engines.hf import loading
+from pulse_p2p.engines.hf import engine, loading
 from tests.support.models import tiny_model, tiny_tokenizer
-from tests.support.nodes import LONG, LOOPBACK, Nodes, serving
+from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, serving
 from tests.support.replicas import replica_tensor
 
 pytestmark = pytest.mark.slow
@@ -82,3 +84,24 @@ def test_the_node_and_the_doctor_draw_the_line_at_the_same_place(
             with pytest.raises(MachineError, match=re.search(r"needs \S+ \w+", finding.text)[0]):
                 node.wait(1, LONG)
             assert not node.writer.replica.versions
+
+
+def test_a_model_that_leaves_no_room_to_run_is_freed_at_once(nodes, monkeypatch, caplog):
+    publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16)
+    publisher.publish(tiny_model()).result(LONG)
+    node, built = nodes.volunteer(publisher.invite, "a"), []
+    serving(publisher, node)
+
+    def without_room(model, _most):
+        model.cycle = [model]
+        built.append(weakref.ref(model))
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(engine, "Batcher", without_room)
+    gc.disable()  # an idle node may not collect for hours
+    try:
+        publisher.publish(tiny_model(layers=3)).result(LONG)
+        eventually(lambda: "leaves no room" in caplog.text)
+        eventually(lambda: built[0]() is None)
+    finally:
+        gc.enable()

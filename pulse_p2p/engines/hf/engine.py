@@ -42,6 +42,7 @@ class TransformersEngine:
         self.loaded: Loaded | None = None
         self._batcher: Batcher | None = None
         self._binding: Binding | None = None  # while its weights can be written in place
+        self._has_built = False  # a module, or a part of one, since it last closed
 
     @property
     def places(self) -> int:
@@ -68,22 +69,21 @@ class TransformersEngine:
                 return "reload"
         self.close()
         confine(self.device)
+        self._has_built = True
         loaded = load(info, snapshot.weights.in_torch, self.device)
         if loaded.sparse:
             self._copy(loaded, snapshot)
         else:
             log.info("This model's tensors are rearranged or unpacked, so each version is loaded in full.")
-        self.loaded = loaded
         try:
             self._batcher = Batcher(loaded.model, self._most)
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
-            self.close()
             if isinstance(error, torch.OutOfMemoryError):
                 raise EngineError(
                     f"The model leaves no room on {self.device} to run it. `pulse join` works without."
                 ) from None
             raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
-        self.version = info.version
+        self.loaded, self.version = loaded, info.version
         return "start"
 
     def stage(self, changes: Changes) -> None:
@@ -122,10 +122,11 @@ class TransformersEngine:
         return news
 
     def close(self) -> None:
-        had_model, self.version, self.takes_changes = bool(self.loaded), 0, False
+        self.version, self.takes_changes = 0, False
         self.loaded = self._batcher = self._binding = None
-        if had_model:
+        if self._has_built:
             gc.collect()  # a module has cycles
+            self._has_built = False
         if self.device.type != "cpu":
             torch.accelerator.empty_cache()
 

@@ -56,7 +56,7 @@ class Updater:
                 if self._writer.verify and (checksums := self._engine.checksums()):
                     serving["checksums"] = checksums
             except WaitTimeout:
-                break  # a load is needed, and the replica is between versions again
+                return None  # a load is needed, and the replica is between versions again
             except Crashed as error:
                 self.crashes += 1
                 if self.crashes > _MOST_CRASHES:
@@ -70,6 +70,8 @@ class Updater:
             else:
                 self.refusal, self._refused = "", 0
                 return serving
+        if not self.version:  # here the error's traceback has let go of what a failed load had built
+            self._engine.close()
         return None
 
     def unload(self) -> None:
