@@ -2,6 +2,7 @@
 
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -254,3 +255,18 @@ def test_choices_take_turns_in_little_memory_and_one_that_cannot_fit_is_refused(
     monkeypatch.setattr(room, "free_memory", lambda: 1000)
     with pytest.raises(openai.BadRequestError, match="room for a context"):
         node.complete(max_tokens=1)
+
+
+def test_a_reply_names_the_step_of_a_version_that_came_before_its_first_token(nodes, monkeypatch):
+    node, model = serving(nodes), tiny_model()
+    node.publisher.publish(model, 10).result(LONG)
+    step = node.engine.step
+    monkeypatch.setattr(
+        node.engine, "step", lambda: step() if node.engine.version == 2 else time.sleep(0.01) or []
+    )
+    with ThreadPoolExecutor() as threads:
+        pending = threads.submit(node.complete, max_tokens=2, extra={"span_versions": True})
+        eventually(lambda: node.volunteer._runner.load)
+        node.publisher.publish(model, 11)
+        reply = pending.result(LONG)
+    assert (reply.policy_version, reply.policy_step) == (2, 11)

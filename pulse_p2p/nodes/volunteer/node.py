@@ -103,9 +103,11 @@ class Volunteer:
                     raise report
                 assert isinstance(report, list), "this order hands nothing back"
                 if not narrators:
-                    version, began = report[0].version, order.info.manifest
+                    version = report[0].version
                     narrators = [Narrator(order.language, row) for row in order.rows]
-                    more = {"policy_step": began.step} if began.version == version else {}
+                    # An update may have come before the first token.
+                    steps = {info.version: info.manifest.step for info in (order.info, self.info) if info}
+                    more = {"policy_step": steps[version]} if version in steps else {}
                     yield Started(version, order.language, order.rows, more)
                 for part in report:
                     for token in narrators[part.row].tell(part.row, part, repeat(part.version)):
