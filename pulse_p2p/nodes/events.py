@@ -28,7 +28,7 @@ def guarded(on_event: OnEvent) -> OnEvent:
     def call(each: Event) -> None:
         try:
             on_event(each)
-        except Exception as error:
+        except (Exception, SystemExit) as error:  # the second would silently end just this thread
             log.exception("on_event failed on a `%s` event: %r", each["event"], error)
 
     return call

@@ -1,10 +1,12 @@
 """Once a node runs, only its network thread touches the protocol core and the scheduler."""
 
+import sys
 import threading
 import traceback
 
 import pytest
 
+from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
 from pulse_p2p.swarm.cache import VersionCache
@@ -49,3 +51,10 @@ def test_publishing_following_serving_and_repair_keep_to_it(trespasses, nodes):
     assert set(trespasses) == set()
 
     assert follower._core.head and trespasses  # so a trespass would have been seen
+
+
+def test_events_go_on_after_a_function_that_exits(caplog):
+    seen = []
+    events = EventThread(lambda each: seen.append(each["event"]) or sys.exit())
+    events(event("synced")), events(event("finished")), events.close()
+    assert seen == ["synced", "finished"] and "on_event failed" in caplog.text
