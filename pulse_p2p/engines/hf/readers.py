@@ -4,7 +4,7 @@ import copy
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import torch
 
@@ -32,27 +32,7 @@ log = logging.getLogger(__name__)
 _COPIED_TOKENS = 1 << 16  # of one layer's cache, that are copied at once for several rows
 _TRIAL_PROMPTS, _TRIAL_STEPS = [(3, 4), (5, 6, 7, 8), (9,)], 2
 
-
-class Store(Protocol):
-    """Where rows are kept. `Pages` says what each call means."""
-
-    state_bytes: int
-
-    def clear(self) -> None: ...
-    def spare(self) -> int: ...
-    def cost(self, start: int, stop: int, piece: int) -> int: ...
-    def fork_cost(self, start: int, stop: int) -> int: ...
-    def open(self) -> Any: ...
-    def fork(self, held: Any) -> Any: ...
-    def close(self, held: Any) -> None: ...
-
-
-class Reader(Protocol):
-    @property
-    def store(self) -> Store: ...
-
-    def read(self, pieces: Sequence[Piece]) -> torch.Tensor:
-        """Adds each piece to its row, and returns the logits that follow it."""
+Reader: TypeAlias = "_InPages | Apart"  # each has a `store` for its rows, with the calls of `Pages`
 
 
 def reader_for(model: Any, traits: Traits, room: Room) -> Reader:
@@ -85,6 +65,7 @@ class _InPages:
         self.store = Pages(self._survey.layers, states, model.dtype, room)
 
     def read(self, pieces: Sequence[Piece]) -> torch.Tensor:
+        """Adds each piece to its row, and returns the logits that follow it."""
         for held, tokens in pieces:
             self.store.extend(held, held.length + len(tokens))
         passes = defaultdict[object, list[int]](list)

@@ -155,12 +155,8 @@ class Publisher:
         updates. `batch_size` fixes the batches, which makes seeded rollouts repeat exactly. docs/python.md
         has the rest.
         """
-        return self._submit(**vars(asking))
-
-    def _submit(
-        self, batch_size: int | None, timeout: float | None, **settings: Any
-    ) -> Future[list[Rollout]]:
-        parts = parts_of(self)
+        parts, settings = parts_of(self), vars(asking).copy()
+        batch_size, timeout = settings.pop("batch_size"), settings.pop("timeout")
         parts.versions.check()
         parts.gateway.raise_failure()
         parts.versions.vetter.check_servable()
@@ -175,7 +171,7 @@ class Publisher:
     @takes(Asking)
     def generate(self, asking: Asking) -> list[Rollout]:
         """As `submit`, but waits. The rollouts are in order, with those of each prompt together."""
-        future = self._submit(**vars(asking))
+        future = self.submit(**vars(asking))
         try:
             return future.result()
         finally:
