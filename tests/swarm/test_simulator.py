@@ -5,6 +5,7 @@ import statistics
 
 import pytest
 
+from pulse_p2p.swarm.gossip import uplink
 from pulse_p2p.swarm.sim.network import Link
 from pulse_p2p.swarm.sim.swarm import MBIT, Swarm, bound
 from pulse_p2p.swarm.sim.weights import PACKED
@@ -115,16 +116,34 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
     assert statistics.median(busy) < 1.2 * calm
 
 
-def test_patches_that_never_pause_do_not_starve_a_joiner():
-    """It gets 3 to 5 blocks, depending on the seed and on the size of each message."""
-    swarm = Swarm(link(10), [link(10)] * 4, 100 * MB, seed=5)
-    joiner, cache = swarm.add(link(10)), swarm.followers[0].host.core.cache
+def join_beside_endless_patches(seed=0):
+    """The blocks that a joiner keeps, and the share of the four followers' uplinks that blocks get.
+
+    Four blocks are on their way at any time, and about as many have arrived, so the parts count too.
+    """
+    swarm = Swarm(link(10), [link(10)] * 4, 100 * MB, seed)
+    joiner, cache, start = (
+        swarm.add(link(10)).host.core,
+        swarm.followers[0].host.core.cache,
+        swarm.network.now,
+    )
     for _ in range(45):
         version = swarm.publish(MB // 2)
         # The next version comes while the last chunks of this one are still moving.
         swarm.network.run(5, lambda v=version: v in cache.patches and cache.patches[v].have.bit_count() > 28)
-    planner = joiner.host.core.planner
-    assert len(planner.info.layout.blocks) - planner.missing.bit_count() >= 4
+    planner, layout = joiner.planner, joiner.planner.info.layout
+    begun = (each for n in joiner.neighbours.values() for each in n.downloads.open.values())
+    fetched = PACKED * (layout.nbytes - planner.missing_bytes) + sum(d.size for d in begun if d.item.is_block)
+    uplinks = 4 * 10 * MBIT * (swarm.network.now - start)
+    return len(layout.blocks) - planner.missing.bit_count(), fetched / uplinks
+
+
+def test_patches_that_never_pause_do_not_starve_a_joiner(monkeypatch):
+    """While chunks are moving, blocks may have an eighth of each uplink. It should get most of that."""
+    kept, share = join_beside_endless_patches()
+    assert kept and share > 2 / 3 / 8
+    monkeypatch.setattr(uplink, "_BLOCK_SHARE", 0)
+    assert join_beside_endless_patches()[1] < 0.1 / 8  # so it is not pauses that let it through
 
 
 def test_the_trainer_sees_when_most_of_the_swarm_is_behind():
