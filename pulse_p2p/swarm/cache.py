@@ -176,7 +176,8 @@ def memory_needed(manifest: Manifest, models: float, memory: int, cache_bytes: i
     undos = min(_UNDO_PATCHES * patch, undo_bytes(manifest.model_bytes))
     is_on_host = models >= 2  # the engine's own copy
     served = manifest.unpacked_bytes if is_on_host else manifest.engine_bytes
-    return manifest.model_bytes + int((models - 1) * served) + patch + undos + cache
+    weights = manifest.model_bytes + int((models - 1) * served) if models else 0  # a seed holds none
+    return weights + patch + undos + cache
 
 
 def _cache_bytes(model_bytes: int, memory: int) -> int:

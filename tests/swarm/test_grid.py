@@ -1,10 +1,13 @@
 """The 8-bit grid in the protocol. Each commit is compared with the documented rule, worked out apart."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import SCALES
+from pulse_p2p.swarm.cache import memory_needed
 from tests.support.grid import Grid, MatrixRun
 from tests.support.memory import Swarm, started
 from tests.support.replicas import replica_tensor
@@ -139,3 +142,11 @@ def test_a_swarm_may_move_to_the_grid_and_back():
 def test_weights_that_the_grid_is_not_for_are_refused(dtypes, words):
     with pytest.raises(InputError, match=words):
         Swarm(grid=Grid()).publish({f"{n}.weight": torch.ones(20, 20).to(d) for n, d in enumerate(dtypes)})
+
+
+def test_a_seed_needs_room_for_its_patches_whatever_an_engine_would_unpack():
+    swarm, _ = following(MatrixRun())
+    manifest = swarm.trainer.core.head.manifest
+    assert manifest.engine_bytes > manifest.model_bytes
+    needed = memory_needed(manifest, 0, 1 << 30, cache_bytes=1000)
+    assert needed == memory_needed(replace(manifest, served_bytes=0), 0, 1 << 30, cache_bytes=1000) >= 1000
