@@ -34,7 +34,6 @@ def monitor(
     json: Json = False,
 ) -> None:
     """Watch a swarm's peers and versions, live."""
-    from pulse_p2p.monitoring.memory import Memory
     from pulse_p2p.monitoring.monitor import watch
     from pulse_p2p.monitoring.routes import monitor_app
     from pulse_p2p.monitoring.swarm_view import SwarmView
@@ -61,7 +60,7 @@ def monitor(
             nonlocal latest
             show(latest := state)
 
-        watch(parsed, contacts, where.endpoint, Memory(where.folder(parsed), parsed.swarm), seen)
+        watch(parsed, contacts, where.endpoint, where.folder(parsed), seen)
 
 
 def _live(stack: ExitStack, notes: list[str]) -> Callable[["State"], None]:
