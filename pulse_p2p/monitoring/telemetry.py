@@ -91,9 +91,8 @@ class Telemetry:
         rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
         traffic, work = replace(core.traffic), replace(self.work)
         head, neighbours = core.cache.ledger.head, len(core.neighbours)
-        is_finished = bool(core.head and core.head.manifest.is_finished)
         return Activity(
-            progress(core), core.planner.synced, head, neighbours, is_finished, traffic, work, *rates
+            progress(core), core.planner.synced, head, neighbours, core.is_finished, traffic, work, *rates
         )
 
     def report(self) -> Report:

@@ -15,7 +15,7 @@ from pathlib import Path
 from random import Random
 
 from pulse_p2p.codec import warmup
-from pulse_p2p.errors import NeedsUpgrade, NetworkError
+from pulse_p2p.errors import NetworkError
 from pulse_p2p.net import clock, dialback, upnp
 from pulse_p2p.net.daemon import Daemon, run_daemon
 from pulse_p2p.net.dht import Dht
@@ -25,10 +25,9 @@ from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence, Reporter, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.records import peers
 from pulse_p2p.records.address import Contact, Endpoint, merge
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.manifest import Announcement, Manifest
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.swarm.commands import (
     Command,
@@ -46,7 +45,6 @@ from pulse_p2p.swarm.commands import (
 )
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook
-from pulse_p2p.swarm.mesh.whereabouts import Route
 from pulse_p2p.swarm.messages import Message
 from pulse_p2p.swarm.progress import progress
 from pulse_p2p.swarm.summary import Summary
@@ -135,57 +133,6 @@ class Driver:
         setup, version, reach = self._setup, self.core.planner.synced, here.reach if here else ""
         return PeerRecord(contact, setup.name, setup.role, version, state, None, reach)
 
-    def head(self) -> Announcement | None:
-        return self.core.head
-
-    def is_informed(self) -> bool:
-        """Whether manifests are being pushed here: there are neighbours, and none knows a newer one."""
-        core, head = self.core, self.core.cache.ledger.head
-        heads = [neighbour.head for neighbour in core.neighbours.values()]
-        return core.tuning.push and bool(head and heads) and max(heads) <= head
-
-    def is_finished(self) -> bool:
-        return bool((head := self.core.head) and head.manifest.is_finished)
-
-    def known_peers(self) -> int:
-        return len(self.book.entries)
-
-    def starving(self) -> bool:
-        return self.core.planner.starving(self.now())
-
-    def dial_target(self) -> int:
-        return self.core.introductions.dial_target
-
-    def admits(self, record: PeerRecord, route: Route | None) -> bool:
-        return self.core.places.admits(record.role == peers.TRAINER, self._shared(route) is not None)
-
-    def found(self, record: PeerRecord) -> None:
-        if self.core.tuning.discover and record.contact.id != self.record().contact.id:
-            self.book.learn(
-                record.contact, is_trainer=record.role == peers.TRAINER, is_closed=record.is_closed
-            )
-
-    def announced(self, announcement: Announcement) -> None:
-        self.core.announced(announcement, self.now())
-        self.wake()
-
-    def outdated(self, error: NeedsUpgrade) -> None:
-        self.core.outdated(error)
-        self.wake()
-
-    def connected(self, record: PeerRecord, route: Route | None) -> None:
-        self.core.connected(record.contact.id, record.role == peers.TRAINER, self.now(), self._shared(route))
-        self.wake()
-
-    def disconnected(self, peer: str) -> None:
-        self.core.disconnected(peer, self.now())
-        self.wake()
-
-    def received(self, peer: str, message: Message, size: int) -> None:
-        self.core.traffic.stream_in += size
-        self.core.received(peer, message, self.now())
-        self.wake()
-
     async def _forward_port(self, stack: AsyncExitStack) -> None:
         try:
             public = await stack.enter_async_context(upnp.forwarded(self._setup.listen))
@@ -205,20 +152,16 @@ class Driver:
             if not self._stop.is_set():
                 log.warning("The libp2p daemon died or hung; starting another.")
 
-    def _shared(self, route: Route | None) -> Route | None:
-        return route if self.core.introductions.here else None
-
-    async def _locate(self, locator: Locator | None) -> None:
-        await (
-            locator.run(lambda: self.core.introductions.hurry(self.now())) if locator else asyncio.Future()
-        )
-
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
         self.dht = await Dht.start(daemon, membership)
-        presence = Presence(self.dht, self, self._telemetry, tuning.dht_poll, self._setup.trainer)
+        presence = Presence(
+            self.dht, self.book, self.core, self.record, self.wake, self._telemetry, self._setup.trainer
+        )
         throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
-        mesh = Mesh(daemon, membership, self.book, self, presence.reached, *throttles)
+        mesh = Mesh(
+            daemon, membership, self.book, self.core, self.record, self.wake, presence.reached, *throttles
+        )
         board = Switchboard(daemon, membership, self.book, self.core.neighbours, self.record, *throttles)
         locator = None
         if tuning.discover and not daemon.loopback_only:
@@ -236,7 +179,7 @@ class Driver:
             daemon.ended(),
             mesh.run(),
             self._pump(mesh),
-            self._locate(locator),
+            *([locator.run(lambda: self.core.introductions.hurry(self.now()))] if locator else []),
             board.run(self.service),
             # A loopback daemon cannot look peers up by id, so newcomers rely on their entry point's cache.
             presence.run(lambda: daemon.loopback_only or mesh.needs_peers),

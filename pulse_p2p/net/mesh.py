@@ -4,11 +4,10 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing, suppress
-from typing import Any, Protocol
 
 from pulse_p2p.errors import NetworkError, OtherProtocol, PeerError
-from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net import hivemind_api
+from pulse_p2p.net.acceptor import HELLO_SECONDS, Acceptor
 from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.loop import tick
 from pulse_p2p.net.stream import LENGTH_BYTES, PROTOCOL, Stream, framed
@@ -18,58 +17,47 @@ from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import TRAINER, PeerRecord
 from pulse_p2p.swarm import messages
 from pulse_p2p.swarm.commands import Meet
+from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook, Entry
 from pulse_p2p.swarm.mesh.whereabouts import Route
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
 
-_HELLO_SECONDS = 20
 _TCP_SECONDS = 3.0
 _COMPLAIN_SECONDS = 30
 _REFUSED = "it is full, belongs to another swarm, or must upgrade pulse-p2p"
 
 
-class Listener(Protocol):
-    def record(self) -> PeerRecord: ...
-    def starving(self) -> bool: ...
-    def is_finished(self) -> bool: ...
-    def dial_target(self) -> int: ...
-    def admits(self, record: PeerRecord, route: Route | None) -> bool: ...
-    def connected(self, record: PeerRecord, route: Route | None) -> None: ...
-    def disconnected(self, peer: str) -> None: ...
-    def received(self, peer: str, message: messages.Message, size: int) -> None: ...
-
-
-class Mesh:
+class Mesh(Acceptor):
     def __init__(
         self,
         daemon: Daemon,
         membership: Membership,
         book: AddressBook,
-        listener: Listener,
+        core: Core,
+        record: Callable[[], PeerRecord],
+        wake: Callable[[], None],
         on_reached: Callable[[str], None],
         upload: Throttle,
         download: Throttle,
     ) -> None:
+        """`wake` is called whenever the core has been told something."""
+        super().__init__(daemon, membership, PROTOCOL)
         self.streams: dict[str, Stream] = {}
-        self._daemon, self._membership, self._book = daemon, membership, book
-        self._listener, self._on_reached = listener, on_reached
+        self._book, self._core, self._record = book, core, record
+        self._wake, self._on_reached = wake, on_reached
         self._upload, self._download = upload, download
         self._held: asyncio.Queue[tuple[Stream, bytes]] = asyncio.Queue()  # back, by the upload's limit
         self._dialling: set[str] = set()
-        self._handshakes = 0
         self._complained_at: float | None = None
-        self._has_met_other_protocol = False
-        self._tasks = asyncio.TaskGroup()
         self._now = asyncio.get_running_loop().time
 
     @property
     def needs_peers(self) -> bool:
-        return len(self.streams) < self._listener.dial_target() or self._listener.starving()
-
-    async def listen(self) -> None:
-        await self._daemon.p2p.add_binary_stream_handler(PROTOCOL, self._on_stream)
+        return len(self.streams) < self._core.introductions.dial_target or self._core.planner.starving(
+            self._now()
+        )
 
     async def run(self) -> None:
         async with self._tasks:
@@ -118,8 +106,8 @@ class Mesh:
                 stream.write(data)
 
     def _dial_more(self) -> None:
-        taken, starving = {*self.streams, *self._dialling}, self._listener.starving()
-        target, own_id = self._listener.dial_target(), self._daemon.contact.id
+        taken, starving = {*self.streams, *self._dialling}, self._core.planner.starving(self._now())
+        target, own_id = self._core.introductions.dial_target, self._daemon.contact.id
         for entry in self._book.to_dial(target, taken, own_id, starving, self._now()):
             self._dialling.add(entry.contact.id)
             self._tasks.create_task(self._dial(entry))
@@ -139,7 +127,7 @@ class Mesh:
                 return
             finally:
                 self._dialling.discard(peer)
-            await self._serve_if_admitted(stream, record)
+            await self._answer(stream, record)
         finally:
             if stream:
                 stream.close()
@@ -149,7 +137,7 @@ class Mesh:
             await self._reach(meet)
             if meet.opens and meet.peer not in self.streams:
                 with closing(await self._open(meet.peer)) as stream:
-                    await self._serve_if_admitted(stream, await self._exchange_greetings(stream))
+                    await self._answer(stream, await self._exchange_greetings(stream))
 
     async def _reach(self, meet: Meet) -> None:
         """Where TCP is tried, both sides start the punch at the same time after it, however soon it fails."""
@@ -168,30 +156,26 @@ class Mesh:
             return Stream(*await hivemind_api.open_stream(self._daemon.p2p, peer, PROTOCOL), True)
 
     async def _exchange_greetings(self, stream: Stream) -> PeerRecord:
-        stream.greet(self._membership, self._listener.record())
+        stream.greet(self.membership, self._record())
         async with self._in_time(stream.peer):
-            return await stream.greeting(self._membership, self._daemon.contact.id)
+            return await stream.greeting(self.membership, self._daemon.contact.id)
 
     @asynccontextmanager
     async def _in_time(self, peer: str) -> AsyncIterator[None]:
         """The daemon would go on using a connection that has died unnoticed, as when an address changes."""
         try:
-            async with asyncio.timeout(_HELLO_SECONDS):
+            async with asyncio.timeout(HELLO_SECONDS):
                 yield
         except TimeoutError:
             await self._daemon.disconnect(peer)
             raise
-
-    async def _serve_if_admitted(self, stream: Stream, record: PeerRecord) -> None:
-        if self._admits(stream, record):
-            await self._serve(stream, record)
 
     def _complain(self, entry: Entry, error: Exception, refused: bool) -> None:
         quiet = self._complained_at is not None and self._now() - self._complained_at < _COMPLAIN_SECONDS
         if (
             entry.is_entry_point
             and not self.streams
-            and not (quiet or self._listener.is_finished())
+            and not (quiet or self._core.is_finished)
             and not self._dialling - {entry.contact.id}
         ):
             self._complained_at = self._now()
@@ -203,49 +187,28 @@ class Mesh:
                 reason,
             )
 
-    async def _on_stream(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = Stream(info, reader, writer, False)
-        if self._handshakes >= MAX_HANDSHAKES or self._book.is_banned(stream.peer, self._now()):
-            stream.close()
-            return
-        accepting = self._accept(stream)
-        try:
-            self._tasks.create_task(accepting)
-            self._handshakes += 1
-        except RuntimeError:  # the mesh is not running
-            accepting.close()
-            stream.close()
+    def _refuses(self, peer: str) -> bool:
+        return self._book.is_banned(peer, self._now())
 
-    async def _accept(self, stream: Stream) -> None:
+    async def _greeting(self, stream: Stream) -> PeerRecord:
         try:
-            try:
-                async with asyncio.timeout(_HELLO_SECONDS):
-                    record = await self._await_greeting(stream)
-            except (NetworkError, PeerError, TimeoutError):
-                return
-            finally:
-                self._handshakes -= 1
-            if self._admits(stream, record):
-                stream.greet(self._membership, self._listener.record())
-                await self._serve(stream, record)
-        finally:
-            stream.close()
-
-    async def _await_greeting(self, stream: Stream) -> PeerRecord:
-        try:
-            return await stream.greeting(self._membership, self._daemon.contact.id)
-        except OtherProtocol as error:
-            if not self._has_met_other_protocol:
-                self._has_met_other_protocol = True
-                log.warning("Peer %s was turned away: %s.", stream.peer, error)
-            stream.greet(self._membership, self._listener.record())  # so that it can tell its user
+            return await super()._greeting(stream)
+        except OtherProtocol:
+            stream.greet(self.membership, self._record())  # so that it can tell its user
             await stream.receive(0)  # closing first could lose that
             raise
+
+    async def _answer(self, stream: Stream, record: PeerRecord) -> None:
+        if not self._admits(stream, record):
+            return
+        if not stream.dialled:
+            stream.greet(self.membership, self._record())
+        await self._serve(stream, record)
 
     def _admits(self, stream: Stream, record: PeerRecord) -> bool:
         existing = self.streams.get(stream.peer)
         if existing is None:
-            return self._listener.admits(record, _route(stream, record))
+            return self._core.places.admits(record.role == TRAINER, self._route(stream, record) is not None)
         # When both sides dial at once, both keep the stream that the lower id dialled.
         lower = self._daemon.contact.id < stream.peer
         return existing.dialled == stream.dialled or stream.dialled == lower
@@ -256,7 +219,8 @@ class Mesh:
             self._remove(existing)
         self.streams[peer] = stream
         self._book.met(record.contact, record.role == TRAINER, record.is_closed or stream.is_udp, self._now())
-        self._listener.connected(record, _route(stream, record))
+        self._core.connected(peer, record.role == TRAINER, self._now(), self._route(stream, record))
+        self._wake()
         try:
             while True:
                 frame = await stream.receive()
@@ -264,7 +228,9 @@ class Mesh:
                 message = messages.decode(frame)
                 if self.streams.get(peer) is not stream:
                     return
-                self._listener.received(peer, message, LENGTH_BYTES + len(frame))
+                self._core.traffic.stream_in += LENGTH_BYTES + len(frame)
+                self._core.received(peer, message, self._now())
+                self._wake()
         except NetworkError:
             log.debug("Peer %s left.", peer)
         except PeerError as error:
@@ -277,10 +243,11 @@ class Mesh:
         if self.streams.get(stream.peer) is stream:
             del self.streams[stream.peer]
             self._book.rest(stream.peer, self._now())
-            self._listener.disconnected(stream.peer)
+            self._core.disconnected(stream.peer, self._now())
+            self._wake()
 
-
-def _route(stream: Stream, record: PeerRecord) -> Route | None:
-    if not (record.reach and stream.origin and stream.seen):
-        return None
-    return Route(stream.origin, stream.seen, stream.is_udp, stream.dialled and not stream.is_udp)
+    def _route(self, stream: Stream, record: PeerRecord) -> Route | None:
+        """If both ends take part in introductions."""
+        if not (self._core.introductions.here and record.reach and stream.origin and stream.seen):
+            return None
+        return Route(stream.origin, stream.seen, stream.is_udp, stream.dialled and not stream.is_udp)

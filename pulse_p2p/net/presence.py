@@ -15,7 +15,9 @@ from pulse_p2p.records import journal
 from pulse_p2p.records.account import Account
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials
-from pulse_p2p.records.peers import GONE, PeerRecord, Report
+from pulse_p2p.records.peers import GONE, TRAINER, PeerRecord, Report
+from pulse_p2p.swarm.core import Core
+from pulse_p2p.swarm.mesh.book import AddressBook
 
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
@@ -24,16 +26,6 @@ _ACCOUNT_SECONDS, _ACCOUNT_RATE = 5.0, 2000  # bytes a second, to each of the fe
 _STORES_A_SECOND = 100  # from the whole swarm, beyond the one that each peer makes every 10 s
 
 Signer = tuple[Credentials, SigningKey]
-
-
-class Subject(Protocol):
-    def record(self) -> PeerRecord: ...
-    def head(self) -> Announcement | None: ...
-    def is_informed(self) -> bool: ...
-    def known_peers(self) -> int: ...
-    def announced(self, announcement: Announcement) -> None: ...
-    def outdated(self, error: NeedsUpgrade) -> None: ...
-    def found(self, record: PeerRecord) -> None: ...
 
 
 class Reporter(Protocol):
@@ -49,10 +41,19 @@ class Reporter(Protocol):
 
 class Presence:
     def __init__(
-        self, dht: Dht, subject: Subject, telemetry: Reporter, poll_seconds: float, trainer: Signer | None
+        self,
+        dht: Dht,
+        book: AddressBook,
+        core: Core,
+        record: Callable[[], PeerRecord],
+        wake: Callable[[], None],
+        telemetry: Reporter,
+        trainer: Signer | None,
     ) -> None:
-        self._dht, self._subject, self._telemetry = dht, subject, telemetry
-        self._poll_seconds, self._trainer = poll_seconds, trainer
+        """`wake` is called whenever the core has been told something."""
+        self._dht, self._book, self._core = dht, book, core
+        self._record, self._wake, self._telemetry = record, wake, telemetry
+        self._poll_seconds, self._trainer = core.tuning.dht_poll, trainer
         self._reached: asyncio.Queue[str] = asyncio.Queue()
         self._meetings = 0
         self._stored_head = b""
@@ -96,14 +97,14 @@ class Presence:
 
     async def _advertise(self) -> None:
         def news() -> object:
-            return self._subject.record(), self._telemetry.serving()
+            return self._record(), self._telemetry.serving()
 
         def is_due() -> bool:
             """A few nodes keep everyone's records, so in a large swarm each reports less often."""
             waited = self._now() - told_at
             if waited >= PEER_TTL / 3:  # however long the last store took
                 return True
-            if waited < self._subject.known_peers() / _STORES_A_SECOND:
+            if waited < len(self._book.entries) / _STORES_A_SECOND:
                 return False
             return news() != told or (waited > _TRANSFER_SECONDS and self._telemetry.report().total > 0)
 
@@ -112,7 +113,7 @@ class Presence:
             await self._dht.put_peer(self._reported())
 
     def _reported(self) -> PeerRecord:
-        return replace(self._subject.record(), report=self._telemetry.report())
+        return replace(self._record(), report=self._telemetry.report())
 
     async def _keep_journal(self, credentials: Credentials, key: SigningKey) -> None:
         def is_due() -> bool:
@@ -136,9 +137,12 @@ class Presence:
     async def _discover(self, needs_peers: Callable[[], bool]) -> None:
         async for _ in self._rounds(self._poll_seconds):
             if needs_peers():
-                for record in await self._dht.peers():
-                    if record.state != GONE:
-                        self._subject.found(record)
+                found, own_id = await self._dht.peers(), self._record().contact.id
+                for each in found:
+                    if self._core.tuning.discover and each.state != GONE and each.contact.id != own_id:
+                        self._book.learn(
+                            each.contact, is_trainer=each.role == TRAINER, is_closed=each.is_closed
+                        )
 
     async def _follow_head(self) -> None:
         looked_at = -math.inf
@@ -146,13 +150,13 @@ class Presence:
 
         def is_due() -> bool:
             """A node gets its copy of the head at once, since the trainer may leave at any time."""
-            return self._unstored() is not None or (head is None and self._subject.head() is not None)
+            return self._unstored() is not None or (head is None and self._core.head is not None)
 
         async for _ in self._rounds(self._poll_seconds, is_due):
             await self._store_own_head()
             if (
                 head
-                and self._subject.is_informed()
+                and self._is_informed()
                 and self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
             ):
                 continue
@@ -160,17 +164,24 @@ class Presence:
             try:
                 found = await self._dht.head()
             except NeedsUpgrade as error:
-                self._subject.outdated(error)
+                self._core.outdated(error)
                 found = None
             if found:
-                self._subject.announced(found[0])
+                self._core.announced(found[0], self._now())
+            self._wake()
             # Nothing republishes by itself, and the trainer may be away, so any node keeps the head alive.
-            head = self._subject.head()
+            head = self._core.head
             if head and (not found or found[0].order < head.order or found[1] < HEAD_TTL / 2):
                 await self._dht.put_head(head, found[1] if found else 0.0)
 
+    def _is_informed(self) -> bool:
+        """Whether manifests are being pushed here: there are neighbours, and none knows a newer one."""
+        core, head = self._core, self._core.cache.ledger.head
+        heads = [neighbour.head for neighbour in core.neighbours.values()]
+        return core.tuning.push and bool(head and heads) and max(heads) <= head
+
     def _unstored(self) -> Announcement | None:
-        head = self._subject.head()
+        head = self._core.head
         return head if self._trainer and head and head.id != self._stored_head else None
 
     async def _store_own_head(self) -> None:

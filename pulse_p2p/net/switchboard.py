@@ -5,16 +5,16 @@ channel on. libp2p's own relays will not do, since they cut a connection after 1
 """
 
 import asyncio
-import logging
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from random import Random
-from typing import Any, Protocol
+from typing import Protocol
 
 from pulse_p2p import limits
-from pulse_p2p.errors import NetworkError, OtherProtocol, PeerError
+from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.net import hivemind_api
+from pulse_p2p.net.acceptor import Acceptor
 from pulse_p2p.net.daemon import Daemon
 from pulse_p2p.net.stream import Stream, framed
 from pulse_p2p.net.throttle import Throttle
@@ -22,8 +22,6 @@ from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.swarm.mesh.book import AddressBook
 from pulse_p2p.swarm.neighbour import Neighbour
-
-log = logging.getLogger(__name__)
 
 PROTOCOL = "/pulse-p2p/rollouts/1"
 SILENCE_SECONDS = 20.0  # both ends send something every few seconds
@@ -42,7 +40,7 @@ class Service(Protocol):
         """A member has called."""
 
 
-class Switchboard:
+class Switchboard(Acceptor):
     def __init__(
         self,
         daemon: Daemon,
@@ -53,18 +51,12 @@ class Switchboard:
         upload: Throttle,
         download: Throttle,
     ) -> None:
-        self.membership, self.neighbours = membership, neighbours
-        self._daemon, self._book, self._record = daemon, book, record
+        super().__init__(daemon, membership, PROTOCOL)
+        self.neighbours, self._book, self._record = neighbours, book, record
         self._upload, self._download = upload, download
         self._service: Service | None = None
         self._callers: Counter[str] = Counter()
-        self._strangers = 0  # streams that have not proved the secret yet
-        self._has_met_other_protocol = False
-        self._tasks = asyncio.TaskGroup()
         self._random = Random()
-
-    async def listen(self) -> None:
-        await self._daemon.p2p.add_binary_stream_handler(PROTOCOL, self._on_stream)
 
     async def run(self, service: "asyncio.Future[Service]") -> None:
         async with self._tasks:
@@ -120,35 +112,14 @@ class Switchboard:
                 tasks.create_task(copy(caller, trainer))
                 await copy(trainer, caller)
 
-    async def _on_stream(self, info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        stream = Stream(info, reader, writer, False)
-        if self._strangers >= limits.MAX_HANDSHAKES or self._callers.total() >= limits.MAX_VOLUNTEERS:
-            stream.close()
-            return
-        accepting = self._accept(stream)
-        try:
-            self._tasks.create_task(accepting)
-            self._strangers += 1
-        except RuntimeError:  # it is not running
-            accepting.close()
-            stream.close()
+    def _refuses(self, peer: str) -> bool:
+        return self._callers.total() >= limits.MAX_VOLUNTEERS
 
-    async def _accept(self, stream: Stream) -> None:
-        with closing(stream), suppress(NetworkError, PeerError, TimeoutError):
-            try:
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    await stream.greeting(self.membership, self._daemon.contact.id)
-            except OtherProtocol as error:
-                if not self._has_met_other_protocol:
-                    self._has_met_other_protocol = True
-                    log.warning("Volunteer %s gets no work: %s.", stream.peer, error)
-                return
-            finally:
-                self._strangers -= 1
-            self._callers[stream.peer] += 1
-            try:
-                await (self._service.answer(stream, self) if self._service else self.pass_on(stream))
-            except* (NetworkError, PeerError, TimeoutError):
-                pass
-            finally:
-                self._callers -= Counter([stream.peer])
+    async def _answer(self, stream: Stream, record: PeerRecord) -> None:
+        self._callers[stream.peer] += 1
+        try:
+            await (self._service.answer(stream, self) if self._service else self.pass_on(stream))
+        except* (NetworkError, PeerError, TimeoutError):
+            pass
+        finally:
+            self._callers -= Counter([stream.peer])

@@ -104,15 +104,10 @@ class Advance:
 
 @dataclass(frozen=True)
 class Prepare:
-    """Begin the `Advance` to `info` with the segments that are here, unseen by anyone. Gives `Prepared`."""
+    """Begin the `Advance` to `info` with the segments that are here, unseen by anyone. Gives itself."""
 
     info: VersionInfo
     segments: Segments
-
-
-@dataclass(frozen=True)
-class Prepared:
-    pass
 
 
 @dataclass(frozen=True)
@@ -168,4 +163,4 @@ class Installed:
 
 ReplicaWrite = Advance | Prepare | Rebase | Install | Void
 Command = Send | Drop | Meet | Leave | Say | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
-Result = BlockRead | Holdings | Installed | Prepared | Void
+Result = BlockRead | Holdings | Installed | Prepare | Void

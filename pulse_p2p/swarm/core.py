@@ -21,7 +21,7 @@ from pulse_p2p.swarm.commands import (
     Fetched,
     Holdings,
     Leave,
-    Prepared,
+    Prepare,
     ReadBlock,
     Result,
     Send,
@@ -105,6 +105,10 @@ class Core:
         return self.cache.ledger.get(self.cache.ledger.head)
 
     @property
+    def is_finished(self) -> bool:
+        return bool((head := self.head) and head.manifest.is_finished)
+
+    @property
     def tick(self) -> float:
         """Short while chunks are moving, since those that are late wait on the clock."""
         return _BUSY_TICK if self._picker.coming or self.uplink.is_holding else _IDLE_TICK
@@ -168,7 +172,7 @@ class Core:
             self._out.append(Fail(error))
 
     def finished(self, result: Result, now: float) -> None:
-        if isinstance(result, Prepared):
+        if isinstance(result, Prepare):
             self.planner.is_preparing = False
             return
         self._replan()

@@ -41,7 +41,6 @@ from pulse_p2p.swarm.commands import (
     Install,
     Installed,
     Prepare,
-    Prepared,
     ReadBlock,
     Rebase,
     ReplicaWrite,
@@ -112,7 +111,7 @@ class ReplicaWriter:
         with self._writing:
             if isinstance(write, Prepare):
                 self._prepare(write)
-                return Prepared()
+                return write
             if not (isinstance(write, Advance) and self._follows(write.info)):
                 self._take_back()
                 self._saver.finish()

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from pulse_p2p.limits import MAX_HANDSHAKES
 from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.stream import Stream, framed
 from pulse_p2p.net.throttle import Throttle
@@ -31,13 +32,12 @@ def meet(protocol, *, dials, membership=MEMBERS):
         reader.feed_eof()
         info = SimpleNamespace(peer_id=SimpleNamespace(to_base58=lambda: OTHER.id), addr="")
         stream = Stream(info, reader, SimpleNamespace(transport=transport), dials)
-        book, listener = AddressBook([OTHER], Random(0)), mock.Mock(is_finished=lambda: False)
-        listener.record.return_value = PeerRecord(OWN, "", "", 0, "")
-        daemon = mock.AsyncMock(contact=OWN)
-        mesh = Mesh(daemon, MEMBERS, book, listener, lambda _: None, Throttle(None), Throttle(None))
+        book, core = AddressBook([OTHER], Random(0)), mock.Mock(is_finished=False)
+        daemon, record = mock.AsyncMock(contact=OWN), lambda: PeerRecord(OWN, "", "", 0, "")
+        mesh = Mesh(daemon, MEMBERS, book, core, record, mock.Mock(), mock.Mock(), *[Throttle(None)] * 2)
         mesh._open = mock.AsyncMock(return_value=stream)
         await (mesh._dial(book.entries[OTHER.id]) if dials else mesh._accept(stream))
-        assert not (book.is_banned(OTHER.id, 0) or mesh.streams or listener.connected.called)
+        assert not (book.is_banned(OTHER.id, 0) or mesh.streams or core.connected.called)
         return [wire.parse(call.args[0][4:])[0] for call in transport.write.call_args_list]
 
     return asyncio.run(run())
@@ -53,3 +53,25 @@ def test_each_side_learns_who_must_upgrade_and_nobody_is_banned_or_stopped(caplo
 def test_a_stranger_is_neither_believed_nor_answered(caplog):
     assert meet(wire.PROTOCOL + 1, dials=False, membership=Membership(bytes(32), b"?" * 16)) == []
     assert not caplog.text
+
+
+def test_strangers_that_say_nothing_hold_few_places_and_free_them_on_leaving():
+    async def run():
+        book, unused = AddressBook([], Random(0)), [mock.Mock()] * 6
+        mesh = Mesh(mock.AsyncMock(contact=OWN), MEMBERS, book, *unused)
+        info = SimpleNamespace(peer_id=SimpleNamespace(to_base58=lambda: OTHER.id), addr="")
+
+        async def is_let_in(reader):
+            await mesh._on_stream(info, reader, writer := mock.Mock())
+            return not writer.transport.abort.called
+
+        for _ in range(2):
+            mesh._tasks, readers = asyncio.TaskGroup(), [asyncio.StreamReader() for _ in range(99)]
+            async with mesh._tasks:
+                let_in = [await is_let_in(reader) for reader in readers]
+                for reader in readers:
+                    reader.feed_eof()
+            assert sum(let_in) == MAX_HANDSHAKES
+        assert not await is_let_in(asyncio.StreamReader())  # it has stopped
+
+    asyncio.run(run())

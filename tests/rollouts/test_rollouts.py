@@ -335,7 +335,7 @@ def test_a_volunteer_of_another_protocol_is_named_and_neither_banned_nor_entered
     with monkeypatch.context() as patch:
         patch.setattr("pulse_p2p.net.switchboard.Stream", Earlier)
         volunteer = nodes.volunteer(publisher.invite, "a")
-        eventually(lambda: f"Volunteer {volunteer.id} gets no work: it speaks protocol 1" in caplog.text)
+        eventually(lambda: f"Peer {volunteer.id} was turned away: it speaks protocol 1" in caplog.text)
         assert "it must upgrade pulse-p2p" in caplog.text and not (publisher.roster or publisher.volunteers)
     assert publisher.generate(PROMPT, max_tokens=1, timeout=LONG)[0].volunteer == volunteer.id
 
