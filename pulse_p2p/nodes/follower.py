@@ -190,10 +190,7 @@ class Follower:
         told, self._told = self._told, manifest
         if manifest.about and (told is None or told.about != manifest.about):
             log.info("The trainer says: %s", manifest.about)
-        is_same = told and (told.layout, told.run and told.run.family) == (
-            manifest.layout,
-            manifest.run.family,
-        )
+        is_same = told and (told.layout, told.run.family) == (manifest.layout, manifest.run.family)
         held = self.writer.synced
         if is_same or (told is None and held and held.manifest.layout == manifest.layout):
             if told is None:

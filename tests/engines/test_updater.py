@@ -1,5 +1,8 @@
 """How a volunteer chooses between an update and a load, with an engine that fails on demand."""
 
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from pulse_p2p.engines.interface import Crashed
@@ -119,6 +122,15 @@ def test_a_version_that_does_not_load_is_tried_once_and_the_next_is_served(rig):
     assert (rig.updater.due, rig.updater.refusal, rig.writer.feed.wanted) == (None, "It does not fit.", False)
     rig.publish()
     assert (rig.update()[0], rig.updater.refusal) == ("reload", "")
+
+
+@pytest.mark.parametrize(("kind", "via"), [(EngineError, "reload"), (Unloadable, None)])
+def test_a_version_is_tried_again_later_unless_it_is_at_fault_itself(rig, monkeypatch, kind, via):
+    rig.engine.version, rig.engine.faults["load"] = 0, [kind("no")]
+    assert rig.update()[0] is None
+    later = time.monotonic() + 121
+    monkeypatch.setattr(updating, "time", SimpleNamespace(monotonic=lambda: later))
+    assert rig.update()[0] == via
 
 
 def test_a_machine_that_has_never_served_stops_the_node_unless_the_version_is_at_fault(fresh):

@@ -6,6 +6,8 @@ loaded is passed over, and the last good one is served.
 """
 
 import logging
+import math
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -21,6 +23,7 @@ from pulse_p2p.versions.replica_writer import ReplicaWriter
 log = logging.getLogger(__name__)
 
 _MOST_CRASHES = 3  # in a row, with no rollout or sparse update that worked in between
+_RETRY_SECONDS = 120.0  # after a load that this machine failed at, since a game may let go of the card
 
 
 class Updater:
@@ -30,6 +33,7 @@ class Updater:
         self._engine, self._writer, self._make_way = engine, writer, make_way
         self.info: VersionInfo | None = None  # the version that the engine took last
         self.refusal, self._refused = "", 0  # why the last version was passed over, and which
+        self._refused_until = math.inf
         self.crashes, self._voids = 0, writer.voids
         writer.feed.stage = self._stage
 
@@ -39,8 +43,8 @@ class Updater:
 
     @property
     def due(self) -> VersionInfo | None:
-        newest = self._writer.synced
-        return newest if newest and newest.version > max(self.version, self._refused) else None
+        newest, refused = self._writer.synced, self._refused if time.monotonic() < self._refused_until else 0
+        return newest if newest and newest.version > max(self.version, refused) else None
 
     @property
     def is_taken_back(self) -> bool:
@@ -66,7 +70,7 @@ class Updater:
                 # Once it has served on this machine, the fault is more likely the version's.
                 if not (self.info or isinstance(error, Unloadable)):
                     raise
-                self._pass_over(info.version, str(error))
+                self._pass_over(info.version, error)
             else:
                 self.refusal, self._refused = "", 0
                 return serving
@@ -139,8 +143,9 @@ class Updater:
             raise Unloadable(str(error)) from None
         check_version(info)
 
-    def _pass_over(self, version: int, reason: str) -> None:
-        if reason != self.refusal:
+    def _pass_over(self, version: int, error: EngineError) -> None:
+        self._refused_until = math.inf if isinstance(error, Unloadable) else time.monotonic() + _RETRY_SECONDS
+        if (reason := str(error)) != self.refusal:
             meanwhile = f"serves version {self.version}" if self.version else "only passes weights on"
             log.warning(
                 "Version %d cannot be served. %s Until one can, this node %s.", version, reason, meanwhile
