@@ -97,7 +97,7 @@ def test_the_python(nodes, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NO_PROXY", "*")
-    monkeypatch.setattr("pulse_p2p.nodes.node.parse_listen", lambda _: Endpoint("127.0.0.1", 0))
+    monkeypatch.setattr("pulse_p2p.nodes.options.parse_listen", lambda _: Endpoint("127.0.0.1", 0))
     model, copy = tiny_model(), tiny_model(seed=1).bfloat16()
     invite = run(publishing, model=model, steps=2, train_one_step=lambda m: train(m, 0))["publisher"].invite
 
