@@ -15,6 +15,7 @@ class Tuning:
     stall: float = 30.0  # seconds that a neighbour may stay silent, or sit on a request
     dht_poll: float = 10.0  # seconds between looks at the DHT
     patch_cache: int | None = None  # bytes of patches kept for others; by default a quarter of the model
+    hearing: float = 4.0  # seconds that a restarted trainer waits to hear of versions that it has forgotten
 
     def __post_init__(self) -> None:
         if min(self.neighbours, self.most_neighbours, self.patience, self.stall, self.dht_poll) <= 0:

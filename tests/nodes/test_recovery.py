@@ -43,10 +43,9 @@ def backed_up(nodes, run):
 
 
 def test_a_trainer_restored_from_a_backup_takes_a_new_number_though_no_peer_is_online(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer.node._HEARING_SECONDS", 0)
     monkeypatch.setattr("pulse_p2p.store.numbers._VERSION_NANOSECONDS", 1)  # as if it were weeks old
     (follower := backed_up(nodes, run := Run())).close()
-    publisher = nodes.publisher("backup")
+    publisher = nodes.publisher("backup", tuning={"hearing": 0})
     version = publisher.publish(run.step()).result(LONG)
     follower = nodes.follower(publisher.invite, "a")
     assert follower.wait(version, LONG) == version > 3

@@ -109,14 +109,13 @@ def test_finish_takes_the_last_checkpoint_and_nodes_exit_if_told_to(nodes):
     assert follower.wait(4, LONG) == 4
 
 
-def test_a_trainer_stops_when_another_signs_with_its_key(nodes, monkeypatch):
-    monkeypatch.setattr("pulse_p2p.nodes.trainer.node._HEARING_SECONDS", LONG)
+def test_a_trainer_stops_when_another_signs_with_its_key(nodes):
     first, run = nodes.publisher(), Run()
     follower = nodes.follower(first.invite, "a")
     follower.wait(first.publish(run.weights).result(LONG), LONG)
     unique = shutil.ignore_patterns("p2pd-*", "identity.key", "network", "signed*")
     shutil.copytree(nodes.folder / "trainer", nodes.folder / "copy", ignore=unique)
-    second = nodes.publisher("copy", peers=follower.addresses)
+    second = nodes.publisher("copy", peers=follower.addresses, tuning={"hearing": LONG})
     follower.wait(second.publish(run.step()).result(LONG), LONG)
     eventually(lambda: first.node.error)
     with pytest.raises(pulse_p2p.Halted, match="version 2, signed with this trainer's key, but not by this"):

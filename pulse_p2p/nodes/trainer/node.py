@@ -12,12 +12,10 @@ from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.swarm.summary import Summary
 
-_HEARING_SECONDS = 4.0
-
 
 class TrainerNode(Node):
     def __init__(self, own: Resumed, options: NodeOptions) -> None:
-        self._core, self._author = own.core, own.author
+        self._core, self._author, self._tuning = own.core, own.author, own.core.tuning
         self._inherited = math.inf  # the newest version from before this start, once that is known
         super().__init__(
             own.core,
@@ -45,7 +43,7 @@ class TrainerNode(Node):
             return bool(heads) and max(heads) <= self._core.cache.ledger.head
 
         known = self.setup.remembered or (self._author.last and self.setup.invite.contacts)
-        deadline = time.monotonic() + _HEARING_SECONDS
+        deadline = time.monotonic() + self._tuning.hearing
         while known and time.monotonic() < deadline and not self.call(has_heard):
             time.sleep(0.05)
         if self.call(has_heard):
@@ -81,7 +79,7 @@ class TrainerNode(Node):
                 return
             if (so_far := self.summary.latest.traffic.sent) != sent:
                 sent, moved_at = so_far, now
-            elif now - moved_at > 2 * core.tuning.patience:
+            elif now - moved_at > 2 * self._tuning.patience:
                 return
             time.sleep(0.05)
 
