@@ -1,5 +1,6 @@
 """Where a node listens, and how others reach it."""
 
+import functools
 import ipaddress
 import re
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from typing import Annotated
 import base58
 
 from pulse_p2p.errors import InputError, Malformed
-from pulse_p2p.limits import MAX_ADDRESS, MAX_ADDRESSES
+from pulse_p2p.limits import MAX_ADDRESS, MAX_ADDRESSES, MAX_KNOWN_PEERS
 from pulse_p2p.records import wire
 from pulse_p2p.text import plain
 
@@ -19,6 +20,7 @@ _ID_PREFIX = b"\x00\x24\x08\x01\x12\x20"  # an identity multihash of the key's p
 _MULTIADDR = re.compile(r"/(?:ip4|ip6|dns|dns4|dns6)/([^/]+)/tcp/([0-9]{1,5})/p2p/([^/]+)")
 
 
+@functools.lru_cache(MAX_KNOWN_PEERS)
 def _ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return None if "%" in host else ipaddress.ip_address(host)

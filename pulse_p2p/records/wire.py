@@ -27,6 +27,7 @@ PROTOCOL = 2
 
 T = TypeVar("T")
 _Check = Callable[[Any], Any]
+_fields_of: Callable[[Any], Any] = functools.cache(dataclasses.fields)
 
 
 @dataclass(frozen=True)
@@ -112,7 +113,7 @@ class Messages(Generic[T]):
 def _fields(record: Any) -> list[object] | bytes:
     if getattr(record, "ndim", 0):  # a numpy array, and not one of its numbers
         return record.tobytes()
-    fields = dataclasses.fields(record)
+    fields = _fields_of(type(record))
     values = [getattr(record, field.name) for field in fields]
     while values and (last := fields[len(values) - 1]).metadata and values[-1] == last.default:
         values.pop()
