@@ -11,6 +11,7 @@ def main() -> None:
     from pulse_p2p.cli.main import main as run
 
     gc.freeze()
+    gc.set_threshold(*gc.get_threshold()[:2], 100)  # or importing torch later brings a second of full passes
     gc.enable()
     run()
 
