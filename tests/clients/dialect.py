@@ -78,7 +78,7 @@ def save(model, folder):
 
 
 def ask(url, route, body):
-    reply = httpx2.post(url + route, json={"model": "m"} | body, timeout=LONG, trust_env=False)
+    reply = httpx2.post(url + route, json={"model": "m"} | body, timeout=LONG, trust_env=False, verify=False)
     assert reply.status_code == 200, reply.text
     return reply.json()
 

@@ -45,7 +45,7 @@ def swarm(tmp_path_factory):
             return client.chat.completions.create(messages=messages, **options)
 
         def post(route, url=publisher.api, **body):
-            return httpx2.post(url + route, json=body, trust_env=False, timeout=LONG)
+            return httpx2.post(url + route, json=body, trust_env=False, verify=False, timeout=LONG)
 
         yield SimpleNamespace(**locals())
 
@@ -257,6 +257,7 @@ def test_trls_asynchronous_trainer(nodes, tmp_path, monkeypatch):
         "num_generations": 8,
         "per_device_train_batch_size": 8,
         "max_completion_length": 60,
+        "max_concurrent_rollouts": 16,
     }
     config = async_grpo_trainer.AsyncGRPOConfig(str(tmp_path), temperature=1.5, top_k=20, **quiet | sizes)
     tasks = Dataset.from_list([{"prompt": question(colour)} for colour in CODES] * 20)

@@ -29,7 +29,7 @@ def chromium():
 
 
 def get(url, **options):
-    return httpx2.get(url, trust_env=False, timeout=LONG, **options)
+    return httpx2.get(url, trust_env=False, verify=False, timeout=LONG, **options)
 
 
 def scraped(url):

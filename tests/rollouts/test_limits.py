@@ -36,7 +36,7 @@ def url(swarm, request):
 
 
 def post(url, path="/v1/completions", **body):
-    reply = httpx2.post(url + path, json=body, trust_env=False, timeout=LONG)
+    reply = httpx2.post(url + path, json=body, trust_env=False, verify=False, timeout=LONG)
     return reply.status_code, reply.json().get("error", {}).get("message")
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import os
 import shutil
 import stat
@@ -26,6 +27,12 @@ pytestmark = pytest.mark.slow
 
 WRITES = ("open", "pwrite", "fsync", "replace", "link", "unlink", "truncate")
 MODEL = 3 * 2 * 40_000
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Kills are simulated by copying the folder, so nothing needs to reach the disk."""
+    monkeypatch.setattr(os, "fsync", os.fstat)
 
 
 @contextlib.contextmanager
@@ -68,6 +75,7 @@ def size_of(folder):
     return sum({(s := p.stat()).st_ino: s.st_size for p in folder.rglob("*") if p.is_file()}.values())
 
 
+@functools.cache
 def steps():
     """A first version, patches, and a new layout, which takes a new snapshot."""
     run = Run(tensors=3, rate=1e-4)

@@ -52,7 +52,7 @@ def neighbours(node):
 
 
 def client_of(url):
-    http = openai.DefaultHttpxClient(trust_env=False)
+    http = openai.DefaultHttpxClient(trust_env=False, verify=False)  # certificates are slow to load
     return openai.OpenAI(base_url=url + "/v1", api_key="key", max_retries=0, http_client=http)
 
 
