@@ -1,5 +1,7 @@
+import atexit
 import gc
 import os
+import shlex
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,6 +18,9 @@ if not torch.cuda.is_available():
 for name in [name for name in os.environ if name.startswith("PULSE_")]:
     del os.environ[name]
 
+# These start first. Last, each would keep one core busy alone.
+LONGEST = ("test_docs", "test_kernels", "test_crashes", "test_mesh", "test_gpu", "test_packaging")
+
 
 def pytest_addoption(parser):
     parser.addoption("--engine", default="transformers", help="the engine for the conformance suite")
@@ -31,9 +36,16 @@ def pytest_configure(config):
         config.add_cleanup(stack.close)
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(specs):
+    """Workers are forks too, so the libraries are imported once and the kernels are compiled once."""
+    for spec in specs:
+        spec.python = shlex.join([*forks.prefix(), sys.executable])
+
+
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_docs.py")  # last, it would keep one core busy alone
+    items.sort(key=lambda item: item.path.stem not in LONGEST)
     for item in items:
         if "nodes" in item.fixturenames:
             item.add_marker("slow")
@@ -56,11 +68,10 @@ def nodes(tmp_path):
         yield running
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtestloop():
+def pytest_runtest_logfinish():
     """Or each full collection, of which unloading a model makes one, would go through every library."""
+    gc.collect()
     gc.freeze()
-    try:
-        return (yield)
-    finally:
-        gc.unfreeze()
+
+
+atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks

@@ -42,7 +42,8 @@ def import_everything():
             import_module(module.name)
     for name in ("AutoModelForCausalLM", "AutoTokenizer", "LlamaForCausalLM"):
         getattr(transformers, name)
-    import_module("peft")
+    for name in ("openai", "peft"):
+        import_module(name)
     hivemind_api.load()
     warmup.encoder()
     warmup.decoder()
@@ -129,7 +130,9 @@ def become(descriptors, environment, ignored):
 
 def run(flag, target, *arguments):
     sys.argv = [flag, *arguments]
-    if flag == "-c":
+    if flag == "-u":  # for pytest's workers, which flush their own streams
+        run(target, *arguments)
+    elif flag == "-c":
         exec(target, {"__name__": "__main__"})
     else:
         runpy.run_module(target, run_name="__main__", alter_sys=True)
