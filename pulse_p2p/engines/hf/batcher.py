@@ -15,6 +15,7 @@ from pulse_p2p.engines.drawing.sampling import add_prompt_scores
 from pulse_p2p.engines.hf.decoder import Traits, logits_in_pieces
 from pulse_p2p.engines.hf.going import Going, draw
 from pulse_p2p.engines.hf.passes import Piece
+from pulse_p2p.engines.hf.products import quicken
 from pulse_p2p.engines.hf.readers import reader_for
 from pulse_p2p.engines.hf.room import Room
 from pulse_p2p.engines.model_config import context_of
@@ -31,6 +32,7 @@ _BESIDE_CACHE = 0.2  # of the cache's room: what the rows in a pass may take of 
 class Batcher:
     @torch.inference_mode()
     def __init__(self, model: Any, most: int) -> None:
+        quicken(model)
         config = model.config.get_text_config()
         self.model, self._most, self._longest = model, most, context_of(config)
         self._traits, self._room = Traits.of(model), Room(model.device)
