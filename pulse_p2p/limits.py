@@ -2,6 +2,7 @@
 
 KIB = 1 << 10
 MIB = 1 << 20
+GIB = 1 << 30
 
 # Part of the formats: a block fits a CPU's last-level cache, and a repair costs no more than this.
 BLOCK_BYTES = 4 * MIB
@@ -114,13 +115,17 @@ MAX_WAITING_EVENTS = 1 << 16  # for a node's `on_event`; beyond that, the next v
 MAX_MEMBERS = 50_000  # in a trainer's roster; beyond that, those that have given least are dropped
 RECALLED_ROLLOUTS = 1 << 18  # the latest, that a ban can name
 RECALLED_VERSIONS = 1 << 18  # that a rollout can outlast; the trainer keeps 200 bytes of each
-MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS = 1000, 10_000_000  # fewer would miss all rare margins
-AUDITED_VERSIONS = 32  # before the newest; rollouts that are staler are not audited
+AUDITED_VERSIONS = 128  # before the newest; each is an open file, and slows the reading of those before it
 
 
 def block_bytes_coming(model_bytes: int) -> int:
     """Asked for or arrived, and not in the replica yet: enough for many suppliers, in little memory."""
     return min(max(model_bytes // 32, 4 * BLOCK_BYTES), 32 * BLOCK_BYTES)
+
+
+def history_bytes(model_bytes: int) -> int:
+    """Of earlier versions, in a trainer's memory: two steps that change 1% each. The rest go to disk."""
+    return max(model_bytes // 16, 32 * MIB)
 
 
 def undo_bytes(model_bytes: int) -> int:

@@ -23,7 +23,7 @@ if [ -n "$large" ]; then
   echo "Error: $python lacks $large. Run: $python -m pip install $large" >&2
   exit 1
 fi
-missing=$(absent base58 blake3 cryptography msgpack numba pytest pytest-timeout xxhash zstandard)
+missing=$(absent base58 blake3 cryptography greenlet msgpack numba pytest pytest-timeout xxhash zstandard)
 # shellcheck disable=SC2086
 [ -z "$missing" ] || "$python" -m pip install --quiet --target "$extras" $missing
 

@@ -165,11 +165,12 @@ def test_the_links_lead_somewhere(page):
 def test_every_flag_key_and_metric_is_listed():
     commands = typer.main.get_command(app).commands.values()
     options = [each for command in commands for each in command.params if each.param_type_name == "option"]
+    options = [each for each in options if not each.hidden]
     flags = {flag for option in options for flag in (*option.opts, *option.secondary_opts)}
     assert flags - set(re.findall(r"(?<![\w-])--?[a-z][\w-]*", TEXTS["commands"])) == set()
     state = Scene().state
     exposed = metrics.of_swarm(state)
-    trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0)]
+    trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0, 0)]
     exposed += metrics.of_node(Telemetry(Swarm().trainer.core).activity(), trainers)
     names = [
         *state,

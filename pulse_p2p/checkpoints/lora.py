@@ -76,7 +76,8 @@ def attach(model: torch.nn.Module, tensors: dict[str, torch.Tensor], config: byt
     settings["target_modules"] = [
         name for name in settings["target_modules"] if name.partition(".base_layer")[0] not in holders
     ]
-    peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
+    with torch.device("meta"):  # or its first values would be drawn from a trainer's random numbers
+        peft.inject_adapter_in_model(peft.LoraConfig(**settings), model)
     parameters = dict(model.named_parameters())
     own = {
         name: found for name, found in from_peft_module(parameters, "default").items() if adapted_module(name)
@@ -87,7 +88,8 @@ def attach(model: torch.nn.Module, tensors: dict[str, torch.Tensor], config: byt
             shapes = ("absent" if each is None else tuple(each.shape) for each in (given, wanted))
             raise ValueError("{} is {}, where the adapter's config makes it {}".format(plain(name), *shapes))
     for name, found in own.items():
-        parameters[found].data = tensors[name]
+        module, _, leaf = found.rpartition(".")
+        setattr(model.get_submodule(module), leaf, torch.nn.Parameter(tensors[name], requires_grad=False))
 
 
 def _check(settings: Mapping[str, Any]) -> None:

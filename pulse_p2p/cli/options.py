@@ -63,6 +63,7 @@ def _flag(name: str, kind: Any, option: Option, default: Any, **more: Any) -> in
         metavar=option.metavar,
         envvar="PULSE_" + flag[2:].replace("-", "_").upper(),
         help=option.help,
+        hidden=not option.help,
         min=option.least,
         max=option.most,
         show_default=False,

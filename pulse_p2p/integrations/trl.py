@@ -144,7 +144,8 @@ class PulseCallback(TrainerCallback):
             return None
         mode, began, sender = _mode(trainer), time.monotonic(), self.publisher.rank
         self._calls[mode] += 1
-        rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer), sender)
+        with self.publisher.idle():
+            rollouts = ranks.broadcast_outcome(partial(self._submit, asked, trainer), sender)
         figures = self._figures(rollouts, time.monotonic() - began) if self.publisher.is_sender else None
         for name, value in ranks.broadcast(figures, sender).items():
             trainer._metrics[mode][f"swarm/{name}"].append(value)

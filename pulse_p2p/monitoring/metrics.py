@@ -84,7 +84,7 @@ def of_volunteers(members: Sequence[Member]) -> Iterator[Metric]:
 
 
 def of_audit(
-    thresholds: Mapping[str, float], margins: Mapping[float, float], total: float
+    thresholds: Mapping[str, float], margins: Mapping[float, float], total: float, doubted: int
 ) -> Iterator[Metric]:
     """`margins` has the count of tokens between each bound and the one before it."""
     yield _gauge(
@@ -93,6 +93,7 @@ def of_audit(
     buckets = list(zip(map(floatToGoString, margins), accumulate(margins.values()), strict=True))
     text = "Of audited tokens, from volunteers that are not banned."
     yield HistogramMetricFamily("pulse_audit_margin_nats", text, buckets, total)
+    yield CounterMetricFamily("pulse_audit_doubted", "Rollouts that failed, and were drawn again.", doubted)
 
 
 def _swarm(state: State) -> Iterator[Metric]:

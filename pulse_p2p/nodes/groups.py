@@ -28,7 +28,7 @@ class Option:
     """Marks a field that is also a flag, a `PULSE_` variable and a config key. The rest are for Python."""
 
     metavar: str | None  # one like `a|b` gives the words that a shell completes
-    help: str
+    help: str  # without one, it is not shown
     check: Callable[[Any], object] | None = None  # of a value other than None; its error follows the flag
     least: float | None = None
     most: float | None = None
@@ -90,7 +90,7 @@ def takes(group: Callable[P, G]) -> Callable[[Callable[[S, G], R]], Callable[Con
 
         own = inspect.signature(method)
         vars(call)["__signature__"] = own.replace(parameters=[own.parameters["self"], *fields])
-        lines = [f"{name}: {option.help}" for name, _, option in options_of(group)]
+        lines = [f"{name}: {option.help}" for name, _, option in options_of(group) if option.help]
         call.__doc__ = method.__doc__ or "\n".join(lines)
         return call
 

@@ -80,6 +80,7 @@ class Ready:
     draining: bool = False  # a newer version waits for rollouts that must end on this one
     abilities: Annotated[tuple[_Ability, ...], Length(limits.MAX_ABILITIES)] = ()
     context: int = limits.MAX_CONTEXT  # the most tokens, prompt and rollout, that a row may reach
+    engine: Annotated[str, Length(limits.MAX_NAME)] = ""
 
 
 @dataclass(frozen=True)

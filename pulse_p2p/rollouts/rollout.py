@@ -20,7 +20,7 @@ class Rollout:
     line: int  # goes up each time that training goes back to an earlier step
     superseded: bool  # training has gone back since that version
     volunteer: str  # the peer id of the one that finished it
-    audited: bool  # the trainer has recomputed `logprobs`, and replayed the tokens if it can
+    audited: bool  # the trainer has replayed all of its tokens, and recomputed `logprobs`
     token_versions: list[int] = field(default_factory=list)  # one for each of `token_ids`
     id: int = field(default=0, compare=False)  # by which a `banned` event names it
     seed: int = 0

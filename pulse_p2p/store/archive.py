@@ -160,6 +160,11 @@ class Archive:
         """With less for patches than an eighth of the model, the snapshot would be rewritten too often."""
         return _OTHER_BYTES + _snapshot_bytes(info) * 9 // 8 + sum(ref.size for ref in info.manifest.refs)
 
+    def spare(self, info: VersionInfo) -> int:
+        """What others may write beside it, and leave room for the next snapshot."""
+        with self._lock:
+            return self._room() - 2 * self.least_room(info)
+
     def _room(self) -> int:
         free = shutil.disk_usage(self._folder).free - _OTHER_BYTES
         return free if self._quota is None else min(free, self._quota - self.used())

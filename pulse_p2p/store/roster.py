@@ -4,7 +4,6 @@ It is an SQLite file, so that `pulse volunteers` can read and change it beside a
 trainer writes the counts, and both write verdicts.
 """
 
-import json
 import sqlite3
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -27,7 +26,6 @@ _TABLES = f"""
         audits INTEGER DEFAULT 0, withheld INTEGER DEFAULT 0, last_contact REAL,
         approved INTEGER DEFAULT 0, banned TEXT
     );
-    CREATE TABLE IF NOT EXISTS calibrations (model TEXT PRIMARY KEY, thresholds TEXT);
     PRAGMA user_version = {FORMAT};
     COMMIT;
 """
@@ -67,16 +65,6 @@ class Roster:
                 f"INSERT INTO volunteers (id, {columns}) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)"
                 f" ON CONFLICT (id) DO UPDATE SET ({columns}) = (?2, ?3, ?4, ?5, ?6, ?7)",
                 (astuple(member)[:7] for member in members),
-            )
-
-    def calibrations(self) -> dict[str, list[float]]:
-        with self._open() as database:
-            return {model: json.loads(text) for model, text in database.execute("SELECT * FROM calibrations")}
-
-    def save_calibration(self, model: str, thresholds: Collection[float]) -> None:
-        with self._open() as database:
-            database.execute(
-                "INSERT OR REPLACE INTO calibrations VALUES (?, ?)", [model, json.dumps(thresholds)]
             )
 
     def copy_to(self, other: "Roster") -> None:

@@ -18,7 +18,7 @@ class Protections:
 
     approve: bool = False
     require_replay: bool = False
-    audit: float = 0.0
+    audit: float = 0.0  # 0 for the default share, since switching the audit off is not remembered
     audit_tolerance: float | None = None
     audit_margin: float | None = None
     audit_device: str | None = None

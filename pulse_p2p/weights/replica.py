@@ -6,7 +6,7 @@ replica moves on, and lets a patch be applied *tentatively*, before all of it is
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import numpy as np
@@ -92,15 +92,16 @@ class Replica:
             block, version = self.layout.blocks[self.layout.index[key]], version - (version == self.tentative)
             return block, version, self.read_at(block, version)
 
-    def read_at(self, block: Block, version: int) -> np.ndarray:
+    def read_at(self, block: Block, version: int, into: np.ndarray | None = None) -> np.ndarray:
         """A copy. It holds the writer up for no longer than that takes."""
+        bits = np.empty(block.stop - block.start, bits_dtype(block.tensor.width)) if into is None else into
         with self._lock:
             self._lock.wait_for(lambda: block.key not in self._busy)
             held = self.versions.get(block.key, UNKNOWN)
             if not version <= held <= version + len(self._undos):
                 raise Forgotten
             undos = [self._undos.get(later, {}).get(block.key) for later in range(held, version, -1)]
-            bits = self.read(block).copy()
+            bits[:] = self.read(block)
         for undo in undos:
             if undo is None:
                 raise Forgotten
@@ -122,8 +123,15 @@ class Replica:
             self._holds.pop(holder, None)
             self._trim()
 
+    def move_undos(self, version: int, move: Callable[[dict[bytes, Change]], dict[bytes, Change]]) -> None:
+        """Out of memory, for a version that is whole."""
+        moved = move(self._undos.get(version, {}))
+        with self._lock:
+            if version in self._undos:
+                self._undos[version], self._undo_bytes[version] = moved, 0
+
     def undo_bytes(self, version: int) -> int:
-        """Of the way back to it."""
+        """Of the way back to it, in memory."""
         with self._lock:
             return sum(size for later, size in self._undo_bytes.items() if later > version)
 

@@ -26,6 +26,7 @@ PARTS = (
     "streaming",
     "scheduling",
     "audit",
+    "audit_cost",
     "learning",
     "long_rollouts",
     "spanning",

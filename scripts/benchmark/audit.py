@@ -1,15 +1,15 @@
-"""What the audit catches, and how near an honest volunteer comes to a ban.
+"""What the audit catches, and how often it doubts an honest volunteer.
 
-The engines generate real rollouts, and the auditor's own code measures and judges them. The measures are kept
-in the work folder, so that other thresholds can be judged without generating again.
+The engines generate real rollouts, and the auditor's own code measures and judges all of them. They are kept
+in the work folder with their measures, so that other thresholds can be judged without generating again.
 """
 
 import copy
-import json
+import pickle
 import statistics
-import time
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -18,17 +18,18 @@ import torch
 import transformers
 
 from benchmark import cheats, table
-from benchmark.cheats import Draw, Drawn
+from benchmark.cheats import Drawn
 from benchmark.runs import SMOL, cast, last_step
-from pulse_p2p.engines.drawing import sampling
+from benchmark.streaming import VLLM
+from pulse_p2p.engines.hf.products import quicken
 from pulse_p2p.records.work import GUMBEL, Row, Sampling, derive_seed
-from pulse_p2p.rollouts.trainer.audit.margins import sensitivity
-from pulse_p2p.rollouts.trainer.audit.measuring import measure
-from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.audit.measuring import Measured, measure
+from pulse_p2p.rollouts.trainer.audit.reader import Sample
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Fault, Scores, Thresholds, judge
+from pulse_p2p.rollouts.trainer.audit.verdicts import turns_of
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch
 
-_HONEST_TOKENS, _CALIBRATION_TOKENS, _CHEATS = 100_000, 10_000, 200
-_LENGTH, _SHORT = 128, 32  # of an honest rollout and of a cheat's, at most
+_CHEATS, _SHORT = 200, 32  # rollouts of a kind, and the most tokens of each
 _TRIALS, _PATIENCE = 1000, 500  # volunteers that are drawn from a kind's rollouts, and the tokens of each
 _TEXTS = [
     "The sum of 17 and 26 is",
@@ -44,191 +45,214 @@ _QUESTIONS = [
 ]
 _SETTINGS: list[dict[str, Any]] = [
     {},
+    {"temperature": 0.1},
     {"temperature": 0.7, "top_p": 0.9},
     {"top_k": 20, "repetition_penalty": 1.1},
     {"temperature": 1.2, "min_p": 0.05},
+    {"temperature": 1.5},
 ]
 
-_Measures = list[tuple[list[float], list[float]]]  # the gaps and margins of each rollout
-_Kinds = Iterator[tuple[str, Callable[[], _Measures]]]
+
+@dataclass
+class Kept:
+    """A rollout, with its readings by their precision."""
+
+    sample: Sample
+    readings: dict[torch.dtype, list[Measured]] = field(default_factory=dict)
+
+
+@dataclass
+class Kind:
+    name: str
+    draw: Callable[[], Iterable[Drawn | Sample]]
+    models: Callable[[torch.dtype], dict[int, Any]]  # the trainer's, by version
+    is_honest: bool = True
+    precisions: tuple[torch.dtype, torch.dtype] = (torch.float32, torch.bfloat16)
+
+    def judged(self, kept: Kept, before: Scores, limits: Thresholds) -> tuple[Scores | Fault, bool]:
+        """And whether it took a second reading."""
+        for count in (1, 2):
+            (turn,) = turns_of(kept.sample, *(self._read(kept, each) for each in self.precisions[:count]))
+            if isinstance(found := judge(before, limits, turn.first, turn.second), Scores):
+                break
+        return found, count == 2
+
+    def _read(self, kept: Kept, dtype: torch.dtype) -> list[Measured]:
+        if dtype not in kept.readings:
+            sample = kept.sample
+            kept.readings[dtype] = list(
+                measure(self.models(dtype).get, sample.row, sample.whole, sample.stretches)
+            )
+            if not any(sample.whole.logprobs):  # the cheat would report the true ones
+                kept.readings[dtype][0].reading.gaps[:] = 0
+        return kept.readings[dtype]
 
 
 def report(work: Path) -> None:
     transformers.logging.disable_progress_bar()
-    for name, kinds, default in (("SmolLM2", _smol, Thresholds()), ("experts", _experts, WITH_EXPERTS)):
-        path = work / f"audit-{name}.json"
-        found: dict[str, _Measures] = json.loads(path.read_text()) if path.exists() else {}
-        for kind, measured in kinds(work) if "done" not in found else ():
-            found[kind] = found.get(kind) or measured()
-            path.write_text(json.dumps(found))
-        path.write_text(json.dumps(found | {"done": []}))
-        _judge(name, {kind: each for kind, each in found.items() if each}, default)
-    _cost()
+    for name, kinds, limits in (("SmolLM2", _smol, Thresholds()), ("experts", _experts, WITH_EXPERTS)):
+        heading = None
+        for kind in kinds(work):
+            path = work / f"audit {name}, {kind.name}.pickle"
+            rollouts = pickle.loads(path.read_bytes()) if path.exists() else [*map(_kept, kind.draw())]
+            if heading != kind.is_honest:
+                heading, caught = kind.is_honest, f"within {_PATIENCE} tokens"
+                honest = "tokens", "rollouts", "read twice", "drawn again", "could count towards a ban"
+                table.heading(name, *honest if heading else ("rollouts", "fails at once", "plainly", caught))
+            table.row(kind.name, *(_doubted if kind.is_honest else _caught)(kind, rollouts, limits))
+            path.write_bytes(pickle.dumps(rollouts))
 
 
-def _judge(name: str, found: dict[str, _Measures], default: Thresholds) -> None:
-    first = next(iter(found.values()))
-    gaps, margins = ([value for each in first for value in each[n]][:_CALIBRATION_TOKENS] for n in (0, 1))
-    both = default, default.calibrated(gaps, margins)
-    print(f"\n{name}: by default {both[0]}; calibrated {both[1]}")
-    table.heading("honest", "tokens", "same token", "largest margin", "bans, highest score", "calibrated")
-    for kind, rollouts in ((k, each) for k, each in found.items() if k.startswith("honest")):
-        margins = [margin for _, each in rollouts for margin in each]
-        same = f"{margins.count(0) / len(margins):.1%}"
-        table.row(
-            kind, f"{len(margins):,}", same, f"{max(margins):.2f}", *(_nearest(rollouts, t) for t in both)
-        )
-    table.heading("cheat", "rollouts", f"caught in the first, within {_PATIENCE} tokens", "calibrated")
-    for kind, rollouts in ((k, each) for k, each in found.items() if not k.startswith("honest")):
-        table.row(kind, str(len(rollouts)), *(_caught(rollouts, limits) for limits in both))
+def _kept(drawn: Drawn | Sample) -> Kept:
+    return Kept(drawn if isinstance(drawn, Sample) else Sample(*drawn, [Stretch(0, "", 1, True, GUMBEL)]))
 
 
-def _nearest(rollouts: _Measures, limits: Thresholds) -> str:
-    """The score is the higher of the two, as a share of its limit."""
-    suspicion, bans, highest = Suspicion(), 0, 0.0
-    for gap, margin in (pair for each in rollouts for pair in zip(*each, strict=True)):
-        is_proved = suspicion.add([gap], [margin], limits)
-        highest = max(highest, suspicion.gaps / limits.gap_limit, suspicion.margins / limits.margin_limit)
-        suspicion, bans = (Suspicion(), bans + 1) if is_proved else (suspicion, bans)
-    return f"{bans}, {highest:.0%}"
+def _doubted(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
+    scores, twice, faults = Scores(), 0, list[Fault]()
+    for kept in rollouts:
+        found, is_twice = kind.judged(kept, scores, limits)
+        faults += [found] if isinstance(found, Fault) else []
+        scores, twice = found if isinstance(found, Scores) else Scores(), twice + is_twice
+    samples = [kept.sample for kept in rollouts]
+    tokens = sum(each.length - 1 if each.whole.prompt else len(each.whole.drawn) for each in samples)
+    return [f"{tokens:,}", len(rollouts), twice, len(faults), sum(fault.is_plain for fault in faults)]
 
 
-def _caught(rollouts: _Measures, limits: Thresholds) -> str:
+def _caught(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
     def is_caught(random: Random) -> bool:
-        suspicion = Suspicion()
-        while (left := _PATIENCE - suspicion.tokens) > 0:
-            gaps, margins = random.choice(rollouts)
-            if suspicion.add(gaps[:left], margins[:left], limits):
-                return True
-        return False
+        found: Scores | Fault = Scores()
+        left = _PATIENCE
+        while isinstance(found, Scores) and left > 0:
+            found, _ = kind.judged(kept := random.choice(rollouts), found, limits)
+            left -= len(kept.sample.whole.drawn)
+        return isinstance(found, Fault)
 
-    first = statistics.mean(bool(Suspicion().add(*each, limits)) for each in rollouts)
-    return f"{first:.1%}, {statistics.mean(is_caught(Random(n)) for n in range(_TRIALS)):.1%}"
+    faults = [
+        found for kept in rollouts if isinstance(found := kind.judged(kept, Scores(), limits)[0], Fault)
+    ]
+    shares = len(faults) / len(rollouts), sum(fault.is_plain for fault in faults) / len(rollouts)
+    within = statistics.mean(is_caught(Random(n)) for n in range(_TRIALS))
+    return [len(rollouts), *(f"{share:.1%}" for share in (*shares, within))]
 
 
-def _smol(work: Path) -> _Kinds:
+def _smol(work: Path) -> Iterator[Kind]:
     words = transformers.AutoTokenizer.from_pretrained(SMOL)
     chats = [[{"role": "user", "content": text}] for text in _QUESTIONS]
     prompts = words(_TEXTS).input_ids + words.apply_chat_template(chats, add_generation_prompt=True).input_ids
     hub = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
-    behind, model = copy.deepcopy(hub), copy.deepcopy(hub)
-    for each, weights in zip((behind, model), last_step(work), strict=True):
-        each.load_state_dict(cast(weights), strict=False)
-    trial = _Trial(model, prompts, words.eos_token_id, words.encode(" The answer is 4"))
-    yield from trial.on_transformers(0.35, 0.15, 0.3)
-    for name, other in (
-        ("1 step behind", behind),
-        ("16 steps behind", hub),
-        ("4-bit", cheats.rounded(model, 7, 32)),
-    ):
-        yield name, partial(trial.drawn_by, other)
-    with cheats.by_vllm(model, work) as draw:
-        yield "honest: vLLM", lambda: trial.measured(trial.honest(draw, 0.2, mixed=True))
-        yield from trial.cheating("vLLM", draw)
+    model = copy.deepcopy(hub)
+    model.load_state_dict(cast(last_step(work)[1]), strict=False)
+    trial = _Trial(model, hub, prompts, words.eos_token_id, words.pad_token_id)
+    yield from trial.honest(1)
+    if VLLM.exists():
+        yield Kind("on vLLM", partial(trial.by_vllm, work), trial.models)
+    yield from trial.cheating(words.encode(" The answer is 4"))
+    for name, other in (("weights 16 steps old", hub), ("4-bit weights", cheats.rounded(model, 7, 32))):
+        yield Kind(name, partial(trial.drawn_by, other), trial.models, is_honest=False)
 
 
-def _experts(work: Path) -> _Kinds:
+def _experts(work: Path) -> Iterator[Kind]:
     pages = sorted((Path(__file__).parents[2] / "docs").rglob("*.md"))
-    paragraphs = [
-        list(each) for page in pages for each in page.read_bytes().split(b"\n\n") if each[:1].isalpha()
-    ]
-    model = cheats.mixture_of_experts(paragraphs).bfloat16()
-    trial = _Trial(model, [each[:24] for each in paragraphs[:40]], cheats.END, list(b" 42.\n"))
-    yield from trial.on_transformers(0.5, 0.5, 0.5)
+    if not (path := work / "audit experts.pickle").exists():
+        texts = [
+            list(each) for page in pages for each in page.read_bytes().split(b"\n\n") if each[:1].isalpha()
+        ]
+        path.write_bytes(pickle.dumps((cheats.mixture_of_experts(texts).bfloat16(), texts[:40])))
+    model, texts = pickle.loads(path.read_bytes())
+    trial = _Trial(model, cheats.rounded(model, 127), [each[:24] for each in texts], cheats.END, 0)
+    yield from trial.honest(2)
+    yield from trial.cheating(list(b" 42.\n"))
 
 
 class _Trial:
-    def __init__(self, model: Any, prompts: list[list[int]], end: int, answer: list[int]) -> None:
-        assert len(answer) == 5
-        self._model, self._auditor = model, copy.deepcopy(model).float()
-        self._prompts, self._end, self._answer, self._seeds = prompts, end, answer, 0
+    """`other` has the weights that rollouts go on with, if they span versions."""
 
-    def on_transformers(self, usual: float, other: float, in_bf16: float) -> _Kinds:
-        """The arguments are shares of the honest tokens."""
-        draw, eager = cheats.by_transformers(self._model, 32), copy.deepcopy(self._model)
-        eager.set_attn_implementation("eager")
-        few, many = cheats.by_transformers(eager, 11), cheats.by_transformers(self._model, 128)
-        yield "honest: 32 places", lambda: self.measured(self.honest(draw, usual))
-        yield (
-            "honest: 11 places, eager, truncated",
-            lambda: self.measured(self.honest(few, other, mixed=True)),
+    def __init__(self, model: Any, other: Any, prompts: list[list[int]], end: int, padding: int) -> None:
+        self._model, self._other, self._prompts, self._end, self._padding = (
+            model,
+            other,
+            prompts,
+            end,
+            padding,
         )
-        yield "honest: 128 places, audited in bf16", lambda: self.measured(self.honest(many, in_bf16), eager)
-        yield from self.cheating("transformers", many)
-        yield "8-bit", partial(self.drawn_by, cheats.rounded(self._model, 127))
+        self.models = _in_both_precisions(model, other)
 
-    def cheating(self, engine: str, draw: Draw) -> _Kinds:
-        random, cache = Random(0), list[Drawn]()
+    def honest(self, times: int) -> Iterator[Kind]:
+        model, random, vocabulary = self._model, Random(0), self._model.config.vocab_size
+        draw, grid = cheats.by_transformers(model, 32), cheats.rounded(model, 127)
+        loops = [each[-4:] * 12 for each in self._prompts]
+        padded = [[self._padding] * 140 + each[-20:] for each in self._prompts[:4]]
+        padded += [each[:1] * 160 for each in self._prompts[:4]]
+        noise = [random.choices(range(vocabulary), k=40) for _ in range(32)]
 
-        def changed(change: Callable[[Drawn], Drawn]) -> _Measures:
-            cache[:] = cache or [
-                each for each in draw(self._rows(_CHEATS, _SHORT)) if len(each[1].tokens) > 5
-            ]
-            return self.measured(map(change, cache))
+        def rows(count: int, *given: Any, **named: Any) -> list[Row]:
+            return self._rows(times * count, *given, is_mixed=True, **named)
 
-        def heated(factor: float) -> _Measures:
-            return self.measured(
-                cheats.at_another_temperature(draw, self._rows(_CHEATS // 2, _SHORT), factor)
-            )
-
-        changes: dict[str, Callable[[Drawn], Drawn]] = {
-            "its own seed": cheats.with_its_own_seed,
-            "a forced answer": partial(cheats.with_an_answer, answer=self._answer),
-            "an early end": partial(cheats.ended_early, end=self._end, random=random),
-            "a third choice": partial(cheats.with_a_third_choice, model=self._model, random=random),
+        plain = {
+            "temperatures from 0.1 to 1.5, and truncation": rows(192, 128),
+            "1,500 tokens long": rows(8, 1500, end_tokens=()),
+            "looping": rows(64, 128, loops, end_tokens=()),
+            "padded, with prompt_logprobs": rows(32, 32, padded, prompt_logprobs=0),
+            "after random tokens, with prompt_logprobs": rows(32, 128, noise, prompt_logprobs=0),
         }
-        yield from ((f"{name}: {engine}", partial(changed, change)) for name, change in changes.items())
-        yield from (
-            (f"temperature {factor:.2f}: {engine}", partial(heated, factor)) for factor in (2 / 3, 4 / 3)
+        yield from (Kind(name, partial(draw, own), self.models) for name, own in plain.items())
+        yield Kind("spanning", partial(cheats.spanning, model, self._other, rows(64, 128)), self.models)
+        yield Kind(
+            "int8", partial(cheats.by_transformers(grid, 32), rows(64, 128)), _in_both_precisions(grid)
         )
+        first = torch.bfloat16, torch.float32
+        yield Kind("read in bf16 first, as on a GPU", partial(draw, rows(64, 129)), self.models, True, first)
 
-    def drawn_by(self, model: Any) -> _Measures:
-        return self.measured(cheats.by_transformers(model, 64)(self._rows(64, _SHORT)))
+    def cheating(self, answer: list[int]) -> Iterator[Kind]:
+        assert len(answer) == 5
+        random, draw = Random(0), cheats.by_transformers(self._model, 128)
+        drawn = cache(lambda: [each for each in draw(self._rows(_CHEATS, _SHORT)) if len(each[1].tokens) > 5])
+        heated = partial(cheats.at_another_temperature, draw, self._rows(_CHEATS // 2, _SHORT))
+        third = partial(cheats.with_a_third_choice, model=self._model, random=random)
+        ways: dict[str, Callable[[], Iterable[Drawn]]] = {
+            "its own seed": lambda: map(cheats.with_its_own_seed, drawn()),
+            "a forced answer of 5 tokens": lambda: (cheats.with_an_answer(each, answer) for each in drawn()),
+            "an early end": lambda: (cheats.ended_early(each, self._end, random) for each in drawn()),
+            "a temperature a third too low": partial(heated, 2 / 3),
+            "a temperature a third too high": partial(heated, 4 / 3),
+            "one token replaced by its third choice": lambda: map(third, drawn()[: _CHEATS // 2]),
+            "8-bit weights": partial(self.drawn_by, cheats.rounded(self._model, 127)),
+        }
+        yield from (Kind(name, way, self.models, is_honest=False) for name, way in ways.items())
 
-    def honest(self, draw: Draw, share: float, *, mixed: bool = False) -> list[Drawn]:
-        drawn: list[Drawn] = []
-        while (left := int(share * _HONEST_TOKENS) - sum(len(part.tokens) for _, part in drawn)) > 0:
-            drawn += draw(self._rows(max(left // _LENGTH, 16), _LENGTH, mixed=mixed))
-        return drawn
+    def drawn_by(self, model: Any) -> list[Drawn]:
+        return cheats.by_transformers(model, 32)(self._rows(32, _SHORT))
 
-    def measured(self, rollouts: Iterable[Drawn], auditor: Any = None) -> _Measures:
-        found = []
-        for row, part in rollouts:
-            (each,) = measure(
-                lambda _: auditor or self._auditor, row, part, [Stretch(0, "", 1, True, GUMBEL)]
-            )
-            gaps = each.gaps if any(part.logprobs) else [0.0] * len(part.tokens)
-            found.append((gaps, [margin / sensitivity(row.sampling) for margin in each.margins]))
-        return found
+    def by_vllm(self, work: Path) -> list[Drawn]:
+        with cheats.by_vllm(self._model, work) as draw:
+            return draw(self._rows(48, 96, is_mixed=True))
 
-    def _rows(self, count: int, length: int, *, mixed: bool = False) -> list[Row]:
-        rows = []
-        for number in range(self._seeds, self._seeds + count):
-            settings = _SETTINGS[number // len(self._prompts) % len(_SETTINGS)] if mixed else {}
-            prompt = tuple(self._prompts[number % len(self._prompts)])
+    def _rows(
+        self,
+        count: int,
+        length: int,
+        prompts: list[list[int]] | None = None,
+        *,
+        is_mixed: bool = False,
+        **more: Any,
+    ) -> list[Row]:
+        rows, prompts = [], prompts or self._prompts
+        for number in range(count):
+            settings = _SETTINGS[(number + number // 24) % len(_SETTINGS)] if is_mixed else {}
+            sampling = Sampling(length, **{"end_tokens": (self._end,)} | settings | more)
             rows.append(
-                Row(prompt, derive_seed(number), Sampling(length, end_tokens=(self._end,), **settings))
+                Row(tuple(prompts[number % len(prompts)]), derive_seed(number, count, length), sampling)
             )
-        self._seeds += count
         return rows
 
 
-def _cost() -> None:
-    """The share of an engine's time that goes into the noise and its argmax."""
-    model, draw, spent = transformers.AutoModelForCausalLM.from_pretrained(SMOL).eval(), sampling.draw, []
-
-    def timed(*given: Any) -> torch.Tensor:
-        began = time.perf_counter()
-        tokens = draw(*given)
-        spent.append(time.perf_counter() - began)
-        return tokens
-
-    sampling.draw = timed  # type: ignore[assignment]
-    table.heading("rows", "a step", "its draw", "share")
-    for count in (1, 1, 32, 128):  # the first loads the kernel
-        spent.clear()
-        began = time.perf_counter()
-        cheats.by_transformers(model, count)([Row((504, 2), seed, Sampling(24)) for seed in range(count)])
-        step, drawing = (time.perf_counter() - began) / len(spent), statistics.mean(spent)
-        table.row(str(count), f"{1000 * step:.0f} ms", f"{1000 * drawing:.2f} ms", f"{drawing / step:.1%}")
-    sampling.draw = draw
+def _in_both_precisions(*models: Any) -> Callable[[torch.dtype], dict[int, Any]]:
+    """A cast to bf16 would round the rotary frequencies too."""
+    for each in models:
+        quicken(each)
+    return cache(
+        lambda dtype: {
+            n: each if each.dtype == dtype else copy.deepcopy(each).to(dtype)
+            for n, each in enumerate(models, 1)
+        }
+    )

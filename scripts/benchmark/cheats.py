@@ -1,6 +1,7 @@
 """Real rollouts from honest and dishonest volunteers, and the models that draw them."""
 
 import copy
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,8 @@ from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import logits_in_pieces
 from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.work import GUMBEL, Part, Row
+from pulse_p2p.rollouts.trainer.audit.reader import Sample
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 
 Drawn = tuple[Row, Part]
 Draw = Callable[[Sequence[Row]], list[Drawn]]
@@ -41,13 +44,28 @@ def by_transformers(model: Any, places: int) -> Draw:
     return draw
 
 
+def spanning(model: Any, later: Any, rows: Sequence[Row]) -> list[Sample]:
+    """The weights change back and forth, every 24 steps."""
+    batcher, drafts = Batcher(own := copy.deepcopy(model), 32), [Draft() for _ in rows]
+    for number, row in enumerate(rows):
+        batcher.add(number, row)
+    for step in itertools.takewhile(lambda _: not batcher.is_empty, itertools.count()):
+        if not step % 24:
+            own.load_state_dict((model, later)[step // 24 % 2].state_dict())
+            batcher.note_update()
+        for part in batcher.step():
+            assert isinstance(part, Part)
+            drafts[part.row].add(replace(part, version=1 + step // 24 % 2), "", is_first=False, noise=GUMBEL)
+    return [Sample(row, draft.part(), draft.stretches) for row, draft in zip(rows, drafts, strict=True)]
+
+
 @contextmanager
 def by_vllm(model: Any, work: Path) -> Iterator[Draw]:
     """Through a swarm."""
     engine = make_engine("vllm", "cpu", None, VLLM, VLLM_ARGUMENTS)
     with (
         tempfile.TemporaryDirectory(dir=work) as home,
-        pulse_p2p.Publisher(f"{home}/trainer", "127.0.0.1:0", require_replay=True) as publisher,
+        pulse_p2p.Publisher(f"{home}/trainer", "127.0.0.1:0", audit=0) as publisher,
         pulse_p2p.Follower(publisher.invite, f"{home}/volunteer", "127.0.0.1:0") as follower,
         Volunteer(follower, engine, lambda _: None),
     ):

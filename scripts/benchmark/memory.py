@@ -39,7 +39,7 @@ def process_bytes(pid: int | str, field: str) -> int:
     return 1024 * int(found[1])
 
 
-def _mark(pid: int | str) -> int:
+def mark(pid: int | str) -> int:
     """Resets a process's high-water mark, and returns its size."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return process_bytes(pid, "VmRSS")
@@ -49,7 +49,7 @@ def _measure(work: Path, times: int, quantize: str) -> Peaks:
     masters = last_step(work)
     model = repeated(masters[0], times)
     published: list[Event] = []
-    before = _mark("self")
+    before = mark("self")
     with (
         tempfile.TemporaryDirectory(dir=work) as home,
         pulse_p2p.Publisher(
@@ -62,7 +62,7 @@ def _measure(work: Path, times: int, quantize: str) -> Peaks:
         try:
             joiner.wait("ready")
             time.sleep(_IDLE_SECONDS)
-            idle, join_idle = _mark("self"), _mark(joiner.process.pid)
+            idle, join_idle = mark("self"), mark(joiner.process.pid)
             for version in range(_VERSIONS):
                 _assign(model, masters[version % 2])
                 joiner.wait("synced", publisher.publish(model).result())

@@ -22,6 +22,7 @@ from pulse_p2p.errors import BadCheckpoint, IncompleteCheckpoint
 from pulse_p2p.records.files import TOKENIZER_FILES
 from pulse_p2p.rollouts.request import Chat
 from pulse_p2p.rollouts.text.language import Language
+from pulse_p2p.rollouts.trainer.audit.layered import LayeredModel
 from tests.support.families import family_model
 from tests.support.models import logits, tiny_model, tiny_tokenizer
 
@@ -44,9 +45,12 @@ def signed(folder, base=None, **options):
 
 def served(folder, base=None):
     tensors, files = signed(folder, base)
-    info = SimpleNamespace(files=lambda: files, served=TensorSource(tensors).layout)
+    info = SimpleNamespace(files=lambda: files, served=TensorSource(tensors).layout, version=1)
     model = load(info, tensors.__getitem__, torch.device("cpu")).model
     assert loaded_bytes(info) >= sum(tensor.nbytes for tensor in model.parameters())  # as a card is judged
+    audited = LayeredModel(info, lambda _, name: tensors[name])
+    (found,) = audited.run([lambda: logits(audited.at(1))], torch.device("cpu"), model.dtype)
+    assert torch.equal(found, logits(model))
     return model
 
 

@@ -10,12 +10,13 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pulse_p2p.engines.hf import batcher as batching
-from pulse_p2p.engines.hf import decoder, readers, room
+from pulse_p2p.engines.hf import decoder, products, readers, room
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
 from pulse_p2p.engines.hf.readers import Apart, Together, WithPadding
 from pulse_p2p.errors import EngineError
-from pulse_p2p.rollouts.trainer.audit.measuring import measure, prompt_gaps
+from pulse_p2p.rollouts.trainer.audit.measuring import measure
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch
 from tests.support.batching import STAGGERED, alone, assert_as_alone, row, run
 from tests.support.families import FAMILIES, LATENT, ROUTED, SHAPE, TEXT, family_model, nudge
 from tests.support.models import tiny_model
@@ -79,7 +80,7 @@ def test_other_families_get_the_quickest_way_that_is_right_for_them(family):
     assert_as_alone(model, drafts := run(batcher, STAGGERED))
     for each, draft in drafts.items():
         (found,) = measure(lambda _: model, each, draft.part(), draft.stretches)
-        assert max(map(abs, found.gaps)) < 1e-3
+        assert max(map(abs, found.reading.gaps)) < 1e-3
 
 
 def test_a_way_that_gives_other_numbers_is_not_taken(monkeypatch):
@@ -104,8 +105,12 @@ def test_an_audit_agrees_with_rows_that_kept_their_caches_across_versions(family
     assert drafts[row(3, 24)].versions()[3:6] == [1, 2, 3]
     for each, draft in drafts.items():
         found = list(measure(models.get, each, draft.part(), draft.stretches))
-        assert [gap for some in found for gap in some.gaps] == pytest.approx([0] * draft.count, abs=1e-3)
-        assert [m for some in found for m in some.margins] == pytest.approx([0] * draft.count, abs=1e-3)
+        assert [gap for some in found for gap in some.reading.gaps] == pytest.approx(
+            [0] * draft.count, abs=1e-3
+        )
+        assert [m for some in found for m in some.reading.margins] == pytest.approx(
+            [0] * draft.count, abs=1e-3
+        )
 
 
 @pytest.mark.parametrize("settings", [{}, {"prompt_logprobs": 1}])
@@ -118,7 +123,8 @@ def test_a_long_prompt_is_read_between_the_tokens_of_others(settings):
         steps.append(batcher.step())
     assert len(steps) >= 3 * (1 + len(settings)) and all(step[0].row == 0 for step in steps)
     if settings:
-        assert max(map(abs, prompt_gaps(model, long.prompt, steps[-1][1].prompt))) < 1e-4
+        ((_, reading),) = measure(lambda _: model, long, steps[-1][1], [Stretch(0, "a", 1, True)])
+        assert len(reading.gaps) == 120 and abs(reading.gaps).max() < 1e-4
         assert steps[-1][1].prompt.logprobs == pytest.approx(
             alone(model, long.prompt[:1], long.prompt[1:]), abs=1e-3
         )
@@ -265,3 +271,15 @@ def test_a_trainers_own_module_is_read_through_its_wrapper_and_whatever_else_it_
     prompt, tokens = range(30), [*range(50, 90)]
     found = torch.cat([*logits_in_pieces(model, prompt, tokens)]).log_softmax(-1)[range(40), tokens]
     assert found.tolist() == pytest.approx(alone(model, prompt, tokens), abs=1e-3)
+
+
+def test_without_bf16_instructions_products_go_through_fp32_and_are_rounded_once(monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: False)
+    monkeypatch.setattr(products, "_SLICE", 30_000)
+    linear, rows = torch.nn.Linear(256, 300).bfloat16(), torch.randn(2, 5, 256).bfloat16()
+    exact = copy.deepcopy(linear).double()(rows.double())
+    products.quicken(linear)
+    for given, wanted in ((rows, exact), (rows[0, 0], exact[0, 0])):
+        assert linear(given).dtype == torch.bfloat16
+        torch.testing.assert_close(linear(given).double(), wanted, rtol=2**-8, atol=1e-5)
+    assert "forward" in vars(linear) or not torch.backends.mkldnn.is_available()

@@ -89,7 +89,7 @@ def test_graphs_draw_what_the_model_does_and_survive_updates_in_place(family):
 
     for each, draft in run(batcher, {row(5, 9, seed): 0 for seed in range(3)}, update).items():
         found = measure(models.get, each, draft.part(), draft.stretches)
-        assert [gap for some in found for gap in some.gaps] == pytest.approx([0] * 9, abs=1e-3)
+        assert [gap for some in found for gap in some.reading.gaps] == pytest.approx([0] * 9, abs=1e-3)
     assert batcher.reader.graphs._graphs[4, 1024] is before[4, 1024]
 
 

@@ -39,7 +39,7 @@ def test_the_signature_shows_each_option_and_a_mistyped_one_is_named(kind, first
         ("audit_tolerance", 1),
         ("audit_margin", 0),
         ("audit_dtype", torch.float64),
-        ("audit_calibrate", 5),
+        ("audit_calibrate", -5),
         ("audit_device", "abacus"),
         ("api_timeout", 0),
         ("max_staleness", 0.5),

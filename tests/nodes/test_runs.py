@@ -99,7 +99,7 @@ def test_int8_is_named_to_resume_and_a_new_run_is_lossless(trainer, capsys):
         "cast to bfloat16 and rounded to int8",
         "approved volunteers only, and 10% of rollouts are",
     )
-    unguarded = "anyone who has the invite, and nothing is audited"
+    unguarded = "anyone who has the invite, and rollouts are audited"
     assert capsys.readouterr().err.splitlines() == [
         f"Run 1 begins. Weights are {rounded}. Prompts go to {unguarded}.",
         f"Run 1 resumes. Weights are {rounded}. Prompts go to {guarded} audited.",

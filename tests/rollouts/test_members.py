@@ -3,62 +3,20 @@
 import json
 import logging
 import sqlite3
-import threading
 from dataclasses import asdict, replace
 
-import httpx2
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 
 import pulse_p2p
-from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.nodes.trainer.handover import hand_over
-from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.address import Endpoint
-from pulse_p2p.records.work import GUMBEL
 from pulse_p2p.store.home import Home
-from pulse_p2p.weights.history import History
-from tests.support.models import tiny_model, tiny_tokenizer
+from tests.support.auditing import PROMPT, Chooser, generate, metrics, trainer
+from tests.support.models import tiny_model
 from tests.support.nodes import LONG, eventually, pulse, serving
-from tests.support.weights import assert_same
 
 pytestmark = pytest.mark.slow
-
-PROMPT = [40, 41, 42, 43]
-
-
-class Chooser(TransformersEngine):
-    """Draws from seeds of its own while it `cheats`, and reports true log-probabilities."""
-
-    def __init__(self, *, cheats=True, declares=True):
-        super().__init__(torch.device("cpu"))
-        self.cheats, self.abilities = cheats, self.abilities - (set() if declares else {GUMBEL})
-
-    def add(self, rows, **options):
-        super().add({n: replace(row, seed=row.seed + self.cheats) for n, row in rows.items()}, **options)
-
-
-def trainer(nodes, name="trainer", **options):
-    events = []
-    publisher = nodes.publisher(
-        name, dtype=torch.bfloat16, files=tiny_tokenizer(), on_event=events.append, **options
-    )
-    publisher.publish(tiny_model(), 0).result(LONG)
-    publisher.bans = lambda: [event for event in events if event["event"] == "banned"]
-    return publisher
-
-
-def generate(publisher, **settings):
-    return publisher.generate(
-        PROMPT, **{"n": 4, "max_tokens": 20, "ignore_eos": True, "timeout": LONG} | settings
-    )
-
-
-def metrics(publisher):
-    text = httpx2.get(f"{publisher.metrics}/metrics", trust_env=False).text
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {(sample.name, *sample.labels.values()): sample.value for sample in samples}
 
 
 def volunteers(nodes, *words):
@@ -68,7 +26,7 @@ def volunteers(nodes, *words):
 
 
 def test_a_rollout_can_be_replayed_and_its_signature_checked_from_its_json(nodes):
-    publisher, model = trainer(nodes), tiny_model().bfloat16().float().train()
+    publisher, model = trainer(nodes, audit=0), tiny_model().bfloat16().float().train()
     nodes.volunteer(publisher.invite, "a", engine := Chooser(cheats=False))
     settings = {"top_p": 0.9, "frequency_penalty": 0.3, "logit_bias": {7: 2}, "cache_salt": "x", "n": 1}
     (honest,) = generate(publisher, **settings)
@@ -146,68 +104,6 @@ def test_approval_and_bans_by_hand_reach_a_running_trainer(nodes, caplog):
         "No volunteer's id" in pulse("volunteers", "ban", "nobody", "--home", nodes.folder / "trainer").stderr
     )
     assert "3,920" in pulse("volunteers", "--home", nodes.folder / "trainer").stdout
-
-
-def test_a_volunteer_that_declares_no_noise_is_audited_as_before_or_refused(nodes):
-    publisher = trainer(nodes, audit=1)
-    nodes.volunteer(publisher.invite, "a", Chooser(declares=False))
-    (rollout,) = generate(publisher, n=1)
-    assert rollout.audited and not publisher.volunteers[0].replays
-    with pytest.raises(pulse_p2p.InputError, match="cannot be replayed"):
-        pulse_p2p.replay(tiny_model(), rollout)
-    publisher.close(0)
-    publisher = trainer(nodes, require_replay=True)
-    eventually(lambda: [each for each in publisher.volunteers if each.waits])
-    with pytest.raises(pulse_p2p.WaitTimeout, match="only tokens that it can replay"):
-        generate(publisher, timeout=0.3)
-
-
-def test_a_calibration_listens_to_approved_volunteers_alone_and_is_kept(nodes):
-    publisher = trainer(nodes, audit=0.1, audit_calibrate=1000, metrics=0)
-    own, stranger = (nodes.volunteer(publisher.invite, name) for name in "ab")
-    serving(publisher, own, stranger)
-    publisher.approve(own.id)
-    assert {(each.volunteer, each.audited) for each in generate(publisher, n=10, max_tokens=100)} == {
-        (own.id, True)
-    }
-    eventually(lambda: stranger.id in {rollout.volunteer for rollout in generate(publisher)})
-    limit = metrics(publisher)["pulse_audit_threshold_nats", "margin_allowance"]
-    assert limit != 0.015  # the default
-    publisher.close(0)
-    generate(publisher := trainer(nodes, audit=0.1, metrics=0))
-    assert metrics(publisher)["pulse_audit_threshold_nats", "margin_allowance"] == limit
-
-
-def test_an_auditor_in_bf16_leaves_the_trainers_default_dtype_alone(nodes, monkeypatch):
-    publisher = trainer(nodes, audit=1, audit_dtype=torch.bfloat16)
-    serving(publisher, volunteer := nodes.volunteer(publisher.invite, "a"))
-    monkeypatch.setattr(torch, "set_default_dtype", None)
-    assert generate(publisher, n=1)[0].audited
-    own = parts_of(publisher).rollouts.auditor._model.at(1)
-    assert_same(
-        dict(own.named_buffers()) | own.state_dict(),
-        dict((m := volunteer.engine.loaded.model).named_buffers()) | m.state_dict(),
-    )
-
-
-def test_versions_are_published_while_the_auditor_reads_an_older_one(nodes, monkeypatch):
-    publisher, tensor = trainer(nodes, audit=1, merge=False), History.tensor
-    is_reading, go = threading.Event(), threading.Event()
-
-    def slowly(history, version, name):
-        if "layers.1" in name:
-            is_reading.set()
-            go.wait(LONG)
-        return tensor(history, version, name)
-
-    monkeypatch.setattr(History, "tensor", slowly)
-    nodes.callback(go.set)
-    nodes.volunteer(publisher.invite, "a")
-    pending = publisher.submit(PROMPT, max_tokens=40, seed=1)
-    assert is_reading.wait(LONG)
-    assert publisher.publish(tiny_model(seed=1), 1).result(LONG) == 2
-    go.set()
-    assert [(each.version, each.audited) for each in pending.result(LONG)] == [(1, True)]
 
 
 @pytest.mark.parametrize("fault", ["damaged", "later"])

@@ -1,8 +1,9 @@
 """Margins and the audit's rule, on an engine's real draws, without a swarm."""
 
-import math
 from dataclasses import replace
+from random import Random
 
+import numpy as np
 import pytest
 import torch
 from benchmark import cheats
@@ -11,10 +12,21 @@ from pulse_p2p.engines.drawing.sampling import Place, choose
 from pulse_p2p.records.work import GUMBEL, Bias, Part, Row, Sampling
 from pulse_p2p.rollouts.trainer.audit.margins import margins
 from pulse_p2p.rollouts.trainer.audit.measuring import measure
-from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.audit.picking import Picker
+from pulse_p2p.rollouts.trainer.audit.record import Record, settle
+from pulse_p2p.rollouts.trainer.audit.suspicion import (
+    GAPS,
+    MARGINS,
+    Fault,
+    Reading,
+    Scores,
+    Thresholds,
+    judge,
+)
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch
 from tests.support.models import tiny_model
 
+LIMITS = Thresholds()
 SETTINGS = [
     {},
     {"temperature": 0},
@@ -28,7 +40,7 @@ SETTINGS = [
 
 def margins_of(model, row, part):
     (found,) = measure(lambda _: model, row, part, [Stretch(0, "a", 1, True, GUMBEL)])
-    return found.margins
+    return found.reading.margins
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
@@ -63,18 +75,78 @@ def test_a_forced_token_shows_in_its_own_place():
     assert max(found[:5]) == 0 and found[5] > 3
 
 
-def test_honest_work_buys_no_credit_and_one_log_probability_proves_nothing():
-    suspicion, limits = Suspicion(), Thresholds()
-    assert not suspicion.add([0.05] * 1000, [0.001] * 1000, limits) and not suspicion.is_watched(limits)
-    assert not suspicion.add([math.inf], [0], limits) and suspicion.is_watched(limits)
-    assert "log-probabilities" in suspicion.add([-0.3] * 11, [], limits)
-    assert "seed" in Suspicion(1000).add([0] * 60, [0.1] * 60, limits)
+def reading(gaps, margins=0.0, logprobs=0.0):
+    return Reading(*np.broadcast_arrays(np.array(gaps, float), margins), np.full((len(gaps), 1), logprobs))
 
 
-def test_a_calibration_makes_room_for_what_it_has_seen_and_no_more():
-    gaps, seen = [0.2] * 2000, [*[0.0] * 999, 5.0] * 2
-    limits = Thresholds().calibrated(gaps, seen)
-    assert Suspicion().add(gaps, seen, Thresholds()) and not Suspicion().add(gaps, seen, limits)
-    assert Suspicion().add([0] * 9, [2.0] * 9, limits)
-    assert WITH_EXPERTS.calibrated([0.0], [0.0]).margin_limit == WITH_EXPERTS.margin_limit
-    assert Thresholds().calibrated(gaps, []).margin_limit == Thresholds().margin_limit
+def test_honest_work_buys_no_credit_and_only_a_wild_log_probability_fails_alone():
+    clean = judge(Scores(), LIMITS, reading([0.05] * 1000, 0.001))
+    scores = judge(clean, LIMITS, reading([-9]))
+    assert clean == pytest.approx((0, 0)) and scores.is_high(LIMITS)
+    assert judge(scores, LIMITS, reading([-0.3] * 20)) == Fault(GAPS, 10)
+    assert judge(Scores(), LIMITS, reading([0, -1e30])) == Fault(GAPS, 1)
+    assert judge(Scores(), LIMITS, reading([0] * 60, 0.1)).kind == MARGINS
+
+
+def test_what_the_trainers_two_precisions_differ_by_is_forgiven():
+    first = reading([0.4] * 99)
+    found = [judge(Scores(), LIMITS, first, reading([0.4] * 99, logprobs=off)) for off in (0.3, 0.1, 0.01)]
+    assert found[0] == (0, 0) and [fault.is_plain for fault in found[1:]] == [False, True]
+
+
+ROW, PLAIN = Row((1, 2), 0, Sampling(9)), Fault(GAPS, 5, is_plain=True)
+
+
+def failed(record, row=ROW, fault=PLAIN, peer="a"):
+    return record.failed(peer, row, fault, "")
+
+
+def with_a_record(engine="vllm"):
+    (record := Record(engine)).passed(ROW, Scores(), 9, 11)
+    return record
+
+
+@pytest.mark.parametrize(
+    ("record", "row", "fault", "witness", "is_evidence"),
+    [
+        (Record("vllm"), ROW, PLAIN, "vllm", True),
+        (Record("vllm"), ROW, Fault(GAPS, 5), "vllm", False),
+        (Record("vllm"), ROW, PLAIN, "transformers", False),
+        (with_a_record(), ROW, PLAIN, "transformers", True),
+        (with_a_record(), ROW, PLAIN._replace(place=500), "transformers", False),
+        (with_a_record(), replace(ROW, sampling=Sampling(9, top_k=2)), PLAIN, "transformers", False),
+    ],
+    ids=["its engine passes", "rounding", "its engine", "it has passed", "not so long", "not those settings"],
+)
+def test_a_doubt_is_evidence_only_if_nothing_else_explains_it(record, row, fault, witness, is_evidence):
+    doubts = [failed(record, row, fault), failed(record, row, fault)]
+    assert not settle(doubts, {"a"}, {record.engine})
+    assert [len(settle(doubts, {"b"}, {witness})) for _ in range(2)] == [is_evidence, 0]
+
+
+def test_a_volunteer_alone_is_judged_by_its_own_record():
+    def twice(record, row=ROW, fault=PLAIN):
+        return len(record.settle_alone([failed(record, row, fault), failed(record, row, fault)]))
+
+    chosen = PLAIN._replace(kind=MARGINS)
+    assert [twice(Record(engine), fault=chosen) for engine in ("transformers", "vllm")] == [1, 0]
+    record = with_a_record()
+    assert (twice(Record("transformers")), twice(record)) == (0, 1)
+    assert not record.settle_alone([failed(record, peer="b"), failed(record), failed(record)])
+    record = with_a_record()
+    assert [twice(record, replace(ROW, prompt=(n,))) for n in range(9)] == [0] * 7 + [1, 1]
+    assert [record.is_proved() for _ in range(3)] == [False, False, True]
+
+
+def test_picks_are_spread_evenly_and_give_way_to_the_budget_unless_the_share_is_the_users():
+    def picks(share, backlog):
+        picker, record = Picker(share, Random(0)), Record(trusted=999)
+        picker.timed(100, 1.0)
+        picker.waiting = 100 * backlog
+        return [(n, tokens) for n in range(4000) if (tokens := picker.pick([record], 1000))]
+
+    places, lengths = zip(*picks(None, 9), strict=True)
+    assert 10 < min(np.diff(places)) < max(np.diff(places)) < 32 and set(lengths) == {1000}
+    places, lengths = zip(*picks(None, 20), strict=True)
+    assert 40 < len(places) < 60 and 250 <= min(lengths) < 300 and max(lengths) == 1000
+    assert picks(1, 10**6) == [(n, 1000) for n in range(4000)] and 390 < len(picks(0.1, 10**6)) < 410

@@ -22,6 +22,7 @@ from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.work import Row, Sampling, scored
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.volunteer.orders import Order
+from tests.support.auditing import record_of, seasoned
 from tests.support.models import cold_load, logprobs_of, spanning_logprobs, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, only_through, serving
 
@@ -163,6 +164,7 @@ def test_a_volunteer_that_fails_midway_costs_a_retry(nodes, fault):
 def test_a_stream_flows_as_it_is_drawn_and_outlives_its_volunteer(nodes):
     publisher, model = trainer(nodes)
     first, client = paused(nodes, publisher), nodes.client(parts_of(publisher).gateway.for_api(LONG, None))
+    seasoned(publisher, first)
     chunks = client.completions.create(
         model="any",
         prompt=PROMPT,
@@ -241,9 +243,9 @@ def test_a_spanning_rollout_outlasts_the_manifest_of_its_first_version(nodes, mo
     assert (rollout.token_versions, rollout.step) == ([1] * 4 + [2] * 4, 0)
 
 
-def test_an_audit_finds_a_volunteer_that_only_says_it_took_a_version_midway(nodes):
-    publisher, _, _ = spanning(nodes, lie=True)
-    assert "not those of version 2" in eventually(lambda: publisher.volunteers[0].set_aside)
+def test_an_audit_finds_a_volunteer_that_only_says_it_took_a_version_midway(nodes, caplog):
+    spanning(nodes, lie=True)
+    eventually(lambda: "is drawn again: its log-probabilities are not those of version 2" in caplog.text)
 
 
 @pytest.mark.parametrize("spans", [False, True])
@@ -386,10 +388,11 @@ def test_a_liar_is_set_aside_and_none_of_its_rollouts_is_used(nodes, lie, caplog
     serving(publisher, liar)
     if lie == "signature":
         liar.volunteer._client._reporter._key = SigningKey(bytes(32))
-    pending = publisher.submit(PROMPT, n=8, max_tokens=2, stop="never", seed=1)
+    pending = publisher.submit(PROMPT, n=8, max_tokens=8, stop="never", seed=1)
+    eventually(lambda: publisher.volunteers[0].set_aside or record_of(publisher, liar).failures >= 8)
+    honest = nodes.volunteer(publisher.invite, "honest")
     assert LIES[lie][1] in eventually(lambda: publisher.volunteers[0].set_aside)
     eventually(lambda: "has set this node aside" in caplog.text)
-    honest = nodes.volunteer(publisher.invite, "honest")
     assert [(r.volunteer, r.audited) for r in pending.result(LONG)] == [(honest.id, True)] * 8
 
 

@@ -54,6 +54,14 @@ def test_work_follows_measured_speed(world):
     assert 39 <= shares["fast"] <= 48
 
 
+def test_newcomers_get_a_quarter_of_a_batch_and_more_only_once_the_others_are_full(world):
+    world.join("proven", size=32), world.join("a", 0.05, 32), world.join("b", 0.05, 32)
+    world.standings["proven"].record.rollouts = world.standings["proven"].record.tokens = 10**6
+    world.run(2)
+    assert world.finish(world.ask(32), 2)["proven"] == 24
+    assert 32 <= world.finish(world.ask(96), 3)["proven"] <= 40
+
+
 def test_a_prompts_rollouts_stay_together(world):
     world.join("a"), world.join("b")
     groups = [world.ask(4) for _ in range(4)]

@@ -17,8 +17,8 @@ from pulse_p2p.checkpoints.skeleton import family, model_class
 from pulse_p2p.errors import Unservable
 
 _PIECE_TOKENS = 512
-_PIECE_LOGITS = 1 << 23  # 32 MB in fp32
-_PIECES_A_PASS = 4  # a pass over fewer tokens would take hardly less time
+_PIECE_LOGITS = 1 << 21  # 8 MB in fp32
+_PIECES_A_PASS = 16  # a pass over fewer tokens would take hardly less time
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
 # Their recurrent layers go on from their state for any number of tokens. Others may do so for only one.
@@ -79,10 +79,10 @@ class Traits:
 
 
 class Decoder:
-    """Some rows of one length, and their cache."""
+    """Some rows of one length, and their cache. `piece` is the most that `logits` reads in one pass."""
 
-    def __init__(self, model: Any, traits: Traits | None = None) -> None:
-        self.model, self.traits = model, traits or Traits.of(model)
+    def __init__(self, model: Any, traits: Traits | None = None, piece: int | None = None) -> None:
+        self.model, self.traits, self._piece = model, traits or Traits.of(model), piece
         self.cache: Any = None
         self.length = 0
 
@@ -90,37 +90,44 @@ class Decoder:
         """`tokens` has a row for each sequence, with what has been added since the last call."""
         return self._forward(tokens, 1)[:, -1]
 
-    def logits(self, before: Sequence[int], tokens: Sequence[int]) -> Iterator[torch.Tensor]:
+    def logits(
+        self, before: Sequence[int], tokens: Sequence[int], *, is_last: bool = False
+    ) -> Iterator[torch.Tensor]:
         """That `tokens` were drawn from, a few rows at a time, since all can take many gigabytes.
 
-        The cache holds the start of `before`, if anything. In the end it holds all but the last token.
+        The cache holds the start of `before`, if anything. In the end it holds all but the last token,
+        unless this call `is_last`.
         """
         if not tokens:
             return
         ids = torch.tensor([[*before, *tokens[:-1]]], device=self.model.device)
         rows = max(_PIECE_LOGITS // self.model.config.get_text_config().vocab_size, 1)
         traits, prompt, total = self.traits, len(before), ids.shape[1]
-        turn = int(min(traits.switch, total))
+        turn, piece = int(min(traits.switch, total)), self._piece or _PIECE_TOKENS
         while self.length < total:
             if self.length == turn and prompt <= turn + 1:
                 self.cache, self.length, prompt = None, 0, turn + 1
             start = self.length
-            stop = traits.piece_end(start, prompt, _PIECE_TOKENS) if start < prompt else start + 1
+            stop = traits.piece_end(start, prompt, piece) if start < prompt else start + 1
             if stop >= prompt and (traits.resumes or not start):
-                more = min(start + _PIECE_TOKENS, stop - 1 + _PIECES_A_PASS * rows)
+                more = min(start + piece, stop - 1 + (self._piece or _PIECES_A_PASS * rows))
                 stop = max(stop, min(more, turn if stop <= turn else total))
             kept = stop - max(start, prompt - 1)
-            logits = self._forward(ids[:, start:stop], max(kept, 1))
+            is_cached = bool(start) or stop < total or not is_last
+            logits = self._forward(ids[:, start:stop], max(kept, 1), is_cached=is_cached)
             if kept > 0:
                 yield from logits[0, -kept:].split(rows)
+            del logits  # before the next are made
 
-    def _forward(self, tokens: torch.Tensor, kept: int) -> torch.Tensor:
+    def _forward(self, tokens: torch.Tensor, kept: int, *, is_cached: bool = True) -> torch.Tensor:
         name, length = self.traits.cache_name, self.length + tokens.shape[1]
-        given = {name: self.cache if self.length else _first_cache(self.model)}
+        given = {name: self.cache if self.length else _first_cache(self.model)} if is_cached else {}
         if self.traits.takes_positions:  # some families would begin each piece at 0
             given["position_ids"] = torch.arange(self.length, length, device=tokens.device).expand_as(tokens)
-        output = self.model(input_ids=tokens, use_cache=True, logits_to_keep=kept, return_dict=True, **given)
-        self.cache, self.length = getattr(output, name), length
+        output = self.model(
+            input_ids=tokens, use_cache=is_cached, logits_to_keep=kept, return_dict=True, **given
+        )
+        self.cache, self.length = getattr(output, name, None), length
         return output.logits
 
 

@@ -1,15 +1,12 @@
 """Builds a transformers model from what came through the swarm, running no code from it."""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-import transformers
-from torch.overrides import TorchFunctionMode
 
 from cuda_ops.changes import as_bits
 from pulse_p2p.checkpoints import lora, quantised
@@ -18,15 +15,16 @@ from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.names import adapted_module
 from pulse_p2p.checkpoints.skeleton import model_class
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, elements, named_tensors
+from pulse_p2p.engines.hf.deferred import Deferred
+from pulse_p2p.engines.hf.isolation import loading_alone
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable, Unservable
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.files import ADAPTER_CONFIG
-from pulse_p2p.records.layout import Layout
+from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain, size
 from pulse_p2p.updates.targets import Matcher, Targets
 
-_LOADING = threading.Lock()  # meanwhile transformers changes torch's default dtype, and then puts it back
 _LOGITS_ALONE = {
     "output_attentions": False,
     "output_hidden_states": False,
@@ -35,6 +33,7 @@ _LOGITS_ALONE = {
 }
 
 Read = Callable[[str], torch.Tensor]  # a tensor of the version, by name; it may be a view
+_Fetch = Callable[[Callable[[], torch.Tensor], TensorSpec | None], torch.Tensor]  # None: it is unpacked
 
 
 @dataclass(frozen=True)
@@ -45,19 +44,19 @@ class Loaded:
 
 
 class _Lazy:
-    """A tensor that is copied to its device only when transformers asks, as a safetensors slice is read."""
+    """A tensor that is fetched only when transformers asks, as a safetensors slice is read."""
 
-    def __init__(self, read: Callable[[], torch.Tensor], device: torch.device, *, is_tied: bool) -> None:
-        self._read, self._device, self._is_tied = read, device, is_tied
+    def __init__(self, fetch: Callable[[], torch.Tensor], *, is_tied: bool = False) -> None:
+        self._fetch, self._is_tied = fetch, is_tied
         self._lock = threading.Lock()
         self._copy: torch.Tensor | None = None
 
     def __getitem__(self, _whole: object) -> torch.Tensor:
         if not self._is_tied:
-            return copy_to(self._read(), self._device)
+            return self._fetch()
         with self._lock:
             if self._copy is None:
-                self._copy = copy_to(self._read(), self._device)
+                self._copy = self._fetch()
             return self._copy
 
 
@@ -79,36 +78,61 @@ def _packed(info: VersionInfo) -> tuple[quantised.Quantiser | None, dict[str, qu
     return quantiser, quantiser.find(shapes_of(info.served.specs)) if quantiser else {}
 
 
-def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype | None = None) -> Loaded:
-    """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives.
-
-    Tensors go from `read` straight to the device, so a GPU's model takes no host memory.
-    """
-    (kind, config), layout = model_class(info.files()), info.served
-    transformers.logging.disable_progress_bar()
-    for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
-        each.update({name: value for name, value in _LOGITS_ALONE.items() if hasattr(each, name)})
-    served = dtype or TORCH_DTYPES[main_dtype(layout) or "BF16"]
-    (quantiser, packed), nbytes = _packed(info), loaded_bytes(info, served)
-
-    def unpack(tensor: quantised.Packed) -> torch.Tensor:
-        assert quantiser
-        return quantiser.unpack(tensor, read).to(served).contiguous()
-
+def load(info: VersionInfo, read: Read, device: torch.device) -> Loaded:
+    """Tensors go from `read` straight to the device, so a GPU's model takes no host memory."""
+    nbytes = loaded_bytes(info, _served(info))
     if device.type == "cpu" and (free := free_memory()) < nbytes:
         raise EngineError(
             f"The engine needs its own copy of the weights, {size(nbytes)},"
             f" and {size(free)} of memory is free. `pulse join` works without."
         )
     try:
+        model = _assemble(info, read, lambda make, _: copy_to(make(), device), device)
+        return Loaded(info, model, not _packed(info)[1] and _is_faithful(model, info.served, read))
+    except torch.OutOfMemoryError:
+        raise EngineError(
+            f"The model, {size(nbytes)}, does not fit in the free memory of {device}."
+            " `pulse join` works without."
+        ) from None
+
+
+def load_deferred(info: VersionInfo, read: Read) -> Any:
+    """Its weights are `Deferred`. Meanwhile other threads may train, and build models of their own."""
+
+    def defer(make: Callable[[], torch.Tensor], spec: TensorSpec | None) -> torch.Tensor:
+        like = torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta") if spec else make()
+        return Deferred(make, like)
+
+    return _assemble(info, read, defer, torch.device("cpu"))
+
+
+def _served(info: VersionInfo) -> torch.dtype:
+    return TORCH_DTYPES[main_dtype(info.served) or "BF16"]
+
+
+def _assemble(info: VersionInfo, read: Read, fetch: _Fetch, device: torch.device) -> Any:
+    """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives."""
+    (kind, config), layout = model_class(info.files()), info.served
+    for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
+        each.update({name: value for name, value in _LOGITS_ALONE.items() if hasattr(each, name)})
+    served, (quantiser, packed) = _served(info), _packed(info)
+
+    def unpack(tensor: quantised.Packed) -> torch.Tensor:
+        assert quantiser
+        return quantiser.unpack(tensor, read).to(served).contiguous()
+
+    try:
         tied = {tie.target for tie in layout.ties}
-        state = {s.name: _Lazy(partial(read, s.name), device, is_tied=s.name in tied) for s in layout.tensors}
+        state = {
+            s.name: _Lazy(partial(fetch, partial(read, s.name), s), is_tied=s.name in tied)
+            for s in layout.tensors
+        }
         state |= {tie.alias: state[tie.target] for tie in layout.ties}
         state = quantised.not_packed(state, packed) | {
-            name: _Lazy(partial(unpack, each), device, is_tied=False) for name, each in packed.items()
+            name: _Lazy(partial(fetch, partial(unpack, each), None)) for name, each in packed.items()
         }
         adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
-        with _LOADING, _whole(), _own_default_dtype() if dtype else nullcontext():
+        with loading_alone():
             model, report = kind.from_pretrained(
                 None,
                 config=config,
@@ -119,68 +143,21 @@ def load(info: VersionInfo, read: Read, device: torch.device, dtype: torch.dtype
                 output_loading_info=True,
             )
         if adapter:
-            adapter = {name: tensor.to(dtype or tensor.dtype) for name, tensor in adapter.items()}
             lora.attach(model, adapter, info.files()[ADAPTER_CONFIG])
-        model.eval()
-        sparse = not packed and _is_faithful(model, layout, read)
     except torch.OutOfMemoryError:
-        raise EngineError(
-            f"The model, {size(nbytes)}, does not fit in the free memory of {device}."
-            " `pulse join` works without."
-        ) from None
+        raise
     except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
         raise Unloadable(f"transformers cannot load this model: {plain(repr(error), 300)}.") from None
     if report["missing_keys"]:
         raise Unloadable(
             f"The weights lack {plain(min(report['missing_keys']))}, which their config calls for."
         )
-    return Loaded(info, model, sparse)
+    return model.eval()
 
 
 def targets_in(model: torch.nn.Module, layout: Layout) -> Targets:
     tensors = named_tensors(model)
     return Matcher(layout, tensors, model).targets(tensors)
-
-
-@contextmanager
-def _whole() -> Iterator[None]:
-    """In a ZeRO-3 trainer's process, transformers would spread the auditor's model over the ranks too."""
-    from transformers.integrations import deepspeed
-
-    held, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
-    try:
-        yield
-    finally:
-        deepspeed._hf_deepspeed_config_weak_ref = held
-
-
-class _Making(TorchFunctionMode):
-    """Gives new tensors a dtype, on this thread alone."""
-
-    def __init__(self, dtype: torch.dtype, *_: object) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if function in (torch.empty, torch.zeros, torch.ones, torch.randn) and kwargs.get("dtype") is None:
-            kwargs = kwargs | {"dtype": self._dtype}
-        return function(*args, **kwargs)
-
-
-@contextmanager
-def _own_default_dtype() -> Iterator[None]:
-    """transformers builds a model under torch's default dtype, which a trainer's threads would get too."""
-    from transformers import modeling_utils
-
-    shared, loader = modeling_utils.local_torch_dtype, threading.current_thread()
-    modeling_utils.local_torch_dtype = lambda *given: (
-        _Making if threading.current_thread() is loader else shared
-    )(*given)
-    try:
-        yield
-    finally:
-        modeling_utils.local_torch_dtype = shared
 
 
 def _is_faithful(model: torch.nn.Module, layout: Layout, read: Read) -> bool:

@@ -6,7 +6,6 @@ from dataclasses import field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_CALIBRATION_TOKENS, MIN_CALIBRATION_TOKENS
 from pulse_p2p.nodes.groups import Group, Option, above_zero, must_be
 from pulse_p2p.nodes.options import HttpOptions, InPython, WeightsOptions
 from pulse_p2p.records.run import checked_about
@@ -22,7 +21,6 @@ INT8 = "int8"
 _DType = dtype | str | None
 _CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
 _CODES |= {"bf16": "BF16", "fp16": "F16", "fp32": "F32", KEEP: KEEP}
-_CALIBRATIONS = range(MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS + 1)
 _MOST_SECONDS = 60.0  # between versions; a 7B model's patch takes about half of that at 20 Mbit/s
 
 
@@ -35,10 +33,6 @@ _a_cast = must_be("bf16, fp16, fp32 or keep", _code_of)
 _a_float = must_be("fp32, bf16 or fp16", lambda given: _code_of(given) in ("F32", "BF16", "F16"))
 _a_grid = must_be("int8 or none", lambda given: given in (INT8, "none"))
 _a_fraction = must_be("above 0 and below 1", lambda given: isinstance(given, int | float) and 0 < given < 1)
-_a_calibration = must_be(
-    f"from {_CALIBRATIONS[0]:,} to {_CALIBRATIONS[-1]:,} tokens",
-    lambda given: not given or (isinstance(given, int) and given in _CALIBRATIONS),
-)
 
 
 class Content(Group):
@@ -83,21 +77,29 @@ class Guarding(Group):
 
     audit: Annotated[
         float | None,
-        Option("SHARE", "Replay this share of the rollouts, like 0.1. It is remembered.", least=0, most=1),
+        Option(
+            "SHARE",
+            "Replay at least this share of the rollouts, like 0.1. 0 switches the audit off.",
+            least=0,
+            most=1,
+        ),
     ] = None
     audit_tolerance: Annotated[
         float | None, Option("NATS", "The mean error in a log-probability to put up with.", _a_fraction)
     ] = None
-    audit_device: Annotated[device | str | None, Option("DEVICE", "By default, cpu.")] = None
-    audit_dtype: Annotated[_DType, Option("fp32|bf16|fp16", "By default, fp32.", _a_float)] = None
-    audit_margin: Annotated[
-        float | None, Option("NATS", "The score of replayed tokens at which one is banned.", above_zero)
+    audit_device: Annotated[
+        device | str | None, Option("DEVICE", "By default, the GPU of training in this process, or cpu.")
     ] = None
-    audit_calibrate: Annotated[
-        int, Option("TOKENS", "Set the thresholds by so many of approved volunteers' tokens.", _a_calibration)
-    ] = 0
+    audit_dtype: Annotated[
+        _DType, Option("fp32|bf16|fp16", "By default, fp32 on a CPU, and as published on a GPU.", _a_float)
+    ] = None
+    audit_margin: Annotated[
+        float | None, Option("NATS", "The score of replayed tokens at which a rollout fails.", above_zero)
+    ] = None
+    audit_calibrate: Annotated[int, Option("TOKENS", "", least=0)] = 0  # accepted, and of no effect
     require_replay: Annotated[
-        bool | None, Option(None, "Refuse volunteers whose tokens cannot be replayed. It is remembered.")
+        bool | None,
+        Option(None, "Refuse even approved volunteers whose tokens cannot be replayed. It is remembered."),
     ] = None
     approve: Annotated[
         bool | None, Option(None, "Give prompts only to approved volunteers. It is remembered.")

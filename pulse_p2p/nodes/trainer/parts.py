@@ -9,7 +9,7 @@ from pulse_p2p.nodes.ports import Ports
 from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.nodes.trainer.options import PublisherOptions
 from pulse_p2p.nodes.trainer.resume import Resumed
-from pulse_p2p.nodes.trainer.rollout_service import RolloutService, Trust, audit_device
+from pulse_p2p.nodes.trainer.rollout_service import RolloutService, audit_device
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.nodes.trainer.versions import VersionMaker
 from pulse_p2p.store.roster import Roster
@@ -31,20 +31,19 @@ class Parts:
         own = Resumed(home, options, stack)
         self.author, self.core = author, core = own.author, own.core
         runs = Runs(home, author.last, options)
-        trust = Trust.of(runs.protections, options.audit_calibrate)
         self.node = node = TrainerNode(own, options)
         stack.callback(node.close)
         node.hear_the_swarm()
-        history = History(author.replica, author.last) if trust.audit else None
+        history = None if options.audit == 0 else History(author.replica, author.last)
         ledger, roster = node.call(lambda: core.cache.ledger), Roster(home.path)
         self.rollouts = RolloutService(
-            node, ledger, lambda: author.last, own.signer, roster, trust, history, on_event
+            node, ledger, lambda: author.last, own.signer, roster, runs.protections, history, on_event
         )
         self.gateway = gateway = self.rollouts.gateway
         stack.callback(self.rollouts.close)
         stack.callback(node.close)  # first, which ends the requests that the gateway waits for
         vetter, pace, app = Vetter(given=given, generates=has_api), Pace(*options.intervals), None
-        self.versions = VersionMaker(own, node, runs, vetter, gateway, history, pace, on_event)
+        self.versions = VersionMaker(own, node, runs, vetter, gateway, self.rollouts.auditor, pace, on_event)
         stack.callback(self.versions.close)
         runs.start()
         if has_api:

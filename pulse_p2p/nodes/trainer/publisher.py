@@ -1,7 +1,7 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
 from concurrent.futures import Future
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -113,7 +113,7 @@ class Publisher:
         parts_of(self).rollouts.members.decide("unban", volunteer)
 
     def approve(self, volunteer: str) -> None:
-        """Lets it work where the publisher was made with `approve=True`, or is calibrating its audit."""
+        """Lets it work where the publisher was made with `approve=True`, or where it cannot be replayed."""
         parts_of(self).rollouts.members.decide("approve", volunteer)
 
     def use_tokenizer(self, tokenizer: Any) -> None:
@@ -173,9 +173,15 @@ class Publisher:
         """As `submit`, but waits. The rollouts are in order, with those of each prompt together."""
         future = self.submit(**vars(asking))
         try:
-            return future.result()
+            with self.idle():
+                return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Around a wait for rollouts, on the thread that publishes. The audit may then use the GPU."""
+        auditor = self._parts and self._parts.rollouts.auditor
+        return auditor.rooms.lent() if auditor else nullcontext()
 
     def finish(self) -> int:
         """Tells the volunteers that the run is over, with one more version of the last weights.

@@ -30,13 +30,13 @@ class Resumed:
         self.home = home
         self.invite, credentials, key = home.found(options.name)
         self.signer, swarm = (credentials, key), self.invite.swarm
-        self._archive = Archive(home.path / "weights", swarm, keeps_origin=True, quota=options.quota)
+        self.archive = Archive(home.path / "weights", swarm, keeps_origin=True, quota=options.quota)
         self._origin: OriginWeights | None = None
         self._open_files = stack.enter_context(ExitStack())
-        self.author = Author(credentials, key, self._archive, options.gpu_copy)
+        self.author = Author(credentials, key, self.archive, options.gpu_copy)
         stack.callback(self.author.close)
         self.core = Core(swarm, options.tuning or Tuning(), Random(), is_trainer=True)
-        versions = restore(self._archive, replica := self.author.replica).versions
+        versions = restore(self.archive, replica := self.author.replica).versions
         for info, chunks in versions:
             self.core.cache.add(info, chunks)
         if versions:
@@ -44,7 +44,7 @@ class Resumed:
             blocks = enumerate(info.layout.blocks)
             self.open_origin(info)
             self.hold(info, (), 0.0, bitset.of(n for n, block in blocks if block.key not in replica.versions))
-        self.numbers = Numbers(home, self._archive.newest)
+        self.numbers = Numbers(home, self.archive.newest)
         self.author.used = used = self.numbers.used
         if self.numbers.is_copy:
             log.warning(
@@ -57,10 +57,10 @@ class Resumed:
         self.core.hold(info, chunks, Holdings(missing, not missing), now)
 
     def open_origin(self, info: VersionInfo) -> None:
-        if not self._archive.origin.exists():  # there was no room for it, or this trainer took over later
+        if not self.archive.origin.exists():  # there was no room for it, or this trainer took over later
             return
         try:
-            source = self._open_files.enter_context(Checkpoint(self._archive.origin))
+            source = self._open_files.enter_context(Checkpoint(self.archive.origin))
         except BadCheckpoint as error:
             log.warning("Joiners cannot take shortcuts from this trainer: %s", error)
         else:

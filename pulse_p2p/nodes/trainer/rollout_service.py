@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
-from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.tally import Tally
@@ -17,7 +16,7 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.trainer.audit.auditor import MARGIN_BOUNDS, Audit, Auditor
+from pulse_p2p.rollouts.trainer.audit.auditor import Audit, Auditor
 from pulse_p2p.rollouts.trainer.gateway import Gateway
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.past_versions import PastVersions
@@ -29,29 +28,10 @@ from pulse_p2p.weights.history import History
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Trust:
-    """How far the trainer trusts its volunteers."""
-
-    audit: Audit | None
-    approve: bool
-    require_replay: bool
-
-    @classmethod
-    def of(cls, rules: Protections, calibration: int) -> "Trust":
-        audit, dtype = None, TORCH_DTYPES[rules.audit_dtype or "F32"]
-        if rules.audit:
-            limits = rules.audit_tolerance, rules.audit_margin
-            audit = Audit(rules.audit, *limits, audit_device(rules.audit_device), dtype, calibration or 0)
-        elif calibration:
-            raise InputError("There is no audit to calibrate. Add --audit 0.1, or audit=0.1.")
-        return cls(audit, rules.approve, rules.require_replay)
-
-
 def audit_device(given: object) -> torch.device:
     from pulse_p2p.engines.cards import choose_device
 
-    return choose_device(str(given or "cpu"), "--audit-device")
+    return choose_device(str(given), "--audit-device")
 
 
 class RolloutService:
@@ -62,14 +42,18 @@ class RolloutService:
         last: Callable[[], VersionInfo | None],
         signer: tuple[Credentials, SigningKey],
         roster: Roster,
-        trust: Trust,
+        rules: Protections,
         history: History | None,
         on_event: OnEvent,
     ) -> None:
+        """Without a history there is no audit."""
         self.members = members = Members(
-            roster, needs_approval=trust.approve, needs_replay=trust.require_replay
+            roster, needs_approval=rules.approve, needs_replay=rules.require_replay, is_audited=bool(history)
         )
-        self.auditor = Auditor(trust.audit, history, last, members) if trust.audit and history else None
+        device = audit_device(rules.audit_device) if history and rules.audit_device else None
+        dtype = TORCH_DTYPES[rules.audit_dtype] if rules.audit_dtype else None
+        audit = Audit(rules.audit or None, rules.audit_tolerance, rules.audit_margin, device, dtype)
+        self.auditor = Auditor(audit, history, members) if history else None
         self._returns = Returns(members, self.auditor, node.telemetry.work, PastVersions(last))
         self._on_event = on_event
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
@@ -83,12 +67,13 @@ class RolloutService:
 
         yield from metrics.of_volunteers(self.members.all())
         if self.auditor:
-            counts, total = self.auditor.histogram()
-            margins = dict(zip(MARGIN_BOUNDS, counts, strict=True))
-            yield from metrics.of_audit(asdict(self.auditor.thresholds), margins, total)
+            verdicts = self.auditor.verdicts
+            yield from metrics.of_audit(asdict(verdicts.thresholds), *verdicts.histogram(), verdicts.doubted)
 
     def close(self) -> None:
         """After the node has closed."""
+        if self.auditor:
+            self.auditor.close()
         self.gateway.close()
         self.members.close()
 

@@ -21,11 +21,11 @@ from pulse_p2p.nodes.trainer.resume import Resumed
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.records.layout import Layout, TensorSpec
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.rollouts.trainer.audit.auditor import Auditor
 from pulse_p2p.rollouts.trainer.gateway import Gateway
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.versions.merger import Merger
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.history import History
 from pulse_p2p.weights.transitions import measure_digest
 
 log = logging.getLogger(__name__)
@@ -64,13 +64,13 @@ class VersionMaker:
         runs: Runs,
         vetter: Vetter,
         gateway: Gateway,
-        history: History | None,
+        auditor: Auditor | None,
         pace: Pace,
         on_event: EventThread,
     ) -> None:
         self.runs, self.vetter, self.is_closed = runs, vetter, False
         self._own, self._author, self._node, self._gateway = own, own.author, node, gateway
-        self._history, self._on_event, self._last_step, self._warned = history, on_event, 0, False
+        self._auditor, self._on_event, self._last_step, self._warned = auditor, on_event, 0, False
         self._merger = Merger(pace, node.swarm_is_behind, self._announce, lambda: _Outcome(self._read))
         atexit.register(self.close)  # before the node closes, so that the last step is not lost
 
@@ -145,6 +145,8 @@ class VersionMaker:
             return _Step(capture, step, approved, is_outdated=is_outdated)
 
         pending = self._merger.submit(take, alone=at_once)
+        if self._auditor:
+            self._auditor.rooms.published()
         if is_retry:  # nobody may have read the last future, or will read this one
             self._merger.hurry()
             pending.result()
@@ -209,8 +211,8 @@ class VersionMaker:
             raise self.refuse(step, as_pulse_error(cause, self._own.home, "The trainer failed")) from cause
         self._gateway.versions.add(written.info.manifest)
         self.runs.published(written.info)
-        if self._history:
-            self._history.add(written.info)
+        if self._auditor:
+            self._auditor.history.add(written.info)
         manifest, traffic = written.info.manifest, node.summary.latest.traffic
         if manifest.version == 1:
             self._own.open_origin(written.info)
@@ -231,6 +233,8 @@ class VersionMaker:
         self._on_event(published)
         if taken.is_last:
             self._on_event(event("finished", version=manifest.version, step=step))
+        if self._auditor:
+            self._auditor.history.tidy(self._own.home.path, lambda: self._own.archive.spare(written.info))
         return manifest.version
 
     def _warn_if_fp32(self, layout: Layout) -> None:

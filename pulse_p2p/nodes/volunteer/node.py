@@ -201,4 +201,6 @@ class Volunteer:
             self._context = engine.context
         abilities = tuple(sorted(engine.abilities))
         places = engine.places if version else 0
-        self._client.offer(Ready(version, places, self._waiting.is_draining, abilities, self._context))
+        self._client.offer(
+            Ready(version, places, self._waiting.is_draining, abilities, self._context, engine.name)
+        )

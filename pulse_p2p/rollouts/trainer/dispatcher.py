@@ -60,10 +60,9 @@ class Dispatcher:
     def remove(self, bundles: list[Bundle]) -> None:
         self._change(lambda some: self.scheduler.remove(some), bundles)
 
-    def review(self, peer: str | None) -> None:
-        """After a ban or an approval of this one, or a change of the rules for all."""
-        for each in [peer] if peer else list(self._channels):
-            self._changes.append((partial(self._review, each), 1))
+    def review(self, peer: str) -> None:
+        """After a ban or an approval."""
+        self._changes.append((partial(self._review, peer), 1))
         self._rouse()
 
     async def run(self, board: Switchboard) -> None:

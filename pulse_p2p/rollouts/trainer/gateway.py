@@ -27,6 +27,7 @@ from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
 from pulse_p2p.rollouts.trainer.dispatcher import Dispatcher
 from pulse_p2p.rollouts.trainer.episodes import Episodes
+from pulse_p2p.rollouts.trainer.gathering import Gathering
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.pending import PendingRequest
 from pulse_p2p.rollouts.trainer.returns import Returns
@@ -134,19 +135,19 @@ class Gateway:
         with self._pending(self._api_timeout, is_patient=True) as pending:
             request, language, rows, peers = await self._rows(self._settle(request), pending)
             bundle = _bundle(rows, language, request, peers[0], streamed=request.stream)
+            gathering = Gathering(self._returns, [bundle], language, pending)
             if request.stream:
                 unfinished = len(rows)
-                async for item in self._returns.stream(bundle, language, pending):
+                async for item in gathering.stream():
                     unfinished -= isinstance(item, Token) and bool(item.finish_reason)
                     if not unfinished:  # now, since a client may act on the last token at once
-                        self._remember(request, [bundle])
+                        self._remember(request, [gathering.all[0].bundle])
                     yield item
                 return
-            ((answer, rollouts),) = await self._returns.finish([bundle], language, pending)
-        self._remember(request, [bundle := answer.bundle])
-        ids = [each.id for each in rollouts]
-        yield self._returns.started(bundle.oldest, answer.peer, language, rows, ids)
-        for choice, (row, draft) in enumerate(zip(rows, bundle.drafts, strict=True)):
+            (wanted,) = await gathering.finish()
+        self._remember(request, [bundle := wanted.bundle])
+        yield self._returns.started(bundle.oldest, wanted.peer, language, list(bundle.rows), wanted.ids)
+        for choice, (row, draft) in enumerate(zip(bundle.rows, bundle.drafts, strict=True)):
             for token in Narrator(language, row).tell(choice, draft.part(), draft.versions()):
                 yield token
             await asyncio.sleep(0)
@@ -154,7 +155,6 @@ class Gateway:
     def close(self) -> None:
         """After the node has closed, which ends every request."""
         self._background.close()
-        self._returns.close()
 
     async def _rollouts(
         self, request: Request, batch_size: int | None, timeout: float | None
@@ -166,9 +166,10 @@ class Gateway:
                 _bundle(rows[start : start + size], language, request, peers[start // request.n], alone=alone)
                 for start in range(0, len(rows), size)
             ]
-            finished = await self._returns.finish(bundles, language, pending)
-        self._remember(request, [answer.bundle for answer, _ in finished])
-        return [rollout for _, rollouts in finished for rollout in rollouts]
+            finished = await Gathering(self._returns, bundles, language, pending).finish()
+        self._remember(request, [wanted.bundle for wanted in finished])
+        rollouts = (each for wanted in finished for each in wanted.rollouts.values())
+        return [replace(each, superseded=self.versions.is_superseded(each.line)) for each in rollouts]
 
     def _settle(self, request: Request) -> Request:
         """Without a bound, a request wants the last step that was published before it."""

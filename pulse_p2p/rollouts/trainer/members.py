@@ -3,12 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from pulse_p2p.errors import HomeError
 from pulse_p2p.limits import MAX_MEMBERS, MAX_REASON
 from pulse_p2p.records.account import Member
-from pulse_p2p.rollouts.trainer.audit.suspicion import Suspicion
+from pulse_p2p.rollouts.trainer.audit.record import Record
 from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.store import roster
 from pulse_p2p.store.roster import Roster
@@ -20,15 +20,15 @@ _SAVE_SECONDS = 1.0
 
 
 class Members:
-    """For any thread. Only `decide`, `calibrated` and `close` wait for the disk."""
+    """For any thread. Only `decide` and `close` wait for the disk."""
 
-    def __init__(self, stored: Roster, *, needs_approval: bool, needs_replay: bool) -> None:
-        self.is_calibrating = False
-        self.on_change: Callable[[str | None], None] = lambda _: None  # of one's standing, or of everyone's
+    def __init__(self, stored: Roster, *, needs_approval: bool, needs_replay: bool, is_audited: bool) -> None:
+        self._is_audited = is_audited
+        self.on_change: Callable[[str], None] = lambda _: None  # of one's standing
         self.on_ban: Callable[[Member], None] = lambda _: None  # on this object's thread
         self._roster, self._needs_approval, self._needs_replay = stored, needs_approval, needs_replay
         self._members = {peer: Standing(**vars(member)) for peer, member in stored.members().items()}
-        self._stored, self._calibrations = stored.verdicts(), stored.calibrations()
+        self._stored = stored.verdicts()
         self._counted: set[str] = set()  # since the last save
         self._dropped: set[str] = set()
         self._caught: set[str] = set()  # whose bans are not on disk yet
@@ -56,12 +56,12 @@ class Members:
 
     def why_waiting(self, peer: str, *, replays: bool) -> str | None:
         """In words for the volunteer and for the trainer's user alike."""
-        if (self._needs_approval or self.is_calibrating) and not self.get(peer).approved:
-            until = "" if self._needs_approval else " until its audit is calibrated"
-            remedy = f"its user can run `pulse volunteers approve {peer}`"
-            return f"the trainer takes only approved volunteers{until}; {remedy}"
-        if self._needs_replay and not replays:
-            return "the trainer takes only tokens that it can replay; change the engine"
+        is_approved, remedy = self.get(peer).approved, f"its user can run `pulse volunteers approve {peer}`"
+        if self._needs_approval and not is_approved:
+            return f"the trainer takes only approved volunteers; {remedy}"
+        if not replays and (self._needs_replay or (self._is_audited and not is_approved)):
+            remedy = "" if self._needs_replay else f", or {remedy}"
+            return f"the trainer takes only tokens that it can replay; change the engine{remedy}"
         return None
 
     def count(self, peer: str, name: str | None = None, **more: int) -> None:
@@ -96,17 +96,6 @@ class Members:
         self._wake.set()
         return peer
 
-    def calibration(self, model: str) -> Collection[float] | None:
-        return self._calibrations.get(model)
-
-    def calibrated(self, model: str, thresholds: Collection[float]) -> None:
-        self._calibrations[model], self.is_calibrating = list(thresholds), False
-        self.on_change(None)
-        try:
-            self._roster.save_calibration(model, thresholds)
-        except HomeError as error:
-            log.warning("%s", error)
-
     def close(self) -> None:
         self._is_closed = True
         self._wake.set()
@@ -135,7 +124,7 @@ class Members:
                 self._has_failed = True
             while self._unannounced:
                 standing = self.get(self._unannounced.pop(0))
-                standing.suspicion = Suspicion()  # if it is let in again, then as a newcomer
+                standing.record = Record(standing.record.engine)  # if it is let in again, then as a newcomer
                 self.on_ban(standing)
 
     def _save(self) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from pulse_p2p.errors import EngineError, InputError, PulseError, WaitTimeout
 from pulse_p2p.net.loop import Mailbox, NetworkThread
@@ -10,7 +11,7 @@ from pulse_p2p.rollouts.trainer.dispatcher import Dispatcher
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, GaveUp, More
 
-_News = Answer | More | GaveUp | PulseError | None  # None: a version has been published
+_News = Answer | More | asyncio.Task | GaveUp | PulseError | None  # None: a version has been published
 _LOOKS = 8  # at its tokens, within a patient request's time
 
 
@@ -24,6 +25,7 @@ class PendingRequest:
         self._node, self._dispatcher, self._timeout = node, dispatcher, timeout
         self._deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         self._open: dict[Bundle, None] = {}
+        self._checks: set[asyncio.Task[Any]] = set()
 
     def add(self, bundles: list[Bundle]) -> None:
         deliver = self.mailbox.put
@@ -31,17 +33,27 @@ class PendingRequest:
             bundle.owner, self._open[bundle] = deliver, None
         self._dispatcher.add(bundles)
 
-    async def next(self) -> Answer | More:
+    def expect(self, check: Coroutine[Any, Any, Any]) -> None:
+        """Its task is news, once it is done."""
+        self._checks.add(task := asyncio.create_task(check))
+        task.add_done_callback(self.mailbox.put)
+
+    async def next(self) -> Answer | More | asyncio.Task[Any]:
         while (news := await self.wait(self._obstacle)) is None:
             pass
         if isinstance(news, Answer):
             del self._open[news.bundle]
+        elif isinstance(news, asyncio.Task):
+            self._checks.remove(news)
         return news
 
     def withdraw(self) -> None:
         self._dispatcher.remove(list(self._open))
+        for task in self._checks:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # or asyncio would log it
 
-    async def wait(self, obstacle: Callable[[], str]) -> Answer | More | None:
+    async def wait(self, obstacle: Callable[[], str]) -> Answer | More | asyncio.Task[Any] | None:
         """For any news. `obstacle` says what was in the way, once its time is up."""
         while True:
             try:
@@ -75,6 +87,8 @@ class PendingRequest:
         return sum(draft.count for bundle in self._open for draft in bundle.drafts)
 
     def _obstacle(self) -> str:
+        if not self._open:
+            return "the audit was still checking them. Allow more time, or give it a GPU with --audit-device"
         found = self._node.call(lambda: self._dispatcher.scheduler.obstacle(next(iter(self._open))))
         left = sum(len(bundle.rows) for bundle in self._open)
         return found or f"volunteers still had {left} to make. Allow more time, or add volunteers"

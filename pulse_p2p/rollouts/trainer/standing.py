@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 
 from pulse_p2p.records.account import Member
-from pulse_p2p.rollouts.trainer.audit.suspicion import Suspicion
+from pulse_p2p.rollouts.trainer.audit.record import Record
 
 _REMEMBERED_BUNDLES = 50  # over which withholding is averaged
 
@@ -15,7 +15,7 @@ class Standing(Member):
     waits: str | None = None  # why it gets no work, although it is not banned
     finished: int = 0  # rollouts, accepted or not
     withholding: float = 0.0  # the share of its latest bundles that others had to finish
-    suspicion: Suspicion = field(default_factory=Suspicion)
+    record: Record = field(default_factory=Record)
 
     @property
     def works(self) -> bool:
@@ -31,4 +31,4 @@ class Standing(Member):
     def withhold(self) -> None:
         """It gets fewer places, and its next rollouts are all audited, as a newcomer's are."""
         self.withholding += (1 - self.withholding) / _REMEMBERED_BUNDLES
-        self.suspicion.tokens = 0
+        self.record.begin_probation()

@@ -2,12 +2,11 @@
 
 import gc
 import logging
-import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from itertools import chain, zip_longest
 from random import Random
 from timeit import timeit
 from typing import Any
@@ -26,16 +25,18 @@ from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.engines.hf.loading import targets_in
 from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.records.work import GUMBEL, Failure, Row, Sampling
-from pulse_p2p.rollouts.trainer.audit.measuring import measure
-from pulse_p2p.rollouts.trainer.audit.model_copy import ModelCopy
-from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Suspicion, Thresholds
+from pulse_p2p.rollouts.trainer.audit.measuring import Measured
+from pulse_p2p.rollouts.trainer.audit.reader import Reader, Sample
+from pulse_p2p.rollouts.trainer.audit.room import Rooms
+from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Reading, Scores, Thresholds, judge
+from pulse_p2p.rollouts.trainer.audit.verdicts import turns_of
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
 from pulse_p2p.text import size
 
 _STAGES = "begin", "load", "warm_up", "train", "publish", "generate", "update", "compare", "audit"
 _PAUSE_SECONDS, _STEP_LIMITS, _PINNED_BYTES = 0.05, 2, 256 * 10**6
 _SLICE = 1 << 25  # weights whose optimizer state is held at once
-_MOST_TOKENS, _AUDITED = 256, 3
+_MOST_TOKENS, _AUDITED = 256, 7
 _GRID_ERROR = 0.02  # of a tensor's largest weight: half of the grid's widest step, and bf16's rounding
 
 
@@ -56,7 +57,7 @@ def run(name: str) -> bool:
         layers, most = (each.shape["num_hidden_layers"] for each in (case, CASES[name]))
         print(f"\n## {name}, with {layers} of {most} layers: {where}")
         print(f"torch {torch.__version__}, transformers {transformers.__version__}")
-        job = Job(case, device)
+        stack.enter_context((job := Job(case, device)).pair.history.keeping(2))
         for stage in _STAGES:
             with job.report.stage(stage):
                 getattr(job, stage)()
@@ -159,7 +160,7 @@ class Job:
     def compare(self) -> None:
         self._need(self.engine.version, "an engine")
         version, served = self.engine.version, self.engine.loaded.model
-        layout = self.pair.history.described(version).served
+        layout = self.pair.history.reach()[0].served
         is_same = all(
             torch.equal(as_bits(tensor).cpu(), as_bits(self.pair.history.tensor(version, name)))
             for name, tensor in targets_in(served, layout)
@@ -175,34 +176,37 @@ class Job:
         self.report.check("they are the trainer's weights", error <= allowed, f"off by at most {error:.2%}")
 
     def audit(self) -> None:
-        """In fp32, for which the trainer and the engine make room."""
+        """In the room that the trainer has left on the card, and in both precisions."""
         self._need(self.drafts, "rollouts")
         self.updater.unload()
-        self.pair.forget_model()
-        self.model = None
         gc.collect()
-        auditor = ModelCopy(self.pair.history, self.device, torch.float32)
-        numbers, found = sorted({*sorted(self.drafts)[:_AUDITED], max(self.drafts)}), list[Any]()
-        # Stretch by stretch, so that the model changes its version once.
-        readings = [
-            measure(auditor.at, self.rows[n], self.drafts[n].part(), self.drafts[n].stretches)
-            for n in numbers
-        ]
-        seconds = self.report.seconds(lambda: found.extend(filter(None, chain(*zip_longest(*readings)))))
-        self.report.timed(f"the audit of {len(numbers)} rollouts", seconds, 2 * self.nbytes, PCIE)
-        gaps, margins = (
-            [abs(gap) for each in found for gap in each.gaps],
-            [m for each in found for m in each.margins],
-        )
+        (rooms := Rooms(None)).published()
+        reader, info = Reader(self.pair.history, rooms, None), self.pair.history.reach()[0]
+        numbers = sorted({*sorted(self.drafts)[:_AUDITED], max(self.drafts)})
+        samples = [Sample(self.rows[n], self.drafts[n].part(), self.drafts[n].stretches) for n in numbers]
+        readings: list[list[list[Measured]]] = [[], []]
+        dtype = None
+        with rooms.lent():
+            room = next(rooms.offers(self.nbytes, 0))
+            self.report.check("the audit is on the trainer's device", room.device == self.device)
+            for found in readings:
+                began, unlike = time.perf_counter(), dtype
+                while left := samples[len(found) :]:
+                    some, dtype = reader.read(info, left, unlike=unlike)
+                    found += some
+                rate = sum(each.length for each in samples) / (time.perf_counter() - began)
+                self.report.note(f"the audit in {dtype}", f"{rate:,.0f} tokens a second, prompts included")
+        turns = [turns_of(*each)[0] for each in zip(samples, *readings, strict=True)]
+        gaps, margins, _ = Reading.joined([turn.first for turn in turns])
         count = sum(self.drafts[n].count for n in numbers)
         self.report.check("every token was replayed", len(margins) == count, f"{len(margins)} of {count}")
-        self.report.note("honest gaps", f"mean {statistics.fmean(gaps):.3f}, largest {max(gaps):.3f} nats")
-        same = margins.count(0) / len(margins)
-        self.report.note("honest margins", f"{same:.1%} the same token, largest {max(margins):.3f} nats")
+        self.report.note("honest gaps", f"mean {abs(gaps).mean():.3f}, largest {abs(gaps).max():.3f} nats")
+        same = (margins == 0).mean()
+        self.report.note("honest margins", f"{same:.1%} the same token, largest {margins.max():.3f} nats")
         limits = WITH_EXPERTS if "num_experts" in self.case.shape else Thresholds()
-        is_near = statistics.fmean(gaps) <= limits.gap_allowance
-        self.report.check("the log-probabilities are the model's", is_near)
-        self.report.check("the audit would ban nobody", not Suspicion().add(gaps, margins, limits))
+        self.report.check("the log-probabilities are the model's", abs(gaps).mean() <= limits.gap_allowance)
+        judged = (judge(Scores(), limits, turn.first, turn.second) for turn in turns)
+        self.report.check("every rollout passes", all(isinstance(each, Scores) for each in judged))
 
     def _optimize(self) -> None:
         """A first step of AdamW in fp32, a slice at a time, since no card has room for all its state."""

@@ -60,11 +60,6 @@ class Pair:
         if not has_arrived():
             raise TimeoutError("The version did not reach the volunteer.")
 
-    def forget_model(self) -> None:
-        """Frees the trainer's part of the GPU."""
-        self._model = self.writer.start_from = self.writer.origin = None
-        del self.author
-
     @property
     def newest(self) -> VersionInfo | None:
         return self.writer.synced

@@ -1,118 +1,220 @@
-"""Picks the rollouts that are recomputed, and judges their volunteers."""
+"""Keeps rollouts waiting until they have been checked, or need not be. A thread of its own does the reading.
 
-import logging
-import math
+A rollout that is not picked still waits for its volunteer's earlier ones that were. So a cheat gets no more
+past the audit than lies between two picks, however far behind the audit is.
+"""
+
+import atexit
+import enum
 import secrets
-from bisect import bisect_left
-from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+import threading
+import time
+from collections import Counter
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Row
-from pulse_p2p.rollouts.trainer.audit.margins import sensitivity
-from pulse_p2p.rollouts.trainer.audit.measuring import measure, prompt_gaps
-from pulse_p2p.rollouts.trainer.audit.model_copy import ModelCopy
-from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Caught, Thresholds
+from pulse_p2p.errors import Closed, EngineError
+from pulse_p2p.records.work import Part, Row
+from pulse_p2p.rollouts.trainer.audit.picking import Picker
+from pulse_p2p.rollouts.trainer.audit.reader import Reader, Sample
+from pulse_p2p.rollouts.trainer.audit.record import Doubt
+from pulse_p2p.rollouts.trainer.audit.room import Rooms
+from pulse_p2p.rollouts.trainer.audit.verdicts import Turn, Verdicts, turns_of
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
+from pulse_p2p.text import plain
 from pulse_p2p.weights.history import History
+from pulse_p2p.weights.replica import Forgotten
 
-log = logging.getLogger(__name__)
-
-MARGIN_BOUNDS = (0.0, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, math.inf)  # of the histogram
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_AT_ONCE = 32  # rollouts in one pass, all of which wait for its end
 
 
-@dataclass(frozen=True)
-class Audit:
-    share: float
-    tolerance: float | None
-    margin: float | None
-    device: torch.device
-    dtype: torch.dtype
-    calibration: int  # tokens
+class Audit(NamedTuple):
+    """The user's choices."""
+
+    share: float | None = None
+    tolerance: float | None = None
+    margin: float | None = None
+    device: torch.device | None = None
+    dtype: torch.dtype | None = None
+
+
+class Finding(enum.Enum):
+    REPLAYED = enum.auto()  # all of it, with the weights that it names
+    PASSED = enum.auto()  # such checks as all of it could be given
+    TRUSTED = enum.auto()  # on its volunteers' record; at most its start was checked
+    DOUBTED = enum.auto()
+    UNPROVED = enum.auto()  # its version is gone, or its volunteer is banned; it is to be drawn again
+
+
+@dataclass(eq=False)
+class _Case:
+    row: Row
+    draft: Draft
+    doubts: list[Doubt]
+    peers: set[str]
+    is_suspect: bool  # whoever drew it
+    finding: Future[Finding] = field(default_factory=Future)
+    picked: int | None = None  # tokens, once its volunteers have been found to be past probation
 
 
 class Auditor:
-    """`wants` is for any thread, and `check` for one."""
+    """For any thread."""
 
-    def __init__(
-        self, audit: Audit, history: History, last: Callable[[], VersionInfo | None], members: Members
-    ) -> None:
-        self.thresholds = Thresholds()
-        self._audit, self._last, self._members = audit, last, members
-        self._model, self._judged = ModelCopy(history, audit.device, audit.dtype), ""
-        self._samples: tuple[list[float], list[float]] | None = ([], []) if audit.calibration else None
-        self._random = secrets.SystemRandom()
-        members.is_calibrating = bool(audit.calibration)
+    def __init__(self, audit: Audit, history: History, members: Members) -> None:
+        self.history, self.rooms = history, Rooms(audit.device)
+        self.verdicts = Verdicts(members, audit.tolerance, audit.margin)
+        self._members, self._reader = members, Reader(history, self.rooms, audit.dtype)
+        self._picker = Picker(audit.share, secrets.SystemRandom())
+        self._cases: dict[_Case, None] = {}
+        self._open = Counter[str]()  # cases of each volunteer
+        self._lock, self._is_closed = threading.Condition(), False
+        self._thread = threading.Thread(target=self._run, name="pulse-auditor", daemon=True)
+        self._thread.start()
+        atexit.register(self.close)  # torch aborts the process if Python ends under it
 
-    def wants(self, draft: Draft) -> bool:
-        suspicions = (self._members.get(stretch.peer).suspicion for stretch in draft.stretches)
-        is_watched = self._samples is not None or any(each.is_watched(self.thresholds) for each in suspicions)
-        return is_watched or self._random.random() < self._audit.share
+    def is_watched(self, peer: str) -> bool:
+        """Whether all that it sends is checked."""
+        record = self._members.get(peer).record
+        return record.is_new or record.scores.is_high(self.verdicts.thresholds)
 
-    def histogram(self) -> tuple[list[float], float]:
-        """Of the margins of volunteers that are not banned: the count within each bound, and their sum."""
-        found = [
-            each.suspicion for each in self._members.standings() if each.suspicion.bins and not each.banned
-        ]
-        counts = [sum(each.bins.get(n, 0.0) for each in found) for n in range(len(MARGIN_BOUNDS))]
-        return counts, math.fsum(each.total for each in found)
+    def check(self, row: Row, draft: Draft, doubts: list[Doubt]) -> Future[Finding]:
+        """`doubts` are of earlier draws of this rollout. It is added to if this one fails too."""
+        peers = {stretch.peer for stretch in draft.stretches}
+        case = _Case(row, draft, doubts, peers, bool(doubts) or draft.is_outlandish)
+        with self._lock:
+            if self._is_closed:
+                raise Closed("The publisher has been closed.")
+            if self._wanted(case) or any(self._open[peer] for peer in case.peers):
+                self._cases[case] = None
+                self._open.update(case.peers)
+                self._lock.notify()
+            else:
+                case.finding.set_result(Finding.TRUSTED)
+        return case.finding
 
-    def check(self, row: Row, draft: Draft) -> bool:
-        """Whether all of it was audited. Raises `Caught` once a peer is shown wrong."""
-        if banned := next(filter(self._members.is_banned, (each.peer for each in draft.stretches)), None):
-            raise Caught(banned, "it is banned")
-        whole, count = draft.part(), 0
-        for found in measure(self._model.at, row, whole, draft.stretches):
-            stretch, gaps = found.stretch, found.gaps
-            if whole.prompt and not stretch.start:
-                gaps = prompt_gaps(self._model.at(stretch.version), row.prompt, whole.prompt) + gaps
-            if any(map(math.isnan, gaps + found.margins)):  # the auditor's own logits have overflowed
-                continue
-            margins = [margin / sensitivity(row.sampling) for margin in found.margins]
-            if proved := self._judge(stretch.peer, gaps, margins):
-                raise Caught(stretch.peer, f"{proved} {stretch.version}")
-            count += len(found.gaps)
-        for peer in {stretch.peer for stretch in draft.stretches} if count else ():
-            self._members.count(peer, audits=1)
-        return count == draft.count
+    def close(self) -> None:
+        atexit.unregister(self.close)
+        with self._lock:
+            self._is_closed = True
+            self._lock.notify()
+        self._thread.join()
+        for case in list(self._cases):
+            self._end(case, Closed("The publisher has been closed."))
 
-    def _judge(self, peer: str, gaps: list[float], margins: list[float]) -> str | None:
-        self._choose_thresholds()
-        suspicion = self._members.get(peer).suspicion
-        for place in (bisect_left(MARGIN_BOUNDS, margin) for margin in margins):
-            suspicion.bins[place] = suspicion.bins.get(place, 0) + 1
-        suspicion.total += sum(margins)
-        if self._samples is None:
-            return suspicion.add(gaps, margins, self.thresholds)
-        self._samples[0].extend(gaps)
-        self._samples[1].extend(margins)
-        if len(self._samples[0]) >= self._audit.calibration:
-            found, self._samples = self.thresholds.calibrated(*self._samples), None
-            self._members.calibrated(self._judged, astuple(found))
-            self._use(found)
-            log.info(
-                "The audit is calibrated: %s.", ", ".join(f"{k} {v:.3g}" for k, v in vars(found).items())
-            )
-        return None
+    def _wanted(self, case: _Case) -> int:
+        """The tokens of it that are to be checked, as things stand."""
+        if case.is_suspect or any(map(self.is_watched, case.peers)):
+            return case.draft.count
+        if case.picked is None:
+            records = [self._members.get(peer).record for peer in case.peers]
+            case.picked = self._picker.pick(records, case.draft.count)
+            self._picker.waiting += case.picked and len(case.row.prompt) + case.picked
+        return case.picked
 
-    def _choose_thresholds(self) -> None:
-        """A calibration holds for one model, read in one precision."""
-        info = self._last()
-        assert info is not None
-        if self._judged != (judged := f"{info.manifest.layout.hash.hex()} {self._audit.dtype}"):
-            self._judged, config = judged, ModelConfig.of(info).text
-            has_experts = any(getattr(config, name, None) for name in _EXPERTS)
-            stored = self._members.calibration(judged)
-            self._use(Thresholds(*stored) if stored else WITH_EXPERTS if has_experts else Thresholds())
+    def _end(self, case: _Case, outcome: Finding | Exception) -> None:
+        with self._lock:
+            if self._cases.pop(case, self) is self:
+                return
+            self._open.subtract(case.peers)
+            self._picker.waiting -= len(case.row.prompt) + case.picked if case.picked else 0
+        with suppress(InvalidStateError):  # its request has been given up
+            (case.finding.set_result if isinstance(outcome, Finding) else case.finding.set_exception)(outcome)
 
-    def _use(self, found: Thresholds) -> None:
-        tolerance, margin = (
-            self._audit.tolerance or found.gap_allowance,
-            self._audit.margin or found.margin_limit,
+    def _run(self) -> None:
+        while due := self._next():
+            began = time.monotonic()
+            try:
+                self._picker.timed(self._pass(due), time.monotonic() - began)
+            except Forgotten:  # a version has gone meanwhile, so the nearest is read instead
+                time.sleep(0.05)
+            except Closed:
+                return
+            except Exception as error:  # noqa: BLE001 - it goes to the request, whatever a model has raised
+                self._end(case := next(iter(due)), self._unreadable(case, error))
+
+    def _next(self) -> dict[_Case, int]:
+        """Lets go of those that wait for nothing. Volunteers take turns, so none can hold the others up."""
+        with self._lock:
+            while not self._is_closed:
+                turns, due = Counter[str](), list[tuple[int, _Case, int]]()
+                for case in list(self._cases):
+                    if case.finding.cancelled() or any(map(self._members.is_banned, case.peers)):
+                        self._end(case, Finding.UNPROVED)
+                    elif tokens := self._wanted(case):
+                        turns.update(case.peers)
+                        due.append((max(turns[peer] for peer in case.peers), case, tokens))
+                    elif not any(turns[peer] for peer in case.peers):
+                        self._end(case, Finding.TRUSTED)
+                if due:
+                    return {
+                        case: tokens for _, case, tokens in sorted(due, key=lambda each: each[0])[:_AT_ONCE]
+                    }
+                self._open.clear()
+                self._lock.wait()
+        return {}
+
+    def _pass(self, due: dict[_Case, int]) -> int:
+        """Returns the tokens that it has read."""
+        info, oldest = self.history.reach()
+        self.verdicts.suit(info)
+        samples = {case: _sample(case, tokens, oldest) for case, tokens in due.items()}
+        for case, sample in list(samples.items()):
+            if (
+                max(*sample.row.prompt, *sample.whole.tokens) >= ModelConfig.of(info).vocabulary
+            ):  # of another model
+                self._end(case, Finding.UNPROVED)
+                del samples[case]
+        if not samples:
+            return 0
+        firsts, dtype = self._reader.read(info, list(samples.values()), self._go_on)
+        doubtful = {}
+        for (case, sample), first in zip(samples.items(), firsts, strict=False):
+            if self.verdicts.is_clean(turns := turns_of(sample, first)):
+                self._conclude(case, sample, turns)
+            else:
+                doubtful[case] = first
+        while doubtful:
+            seconds, _ = self._reader.read(info, [samples[case] for case in doubtful], self._go_on, dtype)
+            for case, second in zip(list(doubtful), seconds, strict=False):
+                self._conclude(case, samples[case], turns_of(samples[case], doubtful.pop(case), second))
+        return sum(sample.length for sample in list(samples.values())[: len(firsts)])
+
+    def _conclude(self, case: _Case, sample: Sample, turns: list[Turn]) -> None:
+        is_exact = sample.stretches == case.draft.stretches[: len(sample.stretches)]
+        if not all(turn.first.is_finite or (turn.second and turn.second.is_finite) for turn in turns):
+            self._end(case, self._unreadable(case, OverflowError("the model's logits are not finite")))
+        elif not (is_exact or self.verdicts.is_clean(turns)):
+            for peer in case.peers:
+                self._members.get(peer).record.begin_probation()
+            self._end(case, Finding.UNPROVED)
+        elif not self.verdicts.conclude(sample, turns, case.doubts):
+            self._end(case, Finding.DOUBTED)
+        else:
+            is_replayed = is_exact and all(stretch.noise for stretch in sample.stretches)
+            finding = Finding.REPLAYED if is_replayed else Finding.PASSED
+            self._end(case, finding if len(sample.whole.drawn) == case.draft.count else Finding.TRUSTED)
+
+    def _unreadable(self, case: _Case, error: Exception) -> Finding | Exception:
+        if all(self._members.get(peer).approved for peer in case.peers):
+            return Finding.PASSED
+        return EngineError(
+            f"The audit cannot read this model: {plain(repr(error), 300)}. Try another --audit-device,"
+            " approve the volunteers that you trust and give --approve, or give --audit 0."
         )
-        self.thresholds = replace(found, gap_allowance=tolerance, margin_limit=margin)
+
+    def _go_on(self) -> None:
+        if self._is_closed:
+            raise Closed
+
+
+def _sample(case: _Case, tokens: int, oldest: int) -> Sample:
+    """A version that is gone is read as the oldest that is left, which in training is nearly the same."""
+    whole = case.draft.part()
+    stretches = [s._replace(version=max(s.version, oldest)) for s in case.draft.stretches if s.start < tokens]
+    return Sample(case.row, Part(0, whole.drawn[:tokens], prompt=whole.prompt), stretches)

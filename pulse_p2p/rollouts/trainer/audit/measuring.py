@@ -4,64 +4,72 @@ A rollout that spans versions was drawn with a cache that older weights had fill
 with that stretch's version, and the cache is kept wherever the volunteer kept it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from pulse_p2p.engines.drawing.sampling import Place, add_prompt_scores, log_probabilities, scores_of
-from pulse_p2p.engines.hf.decoder import Decoder, logits_in_pieces
-from pulse_p2p.records.work import Part, PromptScores, Row
+from pulse_p2p.engines.drawing.sampling import Place, log_probabilities, scores_of
+from pulse_p2p.engines.hf.decoder import Decoder
+from pulse_p2p.records.work import Part, Row, Sampling
 from pulse_p2p.rollouts.trainer.audit.margins import margins
+from pulse_p2p.rollouts.trainer.audit.suspicion import Reading
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch, with_ends
 
+_LIKELIEST = 4  # log-probabilities that are kept of each place, to compare two readings by
 
-@dataclass
-class Measured:
+
+class Measured(NamedTuple):
     stretch: Stretch
-    gaps: list[float] = field(default_factory=list)  # as at temperature 1
-    margins: list[float] = field(default_factory=list)  # empty unless its volunteer has declared its noise
-
-
-def measure(
-    model_at: Callable[[int], Any], row: Row, whole: Part, stretches: list[Stretch]
-) -> Iterator[Measured]:
-    """It leaves out a stretch whose version `model_at` lacks, and those that kept its cache."""
-    decoder: Decoder | None = None
-    for stretch, stop in with_ends(stretches, len(whole.drawn)):
-        if not (stretch.reread or decoder) or (model := model_at(stretch.version)) is None:
-            decoder = None
-            continue
-        before, own = [*row.prompt, *whole.tokens[: stretch.start]], whole.tokens[stretch.start : stop]
-        decoder = decoder if decoder and not stretch.reread else Decoder(model)
-        decoder.model = model
-        with torch.inference_mode():
-            measured = _measure(decoder.logits(before, own), row, whole, stretch)
-        yield measured
+    reading: (
+        Reading  # in the first stretch it begins with the prompt, if its log-probabilities were asked for
+    )
 
 
 @torch.inference_mode()
-def prompt_gaps(model: Any, prompt: tuple[int, ...], told: PromptScores) -> list[float]:
-    own = PromptScores()
-    for logits in logits_in_pieces(model, prompt[:1], prompt[1:]):
-        add_prompt_scores(own, logits, prompt, 0)
-    return [theirs - ours for theirs, ours in zip(told.logprobs, own.logprobs, strict=True)]
+def measure(
+    model_at: Callable[[int], Any],
+    row: Row,
+    whole: Part,
+    stretches: list[Stretch],
+    decoder_of: Callable[[Any], Decoder] = Decoder,
+) -> Iterator[Measured]:
+    tokens, spans = whole.tokens, with_ends(stretches, len(whole.drawn))
+    for number, (stretch, stop) in enumerate(spans):
+        model, found = model_at(stretch.version), list[Reading]()
+        if whole.prompt and not number:
+            pieces = decoder_of(model).logits(row.prompt[:1], row.prompt[1:], is_last=True)
+            found += _read(pieces, row.prompt[1:], whole.prompt.logprobs, Sampling(1))
+        if stretch.reread or not number:
+            decoder = decoder_of(model)
+        decoder.model, own = model, slice(stretch.start, stop)
+        is_last = number + 1 == len(spans) or spans[number + 1][0].reread
+        pieces = decoder.logits([*row.prompt, *tokens[: stretch.start]], tokens[own], is_last=is_last)
+        first = Place(row.seed, [*row.prompt, *tokens], len(row.prompt), len(row.prompt) + stretch.start)
+        found += _read(pieces, tokens[own], whole.logprobs[own], row.sampling, first, stretch.noise)
+        yield Measured(stretch, Reading.joined(found))
 
 
-def _measure(pieces: Iterable[torch.Tensor], row: Row, whole: Part, stretch: Stretch) -> Measured:
-    measured, sampling, read = Measured(stretch), row.sampling, [*row.prompt, *whole.tokens]
+def _read(
+    pieces: Iterable[torch.Tensor],
+    tokens: Sequence[int],
+    told: Sequence[float],
+    sampling: Sampling,
+    first: Place | None = None,
+    noise: str = "",
+) -> Iterator[Reading]:
     # Dividing by a low temperature magnifies rounding too.
-    scale = min(sampling.temperature or 1, 1) if sampling.scale_logprobs else 1
+    scale, start = min(sampling.temperature or 1, 1) if sampling.scale_logprobs else 1, 0
     for logits in pieces:
-        start = stretch.start + len(measured.gaps)
-        piece = Part(0, whole.drawn[start : start + len(logits)])
-        tokens, told = piece.tokens, piece.logprobs
-        own = log_probabilities(logits, sampling)[list(range(len(tokens))), tokens].cpu()
-        measured.gaps += ((torch.tensor(told) - own) * scale).tolist()
-        if stretch.noise:
-            first = len(row.prompt)
-            places = [Place(row.seed, read, first, first + start + n) for n in range(len(tokens))]
-            scores = scores_of(logits, sampling, places)
-            measured.margins += margins(scores, sampling, places, tokens, stretch.noise)
-    return measured
+        count, logprobs = len(logits), log_probabilities(logits, sampling)
+        own, lost = list(tokens[start : start + count]), [0.0] * count
+        likeliest = logprobs.topk(min(_LIKELIEST, logprobs.shape[-1])).values
+        found = torch.cat([logprobs[list(range(count)), own][:, None], likeliest], 1).numpy(force=True)
+        if first and noise:
+            places = [first._replace(length=first.length + start + n) for n in range(count)]
+            lost = margins(scores_of(logits, sampling, places), sampling, places, own, noise)
+        gaps = np.array(told[start : start + count]) - found[:, 0]
+        del logits, logprobs  # or they would be held while the next piece waits for its layers
+        yield Reading(gaps * scale, np.array(lost), found * scale)
+        start += count

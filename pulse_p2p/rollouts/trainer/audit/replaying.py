@@ -40,4 +40,4 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
             stack.callback(setattr, module, "training", module.training)
             module.training = False
         found = measure(models.get, row, Part.of(0, rollout.token_ids, rollout.logprobs), stretches)
-        return [margin for measured in found for margin in measured.margins]
+        return [margin for measured in found for margin in measured.reading.margins.tolist()]

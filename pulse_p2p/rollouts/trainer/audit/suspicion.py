@@ -4,24 +4,23 @@ There are two measures for each token: the *gap* between the two log-probabiliti
 another token would have won the draw. Each has a score. A token adds its measure and takes an allowance off,
 and the score never goes below zero. So a large lie shows within a few tokens and a small one within many,
 and honest work buys no credit.
+
+How much rounding changes depends on the model and on the text. So before a rollout fails, the trainer reads
+it in a second precision, and forgives a multiple of what its own two readings differ by.
 """
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import accumulate
-from statistics import fmean
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-_MOST_GAP = 2.0  # that one token adds
-_PROBATION_TOKENS = 64  # all of a newcomer's rollouts are audited, until they come to this many
-_HEADROOM = 3.0  # over what honest volunteers were seen to need
+import numpy as np
 
+_FORGIVEN, _PLAINLY = 1.5, 4.5  # times the trainer's own rounding: to pass, and for a failure to be plain
+_AROUND = 16  # tokens on either side, over which that is averaged
+_LONE_GAP = 2.5  # limits. A gap counts for half of the limit at most, unless it is as wide as this.
 
-class Caught(Exception):
-    """One of the volunteers behind a rollout has sent something false."""
-
-    def __init__(self, peer: str, reason: str) -> None:
-        super().__init__(peer, reason)
-        self.peer, self.reason = peer, reason
+GAPS = "its log-probabilities are not those of version"
+MARGINS = "its tokens are not those that the trainer's seed draws from version"
 
 
 @dataclass(frozen=True)
@@ -31,54 +30,80 @@ class Thresholds:
     gap_allowance: float = 0.1
     gap_limit: float = 4.0
     margin_allowance: float = 0.015
-    margin_limit: float = 4.0
-
-    def calibrated(self, gaps: Sequence[float], margins: Sequence[float]) -> "Thresholds":
-        """From honest volunteers' tokens. Without enough margins, those thresholds stay.
-
-        A limit never falls, since a sample misses the rare large margins that it is there for.
-        """
-        gaps = [min(_MOST_GAP, abs(gap)) for gap in gaps]
-        allowance = max(_HEADROOM * fmean(gaps), 0.03)
-        found = replace(
-            self, gap_allowance=allowance, gap_limit=max(_HEADROOM * _peak(gaps, allowance), self.gap_limit)
-        )
-        if 2 * len(margins) < len(gaps):
-            return found
-        allowance = max(_HEADROOM * fmean(margins), 0.005)
-        limit = max(_HEADROOM * _peak(margins, allowance), self.margin_limit)
-        return replace(found, margin_allowance=allowance, margin_limit=limit)
+    margin_limit: float = 3.0
 
 
 # Rounding can send a token to other experts, which changes its logits by far more than rounding does.
-WITH_EXPERTS = Thresholds(gap_limit=8.0, margin_limit=6.0)
+WITH_EXPERTS = Thresholds(gap_limit=8.0, margin_limit=4.0)
 
 
-@dataclass
-class Suspicion:
-    tokens: int = 0  # since its probation began
+class Reading(NamedTuple):
+    """With a row for each token."""
+
+    gaps: np.ndarray  # as at temperature 1
+    margins: np.ndarray
+    logprobs: np.ndarray  # the trainer's: of that token, and of the likeliest few
+
+    @classmethod
+    def joined(cls, readings: Sequence["Reading"]) -> "Reading":
+        return cls(*map(np.concatenate, zip(*readings, strict=True)))
+
+    @property
+    def is_finite(self) -> bool:
+        """Not if the trainer's own logits have overflowed."""
+        return not (np.isnan(self.logprobs).any() or np.isnan(self.margins).any())
+
+
+class Scores(NamedTuple):
     gaps: float = 0.0
     margins: float = 0.0
-    bins: dict[int, int] = field(default_factory=dict)  # the histogram of all its margins
-    total: float = 0.0  # of those
 
-    def is_watched(self, limits: Thresholds) -> bool:
-        is_high = self.gaps > limits.gap_limit / 4 or self.margins > limits.margin_limit / 4
-        return is_high or self.tokens < _PROBATION_TOKENS
-
-    def add(self, gaps: Sequence[float], margins: Iterable[float], limits: Thresholds) -> str | None:
-        """Returns what is proved, in words that a version's number can follow."""
-        self.tokens += len(gaps)
-        for gap in gaps:
-            self.gaps = max(self.gaps + min(_MOST_GAP, abs(gap)) - limits.gap_allowance, 0.0)
-            if self.gaps > limits.gap_limit:
-                return "its log-probabilities are not those of version"
-        for margin in margins:
-            self.margins = max(self.margins + margin - limits.margin_allowance, 0.0)
-            if self.margins > limits.margin_limit:
-                return "its tokens are not those that the trainer's seed draws from version"
-        return None
+    def is_high(self, limits: Thresholds) -> bool:
+        return self.gaps > limits.gap_limit / 4 or self.margins > limits.margin_limit / 4
 
 
-def _peak(values: Iterable[float], allowance: float) -> float:
-    return max(accumulate(values, lambda score, value: max(score + value - allowance, 0.0), initial=0.0))
+class Fault(NamedTuple):
+    kind: str  # `GAPS`; or `MARGINS`, if its log-probabilities are right
+    place: int  # among the tokens that were read
+    is_plain: bool = False  # rounding comes nowhere near to explaining it
+
+
+def judge(
+    before: Scores, limits: Thresholds, first: Reading, second: Reading | None = None
+) -> Scores | Fault:
+    """The scores after these tokens, unless one passes its limit."""
+    if second is None:
+        return _scores(before, limits, np.abs(first.gaps), first.margins, 0.0)
+    gaps, margins = np.fmin(np.abs(first.gaps), np.abs(second.gaps)), np.fmin(first.margins, second.margins)
+    rounding = np.nan_to_num(np.abs(first.logprobs - second.logprobs).max(1), posinf=0.0)
+    window = np.ones(2 * _AROUND + 1)
+    sums, counts = (np.convolve(each, window)[_AROUND:-_AROUND] for each in (rounding, np.ones_like(gaps)))
+    rounding = np.maximum(rounding, sums / counts)
+
+    def forgiving(times: float) -> Scores | Fault:
+        """A rare large difference raises the limits too, since the volunteer has its like elsewhere."""
+        left = (np.maximum(each - times * rounding, 0) for each in (gaps, margins))
+        return _scores(before, limits, next(left), next(left), times * float(rounding.max()))
+
+    if isinstance(found := forgiving(_FORGIVEN), Fault):
+        return found._replace(is_plain=isinstance(forgiving(_PLAINLY), Fault))
+    return Scores(min(found.gaps, limits.gap_limit / 2), min(found.margins, limits.margin_limit / 2))
+
+
+def _scores(
+    before: Scores, limits: Thresholds, gaps: np.ndarray, margins: np.ndarray, leeway: float
+) -> Scores | Fault:
+    counted = np.minimum(gaps, limits.gap_limit / 2) - limits.gap_allowance
+    of_gaps = _running(before.gaps, counted)
+    of_margins = _running(before.margins, np.minimum(margins, 1e6) - limits.margin_allowance)
+    are_right = (of_gaps <= limits.gap_limit + leeway) & (gaps <= _LONE_GAP * limits.gap_limit + leeway)
+    for kind, passes in ((GAPS, are_right), (MARGINS, of_margins <= limits.margin_limit + leeway)):
+        if not passes.all():
+            return Fault(kind, int(passes.argmin()))
+    return Scores(float(of_gaps[-1]), float(of_margins[-1]))
+
+
+def _running(start: float, steps: np.ndarray) -> np.ndarray:
+    """Their sum so far, which is put back to zero whenever it falls below."""
+    sums = start + steps.cumsum()
+    return sums - np.minimum(np.minimum.accumulate(sums), 0)

@@ -74,6 +74,8 @@ class Bundle:
     avoid: frozenset[str] = frozenset()  # volunteers that failed on it, or were too slow
     failed_on: tuple[str, ...] = ()
     withheld_by: frozenset[str] = frozenset()
+    doubted: frozenset[str] = frozenset()  # volunteers whose draw of it has failed the audit
+    refusal: str = ""  # why it is to be given up, if there are no others
     moves: int = 0  # for being late
     prefers: str | None = None  # the volunteer that drew the episode's last turn, and may have it cached
     abilities: frozenset[str] = frozenset()  # that its rows take
@@ -222,7 +224,9 @@ class Worker:
 
     @property
     def places(self) -> int:
-        return min(math.ceil(self.offered * max(1 - 2 * self.standing.withholding, 0.0)) or 1, self.offered)
+        """Fewer if it withholds rollouts, or has failed several audits in a row."""
+        share = max(1 - 2 * self.standing.withholding, 0.0) / max(self.standing.record.failures, 1)
+        return min(math.ceil(self.offered * share) or 1, self.offered)
 
     @property
     def room(self) -> int:
@@ -251,6 +255,11 @@ class Worker:
 
     def hold_off(self, now: float) -> None:
         self.rests_until = max(self.rests_until, now + _FIRST_REST)
+
+    def doubt(self, now: float) -> None:
+        """One that cannot pass the audit, and cannot be proved a cheat, soon costs next to nothing."""
+        if (failures := self.standing.record.failures) > 1:
+            self.rests_until = max(self.rests_until, now + min(_FIRST_REST * (failures - 1), _LONGEST_REST))
 
     def fail(self, now: float) -> None:
         """One fault may fail all its tasks at once, and counts once."""

@@ -17,6 +17,7 @@ from pulse_p2p.rollouts.trainer.scheduling.state import State
 
 _TOGETHER = 16  # rollouts of one prompt that may go to a volunteer beyond its free places
 _MOST_MOVED = 256  # at a time, to another lane, since they are too long for a volunteer that has come
+_NEWCOMERS_SHARE = 1 / 4  # of all open rollouts, as long as a volunteer past its probation has a free place
 _RESERVED_SECONDS = 1.0  # a share is kept this long for volunteers that are about to get a new version
 
 
@@ -52,6 +53,7 @@ class Dealer:
                 moved += 1
                 continue
             suiting = self._pools.suiting(lane.terms, versions)
+            suiting, most = self._sparing_newcomers(suiting, head)
             if not (rank := _best(suiting, head)):
                 return
             worker = self._state.workers[rank.id]
@@ -60,9 +62,20 @@ class Dealer:
                 return  # another may have a place first
             if (rows := self._portion(worker, lane, suiting, now)) <= 0:
                 return
-            self._state.start(worker, self._take(lane, rows), now)
+            self._state.start(
+                worker, self._take(lane, min(rows, most) if worker.standing.record.is_new else rows), now
+            )
             if self._state.work <= 0:
                 return
+
+    def _sparing_newcomers(self, suiting: list[pools.Pool], bundle: Bundle) -> tuple[list[pools.Pool], int]:
+        """The pools to choose from, and the most rows that a newcomer may get."""
+        proven = [pool for pool in suiting if not pool.is_new]
+        if len(proven) == len(suiting) or not (rank := pools.best(proven, bundle.avoid)) or rank.is_full:
+            return suiting, _TOGETHER
+        share = math.ceil(_NEWCOMERS_SHARE * (self._state.running + self._lanes.rows))
+        most = share - self._pools.with_newcomers
+        return suiting if most > 0 else proven, most
 
     def _portion(self, worker: Worker, lane: Lane, suiting: list[pools.Pool], now: float) -> int:
         speed, coming = 1 / self._pools.pace_of(worker), 0.0

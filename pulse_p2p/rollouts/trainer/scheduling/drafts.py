@@ -7,6 +7,8 @@ import numpy as np
 
 from pulse_p2p.records.work import SCORED, Part, PromptScores
 
+_LEAST_LIKELY = -40.0
+
 
 class Stretch(NamedTuple):
     """Tokens that one volunteer drew on one version. It lasts until the next one starts."""
@@ -59,6 +61,11 @@ class Draft:
     def part(self) -> Part:
         drawn, others = (np.frombuffer(bytes(held), SCORED) for held in (self._drawn, self._others))
         return Part(0, drawn, others, self.last, prompt=self.prompt)
+
+    @property
+    def is_outlandish(self) -> bool:
+        """Whether it claims a token that no plain draw gives, which would wreck an importance weight."""
+        return bool(np.frombuffer(bytes(self._drawn), SCORED)["logprob"].min() < _LEAST_LIKELY)
 
     def versions(self) -> list[int]:
         return [

@@ -17,6 +17,7 @@ class Kind(NamedTuple):
     draining: bool
     abilities: frozenset[str]
     context: int
+    is_new: bool  # on probation
 
     def is_able(self, terms: Terms) -> bool:
         """Whatever its version."""
@@ -37,6 +38,7 @@ class Rank(NamedTuple):
 @dataclass
 class Pool:
     context: int
+    is_new: bool
     members: set[str] = field(default_factory=set)
     clogged: set[str] = field(default_factory=set)  # full of rows that were withdrawn, and may stay so
     ranks: SortedList = field(default_factory=SortedList)  # of those that take more
@@ -48,9 +50,10 @@ class Pools:
     def __init__(self) -> None:
         self.pace: float | None = None  # of the swarm's tokens lately, so fast volunteers count for more
         self.ahead = 0  # rows that could wait at volunteers in all
+        self.with_newcomers = 0  # rows
         self._pools: dict[Kind, Pool] = {}
         self._contexts = SortedList()  # of each pool
-        self._filed: dict[str, tuple[Kind, Rank | None, float, float, int]] = {}
+        self._filed: dict[str, tuple[Kind, Rank | None, float, float, int, int]] = {}
 
     def __iter__(self) -> Iterator[tuple[Kind, Pool]]:
         return iter(self._pools.items())
@@ -69,7 +72,8 @@ class Pools:
         self._unfile(worker.id)
         if not (worker.version and worker.works and (places := worker.places)):
             return
-        kind = Kind(worker.version, worker.draining, worker.abilities, worker.context)
+        is_new = worker.standing.record.is_new
+        kind = Kind(worker.version, worker.draining, worker.abilities, worker.context, is_new)
         pace, rank = self.pace_of(worker), None
         ahead = max(int(places * _AHEAD_SHARE), 1)
         if (has_room := worker.load < places + ahead) and now >= worker.rests_until:
@@ -77,10 +81,11 @@ class Pools:
             rank = Rank(worker.load >= places, seconds, worker.id)
         speed = 1 / pace if rank and not rank.is_full else 0.0
         if kind not in self._pools:
-            self._pools[kind] = Pool(kind.context)
+            self._pools[kind] = Pool(kind.context, is_new)
             self._contexts.add(kind.context)
         pool, idle_speed = self._pools[kind], 0.0 if worker.load else speed
-        self._filed[worker.id] = kind, rank, speed, idle_speed, ahead
+        self._filed[worker.id] = kind, rank, speed, idle_speed, ahead, worker.load
+        self.with_newcomers += is_new * worker.load
         pool.idle_speed += idle_speed
         pool.members.add(worker.id)
         pool.speed, self.ahead = pool.speed + speed, self.ahead + ahead
@@ -99,7 +104,8 @@ class Pools:
 
     def _unfile(self, peer: str) -> None:
         if filed := self._filed.pop(peer, None):
-            kind, rank, speed, idle_speed, ahead = filed
+            kind, rank, speed, idle_speed, ahead, load = filed
+            self.with_newcomers -= kind.is_new * load
             pool = self._pools[kind]
             pool.members.remove(peer)
             pool.clogged.discard(peer)

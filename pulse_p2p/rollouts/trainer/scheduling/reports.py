@@ -24,6 +24,7 @@ def ready(state: State, worker: Worker, message: Ready) -> None:
     worker.version, worker.offered = message.version, min(message.places, MAX_ROWS)
     worker.draining, worker.abilities = message.draining, _ABILITIES.intersection(message.abilities)
     worker.context = min(max(message.context, 1), MAX_CONTEXT)
+    worker.standing.record.runs(message.engine or worker.standing.record.engine)
     worker.served = message.version or worker.served
     if not message.version:  # it pauses, or loads all weights again, which others need not wait for
         for assignment, bundle in worker.latest_first():

@@ -20,7 +20,7 @@ from pulse_p2p.rollouts.protocol import Ended, FromVolunteer, HandedBack, Ready,
 from pulse_p2p.rollouts.trainer.scheduling import lateness, obstacles, reports
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.dealer import Dealer
-from pulse_p2p.rollouts.trainer.scheduling.outputs import Output, Tell
+from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Output, Tell
 from pulse_p2p.rollouts.trainer.scheduling.state import State
 from pulse_p2p.rollouts.trainer.standing import Standing
 
@@ -36,11 +36,19 @@ class Scheduler:
 
     def add(self, bundles: Iterable[Bundle], now: float) -> None:
         for bundle in bundles:
-            bundle.since, bundle.context = now, self.state.pools.least_context(bundle)
-            if bundle.prefers and (worker := self._dealer.preferred(bundle, now)):
+            # One that is drawn again keeps its place.
+            bundle.since, bundle.context = bundle.since or now, self.state.pools.least_context(bundle)
+            for doubted in filter(None, map(self.workers.get, bundle.doubted)):
+                doubted.doubt(now)
+                self.state.pools.file(doubted, now)
+            if bundle.refusal and 0 < sum(map(self.state.pools.__contains__, bundle.doubted)) == len(
+                self.state.pools
+            ):
+                self.state.out.append(GaveUp(bundle, bundle.refusal))
+            elif bundle.prefers and (worker := self._dealer.preferred(bundle, now)):
                 self.state.start(worker, [bundle], now)
             else:
-                self.state.lanes.add(bundle)
+                self.state.lanes.add(bundle, first=bundle.since < now)
 
     def remove(self, bundles: Iterable[Bundle]) -> None:
         for bundle in bundles:
