@@ -8,7 +8,7 @@ import copy
 import pickle
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
 from random import Random
@@ -239,7 +239,7 @@ class _Trial:
         rows, prompts = [], prompts or self._prompts
         for number in range(count):
             settings = _SETTINGS[(number + number // 24) % len(_SETTINGS)] if is_mixed else {}
-            sampling = Sampling(length, **{"end_tokens": (self._end,)} | settings | more)
+            sampling = replace(Sampling(length, end_tokens=(self._end,)), **settings | more)
             rows.append(
                 Row(tuple(prompts[number % len(prompts)]), derive_seed(number, count, length), sampling)
             )

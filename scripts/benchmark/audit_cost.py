@@ -171,8 +171,8 @@ def speed(work: Path) -> None:
                 _rate(publisher, 4)
                 members = parts_of(publisher).rollouts.members
                 while audit is None and any(e.record.share > LEAST_SHARE for e in members.standings()):
-                    _rate(publisher, 128)
-                rates[audit] += [_rate(publisher, 64) for _ in range(rounds)]
+                    _rate(publisher, 64)
+                rates[audit] += [_rate(publisher, 32) for _ in range(rounds)]
     without, audited = map(statistics.mean, rates.values())
     table.heading("rollouts a second with --audit 0", "by default", "of that")
     table.row(f"{without:.2f}", f"{audited:.2f}", f"**{audited / without:.0%}**")

@@ -16,7 +16,7 @@ _ATEN = torch.ops.aten
 
 class Deferred(torch.Tensor):
     make: Callable[[], torch.Tensor]
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, make: Callable[[], torch.Tensor], like: torch.Tensor, device: Any = "cpu") -> "Deferred":
         self = cls._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device=device)

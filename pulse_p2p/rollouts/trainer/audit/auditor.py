@@ -124,7 +124,10 @@ class Auditor:
             self._open.subtract(case.peers)
             self._picker.waiting -= len(case.row.prompt) + case.picked if case.picked else 0
         with suppress(InvalidStateError):  # its request has been given up
-            (case.finding.set_result if isinstance(outcome, Finding) else case.finding.set_exception)(outcome)
+            if isinstance(outcome, Finding):
+                case.finding.set_result(outcome)
+            else:
+                case.finding.set_exception(outcome)
 
     def _run(self) -> None:
         while due := self._next():
