@@ -16,7 +16,7 @@ from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.monitoring import metrics
 from pulse_p2p.monitoring.telemetry import Telemetry
 from pulse_p2p.nodes.trainer.publisher import parts_of
-from pulse_p2p.records.address import Endpoint
+from pulse_p2p.records.address import Contact, Endpoint
 from tests import ROOT
 from tests.support import forks
 from tests.support.engines import standin_environment
@@ -74,6 +74,9 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
         elif name == "seed":
             words["ADDRESS"] = ready["addresses"][0]
         elif name == "serve":
+            if "--engine" in rest:  # a stand-in, whose tokens cannot be replayed
+                peer = Contact.parse(ready["addresses"][0]).id
+                assert pulse("volunteers", "approve", peer, "--home", "publish").returncode == 0
             trainer = client_of(running["publish"].wait("ready")["api"])
             reply = trainer.completions.create(model="", prompt="a", max_tokens=2)
             assert reply.policy_version == running["publish"].wait("published")["version"]

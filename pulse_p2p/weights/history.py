@@ -27,6 +27,7 @@ class History:
 
     def __init__(self, replica: Replica, last: VersionInfo | None) -> None:
         self._replica, self._last, self._oldest = replica, last, last.version if last else 0
+        self.first_alike = self._oldest  # the first version that has the newest one's layout
         self._wanted = Counter[int]()  # the oldest version that each open request takes
         self._staleness: int | None = None  # of the latest request, which the next is likely to have too
         self._filed: dict[int, int] = {}  # bytes on disk, by the version that they lead back from
@@ -51,10 +52,9 @@ class History:
         """Once the replica is at this version."""
         with self._lock:
             last, self._last, oldest = self._last, info, info.version
-            if last and (last.manifest.layout, last.manifest.files) == (
-                info.manifest.layout,
-                info.manifest.files,
-            ):
+            if not last or last.manifest.layout != info.manifest.layout:
+                self.first_alike = info.version
+            elif last.manifest.files == info.manifest.files:
                 oldest = min([oldest - (self._staleness or 0), *self._wanted])
             self._forget_before(max(oldest, info.version - AUDITED_VERSIONS))
 

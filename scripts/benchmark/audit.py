@@ -160,7 +160,7 @@ def _experts(work: Path) -> Iterator[Kind]:
         path.write_bytes(pickle.dumps((cheats.mixture_of_experts(texts).bfloat16(), texts[:40])))
     model, texts = pickle.loads(path.read_bytes())
     trial = _Trial(model, cheats.rounded(model, 127), [each[:24] for each in texts], cheats.END, 0)
-    yield from trial.honest(2)
+    yield from trial.honest(3)
     yield from trial.cheating(list(b" 42.\n"))
 
 
@@ -198,10 +198,10 @@ class _Trial:
         yield from (Kind(name, partial(draw, own), self.models) for name, own in plain.items())
         yield Kind("spanning", partial(cheats.spanning, model, self._other, rows(64, 128)), self.models)
         yield Kind(
-            "int8", partial(cheats.by_transformers(grid, 32), rows(64, 128)), _in_both_precisions(grid)
+            "int8", partial(cheats.by_transformers(grid, 32), rows(32, 128)), _in_both_precisions(grid)
         )
         first = torch.bfloat16, torch.float32
-        yield Kind("read in bf16 first, as on a GPU", partial(draw, rows(64, 129)), self.models, True, first)
+        yield Kind("read in bf16 first, as on a GPU", partial(draw, rows(32, 129)), self.models, True, first)
 
     def cheating(self, answer: list[int]) -> Iterator[Kind]:
         assert len(answer) == 5

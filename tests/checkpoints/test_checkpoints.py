@@ -172,6 +172,7 @@ def test_a_volunteer_outlives_a_version_that_it_cannot_load(swarm, monkeypatch, 
         patch.setattr(Vetter, "_checked", lambda _, layout, files: files)
         publisher.publish({n: t for n, t in tensors_of(model).items() if n != UP}).result(LONG)
     eventually(lambda: f"Version {good + 1} cannot be served. The weights lack {UP}" in caplog.text)
+    publisher.approve(publisher.volunteers[0].id)  # since the audit has no weights of that layout any more
     assert publisher.generate([1, 2], max_tokens=1, min_version=good)[0].version == good
     train(model, 0, 1e-2)
     publisher.publish(model).result(LONG)

@@ -16,6 +16,7 @@ from datasets import Dataset
 import pulse_p2p
 from pulse_p2p.integrations import trl
 from pulse_p2p.nodes.trainer.publisher import parts_of
+from pulse_p2p.records.work import GUMBEL
 from tests import ROOT
 from tests.support.agent import CODES, TOOLS, agent_folder, lookup, question, reports_a_three
 from tests.support.nodes import LONG, LOOPBACK, Nodes, client_of, serving
@@ -116,10 +117,11 @@ def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
 
 
 def test_a_request_goes_only_to_a_volunteer_that_follows_its_settings(swarm, monkeypatch):
-    def declare(volunteer, *abilities):
+    def declare(volunteer, *settings):
+        abilities = {*settings, GUMBEL}
         monkeypatch.setattr(volunteer.engine, "abilities", frozenset(abilities))
         workers = parts_of(swarm.publisher).gateway.dispatcher.scheduler.workers
-        while workers[volunteer.id].abilities != set(abilities):
+        while workers[volunteer.id].abilities != abilities:
             swarm.publisher.generate("a", max_tokens=1)
 
     for volunteer, abilities in zip(swarm.volunteers, [(), ("min_p",), ("min_tokens",)], strict=True):

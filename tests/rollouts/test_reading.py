@@ -151,8 +151,11 @@ def test_it_takes_gpu_memory_that_training_has_never_needed_or_has_lent(card):
 
     (rooms := Rooms(None)).published()
     assert best(rooms).device == best(Rooms(CARD)).device == CPU  # no step has shown training's peak yet
+    stopgap = best(rooms)
     with rooms.lent():
         borrowed = best(rooms)
+        with pytest.raises(Evicted), rooms.using(stopgap):
+            pass
     assert borrowed == Room(CARD, 8 * GIB, is_borrowed=True)
     with pytest.raises(Evicted), rooms.using(borrowed):
         pass

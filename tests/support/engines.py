@@ -73,6 +73,8 @@ class Rig:
         self.publisher = nodes.publisher(files=tiny_tokenizer(), merge=False)
         self.node = nodes.volunteer(self.publisher.invite, "a", self.engine, **options)
         self.folder = nodes.folder / "a" / "engine"
+        if self.is_server and not real:  # the tokens of a stand-in cannot be replayed
+            self.publisher.approve(self.node.id)
 
     @property
     def worker(self):

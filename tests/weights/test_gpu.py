@@ -348,7 +348,7 @@ def dry_run(case, setup=""):
     environment = os.environ | {"PYTHONPATH": "scripts", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
     command = [sys.executable, "-c", code, "--case", case]
     done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
-    assert "| the audit would ban nobody |  |  |  | ok |" in done.stdout, done.stdout + done.stderr
+    assert "| every rollout passes |  |  |  | ok |" in done.stdout, done.stdout + done.stderr
     return done.returncode, [line.split(" | ")[0] for line in done.stdout.splitlines() if "FAILED" in line]
 
 

@@ -12,7 +12,8 @@ _LOADING = threading.Lock()
 
 
 @contextmanager
-def loading_alone() -> Iterator[None]:
+def loading_alone(*, is_unnoticed: bool) -> Iterator[None]:
+    """If it `is_unnoticed`, a few small tensors may come out in fp32, where a plain load rounds them."""
     from transformers import initialization, logging, modeling_utils
     from transformers.integrations import deepspeed
 
@@ -33,8 +34,9 @@ def loading_alone() -> Iterator[None]:
 
         swap(deepspeed, "_hf_deepspeed_config_weak_ref", None)  # ZeRO-3 would spread it over the ranks
         swap(logging, "_tqdm_active", False)
-        on_this_thread(modeling_utils, "local_torch_dtype", _Making)  # in place of torch's default dtype
-        on_this_thread(initialization, "no_tie_weights", nullcontext)
+        if is_unnoticed:
+            on_this_thread(modeling_utils, "local_torch_dtype", _Making)  # in place of torch's default dtype
+            on_this_thread(initialization, "no_tie_weights", nullcontext)
         yield
 
 

@@ -103,14 +103,16 @@ def load_deferred(info: VersionInfo, read: Read) -> Any:
         like = torch.empty(spec.shape, dtype=TORCH_DTYPES[spec.dtype], device="meta") if spec else make()
         return Deferred(make, like)
 
-    return _assemble(info, read, defer, torch.device("cpu"))
+    return _assemble(info, read, defer, torch.device("cpu"), is_unnoticed=True)
 
 
 def _served(info: VersionInfo) -> torch.dtype:
     return TORCH_DTYPES[main_dtype(info.served) or "BF16"]
 
 
-def _assemble(info: VersionInfo, read: Read, fetch: _Fetch, device: torch.device) -> Any:
+def _assemble(
+    info: VersionInfo, read: Read, fetch: _Fetch, device: torch.device, *, is_unnoticed: bool = False
+) -> Any:
     """Through `from_pretrained`, so that the model is the one that a cold load of the checkpoint gives."""
     (kind, config), layout = model_class(info.files()), info.served
     for each in (config, config.get_text_config()):  # a trainer may have asked for more than logits
@@ -132,7 +134,7 @@ def _assemble(info: VersionInfo, read: Read, fetch: _Fetch, device: torch.device
             name: _Lazy(partial(fetch, partial(unpack, each), None)) for name, each in packed.items()
         }
         adapter = {name: state.pop(name)[...] for name in list(state) if adapted_module(name)}
-        with loading_alone():
+        with loading_alone(is_unnoticed=is_unnoticed):
             model, report = kind.from_pretrained(
                 None,
                 config=config,

@@ -226,7 +226,8 @@ class ServerEngine:
         self.abilities = server.abilities.union(filter(None, [server.noise]))
         if not server.noise:
             log.warning(
-                "%s draws with noise that a trainer cannot replay, and some refuse that.", self._title
+                "%s draws with noise that cannot be replayed, so a trainer has to approve this node.",
+                self._title,
             )
 
     def _context(self, server: Server, info: VersionInfo) -> int:

@@ -57,7 +57,7 @@ def run(name: str) -> bool:
         layers, most = (each.shape["num_hidden_layers"] for each in (case, CASES[name]))
         print(f"\n## {name}, with {layers} of {most} layers: {where}")
         print(f"torch {torch.__version__}, transformers {transformers.__version__}")
-        stack.enter_context((job := Job(case, device)).pair.history.keeping(2))
+        stack.enter_context((job := Job(case, device)).pair.history.keeping(1))
         for stage in _STAGES:
             with job.report.stage(stage):
                 getattr(job, stage)()

@@ -17,7 +17,6 @@ from typing import NamedTuple
 
 import torch
 
-from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import Closed, EngineError
 from pulse_p2p.records.work import Part, Row
 from pulse_p2p.rollouts.trainer.audit.picking import Picker
@@ -130,16 +129,23 @@ class Auditor:
                 case.finding.set_exception(outcome)
 
     def _run(self) -> None:
-        while due := self._next():
-            began = time.monotonic()
-            try:
-                self._picker.timed(self._pass(due), time.monotonic() - began)
-            except Forgotten:  # a version has gone meanwhile, so the nearest is read instead
-                time.sleep(0.05)
-            except Closed:
-                return
-            except Exception as error:  # noqa: BLE001 - it goes to the request, whatever a model has raised
-                self._end(case := next(iter(due)), self._unreadable(case, error))
+        with suppress(Closed):
+            while due := self._next():
+                self._attempt(due)
+
+    def _attempt(self, due: dict[_Case, int]) -> None:
+        began = time.monotonic()
+        try:
+            self._picker.timed(self._pass(due), time.monotonic() - began)
+        except Forgotten:  # a version has gone meanwhile, so the nearest is read instead
+            time.sleep(0.05)
+        except Exception as error:  # noqa: BLE001 - it goes to the request, whatever a model has raised
+            self._go_on()
+            for case, tokens in due.items():
+                if len(due) == 1:
+                    self._end(case, self._unreadable(case, error))
+                elif case in self._cases:  # so that only the request which is at fault fails
+                    self._attempt({case: tokens})
 
     def _next(self) -> dict[_Case, int]:
         """Lets go of those that wait for nothing. Volunteers take turns, so none can hold the others up."""
@@ -155,9 +161,8 @@ class Auditor:
                     elif not any(turns[peer] for peer in case.peers):
                         self._end(case, Finding.TRUSTED)
                 if due:
-                    return {
-                        case: tokens for _, case, tokens in sorted(due, key=lambda each: each[0])[:_AT_ONCE]
-                    }
+                    due.sort(key=lambda each: each[0])
+                    return {case: tokens for _, case, tokens in due[:_AT_ONCE]}
                 self._open.clear()
                 self._lock.wait()
         return {}
@@ -166,13 +171,12 @@ class Auditor:
         """Returns the tokens that it has read."""
         info, oldest = self.history.reach()
         self.verdicts.suit(info)
-        samples = {case: _sample(case, tokens, oldest) for case, tokens in due.items()}
-        for case, sample in list(samples.items()):
-            if (
-                max(*sample.row.prompt, *sample.whole.tokens) >= ModelConfig.of(info).vocabulary
-            ):  # of another model
-                self._end(case, Finding.UNPROVED)
-                del samples[case]
+        samples = {}
+        for case, tokens in due.items():
+            if case.draft.stretches[0].version >= self.history.first_alike:
+                samples[case] = _sample(case, tokens, oldest)
+            else:
+                self._end(case, Finding.PASSED if self._are_approved(case) else Finding.UNPROVED)
         if not samples:
             return 0
         firsts, dtype = self._reader.read(info, list(samples.values()), self._go_on)
@@ -204,12 +208,15 @@ class Auditor:
             self._end(case, finding if len(sample.whole.drawn) == case.draft.count else Finding.TRUSTED)
 
     def _unreadable(self, case: _Case, error: Exception) -> Finding | Exception:
-        if all(self._members.get(peer).approved for peer in case.peers):
+        if self._are_approved(case):
             return Finding.PASSED
         return EngineError(
             f"The audit cannot read this model: {plain(repr(error), 300)}. Try another --audit-device,"
             " approve the volunteers that you trust and give --approve, or give --audit 0."
         )
+
+    def _are_approved(self, case: _Case) -> bool:
+        return all(self._members.get(peer).approved for peer in case.peers)
 
     def _go_on(self) -> None:
         if self._is_closed:

@@ -18,10 +18,11 @@ class Room(NamedTuple):
     device: torch.device
     bytes: int  # for activations, caches and logits
     is_borrowed: bool = False  # training will want it back
+    is_stopgap: bool = False  # until training lends its GPU
 
 
 class Evicted(Exception):
-    """Training goes on, and needs the memory that it had lent."""
+    """The room has to be given up, or a better one has come free."""
 
 
 class Rooms:
@@ -54,26 +55,28 @@ class Rooms:
 
     def offers(self, model_bytes: int, weights: int) -> Iterator[Room]:
         """The best first. The last is on the host. `weights` is the size of the largest layer."""
-        if (device := self._chosen or _training_card()) and device.type == "cuda":
+        device, is_lent = self._chosen or _training_card(), self._is_lent
+        if device and device.type == "cuda":
             free, reserved = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_reserved(device)
             peak = torch.cuda.max_memory_reserved(device)
 
             def share(spare: int) -> int:
                 return int(self._scale * min(spare // 2 - weights, _MOST_ON_GPU))
 
-            if self._is_lent:
+            if is_lent:
                 yield Room(device, share(free + reserved - torch.cuda.memory_allocated(device)), True)
             elif self._steps > 1 or (self._chosen and device != _training_card()):  # or its peak is to come
                 yield Room(device, share(free + reserved - peak))
         host = self._chosen if self._chosen and self._chosen.type != "cuda" else CPU
-        yield Room(host, max(min(model_bytes // 24, free_memory() // 4), _LEAST_ON_HOST))
+        spare = max(min(model_bytes // 24, free_memory() // 4), _LEAST_ON_HOST)
+        yield Room(host, spare, is_stopgap=device not in (None, host) and not is_lent)
 
     @contextmanager
     def using(self, room: Room) -> Iterator[Callable[[], None]]:
         """Gives a function that raises `Evicted` once the room has to be left."""
 
         def check() -> None:
-            if room.is_borrowed and not self._is_lent:
+            if room.is_stopgap if self._is_lent else room.is_borrowed:
                 raise Evicted
 
         is_card = room.device.type == "cuda"

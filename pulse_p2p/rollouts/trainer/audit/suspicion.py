@@ -51,7 +51,7 @@ class Reading(NamedTuple):
     @property
     def is_finite(self) -> bool:
         """Not if the trainer's own logits have overflowed."""
-        return not (np.isnan(self.logprobs).any() or np.isnan(self.margins).any())
+        return not np.isnan(self.logprobs).any()
 
 
 class Scores(NamedTuple):
