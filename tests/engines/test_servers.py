@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from pulse_p2p.codec.change import Change
 from pulse_p2p.engines.catalog import SERVERS, make_engine
 from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.servers import probe, streams
+from pulse_p2p.engines.servers.server import NotFinite
 from pulse_p2p.engines.servers.worker import job
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
@@ -227,3 +229,12 @@ def test_pulse_serve_makes_no_home_for_an_engine_that_is_not_installed(nodes):
     where = ["--home", nodes.folder / "a", "--listen", "127.0.0.1:0", "--engine-python", sys.executable]
     assert "is not installed" in pulse("serve", nodes.publisher().invite, "--engine", "sglang", *where).stderr
     assert not (nodes.folder / "a").exists()
+
+
+def test_noise_that_diverged_weights_cannot_show_is_tried_on_the_next_version(nodes, monkeypatch):
+    monkeypatch.setattr(probe, "noise", tried := Mock(side_effect=[NotFinite(), GUMBEL]))
+    rig = Rig(nodes, "vllm").publish(model())
+    assert not rig.worker.noise
+    for seed in range(2):
+        assert rig.publish(step(rig.trainer, seed)).worker.noise == GUMBEL
+    assert tried.call_count == 2

@@ -11,7 +11,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.interface import Crashed
@@ -20,7 +20,7 @@ from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, probe, streams
 from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
-from pulse_p2p.engines.servers.server import Server, is_scaled
+from pulse_p2p.engines.servers.server import NotFinite, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
 from pulse_p2p.errors import Closed, EngineError, InputError, Returned, Unservable
 from pulse_p2p.limits import MAX_ROWS
@@ -35,6 +35,7 @@ from pulse_p2p.updates.snapshot import Snapshot
 log = logging.getLogger(__name__)
 
 _START_SECONDS = 3600  # a first start compiles kernels
+_UNKNOWN_NOISE = "%s draws with noise that cannot be replayed, so a trainer has to approve this node."
 _CONTEXT_STEP = 1024  # see `Engine.context`
 # A node contacts nobody but its swarm.
 _QUIET = {"HF_HUB_OFFLINE": "1", "DO_NOT_TRACK": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -55,6 +56,7 @@ class ServerEngine:
         self._waiting: dict[int, Row] = {}  # not sent to it yet
         self._room, self._is_fixed = self._most, False  # rows that its cache is thought to hold
         self._is_scaled: bool | None = False  # unknown after a switch has failed
+        self._is_noise_due = False  # to be tried
         self._starting, self._is_interrupted = threading.Lock(), False
 
     @property
@@ -91,7 +93,7 @@ class ServerEngine:
                 self._start(workspace, info, is_probed=is_probed)
         finally:
             workspace.drop_model()
-        self._version, self._salt = info.version, streams.new_salt()
+        self._take(info.version)
         return "reload" if is_reloaded else "start"
 
     def stage(self, changes: Changes) -> None:
@@ -106,7 +108,7 @@ class ServerEngine:
             with self._paused(steps[-1].version) as server:
                 if any(changes.packs for changes in steps):
                     server.run_job()
-        self._version, self._salt = steps[-1].version, streams.new_salt()
+        self._take(steps[-1].version)
 
     def checksums(self) -> dict[str, str]:
         with self._watched() as server:
@@ -219,16 +221,23 @@ class ServerEngine:
                     log.info("%s takes sparse updates of this model exactly.", self._title)
             server.label(info.version)
             self.context = self._context(server, info)
-            is_steady = server.steady_noise(is_sparse=self.takes_changes)
-            server.noise = probe.noise(server, info) if is_steady else None
+            self._is_noise_due = server.steady_noise(is_sparse=self.takes_changes)
         except EngineError as error:
             raise self._failed(error, EngineError) from None
-        self.abilities = server.abilities.union(filter(None, [server.noise]))
-        if not server.noise:
-            log.warning(
-                "%s draws with noise that cannot be replayed, so a trainer has to approve this node.",
-                self._title,
-            )
+        self.abilities = server.abilities
+        if not self._is_noise_due:
+            log.warning(_UNKNOWN_NOISE, self._title)
+
+    def _take(self, version: int) -> None:
+        """The server holds it. Its noise is tried on the first version that has not diverged."""
+        if self._is_noise_due and self.probed and not self._streams:
+            with self._watched() as server, suppress(NotFinite):
+                self._scale(server, False)
+                server.noise, self._is_noise_due = probe.noise(server, self.probed), False
+                self.abilities = server.abilities.union(filter(None, [server.noise]))
+                if not server.noise:
+                    log.warning(_UNKNOWN_NOISE, self._title)
+        self._version, self._salt = version, streams.new_salt()
 
     def _context(self, server: Server, info: VersionInfo) -> int:
         whole = ModelConfig.of(info).context

@@ -91,16 +91,14 @@ def noise(server: Server, info: VersionInfo) -> str | None:
 
     With the right noise, each token that it draws beats the likeliest others. They are drawn hot, since any
     noise would explain a sure token. Each request draws several, since the first may take a way of its own.
+    Raises `NotFinite` if these weights can show nothing.
     """
     config, fitting = ModelConfig.of(info), set(NOISES)
     for request in range(_REQUESTS):
         prompt = np.random.default_rng(request).integers(config.vocabulary, size=1 + request % 3).tolist()
         count, rivals = max(min(_TOKENS, server.context - len(prompt)), 1), min(_RIVALS, config.vocabulary)
         sampling = Sampling(count, _HOT, top_k=request % 2 * _RIVALS, top_logprobs=rivals)
-        try:
-            part = streams.draw(server, row := Row(tuple(prompt), derive_seed(request), sampling))
-        except NotFinite:
-            return None
+        part = streams.draw(server, row := Row(tuple(prompt), derive_seed(request), sampling))
         for place, others in enumerate(part.alternatives):
             tokens, logprobs = zip((part.tokens[place], part.logprobs[place]), *others, strict=True)
             for name in list(fitting):
