@@ -112,7 +112,7 @@ def _doubted(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[objec
     for kept in rollouts:
         found, is_twice = kind.judged(kept, scores, limits)
         faults += [found] if isinstance(found, Fault) else []
-        scores, twice = found if isinstance(found, Scores) else Scores(), twice + is_twice
+        scores, twice = found if isinstance(found, Scores) else scores, twice + is_twice
     samples = [kept.sample for kept in rollouts]
     tokens = sum(each.length - 1 if each.whole.prompt else len(each.whole.drawn) for each in samples)
     return [f"{tokens:,}", len(rollouts), twice, len(faults), sum(fault.is_plain for fault in faults)]

@@ -97,9 +97,9 @@ def test_int8_is_named_to_resume_and_a_new_run_is_lossless(trainer, capsys):
     trainer.start().publish(7)
     rounded, guarded = (
         "cast to bfloat16 and rounded to int8",
-        "approved volunteers only, and 10% of rollouts are",
+        "approved volunteers only, and at least 10% of rollouts are",
     )
-    unguarded = "anyone who has the invite, and rollouts are audited"
+    unguarded = "anyone who has the invite, and the audit is on"
     assert capsys.readouterr().err.splitlines() == [
         f"Run 1 begins. Weights are {rounded}. Prompts go to {unguarded}.",
         f"Run 1 resumes. Weights are {rounded}. Prompts go to {guarded} audited.",

@@ -99,7 +99,7 @@ def test_a_prompt_that_fails_everybody_bans_nobody(nodes):
     serving(publisher, *both)
     assert {rollout.volunteer for rollout in generate(publisher, n=16)} == {each.id for each in both}
     with pytest.raises(
-        pulse_p2p.EngineError, match=r"No volunteer's rollout of one prompt passes.*--audit 0"
+        pulse_p2p.EngineError, match=r"No volunteer's rollout of one prompt passes.*Add another"
     ):
         publisher.generate([7, 8], n=2, max_tokens=20, ignore_eos=True, timeout=LONG)
     assert len(generate(publisher)) == 4 and not any(each.banned for each in publisher.roster)

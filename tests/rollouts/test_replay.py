@@ -81,11 +81,23 @@ def reading(gaps, margins=0.0, logprobs=0.0):
 
 def test_honest_work_buys_no_credit_and_only_a_wild_log_probability_fails_alone():
     clean = judge(Scores(), LIMITS, reading([0.05] * 1000, 0.001))
-    scores = judge(clean, LIMITS, reading([-9]))
+    scores = judge(clean, LIMITS, reading([0] * 299 + [-9]))
     assert clean == pytest.approx((0, 0)) and scores.is_high(LIMITS)
-    assert judge(scores, LIMITS, reading([-0.3] * 20)) == Fault(GAPS, 10)
-    assert judge(Scores(), LIMITS, reading([0, -1e30])) == Fault(GAPS, 1)
+    assert judge(scores, LIMITS, reading([-0.3] * 300)) == Fault(GAPS, 10)
+    assert judge(Scores(), LIMITS, reading([0] * 299 + [-11])) == Fault(GAPS, 299)
     assert judge(Scores(), LIMITS, reading([0] * 60, 0.1)).kind == MARGINS
+
+
+def test_short_rollouts_get_little_room_and_failing_wins_none_back():
+    assert judge(Scores(), LIMITS, reading([0], 0.7)) == Fault(MARGINS, 0)
+    record, passes = Record(), 0
+    for _ in range(40):
+        if isinstance(found := judge(record.scores, LIMITS, reading([0], 0.5)), Fault):
+            failed(record, fault=found)
+        else:
+            record.passed(ROW, found, 1, 3)
+            passes += 1
+    assert passes == 6
 
 
 def test_what_the_trainers_two_precisions_differ_by_is_forgiven():

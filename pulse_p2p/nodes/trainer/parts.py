@@ -1,5 +1,6 @@
 """Puts a running trainer together."""
 
+import logging
 from contextlib import ExitStack
 
 from pulse_p2p.checkpoints.model_files import files_from
@@ -16,6 +17,8 @@ from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.weights.history import History
 
+log = logging.getLogger(__name__)
+
 
 class Parts:
     """Closing `stack` stops them, in the reverse of this order."""
@@ -25,6 +28,10 @@ class Parts:
         given, has_api = {} if options.files is None else files_from(options.files), options.api is not None
         if options.audit_device and options.audit != 0:
             audit_device(options.audit_device)
+        if options.audit_calibrate:
+            log.warning(
+                "--audit-calibrate has no effect. To give prompts only to those you trust, use --approve."
+            )
         ports = Ports(stack, options.metrics, options.api)
         stack.callback((on_event := EventThread(options.on_event)).close)
         home = stack.enter_context(options.folder().lock())

@@ -144,8 +144,10 @@ class Runs:
         cast = [f"cast to {DTYPES[run.dtype][1]}"] if run.dtype and run.dtype != KEEP else []
         precision = " and ".join(cast + ["rounded to int8"] * self.is_on_grid) or "sent lossless"
         who = "approved volunteers only" if rules.approve else "anyone who has the invite"
-        share = f"{100 * rules.audit:g}% of " if rules.audit else ""
-        audit = "nothing is audited" if self._asked.audit == 0 else f"{share}rollouts are audited"
+        audit = (
+            f"at least {100 * rules.audit:g}% of rollouts are audited" if rules.audit else "the audit is on"
+        )
+        audit = "nothing is audited" if self._asked.audit == 0 else audit
         line = (
             f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
             f" Prompts go to {who}, and {audit}."

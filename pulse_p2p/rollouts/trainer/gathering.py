@@ -17,7 +17,7 @@ from pulse_p2p.rollouts.trainer.audit.record import Doubt
 from pulse_p2p.rollouts.trainer.pending import PendingRequest
 from pulse_p2p.rollouts.trainer.returns import Returns
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
-from pulse_p2p.rollouts.trainer.scheduling.obstacles import LOOSEN
+from pulse_p2p.rollouts.trainer.scheduling.obstacles import AUDIT_REMEDY
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, More
 
 _MOST_FAILURES = 4  # of one rollout by one volunteer, on two seeds
@@ -136,7 +136,9 @@ class Gathering:
         bundle.avoid = bundle.doubted = frozenset(doubted)
         if any(count >= _MOST_FAILURES and self._returns.has_passed(peer) for peer, count in doubted.items()):
             fault = self._fault_of(wanted)
-            bundle.refusal = f"No volunteer's rollout of one prompt passes the audit: {fault}. {LOOSEN}."
+            bundle.refusal = (
+                f"No volunteer's rollout of one prompt passes the audit: {fault}. {AUDIT_REMEDY}."
+            )
         wanted.bundle, wanted.rollouts, wanted.trusted = bundle, {}, []
         self._running[bundle] = wanted
         self._pending.add([bundle])

@@ -56,7 +56,10 @@ class Members:
 
     def why_waiting(self, peer: str, *, replays: bool) -> str | None:
         """In words for the volunteer and for the trainer's user alike."""
-        is_approved, remedy = self.get(peer).approved, f"its user can run `pulse volunteers approve {peer}`"
+        is_approved, remedy = (
+            self.get(peer).approved,
+            f"the trainer's operator can run `pulse volunteers approve {peer}`",
+        )
         if self._needs_approval and not is_approved:
             return f"the trainer takes only approved volunteers; {remedy}"
         if not replays and (self._needs_replay or (self._is_audited and not is_approved)):

@@ -82,7 +82,7 @@ class Record:
 
     def failed(self, peer: str, row: Row, fault: Fault, reason: str) -> Doubt:
         """`fault.place` counts from the start of the prompt."""
-        self.scores, self.failures = Scores(), self.failures + 1
+        self.failures += 1  # and its scores stay, or the same tokens might pass at the next try
         self.begin_probation()
         if len(self.failed_prompts) < _MANY_PROMPTS:
             self.failed_prompts.add(hash(row.prompt))

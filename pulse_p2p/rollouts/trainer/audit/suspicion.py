@@ -9,6 +9,7 @@ How much rounding changes depends on the model and on the text. So before a roll
 it in a second precision, and forgives a multiple of what its own two readings differ by.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +18,7 @@ import numpy as np
 
 _FORGIVEN, _PLAINLY = 1.5, 4.5  # times the trainer's own rounding: to pass, and for a failure to be plain
 _AROUND = 16  # tokens on either side, over which that is averaged
+_LONG, _LEAST_PART = 256, 0.2  # tokens from which a rollout may use the whole limit; the part for one
 _LONE_GAP = 2.5  # limits. A gap counts for half of the limit at most, unless it is as wide as this.
 
 GAPS = "its log-probabilities are not those of version"
@@ -87,20 +89,27 @@ def judge(
 
     if isinstance(found := forgiving(_FORGIVEN), Fault):
         return found._replace(is_plain=isinstance(forgiving(_PLAINLY), Fault))
-    return Scores(min(found.gaps, limits.gap_limit / 2), min(found.margins, limits.margin_limit / 2))
+    return Scores(min(found.gaps, limits.gap_limit), min(found.margins, limits.margin_limit))
 
 
 def _scores(
     before: Scores, limits: Thresholds, gaps: np.ndarray, margins: np.ndarray, leeway: float
 ) -> Scores | Fault:
-    counted = np.minimum(gaps, limits.gap_limit / 2) - limits.gap_allowance
-    of_gaps = _running(before.gaps, counted)
-    of_margins = _running(before.margins, np.minimum(margins, 1e6) - limits.margin_allowance)
-    are_right = (of_gaps <= limits.gap_limit + leeway) & (gaps <= _LONE_GAP * limits.gap_limit + leeway)
-    for kind, passes in ((GAPS, are_right), (MARGINS, of_margins <= limits.margin_limit + leeway)):
+    """A short rollout gives rounding few chances, so by itself it has to keep within a part of each limit."""
+    part, after = min(max(math.log(len(gaps)) / math.log(_LONG), _LEAST_PART), 1.0), []
+    counted = np.where(
+        gaps > _LONE_GAP * limits.gap_limit + leeway, 1e6, np.minimum(gaps, limits.gap_limit / 2)
+    )
+    for kind, start, steps, limit in (
+        (GAPS, before.gaps, counted - limits.gap_allowance, limits.gap_limit),
+        (MARGINS, before.margins, np.minimum(margins, 1e6) - limits.margin_allowance, limits.margin_limit),
+    ):
+        running = _running(start, steps)
+        passes = (running <= limit + leeway) & (_running(0.0, steps) <= part * limit + leeway)
         if not passes.all():
             return Fault(kind, int(passes.argmin()))
-    return Scores(float(of_gaps[-1]), float(of_margins[-1]))
+        after.append(float(running[-1]))
+    return Scores(*after)
 
 
 def _running(start: float, steps: np.ndarray) -> np.ndarray:

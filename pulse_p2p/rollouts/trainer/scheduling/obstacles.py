@@ -9,7 +9,7 @@ from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp
 from pulse_p2p.rollouts.trainer.scheduling.state import State
 from pulse_p2p.text import plain
 
-LOOSEN = "If you trust them, raise --audit-tolerance and --audit-margin, or give --audit 0"
+AUDIT_REMEDY = "Add another volunteer. If you trust these, raise --audit-tolerance and --audit-margin instead"
 _LOADING_SECONDS = 300.0  # that a long rollout waits for a volunteer that may have room once it has loaded
 
 
@@ -21,9 +21,8 @@ def describe(state: State, bundle: Bundle) -> str | None:
     able = [kind for kind in kinds if kind.is_able(terms)]
     working = [worker.standing for worker in workers if worker.works and worker.version]
     if working and all(each.record.failures > 1 for each in working):
-        return (
-            f"the rollouts of {plain(working[0].name)}, and of any other volunteer, fail the audit. {LOOSEN}"
-        )
+        name = plain(working[0].name)
+        return f"the rollouts of {name}, and of any other volunteer, fail the audit. {AUDIT_REMEDY}"
     if bundle.assignment or any(terms.accepts(kind.version, versions) for kind in able):
         return None
     if not able and (longest := _longest_context(state, terms)):
