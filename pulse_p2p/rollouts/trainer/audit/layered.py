@@ -38,6 +38,7 @@ class LayeredModel:
         self._device, self._dtype = torch.device("cpu"), self.served
         self._all, self._units = _slots(self.model), {unit: _slots(unit) for unit in _units(self.model)}
         self._held: tuple[int, nn.Module] | None = None
+        self._spare: list[torch.Tensor] = []  # the memory of the last layer
         # The embedding and the head are the largest, so they stay as they are stored, and results are cast.
         self._wide = {unit for unit in self._units if isinstance(unit, nn.Linear | nn.Embedding)}
         for unit in self._units:
@@ -88,7 +89,7 @@ class LayeredModel:
         finally:
             for runner in filter(None, runners):
                 runner.throw()
-            self._held, self._device = None, torch.device("cpu")
+            self._held, self._spare, self._device = None, [], torch.device("cpu")
             self._place(self._all)
         return [results[n] for n in range(len(jobs))]
 
@@ -101,10 +102,22 @@ class LayeredModel:
         if self._held:
             self._place(self._units[self._held[1]])
         self._version, unit = self._held = wanted
-        for slot in self._units[unit]:
-            if isinstance(slot.stored, Deferred):
-                made = self._made(slot.stored, slot.stored.dtype if unit in self._wide else self._cast(slot))
-                slot.table[slot.name] = nn.Parameter(made, requires_grad=False)
+        weights = [(slot, each) for slot in self._units[unit] if isinstance(each := slot.stored, Deferred)]
+        # Layers take turns in the same memory. Given back each time, malloc would scatter caches through it.
+        spare, self._spare = [] if unit in self._wide else self._spare, []
+        for slot, stored in weights:
+            if unit in self._wide:
+                made = self._made(stored, stored.dtype)
+            else:
+                kind = stored.shape, self._cast(slot)
+                place = next((n for n, each in enumerate(spare) if (each.shape, each.dtype) == kind), None)
+                made = (
+                    torch.empty(kind[0], dtype=kind[1], device=self._device)
+                    if place is None
+                    else spare.pop(place)
+                )
+                self._spare.append(made.copy_(self._made(stored, stored.dtype)))
+            slot.table[slot.name] = nn.Parameter(made, requires_grad=False)
 
     def _place(self, slots: list[_Slot]) -> None:
         """Weights that are not held can still be used, at the cost of reading them each time."""
