@@ -27,6 +27,12 @@ def free_memory() -> int:
     return min(found)
 
 
+def release_free_memory() -> None:
+    """glibc keeps what is freed between blocks that are still in use. Other C libraries have no such call."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def memory_file() -> int:
     """The descriptor of a file with no name, which on Linux never touches a disk.
 

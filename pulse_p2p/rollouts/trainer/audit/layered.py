@@ -16,9 +16,12 @@ from pulse_p2p.engines.hf.decoder import Traits
 from pulse_p2p.engines.hf.deferred import Deferred
 from pulse_p2p.engines.hf.loading import load_deferred
 from pulse_p2p.engines.hf.products import in_slices, quicken
+from pulse_p2p.limits import MIB
+from pulse_p2p.machine import release_free_memory
 from pulse_p2p.records.version import VersionInfo
 
 T = TypeVar("T")
+_BETWEEN_RELEASES = 48 * MIB
 
 
 class _Slot(NamedTuple):
@@ -38,6 +41,7 @@ class LayeredModel:
         self._device, self._dtype = torch.device("cpu"), self.served
         self._all, self._units = _slots(self.model), {unit: _slots(unit) for unit in _units(self.model)}
         self._held: tuple[int, nn.Module] | None = None
+        self._loaded = 0  # bytes, since memory was last released
         self._spare: list[torch.Tensor] = []  # the memory of the last layer
         # The embedding and the head are the largest, so they stay as they are stored, and results are cast.
         self._wide = {unit for unit in self._units if isinstance(unit, nn.Linear | nn.Embedding)}
@@ -103,6 +107,10 @@ class LayeredModel:
             self._place(self._units[self._held[1]])
         self._version, unit = self._held = wanted
         weights = [(slot, each) for slot in self._units[unit] if isinstance(each := slot.stored, Deferred)]
+        self._loaded += sum(stored.nbytes for _, stored in weights)
+        if self._loaded > _BETWEEN_RELEASES and self._device.type == "cpu":  # growing caches leave many holes
+            self._loaded = 0
+            release_free_memory()
         # Layers take turns in the same memory. Given back each time, malloc would scatter caches through it.
         spare, self._spare = [] if unit in self._wide else self._spare, []
         for slot, stored in weights:
