@@ -127,7 +127,7 @@ def _memory(work: Path, shape: dict[str, int], lengths: list[int]) -> tuple[int,
         piece.copy_(values[: len(piece)])
     with (
         tempfile.TemporaryDirectory(dir=work) as home,
-        pulse_p2p.Publisher(home, _LOOPBACK, files=_360M, merge=False) as publisher,
+        pulse_p2p.Publisher(home, _LOOPBACK, merge=False) as publisher,
     ):
 
         def step() -> None:
