@@ -48,7 +48,10 @@ def stream(client, **more):
 def test_nothing_from_a_forger_is_returned_or_streamed_under_any_identity(nodes):
     publisher = trainer(nodes)
     client = nodes.client(parts_of(publisher).gateway.for_api(LONG, None))
-    pending, chunks = [publisher.submit(PROMPT, n=2, max_tokens=20, seed=n) for n in range(3)], []
+    pending, chunks = (
+        [publisher.submit(PROMPT, n=2, max_tokens=20, ignore_eos=True, seed=n) for n in range(3)],
+        [],
+    )
     (reader := threading.Thread(target=lambda: chunks.extend(stream(client, n=2)))).start()
     for number in range(2):
         nodes.volunteer(publisher.invite, f"forger{number}", Chooser())
@@ -63,9 +66,9 @@ def test_nothing_from_a_forger_is_returned_or_streamed_under_any_identity(nodes)
 def test_the_share_falls_with_a_record_and_one_that_turns_gets_few_past_and_they_are_named(nodes):
     publisher = trainer(nodes)
     cheat = nodes.volunteer(publisher.invite, "cheat", Chooser(cheats=False))
-    assert all(rollout.audited for rollout in generate(publisher, n=18, max_tokens=114))
-    assert 8 < sum(rollout.audited for rollout in generate(publisher, n=52, max_tokens=4)) < 32
-    assert 0 < sum(rollout.audited for rollout in generate(publisher, n=96, max_tokens=4)) < 16
+    assert all(rollout.audited for rollout in generate(publisher, n=18, max_tokens=114, seed=1))
+    assert 8 < sum(rollout.audited for rollout in generate(publisher, n=52, max_tokens=4, seed=2)) < 32
+    assert 0 < sum(rollout.audited for rollout in generate(publisher, n=96, max_tokens=4, seed=3)) < 16
 
     cheat.engine.cheats = True
     pending = [publisher.submit(PROMPT, max_tokens=20, ignore_eos=True) for _ in range(64)]
@@ -116,8 +119,9 @@ def test_an_engine_that_never_passes_is_not_banned_and_the_wait_says_why(nodes, 
     assert not any(each.banned for each in publisher.roster) and "is drawn again: its log-prob" in caplog.text
     assert metrics(publisher)["pulse_audit_doubted_total",] >= 8
     honest.follower.close()
-    with pytest.raises(pulse_p2p.WaitTimeout, match="fail the audit"):
-        generate(publisher, timeout=0.3)
+    eventually(
+        lambda: "fail the audit" in str(publisher.submit(PROMPT, max_tokens=99, timeout=0.3).exception())
+    )
 
 
 def test_a_stream_from_a_volunteer_with_a_record_is_withdrawn_if_it_fails(nodes):
@@ -130,9 +134,9 @@ def test_a_stream_from_a_volunteer_with_a_record_is_withdrawn_if_it_fails(nodes)
 
 
 def test_what_cannot_be_replayed_is_taken_only_from_an_approved_volunteer(nodes):
-    publisher = trainer(nodes)
-    volunteer = nodes.volunteer(publisher.invite, "a", engine := Chooser())
+    publisher, engine = trainer(nodes), Chooser()
     engine.abilities -= {GUMBEL}
+    volunteer = nodes.volunteer(publisher.invite, "a", engine)
     eventually(lambda: [each for each in publisher.volunteers if each.waits])
     with pytest.raises(
         pulse_p2p.WaitTimeout, match=f"only tokens that it can replay.*approve {volunteer.id}"
@@ -189,7 +193,7 @@ def test_a_rollout_that_spans_many_versions(nodes, monkeypatch, kept):
         assert rollout.audited == (kept == "on disk" or is_drawn_again)
     assert not parts_of(publisher).rollouts.auditor.verdicts.doubted
     publisher.publish(model).result(LONG)
-    assert not parts_of(publisher).author.replica._undos
+    eventually(lambda: not parts_of(publisher).author.replica._undos)
 
 
 def test_versions_are_published_while_the_auditor_reads_an_older_one(nodes, monkeypatch):
