@@ -23,7 +23,6 @@ class Case:
     peers: list[Link]
     slow: list[Link]  # peers that take part, and are not waited for
     real: bool = False  # a real SmolLM2 patch, timed to `synced`; otherwise 20 MB, timed to `fetched`
-    direct: bool = False  # also time everyone downloading from the trainer, which no other link would change
     seed: Link | None = None  # the entry point, if the trainer is not
     falls_from: float = 0.0  # the Mbit/s of every uplink until all have joined
 
@@ -39,8 +38,8 @@ _MIXED = [link(up) for up in (100, 2, 20, 5, 50, 10, 100, 2, 20, 5, 50, 10, 100,
 _FAR = link(20, latency=0.025)
 
 CASES = {
-    "1mbit": Case("8 peers, 1 Mbit/s, real patch", link(1), [link(1)] * 8, [], real=True, direct=True),
-    "20mbit": Case("16 peers, 20 Mbit/s", link(20), [link(20)] * 16, [], direct=True),
+    "1mbit": Case("8 peers, 1 Mbit/s, real patch", link(1), [link(1)] * 8, [], real=True),
+    "20mbit": Case("16 peers, 20 Mbit/s", link(20), [link(20)] * 16, []),
     "mixed": Case("16 peers, 2 to 100 Mbit/s; trainer 20", link(20), _MIXED, []),
     "slow": Case("15 at 20 Mbit/s, beside one at 2 both ways", link(20), [link(20)] * 15, [link(2, 2)]),
     "nat": Case(

@@ -1,15 +1,13 @@
 """One host's part in a rival scheme. It takes a JSON command a line, and answers with when it was done."""
 
 import json
-import socket
 import sys
-import threading
 import time
 from typing import Any
 
 import libtorrent
 
-_TORRENT_PORT, _DIRECT_PORT = 6881, 8000
+_TORRENT_PORT = 6881
 
 
 class Peer:
@@ -53,27 +51,6 @@ class Peer:
     def finish(self) -> None:
         while not self._torrent.status().is_seeding:
             time.sleep(0.02)
-
-    def serve(self, size: int) -> None:
-        server, data = socket.create_server((self._address, _DIRECT_PORT)), bytes(size)
-
-        def send(connection: socket.socket) -> None:
-            with connection:
-                connection.sendall(data)
-
-        def accept() -> None:
-            while True:
-                threading.Thread(target=send, args=(server.accept()[0],), daemon=True).start()
-
-        threading.Thread(target=accept, daemon=True).start()
-
-    def download(self, address: str, size: int) -> None:
-        with (
-            socket.create_connection((address, _DIRECT_PORT)) as connection,
-            connection.makefile("rb") as file,
-        ):
-            if len(file.read()) != size:
-                raise SystemExit("A download was cut short.")
 
 
 if __name__ == "__main__":

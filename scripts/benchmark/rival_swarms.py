@@ -1,4 +1,4 @@
-"""The same bytes over the same links by libtorrent, and by everyone downloading from the trainer."""
+"""The same bytes over the same links by libtorrent."""
 
 import json
 import math
@@ -30,14 +30,6 @@ def torrent(hosts: Sequence[Host], counted: int, size: int, folder: Path) -> tup
     for peer in peers:
         peer.kill()
     return statistics.median(r[0] for r in rounds), statistics.median(r[1] for r in rounds)
-
-
-def direct(hosts: Sequence[Host], size: int) -> float:
-    peers = [host.python("rival_peer", host.address) for host in hosts]
-    _ask(peers[:1], "serve", size)
-    _ask(peers[1:], "connect", [])  # so that all have started
-    start = time.time()
-    return _ask(peers[1:], "download", hosts[0].address, size) - start
 
 
 def _torrent(

@@ -89,7 +89,6 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
         "pulse, in bounds (range)",
         "simulated",
         "libtorrent",
-        "direct",
         "trainer's upload: pulse, libtorrent",
         "least upload of a peer",
         "overhead: streams, interfaces",
@@ -98,11 +97,10 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
     for case in (CASES[name] for name in names or CASES):
         model_bytes = checkpoints(work, real=case.real)[0].stat().st_size
         with tempfile.TemporaryDirectory(dir=work) as name, lab(case.links) as hosts:
-            ours, torrent, direct = measure(case, hosts, work, Path(name)), None, None
+            ours, torrent = measure(case, hosts, work, Path(name)), None
             if rivals:
                 time.sleep(2)  # for what the killed nodes left in the queues
                 torrent = rival_swarms.torrent(hosts, len(case.peers), ours.patch, Path(name))
-                direct = rival_swarms.direct(hosts, ours.patch) if case.direct else None
         bound = case.bound(ours.patch)
         simulated = None if case.seed or case.falls_from else predict(case, ours.patch, model_bytes)
         ratios = [seconds / bound for seconds in ours.seconds]
@@ -113,7 +111,6 @@ def report(work: Path, names: Sequence[str] = (), rivals: bool = True) -> None:
             f"**{statistics.median(ratios):.2f}** ({min(ratios):.2f} to {max(ratios):.2f})",
             f"{simulated / bound:.2f}" if simulated else "-",
             f"{torrent[0] / bound:.2f}" if torrent else "-",
-            f"{direct / bound:.1f}" if direct else "-",
             f"{ours.trainer:.2f}, " + (f"{torrent[1]:.2f}" if torrent else "-"),
             f"{ours.least_upload:.2f}",
             f"{ours.on_streams:.1%}, {ours.at_interfaces:.1%}",
