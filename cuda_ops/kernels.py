@@ -177,15 +177,25 @@ def attention_kernel(
 
 
 @triton.jit
-def _widened(row: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr, TO_BF16: tl.constexpr) -> tl.tensor:
+def _widened(row: tl.tensor, at: tl.tensor, live: tl.tensor, TO_BF16: tl.constexpr) -> tl.tensor:
     """The fp32 bits of some elements, which are stored as those of bf16 or fp32."""
-    bits = tl.load(row + at, mask=at < WIDTH, other=0).to(tl.int32)
+    bits = tl.load(row + at, mask=live, other=0).to(tl.int32)
     if row.dtype.element_ty.primitive_bitwidth == 16:
         bits = bits << 16
     if TO_BF16:
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
         bits = tl.where((bits & 0x7FFFFFFF) > 0x7F800000, bits, rounded)
     return bits
+
+
+@triton.jit
+def _scale(bits: tl.tensor) -> tl.tensor:
+    """In fp32, from the bits of fp16 or fp32."""
+    if bits.dtype.primitive_bitwidth == 16:
+        value = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    else:
+        value = bits.to(tl.float32, bitcast=True)
+    return value
 
 
 @triton.jit
@@ -196,6 +206,7 @@ def grid_kernel(
     counts: tl.tensor,
     indices: tl.tensor,
     values: tl.tensor,
+    height: int,
     WIDTH: tl.constexpr,
     LARGEST: tl.constexpr,
     RENEWED: tl.constexpr,
@@ -203,43 +214,61 @@ def grid_kernel(
     TINY: tl.constexpr,
     TO_BF16: tl.constexpr,
     WRITE: tl.constexpr,
-    TILE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """One program for each row. WRITE and `counts` are as in `diff_kernel`, but `counts` begins with a 0.
+    """One program for `ROWS` rows, which is 1 unless `COLUMNS` covers them. `scales` are bits.
 
-    The launch that counts also settles the row's scale. The one that writes skips a row without changes.
+    WRITE and `counts` are as in `diff_kernel`, but `counts` begins with a 0. The launch that counts also
+    settles the scales. The one that writes skips a program without changes.
     """
-    row = tl.program_id(0)
-    own, old, scale = new + row * WIDTH, codes + row * WIDTH, tl.load(scales + row)
+    program = tl.program_id(0)
+    rows = program * ROWS + tl.arange(0, ROWS)
+    held = tl.load(scales + rows, mask=rows < height, other=0)
     count = 0
     if WRITE:
-        count = tl.load(counts + row)
-        is_needed = tl.load(counts + row + 1) > count
+        count = tl.load(counts + program)
+        is_needed = tl.load(counts + program + 1) > count
     else:
-        most = tl.zeros([], tl.int32)
-        for start in range(0, WIDTH, TILE):
-            bits = _widened(own, start + tl.arange(0, TILE), WIDTH, TO_BF16)
-            most = tl.maximum(most, tl.max(bits & 0x7FFFFFFF, 0))
+        most = tl.zeros([ROWS], tl.int32)
+        for start in range(0, WIDTH, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)[None, :]
+            live = (rows[:, None] < height) & (columns < WIDTH)
+            bits = _widened(new, rows[:, None] * WIDTH + columns, live, TO_BF16)
+            most = tl.maximum(most, tl.max(bits & 0x7FFFFFFF, 1))
         peak = most.to(tl.float32, bitcast=True)
-        fresh = tl.where(peak < TINY, 0.0, peak * RENEWED).to(tl.int32, bitcast=True)
-        fresh = tl.where(most < 0x7F800000, fresh, 0x7FC00000).to(tl.float32, bitcast=True)
-        scale = tl.where((SMALLEST * scale <= peak) & (peak <= LARGEST * scale), scale, fresh)
-        tl.store(scales + row, scale)
-        is_needed = row >= 0
+        wide = tl.where(peak < TINY, 0.0, peak * RENEWED)
+        fresh = wide.to(tl.int32, bitcast=True)
+        if scales.dtype.element_ty.primitive_bitwidth == 16:
+            small = tl.ceil(tl.where(wide < 1.0, wide, 0.0) * 16777216.0).to(tl.int32)
+            fresh = tl.where(fresh >= 0x38800000, (fresh - 0x37FFE001) >> 13, small)
+            fresh = tl.where((most < 0x7F800000) & (fresh < 0x7C00), fresh, 0x7E00)
+        else:
+            fresh = tl.where(most < 0x7F800000, fresh, 0x7FC00000)
+        old = _scale(held)
+        held = tl.where((SMALLEST * old <= peak) & (peak <= LARGEST * old), held, fresh.to(held.dtype))
+        tl.store(scales + rows, held, mask=rows < height)
+        is_needed = program >= 0
     if is_needed:
+        scale = _scale(held)[:, None]
         factor = tl.div_rn(1.0, tl.where(scale > 0, scale, 1.0))
-        for start in range(0, WIDTH, TILE):
-            at = start + tl.arange(0, TILE)
-            wide = _widened(own, at, WIDTH, TO_BF16).to(tl.float32, bitcast=True)
-            ratio = tl.where(scale > 0, wide * factor, 0.0)
+        for start in range(0, WIDTH, COLUMNS):
+            columns = start + tl.arange(0, COLUMNS)[None, :]
+            live = (rows[:, None] < height) & (columns < WIDTH)
+            at = rows[:, None] * WIDTH + columns
+            ratio = tl.where(
+                scale > 0, _widened(new, at, live, TO_BF16).to(tl.float32, bitcast=True) * factor, 0.0
+            )
             # Beside 1.5 * 2^23, fp32 has no fractions, so the sum rounds to the nearest even code.
             code = ((ratio + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.int8)
-            differs = code != tl.load(old + at, mask=at < WIDTH, other=0)
+            differs = code != tl.load(codes + at, mask=live, other=0)
+            in_rows = tl.sum(differs.to(tl.int32), 1)
             if WRITE:
-                place = count + tl.cumsum(differs.to(tl.int32), 0) - 1
-                tl.store(indices + place, row * WIDTH + at, mask=differs)
+                earlier = tl.cumsum(in_rows, 0) - in_rows
+                place = count + earlier[:, None] + tl.cumsum(differs.to(tl.int32), 1) - 1
+                tl.store(indices + place, at, mask=differs)
                 tl.store(values + place, code, mask=differs)
-                tl.store(old + at, code, mask=differs)
-            count += tl.sum(differs.to(tl.int32), 0)
+                tl.store(codes + at, code, mask=differs)
+            count += tl.sum(in_rows, 0)
     if not WRITE:
-        tl.store(counts + row + 1, count)
+        tl.store(counts + program + 1, count)

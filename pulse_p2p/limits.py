@@ -34,8 +34,6 @@ HISTORY = 256
 # Changes that wait for an engine, in models and in versions. One that is further behind reloads in full.
 # The first is four steps that change 1% of bf16 weights. Each version holds a file descriptor.
 BACKLOG_MODELS, MAX_BACKLOG_VERSIONS = 0.125, 64
-# Host memory that an engine adds to a node's, in models: that backlog, and what is being decoded.
-ENGINE_MODELS = 0.15
 
 # Layouts, tables and files of earlier versions. Usually they share all but tables.
 MAX_OLD_BLOB_BYTES = 256 * MIB
@@ -118,16 +116,6 @@ RECALLED_VERSIONS = 1 << 18  # that a rollout can outlast; the trainer keeps 200
 AUDITED_VERSIONS = 128  # before the newest; each is an open file, and slows the reading of those before it
 
 
-def block_bytes_coming(model_bytes: int) -> int:
-    """Asked for or arrived, and not in the replica yet: enough for many suppliers, in little memory."""
-    return min(max(model_bytes // 32, 4 * BLOCK_BYTES), 32 * BLOCK_BYTES)
-
-
 def history_bytes(model_bytes: int) -> int:
     """Of earlier versions, in a trainer's memory: two steps that change 1% each. The rest go to disk."""
     return max(model_bytes // 16, 32 * MIB)
-
-
-def undo_bytes(model_bytes: int) -> int:
-    """Overwritten values that a replica may keep: four steps that change 1% of bf16 weights."""
-    return max(model_bytes // 8, MIB)

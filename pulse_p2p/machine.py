@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import resource
 import sys
@@ -9,22 +10,33 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 _CLOSE_ON_EXEC = 1
+_USABLE = 0.9  # of all memory, beside the system itself
 
 
 def free_memory() -> int:
-    """What Linux says is available, within the container's limit. Elsewhere, all of the memory."""
-    found = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        found += [
-            1024 * int(kb) for kb in re.findall(r"MemAvailable: *(\d+)", Path("/proc/meminfo").read_text())
-        ]
+    """What the system says is available, within the container's limit."""
+    found = [psutil.virtual_memory().available]
     with suppress(OSError, ValueError):  # without a limit, the file says "max"
         own = Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip()
         group = Path("/sys/fs/cgroup") / own
         used = re.findall(r"^anon (\d+)", (group / "memory.stat").read_text(), re.MULTILINE)
         found.append(int((group / "memory.max").read_text()) - sum(map(int, used)))
     return min(found)
+
+
+def more_memory(needed: int) -> str | None:
+    """What would free that much, if anything would."""
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if is_wsl() and needed > whole * _USABLE:
+        return "Give WSL more memory in .wslconfig, if Windows has it"
+    return "Close other programs, or raise the container's limit" if needed <= whole * _USABLE else None
+
+
+def is_wsl() -> bool:
+    return "microsoft" in platform.release().lower()
 
 
 def release_free_memory() -> None:

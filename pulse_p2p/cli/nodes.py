@@ -9,7 +9,7 @@ from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import watch
 from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.groups import Option
-from pulse_p2p.nodes.options import EngineOptions, HttpOptions, JoinOptions, MetricsOptions, NodeOptions
+from pulse_p2p.nodes.options import EngineOptions, GuestOptions, HttpOptions, JoinOptions, MetricsOptions
 from pulse_p2p.nodes.ports import Ports
 
 
@@ -60,7 +60,7 @@ def serve(
     """Run a volunteer inference node on a swarm's newest weights."""
     _begin(invite)
 
-    from pulse_p2p.engines.catalog import engine_models, make_engine
+    from pulse_p2p.engines.catalog import host_bytes, make_engine
     from pulse_p2p.nodes.follower import Follower
     from pulse_p2p.nodes.volunteer.node import Volunteer
     from pulse_p2p.records.peers import VOLUNTEER
@@ -78,7 +78,7 @@ def serve(
                 **vars(options),
                 on_event=events,
                 role=VOLUNTEER,
-                engine_models=engine_models(chosen.device_name),
+                engine_bytes=lambda manifest: host_bytes(manifest, chosen.device_name),
                 admit=chosen.admit,
             )
         )
@@ -95,7 +95,7 @@ def seed(
     invite: InviteText,
     *,
     exit_when_finished: ExitWhenFinished = False,
-    options: NodeOptions,
+    options: GuestOptions,
     http: MetricsOptions,
     json: Json = False,
 ) -> None:

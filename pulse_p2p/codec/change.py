@@ -39,6 +39,14 @@ class Change:
             return Change(None, whole)
         return Change(*_merge(block, self.positions, self.values, later.positions, later.values))
 
+    def within(self, start: int, stop: int) -> "Change":
+        """What it does to that range, counted from the range's start, which may lie before 0."""
+        if self.positions is None:
+            values = self.values[max(start, 0) : max(stop, 0)]
+            return Change(np.arange(len(values), dtype=np.int32) + np.int32(max(-start, 0)), values)
+        first, last = self.positions.searchsorted([start, stop])
+        return Change(self.positions[first:last] - np.int32(start), self.values[first:last])
+
     def compact(self, block: np.ndarray) -> "Change":
         """This change, or all of `block` with it written in, whichever takes less memory."""
         if self.nbytes <= block.nbytes:
@@ -53,8 +61,9 @@ def bits_dtype(width: int) -> np.dtype:
     return np.dtype(f"<u{width}")
 
 
-def no_change(block: np.ndarray) -> Change:
-    return Change(np.empty(0, np.int32), np.empty(0, block.dtype))
+@functools.cache
+def no_change(width: int) -> Change:
+    return Change(np.empty(0, np.int32), np.empty(0, bits_dtype(width)))
 
 
 def compare(old: np.ndarray, new: np.ndarray) -> Change:

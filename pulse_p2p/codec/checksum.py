@@ -23,6 +23,18 @@ def difference(old: np.ndarray, change: Change, start: int) -> int:
     return between(change.positions, old.take(change.positions), change.values, start)
 
 
+def of_codes(codes: np.ndarray, start: int) -> int:
+    """For whole groups of 8-bit codes. Eight count as one element, which is as many times quicker."""
+    return of(codes.view(np.uint64), start // 8)
+
+
+def difference_of_codes(old: np.ndarray, change: Change, start: int) -> int:
+    """As `difference`, for `of_codes`."""
+    positions = change.all_positions()
+    shifts = (positions & 7).astype(np.uint64) << uint64(3)
+    return between(positions >> 3, old.take(positions) << shifts, change.values << shifts, start // 8)
+
+
 def between(positions: np.ndarray, old: np.ndarray, new: np.ndarray, start: int) -> int:
     """As `difference`, from the old values at those positions alone."""
     return int(_of_changes(positions, old, new, start))

@@ -1,4 +1,4 @@
-"""The patch as a swarm carries it: the version's block table, then its segments, cut into chunks."""
+"""The patch as a swarm carries it: what changes in the block table, then its segments, cut into chunks."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,13 +16,13 @@ from pulse_p2p.records.version import VersionInfo
 _FEWEST, _MOST, _LARGE = 128, 1024, 192 * KIB
 
 
-def cut(base: bytes, parts: Sequence[bytes]) -> tuple[PatchInfo, list[bytes]]:
-    """The patch that these parts make end to end, as the manifest names it and as chunks."""
-    total = sum(map(len, parts))
+def cut(base: bytes, opening: bytes, segments: Sequence[bytes]) -> tuple[PatchInfo, list[bytes]]:
+    """The patch that these make end to end, as the manifest names it and as chunks."""
+    total = sum(map(len, parts := [opening, *segments]))
     size = max(min(-(-total // _FEWEST), _LARGE), -(-total // _MOST))
     size = min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
     chunks = list(split(parts, size))
-    return PatchInfo(base, total, size, b"".join(map(hash_of, chunks))), chunks
+    return PatchInfo(base, total, size, b"".join(map(hash_of, chunks)), len(opening)), chunks
 
 
 def split(parts: Iterable[bytes], size: int) -> Iterator[bytes]:
@@ -40,7 +40,7 @@ def split(parts: Iterable[bytes], size: int) -> Iterator[bytes]:
 def read(chunks: Sequence[bytes | None], size: int, start: int, stop: int) -> bytes | None:
     """A range of the patch, or None if one of its chunks is absent."""
     parts = []
-    for index in range(start // size, -(-stop // size)):
+    for index in range(start // size, -(-stop // size)) if stop > start else ():
         if index >= len(chunks) or (chunk := chunks[index]) is None:
             return None
         parts.append(memoryview(chunk)[max(start - index * size, 0) : stop - index * size])
@@ -52,11 +52,12 @@ class Segments:
 
     def __init__(self, info: VersionInfo, chunks: Sequence[bytes | None]) -> None:
         self.chunks = tuple(chunks)
-        self._info = info
+        self.version, self._info = info.version, info
 
     @cached_property
     def _starts(self) -> list[int]:
-        return list(accumulate(self._info.table.segment_sizes, initial=self._info.manifest.table.size))
+        patch, sizes = self._info.manifest.patch, self._info.table.segment_sizes
+        return list(accumulate(sizes, initial=patch.size - sum(sizes) if patch else 0))
 
     def touching(self, indices: Iterable[int]) -> list[Block]:
         """The blocks whose segments have a part in these chunks."""
@@ -69,6 +70,7 @@ class Segments:
         return [blocks[place] for place in sorted(places) if place < len(blocks)]
 
     def get(self, block: Block) -> bytes | None:
+        """Empty for a block that does not change."""
         patch, place = self._info.manifest.patch, self._info.layout.index.get(block.key)
         if patch is None or place is None:
             return None

@@ -1,44 +1,67 @@
-"""The 8-bit grid: each row of a matrix as whole numbers from -127 to 127, times one scale.
+"""The 8-bit grid: each group of a row's weights as whole numbers from -127 to 127, times one scale.
 
-A row keeps its scale from version to version, so only a weight that crosses to another code changes. The
-scale is renewed when the row outgrows it, or has shrunk to half its range. `cuda_ops.grid` has the same rule.
+A group keeps its scale from version to version, so only a weight that crosses to another code changes. The
+scale is renewed when the group outgrows it, or has shrunk to half its range. `cuda_ops.grid` has the same
+rule. Scales are the bits of fp16 or of fp32, and there is one for each group that the codes touch.
 """
 
 import numpy as np
+from numpy import uint64 as at
 
 from pulse_p2p.codec.bitstream import PADDING, get_steps, get_subset, put_steps, put_subset
 from pulse_p2p.codec.change import Change, compare
-from pulse_p2p.codec.intrinsics import WORD, differing, largest_size, prefetch, put_products
+from pulse_p2p.codec.intrinsics import (
+    LANES,
+    WORD,
+    differing,
+    largest_size,
+    prefetch,
+    put_products,
+    trailing_zeros,
+)
 from pulse_p2p.codec.jit import kernel
 
-LARGEST, FRESH, SMALLEST = 127, 120, 60  # the code of a row's largest value: at most, when renewed, at least
-TINY = 1e-30  # a row below this counts as zeros, since its scale would lose its own precision
+LARGEST, FRESH, SMALLEST = (
+    127,
+    120,
+    60,
+)  # the code of a group's largest value: at most, when renewed, at least
+TINY = 1e-30  # a group below this counts as zeros, since its scale would lose its own precision
 _LARGEST_F16 = 65504.0
+_TILE = 8192  # weights that are rounded before they are compared, and stay in the first cache
 
 
-def round_rows(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
-    """The codes of whole rows. Renews `scales` where it must. A row that is not finite gets NaN."""
-    return _round(_rows(bits, dtype, len(scales)), scales).reshape(-1)
+def round_groups(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
+    """The codes of whole groups. Renews `scales` where it must. A group that is not finite gets NaN."""
+    _round(_readable(bits, dtype), scales, codes := np.empty(bits.size, np.uint8))
+    return codes
 
 
-def compare_rows(bits: np.ndarray, dtype: str, scales: np.ndarray, old: np.ndarray, skipped: int) -> Change:
-    """As comparing `old` with `round_rows` from element `skipped` on, in one pass over memory."""
-    return Change(*_round_and_compare(_rows(bits, dtype, len(scales)), scales, old, skipped))
+def compare_groups(bits: np.ndarray, dtype: str, scales: np.ndarray, old: np.ndarray, skipped: int) -> Change:
+    """As comparing `old` with `round_groups` from element `skipped` on, in one pass over memory."""
+    return Change(*_round_and_compare(_readable(bits, dtype), scales, old, skipped))
 
 
-def expand(codes: np.ndarray, scales: np.ndarray, start: int, width: int, dtype: str) -> np.ndarray:
-    """The values of a tensor's codes from element `start` on, as bits. `scales` are of all its rows."""
-    return _narrow(_times(codes.view(np.int8), scales, start, width), dtype)
+def expand(codes: np.ndarray, scales: np.ndarray, skipped: int, group: int, dtype: str) -> np.ndarray:
+    """The values of codes that begin `skipped` into a group, as bits."""
+    return _narrow(_times(codes.view(np.int8), scales, skipped, group), dtype)
 
 
 def expand_change(
-    codes: np.ndarray, change: Change, scales: np.ndarray, start: int, width: int, dtype: str
+    codes: np.ndarray,
+    change: Change,
+    scales: np.ndarray,
+    renewal: Change,
+    skipped: int,
+    group: int,
+    dtype: str,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The positions whose code or scale changes, and their values before and after.
 
-    As `expand`, but `scales` has two columns: the old scale and the new.
+    As `expand`. The codes are the old ones, the scales the new ones, and `renewal` leads back to the old.
     """
-    positions, wide = _moved(codes, change.all_positions(), change.values, scales, start, width)
+    changes = change.all_positions(), change.values, renewal.all_positions(), renewal.values
+    positions, wide = _moved(codes, scales, *changes, skipped, group)
     bits = _narrow(wide, dtype)
     return positions, bits[: len(positions)], bits[len(positions) :]
 
@@ -64,10 +87,11 @@ def decode(old: np.ndarray, body: memoryview) -> tuple[Change, Change] | None:
     return Change(positions, before + steps.astype(np.uint8)), Change(positions, before)
 
 
-def _rows(bits: np.ndarray, dtype: str, count: int) -> np.ndarray:
+def _readable(bits: np.ndarray, dtype: str) -> np.ndarray:
+    """As the bits of bf16 or fp32."""
     if dtype == "F16":
         bits = bits.view(np.float16).astype(np.float32).view(np.uint32)
-    return np.ascontiguousarray(bits).reshape(count, -1)
+    return np.ascontiguousarray(bits).reshape(-1)
 
 
 def _narrow(wide: np.ndarray, dtype: str) -> np.ndarray:
@@ -90,90 +114,118 @@ def _to_bf16(bits: np.ndarray) -> np.ndarray:
 
 
 @kernel
-def _times(codes: np.ndarray, scales: np.ndarray, start: int, width: int) -> np.ndarray:
+def _value(bits: int, width: int) -> np.float32:
+    """Of a scale that has this many bytes. Numba has no fp16."""
+    if width == 4:
+        return np.uint32(bits).view(np.float32)
+    size = bits & 0x7FFF
+    wide = np.uint32((size << 13) + (0x38000000 if size < 0x7C00 else 0x70000000)).view(np.float32)
+    wide = wide if size >= 0x400 else np.float32(size) * np.float32(2**-24)
+    return wide if bits == size else -wide
+
+
+@kernel
+def _renewed(peak: np.float32, width: int) -> int:
+    """As bits. In fp16 it is rounded up, so that no code can pass `FRESH`."""
+    scale = np.float32(0) if peak < np.float32(TINY) else peak * np.float32(1 / FRESH)
+    bits = int(np.float32(scale).view(np.int32))
+    if width == 4:
+        return bits if bits < 0x7F800000 else 0x7FC00000
+    if not scale <= _LARGEST_F16:
+        return 0x7E00
+    return (bits - 0x38000000 + 0x1FFF) >> 13 if scale >= 2**-14 else int(np.ceil(scale * 2**24))
+
+
+@kernel
+def _times(codes: np.ndarray, scales: np.ndarray, skipped: int, group: int) -> np.ndarray:
     wide = np.empty(len(codes), np.float32)
-    for row in range(start // width, -(-(start + len(codes)) // width)):
-        first, stop = max(row * width - start, 0), (row + 1) * width - start
-        own, out, scale = codes[first:stop], wide[first:stop], scales[row]
-        for index in range(len(own)):
-            out[index] = np.float32(own[index]) * scale
+    for place in range(len(scales)):
+        scale, first = _value(np.int64(scales[place]), scales.itemsize), max(place * group - skipped, 0)
+        for index in range(min((place + 1) * group - skipped, len(codes)) - first):
+            wide[at(first + index)] = np.float32(codes[at(first + index)]) * scale
     return wide
 
 
 @kernel
-def _round(rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
-    codes = np.empty(rows.shape, np.uint8)
-    for row in range(len(rows)):
-        scales[row] = _round_row(rows[row], scales[row], codes[row], codes[row])
-    return codes
+def _round(bits: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
+    shift, group = 32 - 8 * bits.itemsize, len(bits) // len(scales)
+    for place in range(len(scales)):
+        start, most = place * group, 0
+        rest, stop = start + group - group % LANES, start + group
+        for index in range(start, rest, LANES):
+            most = max(most, largest_size(bits, index) << shift)
+        for index in range(rest, stop):
+            most = max(most, int(bits[index]) << shift & 0x7FFFFFFF)
+        peak, scale = np.uint32(most).view(np.float32), _value(np.int64(scales[place]), scales.itemsize)
+        if not np.float32(SMALLEST) * scale <= peak <= np.float32(LARGEST) * scale:
+            scales[place] = renewed = _renewed(peak, scales.itemsize)
+            scale = _value(renewed, scales.itemsize)
+        if not scale > 0:
+            for index in range(start, stop):
+                codes[index] = 0
+            continue
+        factor = np.float32(1) / scale  # dividing each would take longer than reading it
+        for index in range(start, rest, LANES):
+            prefetch(bits, index + group)
+            put_products(codes, bits, index, factor)
+        for index in range(rest, stop):
+            codes[index] = np.int32(np.rint(np.uint32(bits[index] << shift).view(np.float32) * factor))
 
 
 @kernel
 def _round_and_compare(
-    rows: np.ndarray, scales: np.ndarray, old: np.ndarray, skipped: int
+    bits: np.ndarray, scales: np.ndarray, old: np.ndarray, skipped: int
 ) -> tuple[np.ndarray, np.ndarray]:
     positions, values, count = np.empty(len(old), np.int32), np.empty(len(old), np.uint8), 0
-    codes, width = np.empty(rows.shape[1], np.uint8), rows.shape[1]
-    for row in range(len(rows)):
-        start = row * width - skipped
+    group = len(bits) // len(scales)
+    step = max(_TILE // group, 1)
+    codes = np.empty(step * group, np.uint8)
+    for place in range(0, len(scales), step):
+        _round(bits[place * group : (place + step) * group], scales[place : place + step], codes)
+        start = place * group - skipped
         first = max(start, 0)
-        before, after = old[first : start + width], codes[first - start :]
-        scales[row] = _round_row(rows[row], scales[row], codes, before)
+        before, after = old[first : start + len(codes)], codes[first - start :]
         for word in range(0, len(before), WORD):
-            stop = min(word + WORD, len(before))
-            if stop - word < WORD or differing(after, before, word):
-                for index in range(word, stop):
-                    if after[index] != before[index]:
-                        positions[count], values[count] = first + index, after[index]
-                        count += 1
+            mask = 0
+            if word + WORD <= len(before):
+                mask = differing(after, before, word)
+            else:
+                for index in range(word, len(before)):
+                    mask |= int(after[index] != before[index]) << (index - word)
+            while mask:
+                index = word + trailing_zeros(mask)
+                positions[count], values[count] = first + index, after[index]
+                count, mask = count + 1, mask & (mask - 1)
     return positions[:count].copy(), values[:count].copy()
 
 
 @kernel
-def _round_row(row: np.ndarray, scale: np.float32, codes: np.ndarray, wanted: np.ndarray) -> np.float32:
-    """Returns its scale. While it multiplies, the next row and `wanted` are fetched from memory."""
-    shift, width, most = 32 - 8 * row.itemsize, len(row), 0
-    whole = width - width % WORD
-    for start in range(0, whole, WORD):
-        most = max(most, largest_size(row, start) << shift)
-    for index in range(whole, width):
-        most = max(most, int(row[index]) << shift & 0x7FFFFFFF)
-    peak = np.uint32(most).view(np.float32)
-    if not np.float32(SMALLEST) * scale <= peak <= np.float32(LARGEST) * scale:
-        scale = np.float32(0) if peak < np.float32(TINY) else peak * np.float32(1 / FRESH)
-        scale = scale if most < 0x7F800000 else np.float32(np.nan)
-    if not scale > 0:
-        codes[:] = 0
-        return scale
-    factor = np.float32(1) / scale  # dividing each would take longer than reading it
-    for start in range(0, whole, WORD):
-        prefetch(row, width + start)
-        prefetch(wanted, start)
-        put_products(codes, row, start, factor)
-    for index in range(whole, width):
-        codes[index] = np.int32(np.rint(np.uint32(row[index] << shift).view(np.float32) * factor))
-    return scale
-
-
-@kernel
 def _moved(
-    codes: np.ndarray, positions: np.ndarray, values: np.ndarray, scales: np.ndarray, start: int, width: int
+    codes: np.ndarray,
+    scales: np.ndarray,
+    positions: np.ndarray,
+    values: np.ndarray,
+    renewed: np.ndarray,
+    before: np.ndarray,
+    skipped: int,
+    group: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    first, stop = start // width, -(-(start + len(codes)) // width)
-    bits = scales[first:stop].view(np.uint32)  # so that a NaN equals itself
-    is_renewed = bits[:, 0] != bits[:, 1]
-    most = len(positions) + width * np.count_nonzero(is_renewed)
-    where, wide, count, taken = np.empty(most, np.int32), np.empty((2, most), np.float32), 0, 0
-    for row in range(first, stop):
-        at, end = max(row * width - start, 0), min((row + 1) * width - start, len(codes))
-        while True:
-            upcoming = positions[taken] if taken < len(positions) else len(codes)
-            if (at := at if is_renewed[row - first] else upcoming) >= end:
-                break
-            where[count] = at
-            wide[0, count] = np.float32(np.int8(codes[at])) * scales[row, 0]
-            wide[1, count] = (
-                np.float32(np.int8(values[taken] if at == upcoming else codes[at])) * scales[row, 1]
-            )
-            count, taken, at = count + 1, taken + (at == upcoming), at + 1
+    most, end = len(positions) + group * len(renewed), len(codes)
+    where, wide = np.empty(most, np.int32), np.empty((2, most), np.float32)
+    count = taken = passed = index = 0
+    while index < end:
+        while passed < len(renewed) and (renewed[passed] + 1) * group - skipped <= index:
+            passed += 1
+        changed = int(positions[taken]) if taken < len(positions) else end
+        rescaled = max(renewed[passed] * group - skipped, index) if passed < len(renewed) else end
+        index = min(changed, rescaled)
+        if index >= end:
+            break
+        scale = np.int64(scales[(index + skipped) // group])
+        old_scale = np.int64(before[passed]) if index == rescaled else scale
+        code = values[taken] if index == changed else codes[index]
+        where[count] = index
+        wide[0, count] = np.float32(np.int8(codes[index])) * _value(old_scale, scales.itemsize)
+        wide[1, count] = np.float32(np.int8(code)) * _value(scale, scales.itemsize)
+        count, taken, index = count + 1, taken + (index == changed), index + 1
     return where[:count], wide[:, :count].flatten()

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 WORD = 64  # elements that one mask covers
+LANES = 32  # that the grid rounds at once
 
 _AHEAD = 1024  # bytes; prefetching past the end of an array is harmless
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
@@ -178,10 +179,10 @@ def count_at_most(_: Any, values: Any, start: Any, limit: Any) -> Any:
 
 @intrinsic
 def largest_size(_: Any, values: Any, start: Any) -> Any:
-    """The bits of the largest of 64 floats, without its sign. NaN counts as larger than infinity."""
+    """The bits of the largest of 32 floats, without its sign. NaN counts as larger than infinity."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = _load(context, builder, values, args[0], args[1], WORD)
+        bits = _load(context, builder, values, args[0], args[1], LANES)
         sizes = builder.and_(bits, ir.Constant(bits.type, (1 << values.dtype.bitwidth - 1) - 1))
         return builder.zext(_reduce(builder, "umax", sizes), _I64)
 
@@ -190,16 +191,16 @@ def largest_size(_: Any, values: Any, start: Any) -> Any:
 
 @intrinsic
 def put_products(_: Any, out: Any, values: Any, start: Any, factor: Any) -> Any:
-    """Multiplies 64 bf16 or fp32, and writes the nearest whole numbers, which must fit, to `out` as int8."""
+    """Multiplies 32 bf16 or fp32, and writes the nearest whole numbers, which must fit, to `out` as int8."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        ints, floats, narrow = (ir.VectorType(each, WORD) for each in (_I32, ir.FloatType(), _I8))
-        bits = builder.zext(_load(context, builder, values, args[1], args[2], WORD), ints)
+        ints, floats, narrow = (ir.VectorType(each, LANES) for each in (_I32, ir.FloatType(), _I8))
+        bits = builder.zext(_load(context, builder, values, args[1], args[2], LANES), ints)
         bits = builder.shl(bits, ir.Constant(ints, 32 - values.dtype.bitwidth))
         by = _splat(builder, builder.bitcast(args[3], _I32), ints)
         products = builder.fmul(builder.bitcast(bits, floats), builder.bitcast(by, floats))
         # Floats of this size are 1 apart, so the sum is rounded to even, and its low bits are the result.
-        whole = builder.bitcast(builder.fadd(products, ir.Constant(floats, [1.5 * 2**23] * WORD)), ints)
+        whole = builder.bitcast(builder.fadd(products, ir.Constant(floats, [1.5 * 2**23] * LANES)), ints)
         target = _address(context, builder, out, args[0], args[2], narrow)
         builder.store(builder.trunc(whole, narrow), target, align=1)
 

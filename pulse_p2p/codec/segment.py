@@ -61,7 +61,7 @@ def decode(block: np.ndarray, segment: bytes, dtype: str) -> tuple[Change, Chang
         raise Malformed("a segment is cut short")
     mode, body = segment[0], memoryview(segment)[_HEAD.size :]
     if mode == Mode.SAME and not len(body):
-        return no_change(block), no_change(block)
+        return no_change(block.itemsize), no_change(block.itemsize)
     if (mode == Mode.CLASSES and dtype in classes.EXPONENTS) or (mode == Mode.STEPS and dtype in GRID_DTYPES):
         decoded = grid.decode(block, body) if mode == Mode.STEPS else classes.decode(block, body, dtype)
         if decoded is None:

@@ -5,14 +5,14 @@ import shutil
 from pathlib import Path
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
-from pulse_p2p.engines.catalog import SERVERS, engine_models, make_engine
+from pulse_p2p.engines.catalog import SERVERS, host_bytes, make_engine
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, HomeError
 from pulse_p2p.machine import free_memory
+from pulse_p2p.records.budget import LEAST_MEMORY
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.follower_store import JOIN_MODELS
 from pulse_p2p.store.home import Home
-from pulse_p2p.swarm.cache import memory_needed
 from pulse_p2p.text import size
 
 _GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess
@@ -22,9 +22,7 @@ def memory(manifest: Manifest | None, is_running: bool, device_name: str) -> Fin
     free = free_memory()
     if manifest is None or is_running:
         return Finding("memory", OK, f"{size(free)} is free{', beside the running node' * is_running}.")
-    joining, serving = (
-        memory_needed(manifest, models, free) for models in (1, 1 + engine_models(device_name))
-    )
+    joining, serving = LEAST_MEMORY, LEAST_MEMORY + host_bytes(manifest, device_name)
     text = f"{size(free)} is free, and serving this swarm on {device_name} needs {size(serving)}."
     if free >= serving:
         return Finding("memory", OK, text)

@@ -11,7 +11,7 @@ from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.sglang import Sglang
 from pulse_p2p.engines.servers.vllm import Vllm
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import ENGINE_MODELS
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -44,6 +44,6 @@ def check_choice(name: str, python: Path | None, arguments: str | None) -> None:
         raise InputError(f"--engine-python and --engine-args need --engine {' or '.join(SERVERS)}.")
 
 
-def engine_models(device_name: str) -> float:
-    """The host memory that an engine adds to its node's, in multiples of the model's size."""
-    return ENGINE_MODELS + (device_name in ("cpu", "mps"))  # Apple's GPUs share the host's memory
+def host_bytes(manifest: Manifest, device_name: str) -> int:
+    """The host memory that an engine takes. Apple's GPUs share the host's."""
+    return manifest.unpacked_bytes * (device_name in ("cpu", "mps"))

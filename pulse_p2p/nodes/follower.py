@@ -17,22 +17,22 @@ from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.checkpoints.export import check_destination, model_folder
 from pulse_p2p.checkpoints.tensors import Weights, named_tensors, published_tensors, rules_of
 from pulse_p2p.errors import BadCheckpoint, InputError
-from pulse_p2p.machine import free_memory
+from pulse_p2p.machine import free_memory, release_free_memory
 from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.nodes.groups import Group, takes
+from pulse_p2p.nodes.housing import Housing, daily_writes, disk_needed
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.options import InPython, JoinOptions
 from pulse_p2p.records import peers as roles
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.store.follower_store import JOIN_MODELS, FollowerStore
-from pulse_p2p.swarm.cache import memory_needed
+from pulse_p2p.store.follower_store import FollowerStore
 from pulse_p2p.swarm.core import Core, Traffic
 from pulse_p2p.swarm.progress import Progress, progress
 from pulse_p2p.swarm.summary import Summary
 from pulse_p2p.swarm.tuning import Tuning
-from pulse_p2p.text import size
+from pulse_p2p.text import parse_size, size
 from pulse_p2p.updates.snapshot import Served
 from pulse_p2p.versions.replica_writer import ReplicaWriter
 from pulse_p2p.weights import transitions
@@ -46,7 +46,7 @@ class _Invited(Group):
 
 class _FollowerOptions(InPython, JoinOptions, _Invited):
     role: str = roles.FOLLOWER
-    engine_models: float = 0.0
+    engine_bytes: Callable[[Manifest], int] | None = None
     admit: Callable[[VersionInfo], None] | None = None
 
 
@@ -56,7 +56,7 @@ class Follower:
     `start_from` is a checkpoint of the run, such as the one that it began with, so that less need be fetched.
     With `verify`, every version is hashed in full, not just checked with xxh3. Rates are bytes a second, or
     words like "20Mbit". `on_event` gets events in order, on a thread of its own, and may be slow.
-    `engine_models` is the host memory that an engine will add, in multiples of the model's size.
+    `engine_bytes` gives the host memory that an engine will take for a model.
     `admit` sees the first version before any of its weights are fetched, and may raise to stop the node.
     """
 
@@ -65,7 +65,9 @@ class Follower:
         self._invite = Invite.parse(options.invite).with_contacts(*options.contacts)
         self._verify, self._reported = options.verify, Traffic()
         self._core = Core(self._invite.swarm, options.tuning or Tuning(), Random(), is_trainer=False)
-        self._core.cache.memory, self._core.cache.models = free_memory(), 1 + options.engine_models
+        self._housing = Housing(free_memory(), parse_size(options.max_memory))
+        self._core.cache.plan, self._engine_bytes = self._housing.plan, options.engine_bytes
+        self._housed: Manifest | None = None
         self._told: Manifest | None = None
         self._summary = Summary(self._core)
         with ExitStack() as stack:
@@ -157,8 +159,14 @@ class Follower:
         path, replica = Path(folder).expanduser(), self.writer.replica
         check_destination(path)
         with self.writer.frozen(timeout) as info, model_folder(path, info.served, info.files()) as writer:
-            writer.write_all(Served(replica.layout, replica.tensor))
+            writer.write_all(Served(replica))
             return info.version
+
+    def rest(self, is_resting: bool) -> None:
+        """While it rests, it follows the swarm from disk, if there is room there."""
+        self._housing.is_resting = is_resting
+        self.writer.rehouse()
+        release_free_memory()
 
     def close(self) -> None:
         self._cleanup.close()
@@ -171,10 +179,10 @@ class Follower:
 
     def _resume(self, start: Checkpoint | None, max_disk: int | None, stack: ExitStack) -> None:
         self.store = store = FollowerStore(self._home.path, self._invite.swarm, max_disk)
-        self.writer = ReplicaWriter(store, self._committed, verify=self._verify)
+        self.writer = ReplicaWriter(store, self._committed, verify=self._verify, plan=self._housing.plan)
         stack.callback(self.writer.close)
         self.writer.on_damage = self._recheck
-        restored = store.restore(self.writer.replica)
+        restored = store.restore(self.writer.replica, lambda info: self._house(info.manifest))
         if not restored.versions and not start and (snapshot := store.archive.snapshot()):
             with suppress(BadCheckpoint):  # its records are damaged, but its blocks may well be sound
                 start = stack.enter_context(Checkpoint(snapshot[1]))
@@ -186,7 +194,15 @@ class Follower:
         if start and not self.version:
             self.writer.start_from, self._core.planner.start.unread = start, True
 
+    def _house(self, manifest: Manifest) -> None:
+        """Raises if this machine cannot hold the model."""
+        if not self._housed or self._housed.layout != manifest.layout:
+            engine = self._engine_bytes(manifest) if self._engine_bytes else 0
+            self._housing.prepare(manifest, engine, self.store.room)
+            self._housed = manifest
+
     def _forecast(self, manifest: Manifest, max_disk: int | None) -> None:
+        self._house(manifest)
         told, self._told = self._told, manifest
         if manifest.about and (told is None or told.about != manifest.about):
             log.info("The trainer says: %s", manifest.about)
@@ -196,19 +212,20 @@ class Follower:
             if told is None:
                 log.info("This swarm has %s.", manifest.model_words)
             return
-        disk = JOIN_MODELS * (manifest.model_bytes + (manifest.files.size if manifest.files else 0))
+        disk = disk_needed(manifest, budget := self._housing.plan(manifest.model_bytes))
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
         patch = "" if told or held else patch  # the one that brings another model says nothing of the next
-        cache = self._core.cache
         log.info(
             "This swarm %s %s. The node will fetch up to that much%s. It will take up to %s of"
-            " memory, and keep the model in %s, which will take up to %s of disk.",
+            " memory%s, and keep the model in %s, which will take up to %s of disk. %s",
             "now has" if told or held else "has",
             manifest.model_words,
             patch,
-            size(memory_needed(manifest, cache.models, cache.memory, cache.cache_bytes)),
+            size(budget.total),
+            " by reading the weights from disk" * budget.is_on_disk,
             self._home.path,
             size(disk if max_disk is None else min(disk, max_disk)),
+            daily_writes(manifest, budget),
         )
 
     def _recheck(self) -> None:

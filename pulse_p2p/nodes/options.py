@@ -12,6 +12,7 @@ from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.groups import Group, Many, Option
 from pulse_p2p.nodes.ports import http_endpoint
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen, parse_peers
+from pulse_p2p.records.budget import LEAST_MEMORY
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import parse_rate, parse_size
 
@@ -91,7 +92,25 @@ class WeightsOptions(NodeOptions):
         return parse_size(self.max_disk)
 
 
-class JoinOptions(WeightsOptions):
+def _enough_memory(given: object) -> None:
+    if (parse_size(given) or 0) < LEAST_MEMORY:
+        raise InputError(f"must be at least {LEAST_MEMORY >> 20}MiB.")
+
+
+class GuestOptions(NodeOptions):
+    """Of every node but the trainer."""
+
+    max_memory: Annotated[
+        int | str | None,
+        Option(
+            "SIZE",
+            "For weights and patches, like 2GB; the rest stays on disk. By default, what can be spared.",
+            _enough_memory,
+        ),
+    ] = None
+
+
+class JoinOptions(WeightsOptions, GuestOptions):
     """Of `pulse join`, `pulse serve` and `Follower`."""
 
     start_from: Annotated[

@@ -17,11 +17,12 @@ from pulse_p2p.limits import (
     MAX_TENSORS,
 )
 from pulse_p2p.records import blobs, wire
-from pulse_p2p.records.wire import Length
+from pulse_p2p.records.wire import Length, appended
 from pulse_p2p.text import plain
 
 FORMAT = 1
-GRID_FORMAT = 2  # of a layout with codes
+ROWS_FORMAT, GRID_FORMAT = 2, 3  # of a layout with codes: with a scale for each row, and for each group
+GROUP = 32  # codes with one fp16 scale, as in llama.cpp's Q8_0
 
 # Dtypes go by their safetensors names: the width in bytes, and torch's name.
 DTYPES: dict[str, tuple[int, str]] = {
@@ -46,7 +47,7 @@ DTYPES: dict[str, tuple[int, str]] = {
     "C64": (8, "complex64"),
 }
 
-# Tensors of 8-bit codes, each with the dtype that it is served in. Another has all their rows' scales.
+# Tensors of 8-bit codes, each with the dtype that it is served in. Another has all their scales.
 GRID_DTYPES = {"Q8_BF16": "BF16", "Q8_F16": "F16"}
 SCALES = "#scales"
 
@@ -89,8 +90,7 @@ class TensorSpec:
         return self.count * self.width
 
     def blocks(self) -> list["Block"]:
-        step, count = BLOCK_BYTES // self.width, self.count
-        return [Block(self, start, min(start + step, count)) for start in range(0, count, step)]
+        return Block(self, 0, self.count).touched()
 
 
 @dataclass(frozen=True)
@@ -108,6 +108,12 @@ class Block:
     @property
     def nbytes(self) -> int:
         return self.count * self.tensor.width
+
+    def touched(self) -> list["Block"]:
+        """For any range: those of its tensor's `blocks` that it has a part of."""
+        step, count = BLOCK_BYTES // self.tensor.width, self.tensor.count
+        starts = range(self.start // step * step, self.stop, step)
+        return [Block(self.tensor, start, min(start + step, count)) for start in starts]
 
     @cached_property
     def key(self) -> bytes:
@@ -128,6 +134,7 @@ class Layout:
     format: int
     tensors: Annotated[tuple[TensorSpec, ...], Length(MAX_TENSORS)]
     ties: Annotated[tuple[Tie, ...], Length(MAX_TENSORS)]
+    group: int = appended(0)  # codes that share a scale; 0 for a whole row
 
     def __post_init__(self) -> None:
         stored = {spec.name for spec in self.tensors}
@@ -138,36 +145,41 @@ class Layout:
         if sum(-(-spec.nbytes // BLOCK_BYTES) for spec in self.tensors) > MAX_BLOCKS:
             raise Malformed(f"the layout has over {MAX_BLOCKS} blocks")
         codes = [spec for spec in self.tensors if spec.is_codes]
-        if (self.format == GRID_FORMAT) != bool(codes) or not all(s.shape and s.count for s in codes):
+        is_even = all(s.shape and s.count and not s.shape[-1] % (self.group or 1) for s in codes)
+        if (
+            not is_even
+            or self.group not in (0, GROUP * bool(codes))
+            or self.format != _format(codes, self.group)
+        ):
             raise Malformed("the layout's codes do not fit its format")
         if codes and (
-            self.specs.get(SCALES) != _scales_for(codes) or any(t.target == SCALES for t in self.ties)
+            self.specs.get(SCALES) != _scales_for(codes, self.group)
+            or any(t.target == SCALES for t in self.ties)
         ):
-            raise Malformed("the layout does not have a scale for each row of codes")
+            raise Malformed("the layout does not have a scale for each group of codes")
 
     @classmethod
-    def of(cls, specs: Iterable[TensorSpec], ties: Mapping[str, str]) -> "Layout":
+    def of(cls, specs: Iterable[TensorSpec], ties: Mapping[str, str], group: int = 0) -> "Layout":
         """The one layout for these tensors, whatever their order. `specs` may include the aliases."""
         stored = sorted((spec for spec in specs if spec.name not in ties), key=lambda spec: spec.name)
-        format = GRID_FORMAT if any(spec.is_codes for spec in stored) else FORMAT
-        return cls(format, tuple(stored), tuple(Tie(*tie) for tie in sorted(ties.items())))
+        format = _format([spec for spec in stored if spec.is_codes], group)
+        return cls(format, tuple(stored), tuple(Tie(*tie) for tie in sorted(ties.items())), group)
 
     @classmethod
     def from_blob(cls, blob: bytes) -> "Layout":
         return wire.unpack(cls, blobs.decompress(blob, MAX_LAYOUT_BYTES), format=GRID_FORMAT, oldest=FORMAT)
 
-    def with_codes(self, names: Container[str]) -> "Layout":
+    def with_codes(self, names: Container[str], group: int) -> "Layout":
         """With these tensors on the grid."""
         kinds = {served: code for code, served in GRID_DTYPES.items()}
         specs = [replace(s, dtype=kinds[s.dtype]) if s.name in names else s for s in self.tensors]
         codes = [spec for spec in specs if spec.is_codes]
-        return (
-            Layout.of([*specs, _scales_for(codes)], {t.alias: t.target for t in self.ties}) if codes else self
-        )
+        ties = {tie.alias: tie.target for tie in self.ties}
+        return Layout.of([*specs, _scales_for(codes, group)], ties, group) if codes else self
 
     @property
     def is_on_grid(self) -> bool:
-        return self.format == GRID_FORMAT
+        return self.format != FORMAT
 
     @cached_property
     def served(self) -> "Layout":
@@ -176,11 +188,19 @@ class Layout:
             return self
         return Layout(FORMAT, tuple(spec.served for spec in self.tensors if spec.name != SCALES), self.ties)
 
+    def group_in(self, spec: TensorSpec) -> int:
+        """How many of its codes share a scale."""
+        return self.group or spec.shape[-1]
+
+    def scales_of(self, codes: Block) -> Block:
+        """The range of `SCALES` that a range of codes needs. A row may lie across two blocks."""
+        first, group = self._first_scales[codes.tensor.name], self.group_in(codes.tensor)
+        return Block(self.specs[SCALES], first + codes.start // group, first - (-codes.stop // group))
+
     @cached_property
-    def first_rows(self) -> dict[str, int]:
-        """Where the scales of each tensor of codes begin."""
+    def _first_scales(self) -> dict[str, int]:
         codes = [spec for spec in self.tensors if spec.is_codes]
-        starts = accumulate((spec.count // spec.shape[-1] for spec in codes), initial=0)
+        starts = accumulate((spec.count // self.group_in(spec) for spec in codes), initial=0)
         return dict(zip((spec.name for spec in codes), starts, strict=False))
 
     @cached_property
@@ -231,5 +251,10 @@ class Layout:
         return blobs.hash_of(blobs.hash_of(wire.pack(self)) + block_hashes)
 
 
-def _scales_for(codes: list[TensorSpec]) -> TensorSpec:
-    return TensorSpec(SCALES, "F32", (sum(spec.count // spec.shape[-1] for spec in codes),))
+def _format(codes: list[TensorSpec], group: int) -> int:
+    return FORMAT if not codes else GRID_FORMAT if group else ROWS_FORMAT
+
+
+def _scales_for(codes: list[TensorSpec], group: int) -> TensorSpec:
+    count = sum(spec.count // (group or spec.shape[-1]) for spec in codes)
+    return TensorSpec(SCALES, "F16" if group else "F32", (count,))

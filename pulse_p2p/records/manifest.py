@@ -8,6 +8,7 @@ with nothing but the id.
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Annotated
 
 from pulse_p2p import limits
@@ -21,7 +22,7 @@ from pulse_p2p.records.wire import Hash, Length
 from pulse_p2p.text import plain
 
 FORMAT = 1
-MANIFEST_FORMAT = 2  # the first has no protocol
+MANIFEST_FORMAT = 3  # the first has no protocol, and the patches of the first two have no opening
 _HASH_BYTES = 32
 
 
@@ -54,6 +55,7 @@ class PatchInfo:
     size: int
     chunk_size: int
     chunk_hashes: Annotated[bytes, Length(_HASH_BYTES * limits.MAX_CHUNKS, _HASH_BYTES)]
+    opening: int = 0  # the size of the `Opening` that it begins with, if it has one
 
     def __post_init__(self) -> None:
         if not limits.MIN_CHUNK_BYTES <= self.chunk_size <= limits.MAX_CHUNK_BYTES:
@@ -136,8 +138,20 @@ class Manifest:
 
 
 @dataclass(frozen=True)
+class Opening:
+    """What a table has for the blocks that have changed. The table before it gives the rest."""
+
+    gaps: tuple[int, ...]  # how many blocks before each have not
+    segment_sizes: tuple[int, ...]
+    hashes: bytes
+
+
+@dataclass(frozen=True)
 class Table:
-    """A version's BLAKE3 hash of each block and, if it has a patch, the size of each segment."""
+    """A version's BLAKE3 hash of each block and, if it has a patch, the size of each segment.
+
+    The segments end the patch. That of a block which has not changed is empty.
+    """
 
     format: int
     hashes: bytes
@@ -151,7 +165,7 @@ class Table:
             raise Malformed("the block table does not match the manifest's digest")
         if manifest.patch and (
             len(sizes) != blocks
-            or len(blob) + sum(sizes) != manifest.patch.size
+            or manifest.patch.opening + sum(sizes) > manifest.patch.size
             or max(sizes, default=0) > limits.MAX_SEGMENT_BYTES
         ):
             raise Malformed("the block table does not match the manifest's patch")
@@ -159,6 +173,24 @@ class Table:
 
     def hash(self, place: int) -> bytes:
         return self.hashes[_HASH_BYTES * place : _HASH_BYTES * (place + 1)]
+
+    def opening(self) -> bytes:
+        places = [place for place, size in enumerate(self.segment_sizes) if size]
+        gaps = tuple(place - before - 1 for before, place in pairwise([-1, *places]))
+        sizes = tuple(filter(None, self.segment_sizes))
+        return wire.pack(Opening(gaps, sizes, b"".join(map(self.hash, places))))
+
+    def followed_by(self, raw: bytes) -> bytes:
+        """The blob of the table that has this opening. The caller checks its hash."""
+        opening, hashes = wire.unpack(Opening, raw), bytearray(self.hashes)
+        sizes, place = [0] * (len(hashes) // _HASH_BYTES), -1
+        if not len(opening.gaps) == len(opening.segment_sizes) <= len(sizes) - sum(opening.gaps):
+            raise Malformed("a patch's opening does not fit the table before it")
+        for number, (gap, size) in enumerate(zip(opening.gaps, opening.segment_sizes, strict=True)):
+            sizes[place := place + gap + 1] = size
+            own = opening.hashes[_HASH_BYTES * number : _HASH_BYTES * (number + 1)]
+            hashes[_HASH_BYTES * place : _HASH_BYTES * (place + 1)] = own
+        return wire.pack(Table(FORMAT, bytes(hashes), tuple(sizes)))
 
 
 @dataclass(frozen=True)

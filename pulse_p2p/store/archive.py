@@ -23,16 +23,18 @@ from pulse_p2p.errors import HomeError, Malformed, NeedsUpgrade, NewerFormat, No
 from pulse_p2p.limits import KIB, MAX_MANIFEST_BYTES
 from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref
+from pulse_p2p.records.budget import Budget
 from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import size
 from pulse_p2p.weights.replica import Replica
+from pulse_p2p.weights.shelf import CROWDED, Shelf
 
 log = logging.getLogger(__name__)
 
 FORMAT = 1
-_MOST_PATCHES = 250  # each costs a pass over the weights at start-up; all of them fit the ledger's history
+_MOST_PATCHES = 250  # each is replayed at start-up; all of them fit the ledger's history
 _OTHER_BYTES = 64 * KIB  # the home folder's keys and addresses
 _ORIGIN_MODELS = 3.6  # the origin, the snapshot, its patches and the next snapshot
 _VERSION_FILE = re.compile(r"(\d+)\.version")
@@ -53,6 +55,7 @@ class Archive:
     ) -> None:
         self.origin = folder / "origin.safetensors"  # the snapshot of version 1, which shortcuts start from
         self.aside = 0  # bytes of the quota that others may use
+        self.shelf = Shelf(folder)  # of a replica on disk, which reads from the snapshot
         self._keeps_origin = keeps_origin
         self._folder, self._quota = folder, quota
         self._swarm = swarm
@@ -77,15 +80,26 @@ class Archive:
     def load_snapshot(self, info: VersionInfo, replica: Replica) -> None:
         """The signed layout says where each block lies, so damage to the file's header costs nothing."""
         replica.reshape(info.layout)
-        _, places = safetensors_places(_stored_specs(info))
+        offsets = self._lean(info)
+        if replica.budget.is_on_disk:
+            for block in info.layout.blocks:
+                self.shelf.adopt(block)
+                replica.versions[block.key] = info.version
+            return
         with (self._folder / f"{info.version}.safetensors").open("rb") as file:
 
             def load(block: Block) -> None:
                 with replica.writing(block, info.version) as bits:
-                    offset = places[block.tensor.name][0] + block.start * block.tensor.width
-                    os.preadv(file.fileno(), [bits.data], offset)
+                    os.preadv(file.fileno(), [bits.data], offsets[block.key])
 
             pool.run(load, info.layout.blocks, None)
+
+    def _lean(self, info: VersionInfo) -> dict[bytes, int]:
+        """Has the shelf read from this version's snapshot. Returns where each block lies in it."""
+        _, places = safetensors_places(_stored_specs(info))
+        offsets = {b.key: places[b.tensor.name][0] + b.start * b.tensor.width for b in info.layout.blocks}
+        self.shelf.lean_on(self._folder / f"{info.version}.safetensors", offsets)
+        return offsets
 
     def versions(self) -> Iterator[tuple[VersionInfo, Chunks]]:
         """Each readable version in order, with the chunks that pass their hashes."""
@@ -114,6 +128,7 @@ class Archive:
             atomic.duplicate(snapshot, self.origin)
         self.save_records(info, chunks)
         self.prune(info)
+        self._lean(info)
 
     def save_patch(self, info: VersionInfo, chunks: Chunks) -> bool:
         """Unless there is no room for it, and for a snapshot that is then due. It may run beside `renew`."""
@@ -141,6 +156,7 @@ class Archive:
                     os.fsync(file.fileno())
                     stack.enter_context(self._lock)
                 self._remove(lambda version: version < info.version, self._later or ())
+            self._lean(info)
         finally:
             self._later = None
 
@@ -148,6 +164,7 @@ class Archive:
         return (
             _OTHER_BYTES
             + self.aside
+            + self.shelf.disk_bytes
             + sum({(s := path.stat()).st_ino: s.st_size for path in self._folder.iterdir()}.values())
         )
 
@@ -184,7 +201,8 @@ class Archive:
         if self._room() >= _snapshot_bytes(info) + self._record_bytes(info, chunks):
             return chunks
         newest = self._folder / f"{self.newest}.version"
-        spare = [path for path in self._folder.iterdir() if path not in (newest, self.origin)]
+        read = self._numbered(_SNAPSHOT_FILE).values() if self.shelf.is_used else ()
+        spare = [path for path in self._folder.iterdir() if path not in (newest, self.origin, *read)]
         most = self._room() + sum(s.st_size for path in spare if (s := path.stat()).st_nlink == 1)
         if most + _OTHER_BYTES + (newest.stat().st_size if self.newest else 0) < self.least_room(info):
             remedy = "Free some" if self._quota is None else "Free some, or raise --max-disk"
@@ -192,6 +210,7 @@ class Archive:
                 f"The weights need {size(self.least_room(info))} of disk in {self._folder},"
                 f" and there is room for {size(max(most, 0))}. {remedy}."
             )
+        self.shelf.lean_on(None, {})
         for path in spare:
             path.unlink()
         if self.newest:
@@ -238,7 +257,7 @@ class Archive:
 
     def _snapshot_is_due(self, info: VersionInfo) -> bool:
         snapshot = self.snapshot()
-        if snapshot is None:
+        if snapshot is None or self.shelf.is_crowded:
             return True
         since = [path for version, path in self._numbered(_VERSION_FILE).items() if version > snapshot[0]]
         coming = info.manifest.patch.size if info.manifest.patch else 0
@@ -247,7 +266,9 @@ class Archive:
 
     def prune(self, info: VersionInfo | None) -> None:
         """Removes every other version, once the weights are stored at this one."""
-        self._stored = self._stored if info else set()
+        if info is None:
+            self._stored = set()
+            self.shelf.lean_on(None, {})
         self._remove(
             lambda version: info is None or version != info.version, info.manifest.refs if info else ()
         )
@@ -272,6 +293,12 @@ class Archive:
         return {
             int(match[1]): path for path in self._folder.iterdir() if (match := pattern.fullmatch(path.name))
         }
+
+
+def written_for(patch: int, budget: Budget) -> int:
+    """The most that versions with such patches write on average, with their share of the snapshots."""
+    held = min(budget.model // 2, CROWDED * budget.shelf) if budget.is_on_disk else budget.model // 2
+    return patch + int(budget.model * min(max(1 / _MOST_PATCHES, patch / max(held, 1)), 1))
 
 
 def _stored_specs(info: VersionInfo) -> dict[str, TensorSpec]:

@@ -1,6 +1,7 @@
 """A follower's weights on disk. They only save a download, so it carries on when they do not fit."""
 
 import logging
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,13 +15,14 @@ from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive, Chunks
 from pulse_p2p.store.partial import Partial
-from pulse_p2p.store.restore import Restored, restore, restore_partial
+from pulse_p2p.store.restore import OnFound, Restored, restore, restore_partial
 from pulse_p2p.text import size
 from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
 
 JOIN_MODELS = 2.6  # the blocks, half as much in patches, and then the snapshot beside them
+SHELF_MODELS = 2.25  # the least for a replica on disk: the snapshot, its patches, and every block anew
 _ENGINE_BYTES = 3 * MIB  # its logs and plug-in
 _MOST_SKIPPED = 64  # versions between tries, while the disk takes none
 
@@ -29,22 +31,30 @@ class FollowerStore:
     def __init__(self, home: Path, swarm: bytes, quota: int | None) -> None:
         self.archive = Archive(home / "weights", swarm, quota=quota)
         self._partial: Partial | None = Partial(home / "joining", swarm)  # until the first whole version
-        self._quota, self._lent = quota, home / "engine"
+        self._quota, self._home = quota, home
         self._failures = self._to_skip = 0
 
     @property
     def is_joining(self) -> bool:
         return self._partial is not None
 
-    def restore(self, replica: Replica) -> Restored:
+    @property
+    def room(self) -> int:
+        """That the weights could take in all, with what they have now."""
+        joined = sum(path.stat().st_size for path in self._home.glob("joining/*.block"))
+        free = shutil.disk_usage(self._home).free + self.archive.used() + joined
+        return min(free, self._quota or free) - self.archive.aside
+
+    def restore(self, replica: Replica, on_found: OnFound = lambda _: None) -> Restored:
         if self._partial and not self.archive.newest:
-            return restore_partial(self._partial, replica)
+            return restore_partial(self._partial, replica, on_found)
         self._end_join()
-        return restore(self.archive, replica, settle=True)
+        return restore(self.archive, replica, settle=True, on_found=on_found)
 
     def moved(self, info: VersionInfo, chunks: Chunks, replica: Replica) -> None:
         """While the replica is not whole."""
-        if self._quota is not None and JOIN_MODELS * self.archive.least_room(info) > self._quota:
+        models = JOIN_MODELS + replica.budget.is_on_disk
+        if self._quota is not None and models * self.archive.least_room(info) > self._quota:
             self._end_join()
         if self._partial:
             with self._ending_join_on_failure():
@@ -87,7 +97,7 @@ class FollowerStore:
             self.clear()
             if self.archive.used() > self._quota:
                 raise NoRoom(f"The engine needs {size(needed)} of disk for its checkpoint. Raise --max-disk.")
-        return self._lent
+        return self._home / "engine"
 
     def clear(self) -> None:
         self._end_join()

@@ -5,6 +5,7 @@ to disk: all of them are hashed when they are read back, and one that is torn is
 """
 
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +26,10 @@ class Partial:
         self._versions: Archive | None = None
         self._patches: list[int] = []  # their sizes, since the blocks were last written afresh
 
-    def versions(self) -> list[tuple[VersionInfo, Chunks]]:
-        found = list(self._archive().versions()) if self._folder.exists() else []
-        self._patches = [info.manifest.patch.size if info.manifest.patch else 0 for info, _ in found[1:]]
-        return found
+    def versions(self) -> Iterator[tuple[VersionInfo, Chunks]]:
+        for place, (info, chunks) in enumerate(self._archive().versions() if self._folder.exists() else ()):
+            self._patches += [info.manifest.patch.size if info.manifest.patch else 0] if place else []
+            yield info, chunks
 
     def moved(self, info: VersionInfo, chunks: Chunks, replica: Replica) -> None:
         """The replica is now at this version: by this patch or, without chunks, by none."""

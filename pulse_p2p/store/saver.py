@@ -8,7 +8,6 @@ import numpy as np
 
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.codec.change import bits_dtype
-from pulse_p2p.limits import undo_bytes
 from pulse_p2p.records.layout import Block
 from pulse_p2p.weights.replica import Forgotten, Replica
 
@@ -46,9 +45,7 @@ class Saver:
         """Waits if the disk is so far behind that the way back to its version takes too much memory."""
         while self._pending and self._pending[0][1].done():
             self._pending.pop(0)[1].result()
-        if self._pending and self._replica.undo_bytes(self._pending[0][0]) > undo_bytes(
-            self._replica.layout.nbytes
-        ):
+        if self._pending and self._replica.undo_bytes(self._pending[0][0]) > self._replica.budget.undos:
             self.finish()
 
     def finish(self) -> None:

@@ -5,26 +5,28 @@ rolls the blocks that it already has forward with them. They are dropped oldest 
 cache. A blob (a layout, a table or the model's files) stays for as long as a kept manifest names it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from pulse_p2p.codec import chunks
-from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES, MIB, undo_bytes
+from pulse_p2p.errors import Malformed
+from pulse_p2p.limits import HISTORY, MAX_MANIFEST_BYTES, MAX_OLD_BLOB_BYTES
+from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref
+from pulse_p2p.records.budget import Budget
 from pulse_p2p.records.ledger import Ledger
-from pulse_p2p.records.manifest import Manifest, PatchInfo
+from pulse_p2p.records.manifest import Manifest, PatchInfo, Table
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.messages import Item, Kind
 
 _VERSIONS_AHEAD = 8  # of a neighbour's own, that it is told of and offered
-_UNDO_PATCHES = 8  # the values that a patch overwrites take about this many times its size
-_LEAST_CACHE = 16 * MIB  # small models would otherwise keep only a patch or two
 
 
 class Patch:
-    def __init__(self, info: PatchInfo, table_bytes: int = 0) -> None:
+    def __init__(self, info: PatchInfo) -> None:
         self.info = info
-        self.opening = bitset.full(-(-table_bytes // info.chunk_size))  # the chunks that hold its table
+        self.opening = bitset.full(-(-info.opening // info.chunk_size))  # the chunks that hold it
         self.chunks: list[bytes | None] = [None] * info.count
         self.have = 0
         self.uploaded = 0  # bytes that neighbours have asked for
@@ -48,8 +50,7 @@ class VersionCache:
         self.ledger = Ledger(swarm)
         self.blobs: dict[bytes, bytes] = {}
         self.patches: dict[int, Patch] = {}
-        self.memory = 1 << 62  # bytes that the node may use
-        self.models = 1.0  # that it will hold in memory, with its engine's share
+        self.plan: Callable[[int], Budget] = Budget  # for a model of that size
         self._cache_bytes = cache_bytes
         self._infos: dict[int, VersionInfo] = {}
         self._differing = (0, 0), 0
@@ -62,11 +63,19 @@ class VersionCache:
         return range(version + 1, min(version + _VERSIONS_AHEAD, self.ledger.head) + 1)
 
     @property
-    def cache_bytes(self) -> int:
-        if self._cache_bytes is not None:
-            return self._cache_bytes
+    def budget(self) -> Budget:
         head = self.manifest(self.ledger.head)
-        return _cache_bytes(head.model_bytes if head else 0, self.memory)
+        return self.plan(head.model_bytes if head else 0)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.budget.cache if self._cache_bytes is None else self._cache_bytes
+
+    def patch_of(self, manifest: Manifest | None) -> PatchInfo | None:
+        """Unless it is too large for this node to hold."""
+        if manifest and manifest.patch and manifest.patch.size <= self.plan(manifest.model_bytes).patch:
+            return manifest.patch
+        return None
 
     def add(self, info: VersionInfo, patch_chunks: Sequence[bytes | None]) -> None:
         """A version that this node published or stored."""
@@ -80,9 +89,9 @@ class VersionCache:
                     patch.add(index, chunk)
 
     def patch(self, version: int) -> Patch | None:
-        """The version's patch, started if need be; None if no manifest says that it has one."""
-        if version not in self.patches and (manifest := self.manifest(version)) and manifest.patch:
-            self.patches[version] = Patch(manifest.patch, manifest.table.size)
+        """The version's patch, started if need be; None if it has none that this node takes."""
+        if version not in self.patches and (info := self.patch_of(self.manifest(version))):
+            self.patches[version] = Patch(info)
         return self.patches.get(version)
 
     def info(self, version: int) -> VersionInfo | None:
@@ -92,19 +101,37 @@ class VersionCache:
         return self._infos.get(version)
 
     def lacking(self, version: int, *, table: bool = True) -> dict[Item, int]:
-        """What `info` still needs, each with the most bytes that it may have."""
+        """What `info` still needs, each with the most bytes that it may have.
+
+        Without `table`, that is left out if the patch's opening will give it.
+        """
         manifest = self.manifest(version)
         if manifest is None:
             return {Item(Kind.MANIFEST, each): MAX_MANIFEST_BYTES for each in self.ledger.path_to(version)}
-        if manifest.table.hash not in self.blobs and (patch := self.patches.get(version)):
-            blob = chunks.read(patch.chunks, patch.info.chunk_size, 0, manifest.table.size)
-            if blob is not None and Ref.of(blob) == manifest.table:
-                self.blobs[manifest.table.hash] = blob
+        if manifest.table.hash not in self.blobs:
+            table |= not self._derive_table(manifest)
         return {
             Item(Kind.BLOB, key=ref.hash): ref.size
             for ref in manifest.refs
             if ref.hash not in self.blobs and (table or ref != manifest.table)
         }
+
+    def _derive_table(self, manifest: Manifest) -> bool:
+        """If the opening and the table before it are here. False if the patch has no opening to wait for."""
+        if not (manifest.patch and manifest.patch.opening):
+            return False
+        patch, before = self.patches.get(manifest.version), self.manifest(manifest.version - 1)
+        if (
+            patch
+            and before
+            and not patch.opening & ~patch.have
+            and (blob := self.blobs.get(before.table.hash))
+        ):
+            opening = chunks.read(patch.chunks, patch.info.chunk_size, 0, patch.info.opening)
+            with suppress(Malformed):  # the table is then fetched once the patch is overdue
+                if Ref.of(table := wire.unpack(Table, blob).followed_by(opening or b"")) == manifest.table:
+                    self.blobs[manifest.table.hash] = table
+        return True
 
     def differing(self, old: VersionInfo, new: VersionInfo) -> int:
         """The bytes of `new`'s blocks that `old` does not have."""
@@ -167,18 +194,3 @@ class VersionCache:
             if version in kept and (info.manifest.layout == layout or version == current + 1)
         }
         self.blobs = {key: blob for key, blob in self.blobs.items() if key in named}
-
-
-def memory_needed(manifest: Manifest, models: float, memory: int, cache_bytes: int | None = None) -> int:
-    """For a node that holds this many models' worth, on a machine that has `memory`, above its idle size."""
-    patch = manifest.patch.size if manifest.patch else 0
-    cache = _cache_bytes(manifest.model_bytes, memory) if cache_bytes is None else cache_bytes
-    undos = min(_UNDO_PATCHES * patch, undo_bytes(manifest.model_bytes))
-    is_on_host = models >= 2  # the engine's own copy
-    served = manifest.unpacked_bytes if is_on_host else manifest.engine_bytes
-    weights = manifest.model_bytes + int((models - 1) * served) if models else 0  # a seed holds none
-    return weights + patch + undos + cache
-
-
-def _cache_bytes(model_bytes: int, memory: int) -> int:
-    return max(min(model_bytes // 4, memory // 8), _LEAST_CACHE)

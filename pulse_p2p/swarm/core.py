@@ -90,7 +90,7 @@ class Core:
         self._picker = Picker(self.cache, tuning.patience, random)
         self._news = News(self.cache, tuning, is_trainer=is_trainer)
         self._relay = Relay(self.cache, tuning.stall) if is_seed else None
-        self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer, is_seed=is_seed)
+        self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer)
         self.overload = Overload()
         self.places = Places(tuning, random, is_trainer=is_trainer)
         self.introductions = Introductions(self.places, random)

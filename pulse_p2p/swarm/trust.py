@@ -3,27 +3,24 @@
 from collections.abc import Iterator
 from logging import INFO, WARNING
 
-from pulse_p2p.errors import MachineError
 from pulse_p2p.records.ledger import describe
-from pulse_p2p.records.manifest import Announcement, Manifest
-from pulse_p2p.swarm.cache import VersionCache, memory_needed
-from pulse_p2p.swarm.commands import Command, Drop, Fail, Remember, Say, Send
+from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.swarm.cache import VersionCache
+from pulse_p2p.swarm.commands import Command, Drop, Remember, Say, Send
 from pulse_p2p.swarm.messages import Announce
 from pulse_p2p.swarm.neighbour import Neighbour
 from pulse_p2p.swarm.sync.planner import Planner
-from pulse_p2p.text import size
 
 
 class Trust:
-    def __init__(self, cache: VersionCache, planner: Planner, *, is_trainer: bool, is_seed: bool) -> None:
+    def __init__(self, cache: VersionCache, planner: Planner, *, is_trainer: bool) -> None:
         self._cache, self._ledger, self._planner = cache, cache.ledger, planner
-        self._is_trainer, self._is_seed = is_trainer, is_seed
+        self._is_trainer = is_trainer
 
     def add(self, announcement: Announcement, neighbours: list[Neighbour]) -> Iterator[Command]:
         ledger = self._ledger
         epoch, voided, conflict = ledger.epoch, ledger.voided, ledger.conflict
-        if ledger.add(announcement) and (error := self._does_not_fit(announcement.manifest)):
-            yield Fail(error)
+        ledger.add(announcement)
         if ledger.conflict and not conflict:
             yield Say(WARNING, describe(ledger.conflict))
             yield Remember(tuple(each.raw for each in ledger.conflict))
@@ -54,18 +51,3 @@ class Trust:
             and not self._ledger.conflict
         ):
             yield Send(neighbour.id, Announce(own.raw))
-
-    def _does_not_fit(self, manifest: Manifest) -> MachineError | None:
-        """Before anything is fetched."""
-        cache = self._cache
-        models = 0 if self._is_seed else cache.models
-        needed = memory_needed(manifest, models, cache.memory, cache.cache_bytes)
-        if self._is_trainer or needed <= cache.memory:
-            return None
-        held = "weights, the engine's share" if models > 1 else "weights"
-        return MachineError(
-            f"Version {manifest.version} needs {size(needed)} of memory"
-            f" ({size(manifest.model_bytes if models else 0)} of {held}, and patches),"
-            f" and this machine has {size(cache.memory)} free."
-            f" Close other programs, or {'help with `pulse join`' if models > 1 else 'use a larger machine'}."
-        )

@@ -81,7 +81,7 @@ class Packer:
     def __init__(self, layout: Layout, room: int) -> None:
         counts: Counter[str] = Counter()
         for spec in layout.tensors:
-            counts[spec.dtype] += spec.count
+            counts[spec.file_dtype] += spec.count
         self._packs, self._size = dict[str, Packed](), mmap.PAGESIZE
         for dtype, count in counts.items():
             width = DTYPES[dtype][0]
@@ -99,7 +99,7 @@ class Packer:
         self.nbytes += packed_bytes(change)
         self._checksums[block.tensor.name] += checksum
         spec, offset = block.tensor, block.start // _REACH * _REACH
-        own = self._packs[spec.dtype]
+        own = self._packs[spec.file_dtype]
         indices = change.all_positions() + np.int32(block.start - offset)
         write_at(self._file.descriptor, indices, own.indices_at + own.count * _INDEX_BYTES)
         write_at(self._file.descriptor, change.values, own.values_at + own.count * spec.width)

@@ -7,44 +7,39 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import to_torch
 from pulse_p2p.codec import grid
-from pulse_p2p.records.layout import SCALES, Block, Layout, TensorSpec
+from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 
 
 class Served:
-    """Stored tensors as ordinary weights. Those that are not codes are views."""
+    """Stored tensors as ordinary weights. `source` reads any range. What is not codes may be a view."""
 
-    def __init__(self, stored: Layout, tensor: Callable[[TensorSpec], np.ndarray]) -> None:
-        self.layout, self._stored, self._tensor = stored.served, stored, tensor
+    def __init__(self, source: Source) -> None:
+        self.source, self.layout, self._stored = source, source.layout.served, source.layout
 
     def read(self, block: Block) -> np.ndarray:
         spec = self._stored.specs[block.tensor.name]
-        bits = self._tensor(spec)[block.start : block.stop]
-        return self._expanded(spec, bits, block.start) if spec.is_codes else bits
+        bits = self.source.read(own := Block(spec, block.start, block.stop))
+        if not spec.is_codes:
+            return bits
+        scales, group = self.source.read(self._stored.scales_of(own)), self._stored.group_in(spec)
+        return grid.expand(bits, scales, block.start % group, group, spec.served.dtype)
 
     def tensor(self, name: str) -> np.ndarray:
         """As `read`, for a whole tensor."""
-        bits = self._tensor(spec := self._stored.specs[name])
-        if not spec.is_codes:
-            return bits
+        if not (spec := self._stored.specs[name]).is_codes:
+            return self.source.read(Block(spec, 0, spec.count))
         whole = np.empty(spec.count, np.uint16)
         for block in spec.blocks():
-            whole[block.start : block.stop] = self._expanded(
-                spec, bits[block.start : block.stop], block.start
-            )
+            whole[block.start : block.stop] = self.read(block)
         return whole
 
     def in_torch(self, name: str) -> torch.Tensor:
         spec = self.layout.specs[name]
         return to_torch(self.tensor(name), spec.dtype).view(spec.shape)
-
-    def _expanded(self, spec: TensorSpec, codes: np.ndarray, start: int) -> np.ndarray:
-        scales = self._tensor(self._stored.specs[SCALES]).view(np.float32)[
-            self._stored.first_rows[spec.name] :
-        ]
-        return grid.expand(codes, scales, start, spec.shape[-1], spec.served.dtype)
 
 
 @dataclass(frozen=True)

@@ -30,8 +30,8 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.saver import Saver
 from pulse_p2p.weights.capture import Capture
-from pulse_p2p.weights.grid import GridSource, on_grid, scales_in
-from pulse_p2p.weights.mirror import Mirror
+from pulse_p2p.weights.gpu_copy import GpuCopy
+from pulse_p2p.weights.grid import GridSource, on_grid
 from pulse_p2p.weights.replica import Replica, block_hash
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,7 @@ class Author:
         self.is_on_grid = False  # whether the next version is to be
         self.about = ""
         self._saver = Saver(self.replica)
-        self._mirror = Mirror(gpu_copy)
+        self._gpu_copy = GpuCopy(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
         self.grant = credentials.verify(credentials.swarm)[1]
         # A number whose file is damaged may still have been announced.
@@ -65,12 +65,13 @@ class Author:
         version = self.last.version if self.last else -1
         given = source
         if self.is_on_grid and (layout := self._grid_for(source.layout)).is_on_grid:
-            source = GridSource(given, layout, scales_in(self.replica, layout))
+            source = GridSource(given, layout, self.replica, remembers=True)
         if isinstance(given, TensorSource):
-            return self._mirror.capture(given, self.replica, version, source)
+            return self._gpu_copy.capture(given, self.replica, version, source)
         return Capture.take(source, self.replica, version, 1 if isinstance(given, ShardedSource) else None)
 
     def _grid_for(self, layout: Layout) -> Layout:
+        """A swarm that has a scale for each row keeps that, and so goes on by patch."""
         held = self.replica.layout
         return held if held.is_on_grid and held.served == layout else on_grid(layout)
 
@@ -100,19 +101,22 @@ class Author:
         base = last if last and (last.version, last.announcement.id) == (version - 1, parent_id) else None
 
         def encode(block: Block) -> tuple[bytes, bytes, int]:
+            change = capture.changes[block.key]
+            if base and not len(change.values):
+                return base.table.hash(base.layout.index[block.key]), b"", 0
             new = capture.read(block)
             if base is None:
                 return block_hash(new), b"", len(new)
-            old, change = capture.base(block), capture.changes[block.key]
-            return block_hash(new), *segment.encode(old, new, block.tensor.dtype, change)
+            return block_hash(new), *segment.encode(capture.base(block), new, block.tensor.dtype, change)
 
         coded = pool.run(encode, layout.blocks, None)
         hashes, segments = b"".join(entry[0] for entry in coded), [entry[1] for entry in coded]
-        table = wire.pack(Table(records.FORMAT, hashes, tuple(map(len, segments))))
+        table = wire.pack(entries := Table(records.FORMAT, hashes, tuple(map(len, segments))))
+        opening = entries.opening() if base and base.layout == layout else b""
         patch = None
         patch_chunks: list[bytes] = []
-        if base and len(table) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
-            patch, patch_chunks = chunks.cut(base.manifest.digest, [table, *segments])
+        if base and 0 < len(opening) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
+            patch, patch_chunks = chunks.cut(base.manifest.digest, opening, segments)
 
         kept = last.blobs[last.manifest.origin.hash] if last and last.manifest.origin else None
         origin = pack_origin(layout, hashes) if version == 1 else kept

@@ -28,7 +28,7 @@ from pulse_p2p.errors import (
     WaitTimeout,
     WrongBase,
 )
-from pulse_p2p.limits import undo_bytes
+from pulse_p2p.records.budget import Budget
 from pulse_p2p.records.layout import SCALES, Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Chunks
@@ -71,8 +71,9 @@ class ReplicaWriter:
         on_commit: Callable[[VersionInfo, str], None],  # and how it came: patch, repair or full
         *,
         verify: bool = False,
+        plan: Callable[[int], Budget] = Budget,
     ) -> None:
-        self.replica = Replica()
+        self.replica = Replica(store.archive.shelf if store else None, plan)
         self.feed = Feed()
         self.start_from: Source | None = None  # weights that may save fetching some blocks
         self.origin: OriginWeights | None = None  # those weights, if they are version 1
@@ -125,6 +126,12 @@ class ReplicaWriter:
     def finish_saving(self) -> None:
         with self._writing:
             self._saver.finish()
+
+    def rehouse(self) -> None:
+        """After the plan has changed."""
+        with self._writing:
+            self._saver.finish()
+            self.replica.rehouse()
 
     def lend(self, nbytes: int) -> Path:
         """While it is frozen: a folder where this much may be written, within the disk quota."""
@@ -194,18 +201,19 @@ class ReplicaWriter:
     def _begin(self, info: VersionInfo) -> _Begun:
         if self._begun is None or self._begun.patcher.info.announcement.id != info.announcement.id:
             self._take_back()
-            intake = self.feed.intake(info.served)
-            self._begun = _Begun(
-                transitions.Patcher(self.replica, info, intake.add if intake else None), intake
-            )
+            intake = self.feed.intake(info.layout, self.replica.budget.backlog)
+            keep, as_stored = intake.add if intake else None, self.feed.as_stored
+            self._begun = _Begun(transitions.Patcher(self.replica, info, keep, as_stored=as_stored), intake)
         return self._begun
 
     def _prepare(self, write: Prepare) -> None:
         info, segments = write.info, write.segments
-        scales = info.layout.specs[SCALES].blocks() if info.layout.is_on_grid else ()
-        if not self._follows(info) or any(segments.get(block) is None for block in scales):
+        if not self._follows(info):
             return
-        begun, room = self._begin(info), undo_bytes(info.layout.nbytes)
+        begun, room = self._begin(info), self.replica.budget.undos
+        scales = info.layout.specs[SCALES].blocks() if begun.patcher.needs_scales else ()
+        if any(segments.get(block) is None for block in scales):
+            return
         here = bitset.of(index for index, chunk in enumerate(segments.chunks) if chunk is not None)
         blocks, begun.chunks = segments.touching(bitset.members(here & ~begun.chunks)), here
         self.replica.tentative = info.version
@@ -349,7 +357,7 @@ class ReplicaWriter:
         fetched, rebased, self._fetched, self._rebased = self._fetched, self._rebased, 0, False
         is_new = self.synced is None or self.synced.version != info.version
         if is_new:
-            self.feed.add(info.version, info.served, intake)
+            self.feed.add(info.version, info.layout, intake)
             is_full = rebased and 2 * fetched > info.layout.nbytes
             via = "full" if is_full else "repair" if fetched else "patch"
             self._on_commit(info, via)

@@ -16,6 +16,7 @@ import torch
 
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.limits import BACKLOG_MODELS, MAX_BACKLOG_VERSIONS, MIB
+from pulse_p2p.records.budget import UNLIMITED
 from pulse_p2p.records.layout import Layout
 from pulse_p2p.updates.binding import Binding
 from pulse_p2p.updates.changes import Changes, Packer, packed_bytes
@@ -31,8 +32,8 @@ _DECODING_BYTES = 8 * MIB  # about what the blocks that are being decoded take o
 class Intake:
     """A version's changes while they are decoded. Older ones make way. If they outgrow the room, all go."""
 
-    def __init__(self, layout: Layout, shrink_to: Callable[[int], None]) -> None:
-        room = int(BACKLOG_MODELS * layout.nbytes)
+    def __init__(self, layout: Layout, most: int, shrink_to: Callable[[int], None]) -> None:
+        room = min(int(BACKLOG_MODELS * layout.served.nbytes), most)
         self._room, self._shrink_to = max(room - _DECODING_BYTES, min(room, _DECODING_BYTES), MIB), shrink_to
         self.packer: Packer | None = Packer(layout, self._room)
 
@@ -54,6 +55,7 @@ class Intake:
 class Feed:
     def __init__(self) -> None:
         self.stage: Callable[[Changes], None] = lambda _: None  # sees each before any holder can take it
+        self.as_stored = False  # for a holder that takes codes and scales, and is then the only one
         self._lock = threading.RLock()
         self._holders = weakref.WeakKeyDictionary[Any, int]()
         self._bindings = weakref.WeakKeyDictionary[Any, Binding]()  # of the holders that are modules
@@ -64,10 +66,12 @@ class Feed:
     def wanted(self) -> bool:
         return len(self._holders) > 0
 
-    def intake(self, layout: Layout) -> Intake | None:
-        """For the changes from the last version to the next, if they are of use."""
+    def intake(self, layout: Layout, most: int = UNLIMITED) -> Intake | None:
+        """For the changes from the last version to the next, if they are of use. `layout` is as stored."""
         self._trim()
-        return Intake(layout, self._shrink_to) if self.wanted and layout == self._layout else None
+        if not (self.wanted and layout == self._layout):
+            return None
+        return Intake(layout if self.as_stored else layout.served, most, self._shrink_to)
 
     def add(self, version: int, layout: Layout, intake: Intake | None) -> None:
         """A whole version, with all its changes from the one before if they are known."""
@@ -85,9 +89,12 @@ class Feed:
             self._holders.clear()
             self.add(0, Layout.of((), {}), None)
 
-    def follow(self, holder: object, version: int) -> None:
+    def follow(self, holder: object, version: int, *, as_stored: bool = False) -> None:
         """Keeps the changes since this version, at which the replica is frozen."""
         with self._lock:
+            if as_stored != self.as_stored:
+                self.as_stored, self._steps = as_stored, {}
+                self._holders.clear()
             self._holders[holder] = version
 
     def forget(self, holder: object) -> None:
@@ -113,7 +120,7 @@ class Feed:
 
     def copy(self, model: Weights, replica: Replica, version: int, like: Any | None = None) -> None:
         """Of a replica that is frozen. A module is a holder from then on."""
-        binding = Binding(model, weights := Served(replica.layout, replica.tensor), like)
+        binding = Binding(model, weights := Served(replica), like)
         if isinstance(model, torch.nn.Module):
             self.forget(model)
         binding.copy(model, weights)

@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -16,10 +17,10 @@ import torch
 
 from pulse_p2p.codec.change import Change
 from pulse_p2p.limits import AUDITED_VERSIONS, history_bytes
-from pulse_p2p.records.layout import SCALES, TensorSpec
+from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.updates.snapshot import Served
-from pulse_p2p.weights.replica import Forgotten, Replica, allocate
+from pulse_p2p.weights.replica import Forgotten, Replica, gathered
 
 
 class History:
@@ -31,7 +32,6 @@ class History:
         self._wanted = Counter[int]()  # the oldest version that each open request takes
         self._staleness: int | None = None  # of the latest request, which the next is likely to have too
         self._filed: dict[int, int] = {}  # bytes on disk, by the version that they lead back from
-        self._scales: tuple[int, np.ndarray] | None = None
         self._lock = threading.Lock()
 
     @contextmanager
@@ -92,7 +92,7 @@ class History:
         try:
             if version < oldest or name not in info.served.specs:
                 raise Forgotten
-            return Served(info.layout, lambda spec: self._stored(version, spec)).in_torch(name)
+            return Served(_Earlier(info.layout, self._replica, version)).in_torch(name)
         except Forgotten:
             with self._lock:
                 self._forget_before(version + 1)
@@ -104,15 +104,15 @@ class History:
         if self._staleness is not None:
             self._replica.hold(self, self._oldest)
 
-    def _stored(self, version: int, spec: TensorSpec) -> np.ndarray:
-        if spec.name == SCALES and (scales := self._scales) and scales[0] == version:
-            return scales[1]
-        bits = allocate(spec)
-        for block in spec.blocks():
-            self._replica.read_at(block, version, bits[block.start : block.stop])
-        if spec.name == SCALES:
-            self._scales = version, bits
-        return bits
+
+@dataclass(frozen=True)
+class _Earlier:
+    layout: Layout
+    replica: Replica
+    version: int
+
+    def read(self, block: Block) -> np.ndarray:
+        return gathered(block, lambda whole: self.replica.read_at(whole, self.version))
 
 
 def _in_a_file(undos: dict[bytes, Change], folder: Path) -> dict[bytes, Change]:

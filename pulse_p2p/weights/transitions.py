@@ -1,12 +1,13 @@
 """The ways in which a replica's blocks change version."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
 
 from pulse_p2p.codec import checksum, planes, pool, segment
-from pulse_p2p.codec.change import Change, bits_dtype
+from pulse_p2p.codec.change import Change, bits_dtype, no_change
 from pulse_p2p.codec.chunks import Segments
 from pulse_p2p.errors import Malformed, Untrusted, WrongBase
 from pulse_p2p.limits import BLOCK_BYTES
@@ -23,25 +24,34 @@ _BATCHES = 128  # in a model. One batch's changes are held at a time, and may be
 class Patcher:
     """Moves the blocks that are one version behind `info` up to it, in any order and over any time.
 
-    One that fails its checksum is left missing. `keep` gets the changes to the served weights, in batches.
+    One that fails its checksum is left missing. `keep` gets the changes in batches: those to the served
+    weights or, `as_stored`, to the codes and scales.
     """
 
     def __init__(
-        self, replica: Replica, info: VersionInfo, keep: Callable[[list[Patched]], None] | None = None
+        self,
+        replica: Replica,
+        info: VersionInfo,
+        keep: Callable[[list[Patched]], None] | None = None,
+        *,
+        as_stored: bool = False,
     ) -> None:
         replica.reshape(info.layout)
         self.info, self._replica, self._keep = info, replica, keep
+        self.needs_scales = bool(keep) and info.layout.is_on_grid and not as_stored  # before any code
         self._rescaling: Rescaling | None = None
+        self._old_scales: dict[int, Change] = {}
 
     def patch(
         self, segments: Segments, blocks: Iterable[Block], go_on: Callable[[], bool] = lambda: True
     ) -> None:
         """Those of `blocks` that have their segments. `go_on` is asked before each batch."""
         replica, layout, version = self._replica, self.info.layout, self.info.version
-        if self._keep and layout.is_on_grid and not self._rescaling:  # no code has a value without them
-            old = (scales := replica.tensor(spec := layout.specs[SCALES])).copy()
-            pool.run(partial(self._patch, segments), spec.blocks(), None)
-            self._rescaling = Rescaling(layout, old, scales)
+        if self.needs_scales:
+            scales = layout.specs[SCALES].blocks()
+            self._old_scales = {block.start: no_change(block.tensor.width) for block in scales}
+            pool.run(partial(self._patch, segments), scales, None)
+            self.needs_scales, self._rescaling = False, Rescaling(replica, self._old_scales)
         waiting = (block for block in blocks if replica.versions.get(block.key, 0) < version)
         for batch in kept_batches(layout, waiting):
             if not go_on():
@@ -53,28 +63,63 @@ class Patcher:
     def _patch(self, segments: Segments, block: Block) -> Patched | None:
         replica, version = self._replica, self.info.version
         held, coded = replica.versions.get(block.key), segments.get(block)
-        # A segment holds differences, so it must meet its block at the right version, and only once.
-        if coded is None or (held or 0) >= version or (segment.needs_base(coded) and held != version - 1):
+        if coded is None or not _meets(coded, held, version):
             return None
+        if not coded:
+            replica.carry(block, version)
+            is_rescaled = (
+                self._rescaling and block.tensor.is_codes and len(self._rescaling.renewal(block).values)
+            )
+            return self._kept(block, replica.read(block), no_change(1)) if is_rescaled else None
         try:
             change, undo = segment.decode(bits := replica.read(block), coded, block.tensor.dtype)
-            patched = self._served(block, bits, change)
-            with replica.writing(block, version, undo if held == version - 1 else None):
+            patched = self._kept(block, bits, change) if self._keep else None
+            with replica.writing(block, version, undo if held == version - 1 else None, bits):
                 change.write(bits)
                 segment.check(bits, coded)
         except (WrongBase, Malformed):
             replica.forget(block)
             return None
+        if self.needs_scales:
+            self._old_scales[block.start] = undo
         return patched
 
-    def _served(self, block: Block, bits: np.ndarray, change: Change) -> Patched | None:
-        if self._rescaling and block.tensor.is_codes:
+    def _kept(self, block: Block, bits: np.ndarray, change: Change) -> Patched:
+        if not block.tensor.is_codes:
+            return block, change, checksum.difference(bits, change, block.start)
+        if self._rescaling:
             return self._rescaling.served(block, bits, change)
-        return (block, change, checksum.difference(bits, change, block.start)) if self._keep else None
+        return block, change, checksum.difference_of_codes(bits, change, block.start)
+
+
+def _meets(coded: bytes, held: int | None, version: int) -> bool:
+    """A segment holds differences, so it must meet its block at the right version, and only once."""
+    return (held or 0) < version and (held == version - 1 or not segment.needs_base(coded))
 
 
 def advance(replica: Replica, info: VersionInfo, segments: Segments) -> None:
     Patcher(replica, info).patch(segments, info.layout.blocks)
+
+
+def replay(replica: Replica, patches: Sequence[Segments]) -> None:
+    """As `advance` with each in turn, in one pass over the weights. They have the replica's layout.
+
+    Nothing is checked, so a `rebase` has to follow.
+    """
+
+    def roll(block: Block) -> None:
+        held, due = replica.versions.get(block.key), list[bytes]()
+        for segments in patches:
+            if (coded := segments.get(block)) is not None and _meets(coded, held, segments.version):
+                held, due = segments.version, [*due, coded]
+        if held is not None and any(due):
+            with suppress(WrongBase, Malformed), replica.writing(block, held) as bits:
+                for coded in filter(None, due):
+                    segment.decode(bits, coded, block.tensor.dtype)[0].write(bits)
+        elif held is not None:
+            replica.versions[block.key] = held
+
+    pool.run(roll, replica.layout.blocks if patches else (), None)
 
 
 def kept_batches(layout: Layout, blocks: Iterable[Block] | None = None) -> Iterator[list[Block]]:

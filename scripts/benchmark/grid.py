@@ -25,14 +25,14 @@ class _Patches:
     author: Author = field(default_factory=lambda: Author(Credentials.found(_KEY, _KEY, "", b""), _KEY, None))
     sizes: list[int] = field(default_factory=list)
     changed: float = 0
-    headers: int = 0  # of the last patch: the table of hashes, and each segment's mode and checksum
+    headers: int = 0  # of the last patch: its opening, and each segment's mode and checksum
 
     def add(self, weights: Tensors) -> None:
         info = self.author.write(self.author.capture(TensorSource(weights, Cast("BF16"))), None, {}).info
         if patch := info.manifest.patch:
             self.sizes.append(patch.size)
             self.changed = info.manifest.changed / info.layout.count
-            self.headers = info.manifest.table.size + _SEGMENT_HEAD * len(info.layout.blocks)
+            self.headers = patch.opening + _SEGMENT_HEAD * sum(map(bool, info.table.segment_sizes))
 
 
 def report(work: Path) -> None:
@@ -44,7 +44,7 @@ def report(work: Path) -> None:
         for weights in run.masters():
             plain.add(weights)
             grid.add(weights)
-        served = Served(grid.author.replica.layout, grid.author.replica.tensor)
+        served = Served(grid.author.replica)
         errors = [
             torch.dist(served.in_torch(name).float(), tensor) / tensor.norm()
             for name, tensor in weights.items()

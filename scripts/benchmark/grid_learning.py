@@ -1,4 +1,4 @@
-"""What the 8-bit grid costs in learning: the TRL example on it, on finer ones and on none, from equal seeds.
+"""What the 8-bit grid costs in learning: the TRL example on it and off it, from equal seeds.
 
 Each run's log is kept in the work folder, so an interrupted benchmark goes on where it was.
 """
@@ -15,12 +15,11 @@ from matplotlib.figure import Figure
 import pulse_p2p
 from benchmark import plots, table
 from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
-from benchmark.other_grids import GRIDS
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.text import size
 
 _STEPS, _SEEDS = 40, (1, 2, 3)
-_KINDS = ("bf16", "int8", *GRIDS)
+_KINDS = ("bf16", "int8")
 _PREFIX = (sys.executable, "-m", "benchmark.soft_bf16")
 
 
@@ -59,12 +58,9 @@ def _train(kind: str, seed: int, log: Path) -> None:
         node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"}, _PREFIX)
         options = {"home": f"{folder}/trainer", "listen": LOOPBACK, "output": folder}
         options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": "int8" if kind == "int8" else "none"}
-        rounding = (sys.executable, "-m", "benchmark.other_grids", kind) if kind in GRIDS else ()
         try:
             given = (f"--{name}={value}" for name, value in options.items())
-            subprocess.run(
-                [*rounding, *_PREFIX, sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True
-            )
+            subprocess.run([*_PREFIX, sys.executable, EXAMPLE, *given], stdout=sys.stderr, check=True)
         finally:
             node.stop()
         Path(folder, "trainer_state.json").rename(log)

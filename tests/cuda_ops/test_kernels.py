@@ -181,22 +181,26 @@ def test_checksum_is_its_formula(poisoned, monkeypatch, kernel):
 @either_way
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("is_cast", [True, False])
-def test_the_grid_is_the_same_as_on_the_host(kernel, dtype, is_cast):
-    master = torch.randn(8, 1100, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("width", "kind"), [(1100, torch.float32), (32, torch.float16)])
+def test_the_grid_is_the_same_as_on_the_host(kernel, dtype, is_cast, width, kind):
+    master = torch.randn(8 if width > 32 else 40, width, generator=torch.Generator().manual_seed(0))
     master[0], master[1], master[2, :4] = 0, 1e-33, torch.tensor([120, 0.5, 1.5, -2.5])  # ties
-    codes, scales = torch.zeros(8, 1100, dtype=torch.int8, device=DEVICE), torch.zeros(8, device=DEVICE)
-    own = np.zeros(8, np.float32)
+    master[8:] *= torch.logspace(-9, 8, len(master) - 8)[:, None]  # past both ends of fp16
+    codes = torch.zeros(master.shape, dtype=torch.int8, device=DEVICE)
+    scales = torch.zeros(len(master), dtype=kind, device=DEVICE)
+    own = np.zeros(len(master), f"u{kind.itemsize}")
     for factors in ([1] * 5, [1.02, 1.3, 0.3, torch.nan, torch.inf], [1] * 5):
-        new, before = master * torch.tensor([1, 1, 1, *factors])[:, None], codes.cpu().clone().view(-1)
+        new, before = master.clone(), codes.cpu().clone().view(-1)
+        new[3:8] *= torch.tensor(factors)[:, None]
         given = (new if is_cast else new.to(dtype)).to(DEVICE)
         indices, values = cuda_ops.grid_diff(given, codes, scales, dtype, kernel=kernel)
         raw = new.to(dtype).view(torch.uint16).numpy()
-        expected = grid.round_rows(raw, "F16" if dtype == torch.float16 else "BF16", own).view(np.int8)
+        expected = grid.round_groups(raw, "F16" if dtype == torch.float16 else "BF16", own).view(np.int8)
         assert np.array_equal(codes.cpu().view(-1), expected)
         assert scales.cpu().numpy().tobytes() == own.tobytes()
         assert indices.tolist() == np.flatnonzero(before.numpy() != expected).tolist()
         assert values.tolist() == expected[indices].tolist()
-    assert codes[2, :4].tolist() == [120, 0, 2, -2]
+    assert kind == torch.float16 or codes[2, :4].tolist() == [120, 0, 2, -2]
 
 
 @either_way
@@ -207,9 +211,11 @@ def test_the_largest_weights_stay_finite_on_the_grid(kernel, dtype, name):
     own = np.array([largest / 123.6], np.float32)  # kept from before, so the nearest code lies beyond
     codes, scales = torch.zeros(1, 16, dtype=torch.int8, device=DEVICE), torch.tensor(own, device=DEVICE)
     cuda_ops.grid_diff(new.to(DEVICE), codes, scales, dtype, kernel=kernel)
-    expected = grid.round_rows(raw := new.view(torch.uint16).numpy(), name, own)
+    expected = grid.round_groups(raw := new.view(torch.uint16).numpy(), name, own.view(np.uint32))
     assert codes[0].tolist() == expected.view(np.int8).tolist() == [124, -124, *[0] * 14]
-    assert grid.expand(expected, scales.cpu().numpy(), 0, 16, name).tolist() == raw[0].tolist()
+    assert (
+        grid.expand(expected, scales.cpu().numpy().view(np.uint32), 0, 16, name).tolist() == raw[0].tolist()
+    )
 
 
 @needs_triton

@@ -96,15 +96,6 @@ def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("free", "device", "verdict"),
-    [(9, "cpu", "fail"), (12, "cpu", "fail"), (21, "cpu", "ok"), (10, "Card", "fail"), (12, "Card", "ok")],
-)
-def test_memory(monkeypatch, free, device, verdict):
-    monkeypatch.setattr(resources, "free_memory", lambda: free * GB)
-    assert resources.memory(MANIFEST, False, device).verdict == verdict
-
-
-@pytest.mark.parametrize(
     ("free", "quota", "remedy"),
     [(30, None, ""), (30, 10 * GB, "Raise --max-disk"), (10, 30 * GB, "Free some")],
 )
@@ -139,7 +130,7 @@ def test_a_quantised_model_counts_as_its_engine_holds_it(monkeypatch):
         made = SimpleNamespace(name=name, device_name="Card", hardware=hardware)
         monkeypatch.setattr(resources, "make_engine", lambda *_, made=made: made)
         assert resources.engine(manifest, False, name, None, None, None)[1].verdict == verdict
-    monkeypatch.setattr(resources, "free_memory", lambda: 21 * GB)
+    monkeypatch.setattr(resources, "free_memory", lambda: 15 * GB)
     assert [resources.memory(manifest, False, on).verdict for on in ("Card", "cpu")] == ["ok", "fail"]
 
 

@@ -1,19 +1,15 @@
 """The host memory that a volunteer's engine takes, and what the node says of it."""
 
 import gc
-import re
 import weakref
 from functools import partial
 
 import pytest
 import torch
 
-from pulse_p2p import Follower, MachineError
-from pulse_p2p.doctor import resources
-from pulse_p2p.engines.catalog import engine_models
 from pulse_p2p.engines.hf import engine, loading
 from tests.support.models import tiny_model, tiny_tokenizer
-from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually, serving
+from tests.support.nodes import LONG, Nodes, eventually, serving
 from tests.support.replicas import replica_tensor
 
 pytestmark = pytest.mark.slow
@@ -63,27 +59,6 @@ def test_decoding_does_not_use_cudnn_attention(swarm):
     with model.register_forward_pre_hook(lambda *_: seen.append(torch.backends.cuda.cudnn_sdp_enabled())):
         swarm.trainer.generate("a", max_tokens=1, timeout=LONG)
     assert seen == [False]
-
-
-@pytest.mark.parametrize(("device", "models"), [("Card", 1.15), ("cpu", 2.15)])
-def test_the_node_and_the_doctor_draw_the_line_at_the_same_place(
-    swarm, monkeypatch, tmp_path, device, models
-):
-    head = swarm.node.follower.head
-    needed = int(models * head.model_bytes) + swarm.node.follower._core.cache.cache_bytes
-    for free, fits in ((needed + 1, True), (needed - 2, False)):
-        for module in ("pulse_p2p.nodes.follower", "pulse_p2p.doctor.resources"):
-            monkeypatch.setattr(f"{module}.free_memory", lambda free=free: free)
-        finding = resources.memory(head, False, device)
-        assert finding.verdict == ("ok" if fits else "fail")
-        home = tmp_path / str(fits)
-        with Follower(swarm.trainer.invite, home, LOOPBACK, engine_models=engine_models(device)) as node:
-            if fits:
-                assert node.wait(1, LONG) == 1
-                continue
-            with pytest.raises(MachineError, match=re.search(r"needs \S+ \w+", finding.text)[0]):
-                node.wait(1, LONG)
-            assert not node.writer.replica.versions
 
 
 def test_a_model_that_leaves_no_room_to_run_is_freed_at_once(nodes, monkeypatch, caplog):

@@ -154,7 +154,7 @@ def test_an_unknown_field_message_or_format_is_refused():
         with pytest.raises(Malformed):
             messages.decode(wire.pack(frame))
     with pytest.raises(NewerFormat):
-        Layout.from_blob(blobs.compress(wire.pack((3, "anything"))))
+        Layout.from_blob(blobs.compress(wire.pack((4, "anything"))))
 
 
 values = st.recursive(

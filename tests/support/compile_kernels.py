@@ -39,18 +39,14 @@ def signatures(element):
             "tokens": "*i64",
             "vocabulary": "i32",
         }
-        outputs = {"codes": "*i8", "scales": "*fp32", "counts": "*i32", "indices": "*i32", "values": "*i8"}
-        rule = {
-            "WIDTH": 4096,
-            "LARGEST": 127,
-            "RENEWED": 1 / 120,
-            "SMALLEST": 60,
-            "TINY": 1e-30,
-            "TILE": 1024,
-        }
-        for new, write in product(("*i16", "*i32"), (False, True)):
+        rule = {"LARGEST": 127, "RENEWED": 1 / 120, "SMALLEST": 60, "TINY": 1e-30}
+        for (new, scales, width), write in product(
+            (("*i16", "*i32", 4096), ("*i32", "*i16", 32)), (False, True)
+        ):
+            given = {"new": new, "codes": "*i8", "scales": scales, "counts": "*i32", "indices": "*i32"}
             modes = {"TO_BF16": new == "*i32", "WRITE": write}
-            yield kernels.grid_kernel, {"new": new} | outputs, rule | modes
+            tile = {"ROWS": 1024 // min(width, 1024), "COLUMNS": min(width, 1024), "WIDTH": width}
+            yield kernels.grid_kernel, given | {"values": "*i8", "height": "i32"}, rule | modes | tile
         yield kernels.gumbel_kernel, arguments, {"TILE": GUMBEL_TILE}
         arguments = dict.fromkeys(["query", "keys", "values"], "*bf16") | {"table": "*i32"}
         arguments |= dict.fromkeys(["owners", "firsts", "lasts"], "*i64") | {

@@ -120,8 +120,13 @@ class Swarm(Network):
 
     def publish(self, weights, by=None, files=None, is_last=False):
         author, grid = (by.author, getattr(by, "grid", None)) if by else (self.trainer.author, self.grid)
-        author.is_on_grid = bool(grid)
-        written = author.write(author.capture(TensorSource(weights)), None, files or {}, is_last=is_last)
+        author.is_on_grid, source = bool(grid), TensorSource(weights)
+        if grid and grid.by_rows and not author.last:  # as a swarm that release 445bd2f began
+            layout = source.layout.with_codes({name for name in weights if weights[name].ndim > 1}, 0)
+            capture = Capture.take(GridSource(source, layout), author.replica, -1)
+        else:
+            capture = author.capture(source)
+        written = author.write(capture, None, files or {}, is_last=is_last)
         self.weights[written.info.announcement.id] = grid.served(weights) if grid else clone(weights)
         if not by:
             self.published[written.info.version] = self.weights[written.info.announcement.id]

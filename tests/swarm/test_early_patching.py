@@ -49,7 +49,9 @@ def stuck(request):
 def test_only_the_last_blocks_are_left_for_the_last_chunk(stuck, monkeypatch):
     _, peer, model, finish = stuck
     assert (peer.version, peer.writer.feed.scatter(model)) == (1, 1)
-    left, decode, decoded = list(peer.replica.versions.values()).count(1), segment.decode, []
+    sizes = zip(peer.replica.layout.blocks, peer.core.cache.info(2).table.segment_sizes, strict=True)
+    left = sum(peer.replica.versions[block.key] == 1 for block, size in sizes if size)
+    decode, decoded = segment.decode, []
     monkeypatch.setattr(segment, "decode", lambda *given: decoded.append(0) or decode(*given))
     finish()
     assert len(decoded) == left < 60

@@ -1,13 +1,10 @@
 """The 8-bit grid in the protocol. Each commit is compared with the documented rule, worked out apart."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import SCALES
-from pulse_p2p.swarm.cache import memory_needed
 from tests.support.grid import Grid, MatrixRun
 from tests.support.memory import Swarm, started
 from tests.support.replicas import replica_tensor
@@ -23,9 +20,11 @@ def following(run, *names, **options):
     return swarm, models
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_model_follows_by_scatters_while_scales_are_renewed(dtype):
-    swarm, models = following(run := MatrixRun(dtype=dtype), "a", "b")
+@pytest.mark.parametrize(
+    ("dtype", "by_rows"), [(torch.bfloat16, False), (torch.float16, False), (torch.bfloat16, True)]
+)
+def test_a_model_follows_by_scatters_while_scales_are_renewed(dtype, by_rows):
+    swarm, models = following(run := MatrixRun(dtype=dtype), "a", "b", by_rows=by_rows)
     for version in range(2, 8):
         swarm.publish(run.step())
         swarm.settle()
@@ -38,7 +37,7 @@ def test_a_model_follows_by_scatters_while_scales_are_renewed(dtype):
 
 
 def test_a_row_that_lies_across_two_blocks_has_one_scale():
-    swarm, models = following(run := MatrixRun(2, (1500, 3001)), "a")
+    swarm, models = following(run := MatrixRun(2, (1500, 3001)), "a", by_rows=True)
     run.master["layers.0.weight"][2**22 // 3001, -1] = 9  # in the second block
     swarm.publish(run.step())
     swarm.settle()
@@ -46,14 +45,47 @@ def test_a_row_that_lies_across_two_blocks_has_one_scale():
     assert_same(models["a"].state_dict(), swarm.published[2])
 
 
+def test_scales_that_fill_several_blocks_each_reach_their_codes(monkeypatch):
+    monkeypatch.setattr("pulse_p2p.records.layout.BLOCK_BYTES", 2048)
+    swarm, models = following(run := MatrixRun(3, (90, 416)), "a")
+    assert len(swarm.peers["a"].replica.layout.specs[SCALES].blocks()) == 4
+    run.master["layers.1.weight"] *= 1.3  # a new scale for every group, and nearly the same codes
+    for version in (2, 3):
+        swarm.publish(run.step())
+        swarm.settle()
+        assert swarm.peers["a"].writer.feed.scatter(models["a"]) == version
+        assert_same(models["a"].state_dict(), swarm.published[version])
+
+
+def test_a_scale_that_changes_alone_reaches_the_model():
+    swarm, models = following(run := MatrixRun(), "a")
+    (weights := run.weights)["layers.2.weight"] *= 4
+    assert swarm.publish(weights).changed == 150 * 416 // 32
+    swarm.settle()
+    assert swarm.peers["a"].writer.feed.scatter(models["a"]) == 2
+    assert_same(models["a"].state_dict(), swarm.published[2])
+
+
+def test_blocks_that_do_not_change_cost_a_patch_nothing():
+    sizes = []
+    for tensors in (3, 300):
+        swarm = started(run := MatrixRun(tensors, (4, 32)), "a", grid=Grid())
+        (weights := run.weights)["layers.0.weight"][0, 0] *= -1
+        before, patch = swarm.peers["a"].received, swarm.publish(weights).patch
+        swarm.settle()
+        assert swarm.peers["a"].received - before == patch.size  # so it has worked the table out
+        sizes.append(patch.size)
+    assert max(sizes) < 64
+
+
 def test_codes_take_half_the_room_and_their_patches_far_less():
     def sizes(grid):
-        swarm = started(run := MatrixRun(size=(500, 1000), rate=1e-6), grid=grid)
+        swarm = started(run := MatrixRun(size=(500, 1024), rate=1e-6), grid=grid)
         manifest = swarm.publish(run.step())
         return manifest.model_bytes, manifest.patch.size
 
     (model, patch), (codes, steps) = sizes(None), sizes(Grid())
-    assert codes < 0.51 * model
+    assert codes < 0.54 * model
     assert steps < patch / 5
 
 
@@ -141,12 +173,4 @@ def test_a_swarm_may_move_to_the_grid_and_back():
 )
 def test_weights_that_the_grid_is_not_for_are_refused(dtypes, words):
     with pytest.raises(InputError, match=words):
-        Swarm(grid=Grid()).publish({f"{n}.weight": torch.ones(20, 20).to(d) for n, d in enumerate(dtypes)})
-
-
-def test_a_seed_needs_room_for_its_patches_whatever_an_engine_would_unpack():
-    swarm, _ = following(MatrixRun())
-    manifest = swarm.trainer.core.head.manifest
-    assert manifest.engine_bytes > manifest.model_bytes
-    needed = memory_needed(manifest, 0, 1 << 30, cache_bytes=1000)
-    assert needed == memory_needed(replace(manifest, served_bytes=0), 0, 1 << 30, cache_bytes=1000) >= 1000
+        Swarm(grid=Grid()).publish({f"{n}.weight": torch.ones(32, 32).to(d) for n, d in enumerate(dtypes)})

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from pulse_p2p.errors import MachineError, Malformed, Untrusted
+from pulse_p2p.errors import Malformed, Untrusted
+from pulse_p2p.records.budget import LEAST_MEMORY, Budget
 from pulse_p2p.records.ledger import Ledger
 from pulse_p2p.records.manifest import Grant
 from pulse_p2p.swarm.progress import progress
@@ -104,14 +105,13 @@ def test_a_trainer_cannot_grant_itself_an_epoch_or_sign_below_its_grant(run):
             CREDENTIALS.granting(signer, granted).announce(TRAINER, manifest)
 
 
-def test_a_trainer_cannot_fill_a_volunteers_memory(run):
+def test_a_trainer_cannot_fill_a_volunteers_memory_with_a_patch(run):
     swarm = started(run, "a")
-    peer = swarm.peers["a"]
-    peer.core.cache.memory, before = 20 * 10**6, peer.received
-    manifest = swarm.publish(Run(tensors=1, size=10**7).weights)
-    with pytest.raises(MachineError, match=r"20\.0 MB of weights.*has 20\.0 MB free"):
-        swarm.run(5)
-    assert peer.received == before
+    (peer := swarm.peers["a"]).core.cache.plan = lambda model: Budget(model, LEAST_MEMORY)
+    manifest = swarm.publish(Run(tensors=1, size=14 * 10**6).weights)
+    assert manifest.patch.size > LEAST_MEMORY // 4
+    swarm.settle(within=300)
+    assert peer.commits[-1] == (2, "full") and 2 not in peer.core.cache.patches
     with pytest.raises(Malformed, match="larger than its weights"):
         replace(manifest, model_bytes=1000)
 

@@ -24,7 +24,7 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.updates import binding, sites
 from pulse_p2p.versions.author import Author
-from pulse_p2p.weights import mirror
+from pulse_p2p.weights import gpu_copy
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import Replica
@@ -97,16 +97,16 @@ class Trainer:
     """A replica that follows fp32 weights on the device, through a copy there."""
 
     def __init__(self, wanted=True):
-        self.run, self.replica, self.mirror, self.version = (
+        self.run, self.replica, self.gpu_copy, self.version = (
             Run(3, 3000, 1e-4),
             Replica(),
-            mirror.Mirror(wanted),
+            gpu_copy.GpuCopy(wanted),
             0,
         )
 
     def capture(self):
         weights = {name: tensor.to(DEVICE) for name, tensor in self.run.master.items()}
-        return self.mirror.capture(TensorSource(weights, Cast("BF16")), self.replica, self.version)
+        return self.gpu_copy.capture(TensorSource(weights, Cast("BF16")), self.replica, self.version)
 
     def commit(self, capture):
         capture.mend()
@@ -120,7 +120,7 @@ class Trainer:
 
     @property
     def has_copy(self):
-        return bool(self.mirror._blocks)
+        return bool(self.gpu_copy._blocks)
 
 
 def test_steps_that_merge_cost_only_their_changes(monkeypatch):
@@ -139,7 +139,7 @@ def test_steps_that_merge_cost_only_their_changes(monkeypatch):
 
 
 def test_a_copy_of_codes_rounds_as_the_host_does(monkeypatch):
-    run, grid = MatrixRun(2, (1500, 3001)), Grid()
+    run, grid = MatrixRun(2, (1500, 3008)), Grid()
     author = Author(Credentials.found(key := SigningKey(bytes(32)), key, "", b""), key, None, True)
     author.is_on_grid = True
     for merged in (1, 1, 2):
@@ -150,7 +150,7 @@ def test_a_copy_of_codes_rounds_as_the_host_does(monkeypatch):
         capture.mend()
         author.write(capture, None, {})
         assert_same({name: replica_tensor(author.replica, name) for name in weights}, expected)
-        monkeypatch.setattr("pulse_p2p.codec.grid._rows", None)
+        monkeypatch.setattr("pulse_p2p.codec.grid._readable", None)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -196,7 +196,7 @@ def test_damage_that_the_copy_can_no_longer_mend_is_not_signed():
 
 def test_the_copy_waits_for_the_optimizer_and_yields_to_training(monkeypatch, caplog):
     spare, model = [10**9], 3 * 3000 * 2
-    monkeypatch.setattr(mirror, "spare_memory", lambda _: spare[0])
+    monkeypatch.setattr(gpu_copy, "spare_memory", lambda _: spare[0])
     trainer = Trainer(wanted=None)
     for _ in range(4):  # evaluations
         trainer.commit(trainer.capture())
@@ -215,7 +215,7 @@ def test_the_copy_waits_for_the_optimizer_and_yields_to_training(monkeypatch, ca
 
 def test_a_peak_that_was_reset_still_counts(monkeypatch):
     spares = iter([10**9, 1000, 10**9, 10**9, 10**9])
-    monkeypatch.setattr(mirror, "spare_memory", lambda _: next(spares))
+    monkeypatch.setattr(gpu_copy, "spare_memory", lambda _: next(spares))
     trainer = Trainer(wanted=None)
     for _ in range(5):
         trainer.step()

@@ -161,11 +161,14 @@ class Volunteer:
                 self._unload(Closed("The node has stopped generating for now."))
 
     def _rest(self) -> None:
-        """Until there is no reason to. Meanwhile the engine holds nothing."""
+        """Until there is no reason to. Meanwhile the engine holds nothing, and the replica lies on disk."""
         while not self._stopping and (reason := self._why_resting()):
+            if reason != self._work.rests:
+                self._follower.rest(True)
             self._note_rest(reason)
             self._waiting.refuse_all(Closed(_RESTING[reason]), _RESTING_SECONDS)
         if not self._stopping:
+            self._follower.rest(False)
             self._note_rest("")
 
     def _note_rest(self, reason: str) -> None:

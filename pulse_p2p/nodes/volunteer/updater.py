@@ -122,7 +122,7 @@ class Updater:
             self._make_way()
             folder = writer.lend(nbytes) if (nbytes := engine.disk_bytes(info)) else None
             writer.feed.follow(self, info.version)
-            weights = Served(writer.replica.layout, writer.replica.tensor)
+            weights = Served(writer.replica)
             try:
                 via = engine.load(Snapshot(info, weights, folder, frozen.close))
             finally:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from random import Random
 
-from pulse_p2p.limits import BLOCK_BYTES, MAX_SEGMENT_BYTES, block_bytes_coming
+from pulse_p2p.limits import BLOCK_BYTES, MAX_SEGMENT_BYTES
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.swarm import bitset
@@ -194,7 +194,9 @@ class Picker:
         self, wants: Wants, info: VersionInfo, asked: list[Download], neighbours: list[Neighbour], now: float
     ) -> Iterator[Send]:
         blocks = [download for download in asked if download.item.is_block]
-        room = block_bytes_coming(info.layout.nbytes) - wants.waiting_bytes - sum(d.limit for d in blocks)
+        room = (
+            self._cache.plan(info.layout.nbytes).blocks - wants.waiting_bytes - sum(d.limit for d in blocks)
+        )
         if room <= 0:
             return
         wanted = wants.blocks & ~_places((download.item for download in blocks), info)

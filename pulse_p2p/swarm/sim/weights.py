@@ -38,13 +38,13 @@ class Versions:
         """The patch has about this size. The first version has none."""
         last, layout, blocks = self.last, self.layout, len(self.layout.blocks)
         hashes = self._random.randbytes(32 * blocks)
-        each = max(patch_bytes // blocks - 35, 0) if last else 0  # less its part of the table
-        table = wire.pack(Table(records.FORMAT, hashes, (each,) * blocks))
+        each = max(patch_bytes // blocks - 35, 1) if last else 0  # less its part of the table
+        table = wire.pack(entries := Table(records.FORMAT, hashes, (each,) * blocks))
         patch = None
         patch_chunks: list[bytes] = []
         if last:
             patch, patch_chunks = chunks.cut(
-                last.manifest.digest, [table, self._random.randbytes(each * blocks)]
+                last.manifest.digest, entries.opening(), [self._random.randbytes(each * blocks)]
             )
         manifest = Manifest(
             format=records.MANIFEST_FORMAT,

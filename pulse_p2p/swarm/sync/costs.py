@@ -21,7 +21,7 @@ def blocks_are_cheaper(cache: VersionCache, info: VersionInfo, goal: int) -> tup
         manifest = cache.manifest(version)
         if manifest is None:  # on its way
             return False, {}
-        if manifest.patch is None or manifest.patch.base != base:
+        if not (manifest.patch and cache.patch_of(manifest)) or manifest.patch.base != base:
             return True, {}
         base = manifest.digest
         patch = cache.patches.get(version)
@@ -43,7 +43,7 @@ def needless_chunks(cache: VersionCache, info: VersionInfo, version: int, absent
     manifest = cache.manifest(version)
     if manifest is None or manifest.patch is None or manifest.layout != info.manifest.layout:
         return 0
-    patch, first = manifest.patch, manifest.table.size
+    patch, first = manifest.patch, manifest.patch.opening
     # Until its table is here, the segments are taken to be like the last ones, or else all alike.
     sizes = (cache.info(version) or info).table.segment_sizes
     sizes = sizes if len(sizes) == len(info.layout.blocks) and any(sizes) else (1,) * len(info.layout.blocks)

@@ -205,10 +205,10 @@ class Planner:
             for version in range(self.current + 1, cache.ledger.head + 1):
                 manifest = cache.manifest(version)
                 if manifest is None or version == self.current + 1:
-                    # The table opens the patch, so it is asked for by itself only when the patch fails.
+                    # The patch's opening gives the table, which is asked for only when that fails.
                     wants.records |= cache.lacking(version, table=overdue)
-                if room >= 0 and manifest and manifest.patch:
-                    room -= manifest.patch.size
+                if room >= 0 and (patch_info := cache.patch_of(manifest)):
+                    room -= patch_info.size
                     if room >= 0 or version == self.current + 1:
                         wants.patches.append(version)
 
@@ -310,6 +310,6 @@ class Planner:
             patch = self._cache.segments(version)
             if patch is None or (segment := patch.get(block)) is None:
                 return None
-            segments.append(segment)
+            segments += [segment] if segment else []
         shortcut = arrival.item.kind == Kind.SHORTCUT
         return Install(arrival.sender.id, block, arrival.packed, info, tuple(segments), shortcut)

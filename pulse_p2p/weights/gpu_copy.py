@@ -31,12 +31,12 @@ log = logging.getLogger(__name__)
 _STEPS_TO_SEE = 2
 
 
-class Mirror:
+class GpuCopy:
     def __init__(self, wanted: bool | None) -> None:
         """With None, it is kept while there is room."""
         self._wanted = wanted
         self._blocks: list[torch.Tensor] = []
-        self._codes: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}  # whole tensors, with their scales
+        self._whole: dict[str, torch.Tensor] = {}  # the codes and the scales, of which those are views
         self._holds: Capture | None = None
         self._base = 0  # the version that it differs from
         self._steps = 0  # captures that have shown training at work
@@ -65,7 +65,7 @@ class Mirror:
                 return self._holds
             except torch.OutOfMemoryError:
                 self._give_up()
-        self._blocks, self._codes = [], {}
+        self._blocks, self._whole = [], {}
         capture = Capture.take(published, replica, version)
         self._count(capture, version)
         if self._wanted or (
@@ -89,11 +89,13 @@ class Mirror:
     def _changes(
         self, source: TensorSource, layout: Layout
     ) -> Iterator[tuple[Block, torch.Tensor, torch.Tensor]]:
-        for name, (codes, scales) in self._codes.items():
-            spec = layout.specs[name]
-            rows = source.on_device(Block(spec, 0, spec.count)).view(-1, spec.shape[-1])
-            dtype = TORCH_DTYPES[spec.served.dtype]
-            indices, values = cuda_ops.grid_diff(rows, codes.view(rows.shape), scales, dtype)
+        all_scales = self._whole[SCALES].clone() if layout.is_on_grid else torch.empty(0)
+        for spec in (spec for spec in layout.tensors if spec.is_codes):
+            groups = source.on_device(whole := Block(spec, 0, spec.count)).view(-1, layout.group_in(spec))
+            held, codes = layout.scales_of(whole), self._whole[spec.name].view(groups.shape)
+            scales = all_scales[held.start : held.stop].to(codes.device)
+            indices, values = cuda_ops.grid_diff(groups, codes, scales, TORCH_DTYPES[spec.served.dtype])
+            all_scales[held.start : held.stop] = scales
             blocks = spec.blocks()
             cuts = torch.searchsorted(
                 indices, torch.tensor([block.stop for block in blocks[:-1]], dtype=torch.int64)
@@ -102,7 +104,6 @@ class Mirror:
                 blocks, indices.tensor_split(cuts), values.tensor_split(cuts), strict=True
             ):
                 yield block, (own - block.start).int(), new
-        all_scales = torch.cat([torch.empty(0), *(scales.cpu() for _, scales in self._codes.values())])
         others = [
             pair for pair in zip(layout.blocks, self._blocks, strict=True) if not pair[0].tensor.is_codes
         ]
@@ -132,24 +133,20 @@ class Mirror:
         )
 
     def _copies(self, source: TensorSource, capture: Capture, spec: TensorSpec) -> list[torch.Tensor]:
-        """Of its blocks. Those of the scales stay on the host, and codes have their own beside them."""
+        """Of its blocks. All the scales lie beside the first codes."""
         blocks, layout = spec.blocks(), capture.layout
-        if spec.name == SCALES and layout.is_on_grid:
-            return [to_torch(capture.read(block).copy(), spec.dtype) for block in blocks]
-        if not spec.is_codes:
+        if not (spec.is_codes or (spec.name == SCALES and layout.is_on_grid)):
             return [source.on_device(block).to(TORCH_DTYPES[spec.dtype], copy=True) for block in blocks]
-        codes = torch.empty(spec.count, dtype=torch.int8, device=source.device(spec))
-        for block in blocks:
-            codes[block.start : block.stop] = to_torch(capture.read(block), spec.file_dtype)
-        scales = to_torch(
-            np.concatenate([capture.read(block) for block in layout.specs[SCALES].blocks()]), "F32"
+        device = source.device(spec if spec.is_codes else next(s for s in layout.tensors if s.is_codes))
+        self._whole[spec.name] = whole = torch.empty(
+            spec.count, dtype=TORCH_DTYPES[spec.file_dtype], device=device
         )
-        own = scales[layout.first_rows[spec.name] :][: spec.count // spec.shape[-1]]
-        self._codes[spec.name] = codes, own.to(codes.device, copy=True)
-        return [codes[block.start : block.stop] for block in blocks]
+        for block in blocks:
+            whole[block.start : block.stop] = to_torch(capture.read(block), spec.file_dtype)
+        return [whole[block.start : block.stop] for block in blocks]
 
     def _give_up(self) -> None:
-        self._wanted, self._blocks, self._codes = False, [], {}
+        self._wanted, self._blocks, self._whole = False, [], {}
         log.warning("GPU memory is short, so no copy of the weights is kept there. Publishing takes longer.")
 
     def _count(self, capture: Capture, version: int) -> None:
