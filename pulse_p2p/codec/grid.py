@@ -1,7 +1,8 @@
 """The 8-bit grid: each group of a row's weights as whole numbers from -127 to 127, times one scale.
 
 A group keeps its scale from version to version, so only a weight that crosses to another code changes. The
-scale is renewed when the group outgrows it, or has shrunk to half its range. `cuda_ops.grid` has the same
+scale is renewed when the group outgrows it, or has shrunk to half its range. A weight also keeps its code a
+little past halfway to the next, since many would otherwise go back and forth. `cuda_ops.grid` has the same
 rule. Scales are the bits of fp16 or of fp32, and there is one for each group that the codes touch.
 """
 
@@ -26,6 +27,7 @@ LARGEST, FRESH, SMALLEST = (
     120,
     60,
 )  # the code of a group's largest value: at most, when renewed, at least
+REACH = 0.5625  # in codes; past a half by so little that the error grows by under 1%
 TINY = 1e-30  # a group below this counts as zeros, since its scale would lose its own precision
 _LARGEST_F16 = 65504.0
 _TILE = 8192  # weights that are rounded before they are compared, and stay in the first cache
@@ -38,7 +40,7 @@ def round_groups(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray
 
 
 def compare_groups(bits: np.ndarray, dtype: str, scales: np.ndarray, old: np.ndarray, skipped: int) -> Change:
-    """As comparing `old` with `round_groups` from element `skipped` on, in one pass over memory."""
+    """The codes that are out of reach of `old`, which begins at element `skipped`. It renews scales too."""
     return Change(*_round_and_compare(_readable(bits, dtype), scales, old, skipped))
 
 
@@ -177,7 +179,7 @@ def _round_and_compare(
     bits: np.ndarray, scales: np.ndarray, old: np.ndarray, skipped: int
 ) -> tuple[np.ndarray, np.ndarray]:
     positions, values, count = np.empty(len(old), np.int32), np.empty(len(old), np.uint8), 0
-    group = len(bits) // len(scales)
+    shift, group = 32 - 8 * bits.itemsize, len(bits) // len(scales)
     step = max(_TILE // group, 1)
     codes = np.empty(step * group, np.uint8)
     for place in range(0, len(scales), step):
@@ -194,8 +196,12 @@ def _round_and_compare(
                     mask |= int(after[index] != before[index]) << (index - word)
             while mask:
                 index = word + trailing_zeros(mask)
-                positions[count], values[count] = first + index, after[index]
-                count, mask = count + 1, mask & (mask - 1)
+                own, mask = first + index + skipped, mask & (mask - 1)
+                weight = np.uint32(bits[own] << shift).view(np.float32)
+                factor = np.float32(1) / _value(np.int64(scales[own // group]), scales.itemsize)
+                if not abs(weight * factor - np.float32(np.int8(before[index]))) <= REACH:
+                    positions[count], values[count] = first + index, after[index]
+                    count += 1
     return positions[:count].copy(), values[:count].copy()
 
 

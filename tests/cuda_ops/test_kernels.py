@@ -195,11 +195,13 @@ def test_the_grid_is_the_same_as_on_the_host(kernel, dtype, is_cast, width, kind
         given = (new if is_cast else new.to(dtype)).to(DEVICE)
         indices, values = cuda_ops.grid_diff(given, codes, scales, dtype, kernel=kernel)
         raw = new.to(dtype).view(torch.uint16).numpy()
-        expected = grid.round_groups(raw, "F16" if dtype == torch.float16 else "BF16", own).view(np.int8)
-        assert np.array_equal(codes.cpu().view(-1), expected)
+        old = before.numpy().view(np.uint8)
+        expected = grid.compare_groups(raw, "F16" if dtype == torch.float16 else "BF16", own, old, 0)
+        assert indices.tolist() == expected.positions.tolist()
+        assert values.tolist() == expected.values.view(np.int8).tolist()
+        expected.write(old)
+        assert np.array_equal(codes.cpu().view(-1), before)
         assert scales.cpu().numpy().tobytes() == own.tobytes()
-        assert indices.tolist() == np.flatnonzero(before.numpy() != expected).tolist()
-        assert values.tolist() == expected[indices].tolist()
     assert kind == torch.float16 or codes[2, :4].tolist() == [120, 0, 2, -2]
 
 

@@ -10,10 +10,11 @@ class Grid:
 
     def __init__(self, exact=(), by_rows=False):
         self.exact, self.by_rows, self.scales, self._shapes = set(exact), by_rows, {}, None
+        self.codes = {}
 
     def served(self, weights):
         if self._shapes != (shapes := {name: tensor.shape for name, tensor in weights.items()}):
-            self.scales, self._shapes = {}, shapes
+            self.scales, self.codes, self._shapes = {}, {}, shapes
         return {name: self._served(name, tensor.detach()) for name, tensor in weights.items()}
 
     def _served(self, name, tensor):
@@ -31,7 +32,9 @@ class Grid:
                 half.float() >= fresh, (half.view(torch.int16) + 1).view(torch.float16)
             ).float()
         scale = self.scales[name] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
-        codes = (rows * (1 / scale)).nan_to_num(0, 0, 0).round().to(torch.int8)
+        ratios = (rows * (1 / scale)).nan_to_num(0, 0, 0)
+        before = self.codes.get(name, nearest := ratios.round().to(torch.int8))
+        codes = self.codes[name] = before.where((ratios - before).abs() <= 0.5625, nearest)
         return (codes * scale).to(tensor.dtype).view(tensor.shape)
 
 

@@ -66,6 +66,15 @@ def test_a_scale_that_changes_alone_reaches_the_model():
     assert_same(models["a"].state_dict(), swarm.published[2])
 
 
+def test_a_weight_that_goes_back_and_forth_over_halfway_keeps_its_code():
+    swarm, row = Swarm(grid=Grid()), torch.zeros(1, 32, dtype=torch.float16)
+    row[0, 0], changed = 120, []
+    for value in (7.49, 7.55, 7.45, 7.57, 7.45, 7.43):
+        row[0, 1] = value
+        changed.append(swarm.publish({"layers.0.weight": row}).changed)
+    assert changed[1:] == [0, 0, 1, 0, 1]
+
+
 def test_blocks_that_do_not_change_cost_a_patch_nothing():
     sizes = []
     for tensors in (3, 300):
