@@ -23,7 +23,7 @@ LONGEST = ("test_docs", "test_kernels", "test_crashes", "test_mesh", "test_gpu",
 
 
 def pytest_addoption(parser):
-    parser.addoption("--engine", default="transformers", help="the engine for the conformance suite")
+    parser.addoption("--engine", help="the one engine for the conformance suite")
     parser.addoption("--engine-python", type=Path, help="an environment with the real one")
     parser.addoption("--engine-args", help="further arguments for it")
     parser.addoption("--engine-device", help="as `pulse serve --device`; cpu for an engine's CPU build")

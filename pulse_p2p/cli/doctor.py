@@ -40,13 +40,8 @@ def doctor(
         contacts = entry_points(parsed, options) if parsed else []
     events(event("ready"))
     link = connection.examine(parsed, contacts, options, folder.network())
-    memory, gpu = resources.engine(
-        link.manifest, link.is_running, wanted.engine, wanted.engine_python, wanted.engine_args, wanted.device
-    )
-    disk = resources.disk(
-        link.manifest, folder.path if options.home or parsed else folder.path.parent, options.quota
-    )
-    findings = [*link.findings, memory, disk, gpu]
+    home = folder.path if options.home or parsed else folder.path.parent
+    findings = [*link.findings, *resources.examine(link.manifest, link.is_running, wanted, options, home)]
     for finding in findings:
         if json:
             events(event("check", **asdict(finding)))

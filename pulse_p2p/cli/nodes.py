@@ -60,29 +60,15 @@ def serve(
     """Run a volunteer inference node on a swarm's newest weights."""
     _begin(invite)
 
-    from pulse_p2p.engines.catalog import host_bytes, make_engine
-    from pulse_p2p.nodes.follower import Follower
-    from pulse_p2p.nodes.volunteer.node import Volunteer
-    from pulse_p2p.records.peers import VOLUNTEER
+    from pulse_p2p.engines.catalog import Chosen
+    from pulse_p2p.nodes.volunteer.serving import start_volunteer
     from pulse_p2p.rollouts.api.routes import make_app
 
     events, has_api = Events(json), http.api is not None
-    chosen = make_engine(
-        wanted.engine, wanted.device, wanted.batch_size, wanted.engine_python, wanted.engine_args
-    )
+    chosen = Chosen(wanted.engine, wanted.device, wanted.batch_size, wanted.engine_python, wanted.engine_args)
     with ExitStack() as stack:
         ports = Ports(stack, http.metrics, http.api)
-        follower = stack.enter_context(
-            Follower(
-                invite,
-                **vars(options),
-                on_event=events,
-                role=VOLUNTEER,
-                engine_bytes=lambda manifest: host_bytes(manifest, chosen.device_name),
-                admit=chosen.admit,
-            )
-        )
-        volunteer = stack.enter_context(Volunteer(follower, chosen, events, has_api=has_api))
+        follower, volunteer = start_volunteer(invite, vars(options), chosen, stack, events, has_api=has_api)
         opened = ports.open(follower.node, has_api and make_app(volunteer, http.api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))

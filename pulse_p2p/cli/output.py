@@ -32,7 +32,7 @@ def answer(as_json: bool, record: object, words: str = "") -> None:
 class Events:
     """Prints a node's events from any thread, holding them back until `ready` has been printed."""
 
-    def __init__(self, as_json: bool, unspoken: tuple[str, ...] = ("fetched",)) -> None:
+    def __init__(self, as_json: bool, unspoken: tuple[str, ...] = ("fetched", "turned_away")) -> None:
         """`unspoken` events are printed only as JSON."""
         self._as_json, self._unspoken = as_json, unspoken
         self._lock = threading.Lock()

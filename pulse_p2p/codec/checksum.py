@@ -35,6 +35,11 @@ def difference_of_codes(old: np.ndarray, change: Change, start: int) -> int:
     return between(positions >> 3, old.take(positions) << shifts, change.values << shifts, start // 8)
 
 
+def of_groups(groups: np.ndarray, start: int, first_scale: int) -> tuple[int, int]:
+    """`of_codes` and `of` for the codes and the scales of Q8_0, where each scale lies before its 32 codes."""
+    return _of_groups(groups.view(np.uint16), start // 8, first_scale)
+
+
 def between(positions: np.ndarray, old: np.ndarray, new: np.ndarray, start: int) -> int:
     """As `difference`, from the old values at those positions alone."""
     return int(_of_changes(positions, old, new, start))
@@ -57,6 +62,23 @@ def of_range(bits: np.ndarray, start: int) -> uint64:
             total += uint64(own[index]) * _factor(product)
             product += uint64(STEP)
     return total
+
+
+@kernel
+def _of_groups(pairs: np.ndarray, first_word: int, first_scale: int) -> tuple[uint64, uint64]:
+    codes = scales = uint64(0)
+    for_code, for_scale = uint64(first_word) * uint64(STEP), uint64(first_scale) * uint64(STEP)
+    for start in range(0, len(pairs), 17):
+        prefetch(pairs, start)
+        scales += uint64(pairs[uint64(start)]) * _factor(for_scale)
+        for_scale += uint64(STEP)
+        for place in range(4):
+            word = uint64(0)
+            for part in range(4):
+                word |= uint64(pairs[uint64(start + 1 + 4 * place + part)]) << uint64(16 * part)
+            codes += word * _factor(for_code)
+            for_code += uint64(STEP)
+    return codes, scales
 
 
 @kernel

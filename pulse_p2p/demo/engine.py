@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 
 from pulse_p2p.engines.catalog import SERVERS, check_choice
+from pulse_p2p.engines.fit import LLAMA
 from pulse_p2p.engines.servers.installation import NoGpu, find
-from pulse_p2p.errors import PulseError
+from pulse_p2p.errors import InputError, PulseError
 from pulse_p2p.nodes.events import Event, event
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -22,9 +23,11 @@ class Choice:
     arguments: list[str]  # for `pulse serve`
 
 
-def choose(name: str, python: Path | None, arguments: str | None) -> Choice | None:
+def choose(name: str | None, python: Path | None, arguments: str | None) -> Choice | None:
     """On a GPU if the engine finds one. None stands for transformers."""
-    check_choice(name, python, arguments)
+    check_choice(name := name or "transformers", python, arguments)
+    if name == LLAMA:
+        raise InputError("The demo shows transformers, vLLM and SGLang. Try llama.cpp with `pulse serve`.")
     if not (kind := SERVERS.get(name)):
         return None
     try:

@@ -5,96 +5,89 @@ import shutil
 from pathlib import Path
 
 from pulse_p2p.doctor.finding import FAIL, OK, WARN, Finding
-from pulse_p2p.engines.catalog import SERVERS, host_bytes, make_engine
-from pulse_p2p.engines.interface import Engine
-from pulse_p2p.errors import EngineError, HomeError
+from pulse_p2p.engines.catalog import Chosen
+from pulse_p2p.errors import EngineError, HomeError, MachineError, NoRoom
 from pulse_p2p.machine import free_memory
-from pulse_p2p.records.budget import LEAST_MEMORY
+from pulse_p2p.nodes.housing import Housing, daily_writes, disk_needed
+from pulse_p2p.nodes.options import EngineOptions, JoinOptions
+from pulse_p2p.records.budget import Budget
 from pulse_p2p.records.manifest import Manifest
-from pulse_p2p.store.follower_store import JOIN_MODELS
 from pulse_p2p.store.home import Home
-from pulse_p2p.text import size
-
-_GPU_MODELS = 1.2  # with the attention cache of a small batch; a guess
+from pulse_p2p.text import parse_size, size
 
 
-def memory(manifest: Manifest | None, is_running: bool, device_name: str) -> Finding:
-    free = free_memory()
-    if manifest is None or is_running:
-        return Finding("memory", OK, f"{size(free)} is free{', beside the running node' * is_running}.")
-    joining, serving = LEAST_MEMORY, LEAST_MEMORY + host_bytes(manifest, device_name)
-    text = f"{size(free)} is free, and serving this swarm on {device_name} needs {size(serving)}."
-    if free >= serving:
-        return Finding("memory", OK, text)
-    remedy = "Close other programs, or raise the limit of the container or of WSL."
-    return Finding("memory", FAIL, text, f"{remedy} `pulse join` needs {size(joining)}.")
+def examine(
+    manifest: Manifest | None, is_running: bool, wanted: EngineOptions, options: JoinOptions, home: Path
+) -> list[Finding]:
+    """Of memory, disk and GPU. It asks the same code as `pulse serve` does."""
+    gpu, host = _gpu(manifest, is_running, wanted)
+    free, budget = free_memory(), None
+    memory = Finding("memory", OK, f"{size(free)} is free{', beside the running node' * is_running}.")
+    try:
+        room = _room(home, options.quota)
+    except HomeError as error:
+        return [memory, Finding("disk", FAIL, str(error), "Choose another --home."), gpu]
+    if manifest and not is_running:
+        try:
+            budget = Housing(free, parse_size(options.max_memory)).prepare(manifest, host, room)
+        except NoRoom as error:
+            return [memory, _failed("disk", error), gpu]
+        except MachineError as error:
+            memory = _failed("memory", error)
+        else:
+            where = "on disk" if budget.is_on_disk else "in memory"
+            takes = f"With the weights {where}, the node takes up to {size(budget.total + host)}."
+            memory = Finding("memory", OK, f"{memory.text} {takes}")
+    return [memory, _disk(manifest, budget, home, room, is_capped=room == options.quota), gpu]
 
 
-def disk(manifest: Manifest | None, home: Path, quota: int | None) -> Finding:
+def _room(home: Path, quota: int | None) -> int:
     there = next(path for path in (home, *home.parents) if os.path.exists(path))
     if not (there.is_dir() and os.access(there, os.W_OK | os.X_OK)):
-        return Finding(
-            "disk", FAIL, f"{there} is not a folder that this user may write to.", "Choose another --home."
-        )
-    try:
-        own = sum(map(_size, home.rglob("*"))) if Home(home).swarm() else 0
-    except HomeError as error:
-        return Finding("disk", FAIL, str(error), "Choose another --home.")
-    room = shutil.disk_usage(there).free + own
-    is_capped = quota is not None and quota < room
-    room = room if quota is None else min(room, quota)
+        raise HomeError(f"{there} is not a folder that this user may write to.")
+    room = shutil.disk_usage(there).free + (sum(map(_size, home.rglob("*"))) if Home(home).swarm() else 0)
+    return room if quota is None else min(room, quota)
+
+
+def _disk(
+    manifest: Manifest | None, budget: Budget | None, home: Path, room: int, *, is_capped: bool
+) -> Finding:
     text = f"{home} has room for {size(room)}"
     if manifest is None:
         return Finding("disk", OK, f"{text}.")
-    needed = JOIN_MODELS * manifest.model_bytes
-    text += f", and this swarm takes up to {size(needed)}."
+    needed = disk_needed(manifest, budget := budget or Budget(manifest.model_bytes))
+    text += f", and this swarm takes up to {size(needed)}. {daily_writes(manifest, budget)}"
     if room >= needed:
         return Finding("disk", OK, text)
     remedy = "Raise --max-disk." if is_capped else "Free some space, or put --home on a larger disk."
-    return Finding("disk", WARN, f"{text} With less, a restart may fetch everything again.", remedy)
+    return Finding("disk", WARN, f"{text} With less room, a restart may fetch everything again.", remedy)
 
 
-def engine(
-    manifest: Manifest | None,
-    is_running: bool,
-    name: str,
-    python: Path | None,
-    arguments: str | None,
-    device: str | None,
-) -> tuple[Finding, Finding]:
-    """The checks of host memory and of the GPU. Both depend on where the engine would run."""
+def _gpu(manifest: Manifest | None, is_running: bool, wanted: EngineOptions) -> tuple[Finding, int]:
+    """With the host memory that the engine takes."""
     try:
-        made = make_engine(name, device, None, python, arguments)
+        chosen = Chosen(wanted.engine, wanted.device, None, wanted.engine_python, wanted.engine_args)
+        chosen.has_served = is_running
+        engine, found = chosen.choose(manifest) if manifest else (chosen, None)
     except EngineError as error:
-        return memory(manifest, is_running, device or "a GPU"), _failed(error)
-    return memory(manifest, is_running, made.device_name), _gpu(manifest, is_running, made, device)
+        return _failed("gpu", error), 0
+    free = f", which has {size(min(c.free for c in cards))} free" if (cards := engine.hardware.cards) else ""
+    text = f"{engine.name} would run on {engine.device_name}{free}." + (
+        f" It {found.words()}." if found else ""
+    )
+    verdict, remedy = OK, None
+    if engine.device_name == "cpu" and wanted.device is None:
+        text = f"This machine has no GPU, so generating is slow. {text}"
+        verdict, remedy = WARN, "You can also help with `pulse join`, which needs none."
+    elif manifest and found and found.is_cramped(manifest):
+        text += " The trainer can give it only short rollouts."
+        verdict, remedy = WARN, "Closing other programs makes room for longer ones."
+    return Finding("gpu", verdict, text, remedy), found.host if found else 0
 
 
-def _gpu(manifest: Manifest | None, is_running: bool, made: Engine, device: str | None) -> Finding:
-    text, hardware = f"{made.name} would run on {made.device_name}", made.hardware
-    if made.device_name == "cpu" and device is None:
-        text = "This machine has no GPU. `pulse serve` would use the CPU, which is slow."
-        return Finding("gpu", WARN, text, "You can also help with `pulse join`, which needs none.")
-    if not hardware.cards:
-        return Finding("gpu", OK, f"{text}.")
-    text += f", which has {size(free := min(card.free for card in hardware.cards))} free"
-    if manifest is None:
-        return Finding("gpu", OK, f"{text}.")
-    nbytes = manifest.engine_bytes if made.name in SERVERS else manifest.unpacked_bytes
-    try:
-        hardware.check(nbytes, manifest.run.dtype, has_served=is_running)
-    except EngineError as error:
-        return _failed(error)
-    needed = _GPU_MODELS * hardware.weights(nbytes) + hardware.spare
-    if is_running or free >= needed:
-        return Finding("gpu", OK, f"{text}.")
-    text += f". The model fits, but with less than {size(needed)} there is room for few rollouts."
-    return Finding("gpu", WARN, text, "Close what else uses the card, or choose another with --device.")
-
-
-def _failed(error: EngineError) -> Finding:
+def _failed(check: str, error: MachineError) -> Finding:
     text, _, remedy = str(error).rpartition(". ")
-    return Finding("gpu", FAIL, f"{text}.", remedy)
+    return Finding(check, FAIL, f"{text}.", remedy)
 
 
 def _size(path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Which cards an engine runs on, and whether a model can be served on them."""
+"""Which cards an engine runs on."""
 
 import os
 from collections.abc import Sequence
@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from pulse_p2p.engines import drivers
-from pulse_p2p.errors import EngineError, Unservable
-from pulse_p2p.text import counted, plain, size
+from pulse_p2p.errors import EngineError
+from pulse_p2p.text import plain
 
-_FIRST_WITH_BF16 = 8  # of NVIDIA's compute capabilities: the RTX 30 series and the A100
 LEAST_SPARE = 500_000_000  # beside the weights, for one short rollout; a guess
 
 
@@ -33,32 +32,11 @@ class Hardware:
     offloaded: float = 0  # bytes of that which stay in host memory
     dtype: str | None = None  # that the engine has been told to compute in
     spare: int = LEAST_SPARE
+    is_shared: bool = False  # their memory is the host's
 
     def weights(self, model_bytes: int) -> float:
         """On each card."""
         return max(model_bytes * self.share - self.offloaded, 0)
-
-    def check(self, model_bytes: int, dtype: str | None, *, has_served: bool) -> None:
-        """Once an engine has served, it may itself be what fills the cards, so only their size counts."""
-        needed = self.weights(model_bytes) + self.spare
-        needs = f"This swarm's model needs at least {size(needed)} of GPU memory"
-        needs += f" on each of {counted(len(self.cards), 'card')}" * (len(self.cards) > 1)
-        for card in self.cards:
-            if (self.dtype or dtype) == "BF16" and (card.generation or _FIRST_WITH_BF16) < _FIRST_WITH_BF16:
-                raise Unservable(
-                    f"This swarm's model is in bf16, which the {card.name} cannot compute in. Use a card of"
-                    " the RTX 30 series or later, ask the trainer to publish fp16, or help with `pulse join`."
-                )
-            if card.total < needed:
-                raise Unservable(
-                    f"{needs}, and the {card.name} has {size(card.total)}. Choose a larger card with"
-                    " --device, split the model over several with vLLM or SGLang, or help with `pulse join`."
-                )
-        if not has_served and (busy := [card for card in self.cards if card.free < needed]):
-            raise EngineError(
-                f"{needs}, and the {busy[0].name} has {size(busy[0].free)} free."
-                " Close what else uses the card, choose another with --device, or help with `pulse join`."
-            )
 
 
 def describe(index: int) -> list[Any]:
@@ -78,6 +56,18 @@ def hardware_of(device: torch.device) -> Hardware:
     return Hardware((Card(*describe(torch.cuda.current_device() if device.index is None else device.index)),))
 
 
+def all_sizes() -> list[int]:
+    """The memory of each card that torch sees, as `--device cuda:N` counts them."""
+    return [torch.cuda.get_device_properties(index).total_memory for index in _numbering()]
+
+
+def _numbering() -> list[int]:
+    cards: list[Any] = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
+    if torch.version.hip or "CUDA_VISIBLE_DEVICES" in os.environ:
+        return [*range(len(cards))]
+    return in_bus_order([(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards])
+
+
 def in_bus_order(places: Sequence[Sequence[int]]) -> list[int]:
     """CUDA's number for each card, as nvidia-smi lists them. CUDA itself counts from the fastest."""
     return sorted(range(len(places)), key=lambda index: tuple(places[index]))
@@ -92,10 +82,10 @@ def engine_device(name: str | None) -> torch.device:
     elif name.partition(":")[0] == "cuda" and not torch.cuda.is_available():
         if fault := drivers.fault(drivers.torch_facts()):
             raise EngineError(fault)
-    elif name.startswith("cuda:") and not (torch.version.hip or "CUDA_VISIBLE_DEVICES" in os.environ):
-        cards: list[Any] = [torch.cuda.get_device_properties(n) for n in range(torch.cuda.device_count())]
-        order = in_bus_order([(card.pci_domain_id, card.pci_bus_id, card.pci_device_id) for card in cards])
-        name = {f"cuda:{number}": f"cuda:{index}" for number, index in enumerate(order)}.get(name, name)
+    elif name.startswith("cuda:"):
+        name = {f"cuda:{number}": f"cuda:{index}" for number, index in enumerate(_numbering())}.get(
+            name, name
+        )
     return choose_device(name)
 
 

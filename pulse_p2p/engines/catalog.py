@@ -1,23 +1,31 @@
-"""The engines that `pulse serve` knows."""
+"""The engines that `pulse serve` knows, and the choice between them."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pulse_p2p.engines.cards import engine_device
+from pulse_p2p.engines.fit import LLAMA, Fit, TooLarge, fit
 from pulse_p2p.engines.interface import Engine
+from pulse_p2p.engines.llama.device import find_device, is_installed
+from pulse_p2p.engines.llama.engine import LlamaEngine
 from pulse_p2p.engines.servers.engine import ServerEngine
 from pulse_p2p.engines.servers.installation import find
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.sglang import Sglang
 from pulse_p2p.engines.servers.vllm import Vllm
-from pulse_p2p.errors import InputError
+from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.machine import free_memory
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
+from pulse_p2p.updates.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
-NAMES = ("transformers", *SERVERS)
+NAMES = ("transformers", LLAMA, *SERVERS)
 
 
 def make_engine(
@@ -31,10 +39,11 @@ def make_engine(
     check_choice(name, python, arguments)
     if name in SERVERS:
         return ServerEngine(find(SERVERS[name], python, arguments, device), batch_size)
+    if name == LLAMA:
+        return LlamaEngine(find_device(device), batch_size)
     from pulse_p2p.engines.hf.engine import TransformersEngine  # transformers takes seconds
 
-    log.info("Running transformers on %s.", chosen := engine_device(device))
-    return TransformersEngine(chosen, batch_size)
+    return TransformersEngine(engine_device(device), batch_size)
 
 
 def check_choice(name: str, python: Path | None, arguments: str | None) -> None:
@@ -44,6 +53,66 @@ def check_choice(name: str, python: Path | None, arguments: str | None) -> None:
         raise InputError(f"--engine-python and --engine-args need --engine {' or '.join(SERVERS)}.")
 
 
-def host_bytes(manifest: Manifest, device_name: str) -> int:
-    """The host memory that an engine takes. Apple's GPUs share the host's."""
-    return manifest.unpacked_bytes * (device_name in ("cpu", "mps"))
+class Chosen:
+    """Stands in for the engine that is named, or else for the first that fits the swarm's model."""
+
+    def __init__(self, name: str | None, *options: Any) -> None:
+        """`options` are those of `make_engine`. Raises if no engine can run on this machine."""
+        self._engines, self._absent = list[Engine](), list[EngineError]()
+        for each in [name] if name else ["transformers", *[LLAMA] * is_installed()]:
+            try:
+                self._engines.append(make_engine(each, *options))
+            except EngineError as error:
+                self._absent.append(error)
+        if not self._engines:
+            raise self._absent[0]
+        self._engine, self._memory = self._engines[0], free_memory()
+        self.has_served, self._told = False, ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._engine, name)
+
+    def choose(self, manifest: Manifest, info: VersionInfo | None = None) -> tuple[Engine, Fit]:
+        """From any thread. The manifest alone tells the size and the family."""
+        errors: list[EngineError] = []
+        for has_served in dict.fromkeys([False, self.has_served]):
+            fitting, errors = [], []
+            for engine in self._engines:
+                try:
+                    if info:
+                        engine.admit(info)
+                    fitting.append((engine, fit(engine, manifest, self._memory, has_served=has_served)))
+                except EngineError as error:
+                    errors.append(error)
+            if fitting:
+                return min(fitting, key=lambda each: each[1].is_cramped(manifest))
+        if self._absent and self._engines[0].name == LLAMA and not isinstance(errors[0], TooLarge):
+            raise type(errors[0])(f"{str(errors[0]).rpartition('. ')[0]}. {self._absent[0]}")
+        # What llama.cpp lacks in memory says most, since it needs least.
+        raise errors[-1] if isinstance(errors[-1], TooLarge) or type(errors[-1]) is EngineError else errors[0]
+
+    def host_bytes(self, manifest: Manifest) -> int:
+        with suppress(EngineError):  # `admit` says why
+            return self.choose(manifest)[1].host
+        return 0
+
+    def admit(self, info: VersionInfo) -> None:
+        engine, found = self.choose(info.manifest, info)
+        if not self.has_served:
+            self._engine = engine
+        if self._told != (words := f"{engine.name} on {engine.device_name} {found.words()}."):
+            self._told = words
+            log.info("%s", words)
+
+    def takes_codes(self, info: VersionInfo) -> bool:
+        return self.choose(info.manifest, info)[0].takes_codes(info)
+
+    def disk_bytes(self, info: VersionInfo) -> int:
+        return self.choose(info.manifest, info)[0].disk_bytes(info)
+
+    def load(self, snapshot: Snapshot) -> str:
+        if (engine := self.choose(snapshot.info.manifest, snapshot.info)[0]) is not self._engine:
+            self._engine.close()
+            self._engine = engine
+        via, self.has_served = engine.load(snapshot), True
+        return via

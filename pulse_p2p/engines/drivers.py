@@ -31,10 +31,10 @@ def torch_facts() -> list[str]:
 
 def fault(facts: list[str], whose: str = "torch") -> str | None:
     """In two sentences, the cause and the remedy. None if the machine has no GPU to speak of."""
-    if not (makers := _makers()):
+    if not (found := makers()):
         return None
     build, reason = facts
-    maker = next((maker for maker in makers if _BUILDS[maker] == build), makers[0])
+    maker = next((maker for maker in found if _BUILDS[maker] == build), found[0])
     cause, remedy = _explain(maker, build, plain(reason.partition("\n")[0].partition(". ")[0], 160))
     return (
         f"This machine has an {maker} GPU, but {whose} {cause}. {remedy}, or add --device cpu to use the CPU."
@@ -62,7 +62,7 @@ def _explain(maker: str, build: str, reason: str) -> tuple[str, str]:
     return f"cannot use it ({reason})", "Check the driver with nvidia-smi, give a container `--gpus all`"
 
 
-def _makers() -> list[str]:
+def makers() -> list[str]:
     """Of the machine's cards, the likeliest to be meant first."""
     found = {"NVIDIA"} if (ROOT / _WSL_NVIDIA).exists() else set()
     if (ROOT / "dev/dxg").exists() and (ROOT / _WSL_AMD).exists():

@@ -39,11 +39,11 @@ class Engine(Protocol):
         The trainer groups volunteers by it, so a length that depends on memory should be a round number.
         """
 
-    def admit(self, info: VersionInfo, *, has_served: bool = False) -> None:
-        """From any thread. Raises `Unservable` for a model that it, or its cards, cannot serve.
+    def admit(self, info: VersionInfo) -> None:
+        """From any thread. Raises `Unservable` for a model that it cannot serve. `fit.py` judges the size."""
 
-        Unless it `has_served`, it raises `EngineError` if other programs hold the memory that it needs.
-        """
+    def takes_codes(self, info: VersionInfo) -> bool:
+        """Whether it computes on this model's codes and scales, and so is given the changes to those."""
 
     def disk_bytes(self, info: VersionInfo) -> int:
         """What `load` will write to the snapshot's folder."""

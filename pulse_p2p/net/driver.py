@@ -51,6 +51,8 @@ from pulse_p2p.swarm.summary import Summary
 
 log = logging.getLogger(__name__)
 
+_ACKNOWLEDGED = 0.03  # TCP's own upload for each byte that arrives
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -96,6 +98,12 @@ class Driver:
         self._wake = asyncio.Event()
         self._stop = asyncio.Event()
         self._timer_is_set = False
+        self._throttles = Throttle(setup.max_upload), Throttle(setup.max_download)
+
+    @property
+    def uploaded(self) -> int:
+        """About, at the network interface. What the DHT sends is not counted."""
+        return int(self._throttles[0].total + _ACKNOWLEDGED * self._throttles[1].total)
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
@@ -158,7 +166,7 @@ class Driver:
         presence = Presence(
             self.dht, self.book, self.core, self.record, self.wake, self._telemetry, self._setup.trainer
         )
-        throttles = Throttle(self._setup.max_upload), Throttle(self._setup.max_download)
+        throttles = self._throttles
         mesh = Mesh(
             daemon, membership, self.book, self.core, self.record, self.wake, presence.reached, *throttles
         )

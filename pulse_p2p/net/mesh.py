@@ -76,6 +76,7 @@ class Mesh(Acceptor):
                 stream.hold(len(data))
                 self._held.put_nowait((stream, data))
             elif stream:
+                self._upload.count(len(data))
                 stream.write(data)
         return size
 

@@ -13,15 +13,20 @@ class Throttle:
     """`--max-upload` or `--max-download`."""
 
     def __init__(self, rate: float | None) -> None:
-        self.rate = rate
+        self.rate, self.total = rate, 0.0  # of all that has passed, with its overhead
         self._free_at = 0.0
+
+    def count(self, size: int) -> float:
+        self.total += (charged := _OVERHEAD * size + _PACKET_BYTES)
+        return charged
 
     async def take(self, size: int) -> None:
         """Waits as long as these bytes would take, after those that were taken before."""
+        charged = self.count(size)
         if self.rate:
             now = asyncio.get_running_loop().time()
             start = max(self._free_at, now - _CATCH_UP_SECONDS)
-            self._free_at = start + (_OVERHEAD * size + _PACKET_BYTES) / self.rate
+            self._free_at = start + charged / self.rate
             if self._free_at > now:
                 await asyncio.sleep(self._free_at - now)
 

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import errno
+import itertools
 import logging
 import os
 import threading
@@ -19,8 +20,9 @@ from pulse_p2p.net.daemon import claim
 from pulse_p2p.net.driver import Driver, Setup
 from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
+from pulse_p2p.nodes.allowance import Allowance
 from pulse_p2p.nodes.events import OnEvent, event, ignore
-from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.nodes.options import GuestOptions, NodeOptions
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
@@ -28,13 +30,13 @@ from pulse_p2p.store.home import Home
 from pulse_p2p.swarm.commands import ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.summary import Summary
-from pulse_p2p.text import parse_rate
+from pulse_p2p.text import parse_rate, parse_size
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_REMEMBER_SECONDS = 5.0
+_REMEMBER_SECONDS, _COUNT_SECONDS = 5.0, 0.1
 
 
 def as_pulse_error(error: BaseException, home: Home, what: str = "The node stopped") -> PulseError:
@@ -72,6 +74,8 @@ class Node:
         on_head: Callable[[Manifest], None] = lambda _: None,
         trainer: Signer | None = None,
     ) -> None:
+        limit = parse_size(options.max_monthly_upload) if isinstance(options, GuestOptions) else None
+        self._allowance = None if limit is None else Allowance(home, limit)
         hivemind_api.load()
         self.home, self._network, self._on_stop = home, home.network(), on_stop
         self._on_event, self._on_head, self._is_finished = on_event, on_head, False
@@ -218,8 +222,10 @@ class Node:
         self._loop = asyncio.get_running_loop()
         async with asyncio.TaskGroup() as tasks:
             remembering = tasks.create_task(self._keep_remembering())
+            counting = tasks.create_task(self._keep_counting())
             await self.driver.run(self._on_ready)
             remembering.cancel()
+            counting.cancel()
         self._remember()
 
     def _on_ready(self, contact: Contact) -> None:
@@ -227,6 +233,18 @@ class Node:
             self._network = replace(self._network, own=contact)
             self.home.remember(self._network)
             self._ready.set_result(contact)
+
+    async def _keep_counting(self) -> None:
+        if not (allowance := self._allowance):
+            return
+        try:
+            for turn in itertools.count():
+                self.driver.core.is_supplying = allowance.count(self.driver.uploaded)
+                if not turn % round(_REMEMBER_SECONDS / _COUNT_SECONDS):
+                    allowance.save()
+                await asyncio.sleep(_COUNT_SECONDS)
+        finally:
+            allowance.save()
 
     async def _keep_remembering(self) -> None:
         was_there = True

@@ -108,6 +108,10 @@ class GuestOptions(NodeOptions):
             _enough_memory,
         ),
     ] = None
+    max_monthly_upload: Annotated[
+        int | str | None,
+        Option("SIZE", "For each calendar month, like 200GB. By default, no limit.", parse_size),
+    ] = None
 
 
 class JoinOptions(WeightsOptions, GuestOptions):
@@ -151,8 +155,12 @@ class HttpOptions(MetricsOptions):
 
 class EngineChoice(Group):
     engine: Annotated[
-        str, Option("transformers|vllm|sglang", "What generates text. By default, transformers.")
-    ] = "transformers"
+        str | None,
+        Option(
+            "transformers|llama.cpp|vllm|sglang",
+            "What generates text. By default transformers, or llama.cpp if only that fits.",
+        ),
+    ] = None
     engine_python: Annotated[
         Path | None, Option("PATH", "The virtual environment or Python that has vLLM or SGLang.")
     ] = None

@@ -84,6 +84,13 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class TurnedAway:
+    """The model is too large for this volunteer's machine, so it leaves."""
+
+    fits_with_int8: bool
+
+
+@dataclass(frozen=True)
 class Results:
     """Each part comes with the task that it is for, and with the signature of its row's `Receipt`."""
 
@@ -112,5 +119,5 @@ class Ended:
 
 
 FromVolunteer = Ready | Results | HandedBack | Ended
-Message = Task | Withdraw | Notice | FromVolunteer
-MESSAGES = wire.Messages[Message](Task, Withdraw, Notice, Ready, Results, HandedBack, Ended)
+Message = Task | Withdraw | Notice | TurnedAway | FromVolunteer
+MESSAGES = wire.Messages[Message](Task, Withdraw, Notice, Ready, Results, HandedBack, Ended, TurnedAway)

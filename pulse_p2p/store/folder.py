@@ -21,7 +21,16 @@ _FOLDERS = {  # with what a node puts into each
 }
 _OWN = (
     *_EARLY,
-    *("swarm", "trust", "this-run", "publishing", "signed", "signed-[0-9]*", "volunteers.sqlite*"),
+    *(
+        "swarm",
+        "trust",
+        "this-run",
+        "publishing",
+        "signed",
+        "signed-[0-9]*",
+        "volunteers.sqlite*",
+        "uploaded",
+    ),
     *("pause", "finish", "declined", "watching.lock", "serving.lock", "working.lock"),
     *_FOLDERS,
 )

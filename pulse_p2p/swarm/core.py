@@ -86,6 +86,7 @@ class Core:
         self.planner = Planner(self.cache, tuning, prepares=not is_seed)
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
+        self.is_supplying = True  # chunks and blocks
         self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)
         self._picker = Picker(self.cache, tuning.patience, random)
         self._news = News(self.cache, tuning, is_trainer=is_trainer)
@@ -209,7 +210,8 @@ class Core:
             self.uplink.expect_chunks(now)
         pieces = list(self.uplink.pieces(neighbours, now))
         self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
-        sends = [*self._offers.make(neighbours, now), *(Send(n.id, piece) for n, piece in pieces)]
+        offers = self._offers.make(neighbours, now) if self.is_supplying else ()
+        sends = [*offers, *(Send(n.id, piece) for n, piece in pieces)]
         self._tell(neighbours if sweep else self._spoke, sends, now)
         commands, self._out, self._spoke = [*self._out, *sends], [], []
         return commands
@@ -357,7 +359,8 @@ class Core:
 
     def _request(self, neighbour: Neighbour, request: int, item: Item, now: float) -> None:
         data = self.cache.read(item)
-        if data is None and not item.is_block:
+        is_withheld = not self.is_supplying and (item.is_block or item.kind == Kind.CHUNK)
+        if is_withheld or (data is None and not item.is_block):
             self._out.append(Send(neighbour.id, Refuse(request)))
             return
         neighbour.uploads.add(request, item, data, self.uplink.rate, now)

@@ -7,7 +7,7 @@ swarm. The patch is always against the trainer's own replica, which is the last 
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from pulse_p2p.checkpoints.cast import main_dtype
@@ -25,7 +25,7 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.manifest import Announcement, Credentials, Manifest, Table
 from pulse_p2p.records.origin import pack_origin
-from pulse_p2p.records.run import Run, family_of
+from pulse_p2p.records.run import Run, family_of, shape_of
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.saver import Saver
@@ -122,6 +122,7 @@ class Author:
         origin = pack_origin(layout, hashes) if version == 1 else kept
         served = layout.served
         unpacked = unpacked_bytes(served, files) if quantiser_of(files) else 0
+        run = Run(family_of(files), served.count, self.about, is_last, main_dtype(served) or "", unpacked)
         files_blob = self._files_blob(files)
         manifest = Manifest(
             format=records.MANIFEST_FORMAT,
@@ -140,7 +141,7 @@ class Author:
             patch=patch,
             origin=Ref.of(origin) if origin else None,
             served_bytes=served.nbytes if layout.is_on_grid else None,
-            run=Run(family_of(files), served.count, self.about, is_last, main_dtype(served) or "", unpacked),
+            run=replace(run, group=layout.group, **shape_of(files, {spec.name for spec in layout.tensors})),
             protocol=wire.PROTOCOL,
         )
         blobs = {hash_of(blob): blob for blob in (layout.blob, table, files_blob, origin) if blob}

@@ -94,10 +94,7 @@ class Shelf:
     def put(self, block: Block, bits: np.ndarray) -> None:
         with self._lock_of(block):
             entry = self._entries.get(block.key)
-            if not self._put_on(entry.base if entry else self._snapshot.get(block.key), block, bits):
-                place = self._spare_place(block, entry)
-                write_at(place.file.descriptor, bits, place.offset)
-                self._enter(block, _Entry(block, place))
+            self._put_on(entry.base if entry else self._snapshot.get(block.key), block, bits)
 
     def adopt(self, block: Block) -> None:
         """As the snapshot has it."""
@@ -125,15 +122,17 @@ class Shelf:
                     if key in self._entries:
                         self._put_on(place, block, self.get(block))
 
-    def _put_on(self, base: _Place | None, block: Block, bits: np.ndarray) -> bool:
-        if base is None:
-            return False
-        since, changed = segment.encode(base.read(block), bits, block.tensor.dtype)
-        growth = len(since) - (len(entry.since) if (entry := self._entries.get(block.key)) else 0)
-        if changed and (len(since) > block.nbytes // 2 or self.nbytes + growth > self.room):
-            return False
-        self._enter(block, _Entry(block, base, since if changed else b""))
-        return True
+    def _put_on(self, base: _Place | None, block: Block, bits: np.ndarray) -> None:
+        entry = self._entries.get(block.key)
+        if base:
+            since, changed = segment.encode(base.read(block), bits, block.tensor.dtype)
+            growth = len(since) - (len(entry.since) if entry else 0)
+            if not changed or (len(since) <= block.nbytes // 2 and self.nbytes + growth <= self.room):
+                self._enter(block, _Entry(block, base, since if changed else b""))
+                return
+        place = self._spare_place(block, entry)
+        write_at(place.file.descriptor, bits, place.offset)
+        self._enter(block, _Entry(block, place))
 
     def _spare_place(self, block: Block, entry: _Entry | None) -> _Place:
         with self._lock:

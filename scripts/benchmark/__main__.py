@@ -34,6 +34,8 @@ PARTS = (
     "grid_learning",
     "latency",
     "simulated_grid",
+    "home_pc",
+    "llama_speed",
 )
 
 parser = argparse.ArgumentParser(prog="scripts/benchmark.sh", description=benchmark.__doc__)

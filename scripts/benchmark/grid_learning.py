@@ -1,4 +1,6 @@
-"""What the 8-bit grid costs in learning: the TRL example on it and off it, from equal seeds.
+"""What the 8-bit grid costs in learning: the TRL example in bf16 and on it, from equal seeds.
+
+On the grid llama.cpp draws the rollouts. See `benchmark.llama_speed` for its build.
 
 Each run's log is kept in the work folder, so an interrupted benchmark goes on where it was.
 """
@@ -15,6 +17,7 @@ from matplotlib.figure import Figure
 import pulse_p2p
 from benchmark import plots, table
 from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
+from benchmark.llama_speed import llama_build
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.text import size
 
@@ -55,7 +58,10 @@ def _train(kind: str, seed: int, log: Path) -> None:
         with pulse_p2p.Publisher(f"{folder}/trainer", LOOPBACK) as unstarted:
             invite = unstarted.invite
         where = ["--home", f"{folder}/volunteer", "--listen", LOOPBACK]
-        node = NodeProcess("volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"}, _PREFIX)
+        where += ["--engine", "llama.cpp" if kind == "int8" else "transformers"]
+        node = NodeProcess(
+            "volunteer", ["serve", invite, *where], {"OMP_NUM_THREADS": "1"} | llama_build(), _PREFIX
+        )
         options = {"home": f"{folder}/trainer", "listen": LOOPBACK, "output": folder}
         options |= {"steps": str(_STEPS), "seed": str(seed), "quantize": "int8" if kind == "int8" else "none"}
         try:

@@ -63,7 +63,7 @@ def test_doctor_takes_the_options_of_serve():
 def test_the_unit_runs_a_command_that_exists():
     (unit := configparser.ConfigParser(interpolation=None)).read(CONFIGS / "pulse-volunteer.service")
     _, name, *rest = shlex.split(unit["Service"]["ExecStart"].replace("%h/.config/pulse-p2p", str(CONFIGS)))
-    assert parsed(name, "invite", *rest)["engine"] == "transformers"
+    assert parsed(name, "invite", *rest)["engine"] is None
 
 
 @pytest.mark.parametrize(

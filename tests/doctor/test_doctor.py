@@ -9,26 +9,20 @@ import pytest
 import torch
 
 from pulse_p2p.doctor import connection, resources
+from pulse_p2p.engines import catalog
 from pulse_p2p.engines.cards import Card, Hardware
 from pulse_p2p.net import hivemind_api
-from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.nodes.options import EngineOptions, JoinOptions, NodeOptions
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite
-from pulse_p2p.records.run import Run
 from pulse_p2p.store.home import Network
+from tests.support.manifests import qwen3_8b
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, pulse
 
 pytestmark = pytest.mark.slow
 
 GB = 10**9
-MANIFEST = SimpleNamespace(
-    model_bytes=8 * GB,
-    engine_bytes=8 * GB,
-    unpacked_bytes=8 * GB,
-    patch=SimpleNamespace(size=GB // 10),
-    run=Run(dtype="BF16"),
-)
 
 
 @pytest.fixture
@@ -95,43 +89,68 @@ def test_a_busy_port_a_dead_swarm_and_a_daemon_that_cannot_run(nodes, monkeypatc
     assert examined()["daemon"].verdict == "fail"
 
 
+@pytest.fixture
+def made_up(monkeypatch, tmp_path):
+    def examine(manifest, memory=64, disk=500, card=(24, 24, 8), name="vllm", is_running=False, **options):
+        cards = (Card("Card", card[0] * GB, card[1] * GB, card[2]),) if card else ()
+        made = SimpleNamespace(name=name, device_name="Card" if card else "cpu", hardware=Hardware(cards))
+        monkeypatch.setattr(catalog, "make_engine", lambda *_: made)
+        for module in (resources, catalog):
+            monkeypatch.setattr(module, "free_memory", lambda: memory * GB)
+        monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=disk * GB))
+        wanted = EngineOptions(engine=name, device=None if card else "cpu")
+        found = resources.examine(
+            manifest, is_running, wanted, JoinOptions(**options), tmp_path / "new" / "home"
+        )
+        return SimpleNamespace(**{finding.check: finding for finding in found})
+
+    return examine
+
+
+def test_a_gaming_pc_can_serve_8b_with_the_weights_on_disk(made_up):
+    found = made_up(qwen3_8b(group=32), memory=7, card=(12, 11, 8), name="llama.cpp")
+    assert [each.verdict for each in vars(found).values()] == ["ok"] * 3
+    assert "weights on disk" in found.memory.text and "to disk a day" in found.disk.text
+    assert "8.04 GB of GPU memory" in found.gpu.text and "13,000 tokens" in found.gpu.text
+    assert "weights in memory" in made_up(qwen3_8b()).memory.text
+    assert "weights on disk" in made_up(qwen3_8b(), max_memory="2GB").memory.text
+
+
 @pytest.mark.parametrize(
-    ("free", "quota", "remedy"),
-    [(30, None, ""), (30, 10 * GB, "Raise --max-disk"), (10, 30 * GB, "Free some")],
+    ("machine", "verdict", "remedy"),
+    [
+        ({"disk": 50}, "ok", ""),
+        ({"disk": 50, "max_disk": 10 * GB}, "warn", "Raise --max-disk"),
+        ({"disk": 10, "max_disk": 50 * GB}, "warn", "Free some"),
+        ({"disk": 30, "memory": 8}, "fail", "Free some"),
+        ({"disk": 30, "memory": 23}, "warn", "Free some"),  # so it stays in memory, though that is tight
+    ],
 )
-def test_disk(monkeypatch, tmp_path, free, quota, remedy):
-    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free * GB))
-    found = resources.disk(MANIFEST, tmp_path / "new" / "home", quota)
-    assert (found.remedy or "").startswith(remedy) and found.verdict == ("warn" if remedy else "ok")
+def test_disk(made_up, machine, verdict, remedy):
+    found = made_up(qwen3_8b(), **machine).disk
+    assert (found.remedy or "").startswith(remedy) and found.verdict == verdict
 
 
 @pytest.mark.parametrize(
     ("card", "is_running", "verdict", "remedy"),
     [
-        (Card("Card", 24 * GB, 24 * GB, 8), False, "ok", ""),
-        (Card("Card", 24 * GB, 9 * GB, 8), False, "warn", "Close"),
-        (Card("Card", 24 * GB, 7 * GB, 8), False, "fail", "Close"),
-        (Card("Card", 24 * GB, 1 * GB, 8), True, "ok", ""),
-        (Card("Card", 8 * GB, 8 * GB, 8), False, "fail", "Choose a larger card"),
-        (Card("T4", 16 * GB, 16 * GB, 7), False, "fail", "Use a card of the RTX 30 series"),
+        ((24, 24, 8), False, "ok", ""),
+        ((24, 17, 8), False, "warn", "Closing"),
+        ((24, 7, 8), False, "fail", "Close"),
+        ((24, 1, 8), True, "ok", ""),
+        ((8, 8, 8), False, "fail", "Help with `pulse join`"),
+        ((32, 32, 7), False, "fail", "Install it"),
     ],
 )
-def test_a_made_up_gpu(monkeypatch, card, is_running, verdict, remedy):
-    made = SimpleNamespace(name="vllm", device_name=card.name, hardware=Hardware((card,)))
-    monkeypatch.setattr(resources, "make_engine", lambda *_: made)
-    found = resources.engine(MANIFEST, is_running, "vllm", None, None, None)[1]
+def test_a_made_up_gpu(made_up, card, is_running, verdict, remedy):
+    found = made_up(qwen3_8b(), card=card, is_running=is_running).gpu
     assert found.verdict == verdict and (found.remedy or "").startswith(remedy)
 
 
-def test_a_quantised_model_counts_as_its_engine_holds_it(monkeypatch):
-    manifest = SimpleNamespace(**vars(MANIFEST) | {"unpacked_bytes": 16 * GB})
-    for name, verdict in [("vllm", "ok"), ("transformers", "fail")]:
-        hardware = Hardware((Card("Card", 12 * GB, 12 * GB, 8),))
-        made = SimpleNamespace(name=name, device_name="Card", hardware=hardware)
-        monkeypatch.setattr(resources, "make_engine", lambda *_, made=made: made)
-        assert resources.engine(manifest, False, name, None, None, None)[1].verdict == verdict
-    monkeypatch.setattr(resources, "free_memory", lambda: 15 * GB)
-    assert [resources.memory(manifest, False, on).verdict for on in ("Card", "cpu")] == ["ok", "fail"]
+def test_a_quantised_model_counts_as_its_engine_holds_it(made_up):
+    manifest = qwen3_8b(unpacked_bytes=32 * GB)
+    assert [made_up(manifest, name=name).gpu.verdict for name in ("vllm", "transformers")] == ["ok", "fail"]
+    assert made_up(manifest, memory=21, card=None, name="transformers").gpu.verdict == "fail"
 
 
 def test_the_manifest_has_the_size_of_a_quantised_model_once_it_is_unpacked(nodes, tmp_path):
@@ -147,4 +166,7 @@ def test_the_manifest_names_the_dtype_that_an_engine_computes_in(nodes):
     publisher = nodes.publisher(files=tiny_tokenizer(), dtype=torch.bfloat16, quantize="int8")
     publisher.publish(tiny_model()).result(LONG)
     (follower := nodes.follower(publisher.invite, "a")).wait(1, LONG)
-    assert follower.head.run.dtype == "BF16"
+    run, config = follower.head.run, tiny_model().config
+    assert (run.dtype, run.group, run.context) == ("BF16", 32, config.max_position_embeddings)
+    assert run.token_bytes == 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    assert (run.embedding, run.is_tied) == (config.vocab_size * config.hidden_size, True)

@@ -6,17 +6,21 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from pulse_p2p.engines import cards, drivers
-from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.engines import cards, catalog, drivers
+from pulse_p2p.engines.catalog import SERVERS, Chosen, make_engine
+from pulse_p2p.engines.fit import TooLarge
+from pulse_p2p.engines.llama import device as llama_device
 from pulse_p2p.engines.servers import edits, installation
 from pulse_p2p.errors import EngineError, Unservable
 from pulse_p2p.records.files import pack_files
 from pulse_p2p.records.layout import Layout, TensorSpec
 from tests import ROOT
+from tests.support.manifests import qwen3_8b
 
 GB = 10**9
 RTX_4090 = ["RTX 4090", 25 * GB, 24 * GB, 8, [0, 9, 0]]
 RTX_3060 = ["RTX 3060", 12 * GB, 11 * GB, 8, [0, 1, 0]]
+RTX_4060 = ["RTX 4060", 8 * GB, 7 * GB, 8, [0, 0, 0]]
 T4 = ["T4", 16 * GB, 15 * GB, 7, [0, 2, 0]]
 EMBEDDING = 128256 * 4096 * 2
 
@@ -66,6 +70,7 @@ def machine(monkeypatch, tmp_path):
         accelerator = torch.device("cuda") if found else None
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: accelerator)
         monkeypatch.setattr(cards, "choose_device", torch.device)
+        monkeypatch.setattr(llama_device, "_gpus", lambda: [(*card[:3], False) for card in found])
 
     return with_cards
 
@@ -76,19 +81,90 @@ def flags(name, arguments="", info=None):
     return dict(zip(words[::2], words[1::2], strict=True))
 
 
+def fitting(name, arguments=None, has_served=False, **model):
+    chosen = Chosen(name, None, None, None, arguments)
+    chosen.has_served = has_served
+    return chosen.choose(qwen3_8b(**model))
+
+
 @pytest.mark.parametrize("name", ["transformers", *SERVERS])
 def test_a_card_that_cannot_serve_the_model_is_refused_with_the_remedy(machine, name):
-    for card, dtype, error, words in [
-        (T4, "BF16", Unservable, "bf16, which the T4 cannot.*publish fp16"),
-        (RTX_3060, "BF16", Unservable, "at least 1[67].. GB.*RTX 3060 has 12.0 GB.*larger card"),
-        ([*RTX_4090[:2], 9 * GB, *RTX_4090[3:]], "BF16", EngineError, "9.00 GB free.*Close"),
+    for card, error, words in [
+        (T4, Unservable, "at least 1[67].. GB.*T4 has 16.0 GB"),
+        (["V100", 34 * GB, 33 * GB, 7, [0, 1, 0]], Unservable, "bf16, which .* on the V100.*publish fp16"),
+        (RTX_3060, Unservable, "at least 1[67].. GB.*RTX 3060 has 12.0 GB.*int8"),
+        ([*RTX_4090[:2], 9 * GB, *RTX_4090[3:]], EngineError, "9.00 GB free.*Close"),
     ]:
         machine(card)
         with pytest.raises(error, match=words):
-            (engine := make_engine(name)).admit(llama(dtype))
-    engine.admit(llama(), has_served=True)  # now it is the engine itself that fills the card
+            fitting(name)
+    fitting(name, has_served=True)  # now it is the engine itself that fills the card
     machine(["V100", 34 * GB, 33 * GB, 7, [0, 1, 0]])
-    make_engine(name).admit(llama("F16"))
+    fitting(name, dtype="F16")
+
+
+@pytest.mark.parametrize(
+    ("found", "model", "remedies"),
+    [
+        ([RTX_3060], {}, ["int8"]),
+        ([RTX_3060], {"group": 32}, ["--engine llama.cpp"]),
+        ([RTX_3060], {"family": "gemma3"}, []),
+        ([RTX_3060], {"family": "gemma3", "group": 32}, []),
+        ([RTX_4060], {}, []),
+        ([RTX_4060], {"group": 32}, []),
+        ([RTX_4060, RTX_4090], {}, ["--device cuda:1"]),
+        ([RTX_3060, RTX_3060], {}, ["--tensor-parallel-size 2", "int8"]),
+        ([RTX_4060, RTX_4060], {}, []),
+    ],
+)
+def test_only_remedies_that_work_are_suggested(machine, found, model, remedies):
+    machine(*found)
+    with pytest.raises(TooLarge, match="pulse join") as caught:
+        fitting("transformers", **model)
+    all_remedies = ("--device cuda:1", "--tensor-parallel-size 2", "--engine llama.cpp", "int8")
+    assert [each for each in all_remedies if each in str(caught.value)] == remedies
+    assert caught.value.fits_with_int8 == ("int8" in remedies)
+
+
+@pytest.mark.parametrize(
+    ("card", "group", "engine", "context"),
+    [
+        (RTX_4090, 32, "transformers", 38_000),
+        (RTX_3060, 32, "llama.cpp", 13_000),
+        (T4, 32, "llama.cpp", 35_000),
+    ],
+)
+def test_llama_cpp_is_chosen_where_nothing_else_fits(machine, card, group, engine, context):
+    machine(card)
+    chosen, found = fitting(None, group=group)
+    assert (chosen.name, found.context) == (engine, context)
+    assert found.host < 0.7 * GB
+
+
+def test_llama_cpp_needs_no_cuda_build_of_torch_and_says_what_other_families_need(machine, monkeypatch):
+    machine()
+    monkeypatch.setattr(drivers, "makers", lambda: ["NVIDIA"])
+    with pytest.raises(EngineError, match="torch is a CPU build"):
+        Chosen(None)
+    with pytest.raises(EngineError, match=r"finds no GPU.*--device cpu"):
+        Chosen("llama.cpp")
+    monkeypatch.setattr(
+        llama_device, "_gpus", lambda: [("Built in", 30 * GB, 30 * GB, True), (*RTX_3060[:3], False)]
+    )
+    assert fitting(None, group=32)[0].device_name == "RTX 3060"
+    with pytest.raises(Unservable, match=r"family \(gemma3\).*Install torch's CUDA build"):
+        fitting(None, family="gemma3")
+    with pytest.raises(EngineError, match=r"gpu:0 \(Built in\), gpu:1"):
+        Chosen("llama.cpp", "gpu:2")
+
+
+def test_without_a_card_the_hosts_memory_decides(machine, monkeypatch):
+    machine()
+    for free, engine in [(30, "transformers"), (13, "llama.cpp")]:
+        monkeypatch.setattr(catalog, "free_memory", lambda free=free: free * GB)
+        assert fitting(None, group=32)[0].name == engine
+    with pytest.raises(TooLarge, match=r"13\.0 GB is free.*int8"):
+        fitting(None)
 
 
 @pytest.mark.parametrize(
@@ -104,17 +180,17 @@ def test_a_card_that_cannot_serve_the_model_is_refused_with_the_remedy(machine, 
 )
 def test_arguments_that_make_a_model_fit_are_reckoned_with(machine, name, arguments):
     machine(RTX_3060, RTX_3060)
-    make_engine(name, arguments=arguments).admit(llama())
-    with pytest.raises(Unservable, match="larger card"):
-        make_engine(name, arguments=arguments).admit(llama("F32"))
+    fitting(name, arguments)
+    with pytest.raises(Unservable, match="RTX 3060 has"):
+        fitting(name, arguments, dtype="F32")
 
 
 def test_every_card_of_a_split_model_is_checked(machine):
     machine(RTX_4090, T4)
-    make_engine("vllm").admit(llama())
-    make_engine("vllm", arguments="-tp 2 --dtype half").admit(llama())
+    fitting("vllm")
+    fitting("vllm", "-tp 2 --dtype half")
     with pytest.raises(Unservable, match="T4"):
-        make_engine("vllm", arguments="-tp 2").admit(llama())
+        fitting("vllm", "-tp 2")
     with pytest.raises(EngineError, match="need 4 cards"):
         make_engine("vllm", arguments="-tp 2 -pp 2")
 

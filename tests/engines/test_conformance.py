@@ -20,9 +20,14 @@ from tests.support.nodes import LONG, Nodes, eventually
 pytestmark = pytest.mark.slow
 
 
+def pytest_generate_tests(metafunc):
+    names = [name] if (name := metafunc.config.getoption("engine")) else ["transformers", "llama.cpp"]
+    metafunc.parametrize("engine", names, indirect=True, scope="module")
+
+
 @pytest.fixture(scope="module")
 def engine(request):
-    return request.config.getoption("engine"), "", real_engine(request.config)
+    return request.param, "", real_engine(request.config)
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +99,7 @@ def test_codes_reach_the_engine_as_weights_and_their_changes_as_a_scatter(rig, m
 
 
 def test_a_pause_lets_go_of_the_model_and_resuming_takes_the_newest(rig):
-    signals, process = Signals(rig.folder.parent), rig.is_server and rig.engine.process
+    signals, process = Signals(rig.folder.parent), getattr(rig.engine, "process", None)
     signals.set(PAUSE, True)
     eventually(lambda: not signals.is_held(WORKING))
     assert not (process.is_running if process else rig.engine.loaded)

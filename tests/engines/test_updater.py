@@ -25,8 +25,11 @@ class Scripted:
         if self.faults.get(call):
             raise self.faults[call].pop(0)
 
-    def admit(self, info, has_served):
+    def admit(self, info):
         pass
+
+    def takes_codes(self, info):
+        return False
 
     def disk_bytes(self, info):
         return 0

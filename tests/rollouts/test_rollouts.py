@@ -211,7 +211,7 @@ def spanning(nodes, lie=None):
     pending = publisher.submit(PROMPT, n=4, max_tokens=24, seed=1, span_versions=True)
     assert volunteer.engine.stopped.wait(LONG)
     if lie:
-        volunteer.engine.commit = lambda steps: setattr(volunteer.engine, "version", steps[-1].version)
+        volunteer.engine.commit = lambda steps: setattr(volunteer.engine, "_version", steps[-1].version)
     publisher.publish(tiny_model(seed=1), 1)
     volunteer.follower.wait(2, LONG)
     models[2] = cold_load(nodes.export(volunteer.follower)).float()
@@ -409,7 +409,7 @@ def test_an_audit_uses_the_version_that_a_rollout_was_drawn_on(nodes):
     rollouts = pending.result(LONG) + publisher.generate(PROMPT, n=4, max_tokens=20, seed=1)
     assert [(rollout.version, rollout.audited) for rollout in rollouts] == [(1, True)] * 4 + [(3, True)] * 4
 
-    volunteer.engine.commit = lambda steps: setattr(volunteer.engine, "version", steps[-1].version)
+    volunteer.engine.commit = lambda steps: setattr(volunteer.engine, "_version", steps[-1].version)
     publisher.publish(tiny_model(), 3).result(LONG)
     publisher.submit(PROMPT, n=4, max_tokens=20, seed=1)
     assert "not those of version 4" in eventually(lambda: publisher.volunteers[0].set_aside)

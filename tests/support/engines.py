@@ -12,6 +12,7 @@ import transformers
 
 from cuda_ops.changes import as_bits
 from pulse_p2p.engines.catalog import SERVERS, make_engine
+from pulse_p2p.engines.fit import LLAMA
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests.support import forks
 from tests.support.models import tiny_model, tiny_tokenizer
@@ -60,6 +61,7 @@ class Rig:
     def __init__(self, nodes, name, arguments="", real=None, **options):
         self.patience = 10 * LONG if real else LONG
         self.is_server = name in SERVERS
+        self.is_llama = name == LLAMA
         if not self.is_server:
             self.engine = make_engine(name)
         elif real:
@@ -130,6 +132,11 @@ class Rig:
             os.kill(pid, signal.SIGKILL)
             eventually(lambda: (process := self.engine.process) and process.pid != pid, self.patience)
             assert self.serving().engine.server.checksums() == updated
+        elif self.is_llama:
+            updated, pid = self.engine.process.call("sums"), self.engine.process.pid
+            os.kill(pid, signal.SIGKILL)
+            eventually(lambda: (process := self.engine.process) and process.pid != pid, self.patience)
+            assert self.serving().engine.process.call("sums") == updated
         else:
             for name, tensor in self.engine.loaded.model.state_dict().items():
                 assert torch.equal(as_bits(tensor.cpu()), as_bits(self.trainer.state_dict()[name]))

@@ -116,6 +116,16 @@ def test_a_trainer_cannot_fill_a_volunteers_memory_with_a_patch(run):
         replace(manifest, model_bytes=1000)
 
 
+def test_a_peer_that_supplies_nothing_follows_and_holds_nobody_up(run):
+    swarm = started(run, "a", "b")
+    (sparing := swarm.peers["a"]).core.is_supplying, before = False, swarm.peers["a"].core.traffic.sent
+    swarm.add("c", "a", "b")
+    for _ in range(3):
+        manifest = swarm.publish(run.step())
+        swarm.settle()
+    assert sparing.core.traffic.sent - before < manifest.patch.size / 4  # a layout or a table
+
+
 def test_files_that_change_with_every_version_do_not_pile_up(run, monkeypatch):
     monkeypatch.setattr("pulse_p2p.swarm.cache.MAX_OLD_BLOB_BYTES", 50_000)
     swarm = started(run, "a")

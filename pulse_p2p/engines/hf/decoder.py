@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from pulse_p2p.checkpoints.skeleton import family, model_class
+from pulse_p2p.engines.batching.backend import Pacing
 from pulse_p2p.errors import Unservable
 
 _PIECE_TOKENS = 512
@@ -42,16 +43,11 @@ def check_decodable(files: Mapping[str, bytes]) -> None:
 
 
 @dataclass(frozen=True)
-class Traits:
+class Traits(Pacing):
     """How a model may be given its tokens."""
 
     cache_name: str
     takes_positions: bool  # each row of a batch can be told its own
-    resumes: bool  # more than one token may follow on what its cache holds
-    # With longrope, the longest sequence that gets the short frequencies. A pass that reaches beyond it gets
-    # the long ones for all its tokens, so rows on either side are kept apart, and one that crosses starts
-    # over.
-    switch: float
 
     @classmethod
     def of(cls, model: Any) -> "Traits":
@@ -67,15 +63,11 @@ class Traits:
         return cls(
             next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0]),
             "position_ids" in parameters and not _OWN_POSITIONS.fullmatch(config.model_type),
-            bool(_RESUMING.fullmatch(config.model_type)) if has_state else config.model_type != "prophetnet",
-            min(switches, default=math.inf),
+            resumes=bool(_RESUMING.fullmatch(config.model_type))
+            if has_state
+            else config.model_type != "prophetnet",
+            switch=min(switches, default=math.inf),
         )
-
-    def piece_end(self, start: int, prompt: int, most: int) -> int:
-        """Where the next piece of a prompt ends: within `most` tokens, unless the model needs more."""
-        if not self.resumes:
-            return prompt
-        return int(min(max(start + most, self.switch + 1 if prompt > self.switch else 0), prompt))
 
 
 class Decoder:

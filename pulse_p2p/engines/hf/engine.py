@@ -2,12 +2,12 @@
 
 import gc
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
 
-from pulse_p2p.checkpoints.cast import main_dtype
+from pulse_p2p.engines.batching.engine import CPU_ROWS, BatchingEngine
 from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import check_decodable
@@ -17,7 +17,6 @@ from pulse_p2p.engines.loadable import check_family, is_same_model
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import COUNTS_DRAWN, GUMBEL, SETTINGS, Failure, Part, Row
 from pulse_p2p.text import plain
 from pulse_p2p.updates.binding import Binding
 from pulse_p2p.updates.changes import Changes
@@ -25,47 +24,35 @@ from pulse_p2p.updates.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-_CPU_ROWS = 32  # more gain little there
 
-
-class TransformersEngine:
+class TransformersEngine(BatchingEngine):
     name = "transformers"
-    abilities = frozenset({*SETTINGS, COUNTS_DRAWN, GUMBEL})
 
     def __init__(self, device: torch.device, batch_size: int | None = None) -> None:
-        self.device, self._most = device, batch_size or (_CPU_ROWS if device.type == "cpu" else MAX_ROWS)
+        self.device, self._most = device, batch_size or (CPU_ROWS if device.type == "cpu" else MAX_ROWS)
         self.device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
         # On recent cards torch prefers cuDNN, which builds a graph for each shape. Every token is a new one.
         torch.backends.cuda.enable_cudnn_sdp(False)
         self.hardware = hardware_of(device)
-        self.version, self.takes_changes = 0, False
+        self._version, self.takes_changes = 0, False
         self.loaded: Loaded | None = None
-        self._batcher: Batcher | None = None
         self._binding: Binding | None = None  # while its weights can be written in place
         self._has_built = False  # a module, or a part of one, since it last closed
 
-    @property
-    def places(self) -> int:
-        return self._batcher.places if self._batcher else 0
-
-    @property
-    def context(self) -> int:
-        return self._batcher.context if self._batcher else 0
-
-    def admit(self, info: VersionInfo, *, has_served: bool = False) -> None:
+    def admit(self, info: VersionInfo) -> None:
         check_family(info)
         check_decodable(info.files())
-        self.hardware.check(loaded_bytes(info), main_dtype(info.served), has_served=has_served)
+        loaded_bytes(info)  # which refuses a quantiser that it cannot unpack
 
-    def disk_bytes(self, info: VersionInfo) -> int:
-        return 0
+    def takes_codes(self, info: VersionInfo) -> bool:
+        return False
 
     def load(self, snapshot: Snapshot) -> str:
-        info, self.version = snapshot.info, 0
+        info, self._version = snapshot.info, 0
         if self.loaded and self._binding and is_same_model(info, self.loaded.info):
             with suppress(LayoutChanged, RuntimeError):  # a new module may yet take them
                 self._copy(self.loaded, snapshot)
-                self.version = info.version
+                self._version = info.version
                 return "reload"
         self.close()
         confine(self.device)
@@ -83,7 +70,7 @@ class TransformersEngine:
                     f"The model leaves no room on {self.device} to run it. `pulse join` works without."
                 ) from None
             raise Unloadable(f"transformers cannot run this model: {plain(repr(error), 300)}.") from None
-        self.loaded, self.version = loaded, info.version
+        self.loaded, self._version = loaded, info.version
         return "start"
 
     def stage(self, changes: Changes) -> None:
@@ -92,7 +79,7 @@ class TransformersEngine:
 
     def commit(self, steps: Sequence[Changes]) -> None:
         assert self.loaded and self._binding and self._batcher, "it holds a version, and takes changes"
-        self.version = 0
+        self._version = 0
         try:
             if not self._binding.write(self.loaded.model, steps):
                 raise EngineError("the weights did not come out right")
@@ -100,29 +87,10 @@ class TransformersEngine:
             self._binding = None  # the module itself may be at fault, so `load` builds another
             raise EngineError(plain(error)) from None
         self._batcher.note_update()
-        self.version = steps[-1].version
-
-    def checksums(self) -> dict[str, str]:
-        """None, since each update compares them with the replica's."""
-        return {}
-
-    def add(self, rows: Mapping[int, Row], *, is_fixed: bool = False) -> None:
-        for number, row in rows.items():
-            self._whole().add(number, row, is_fixed=is_fixed)
-
-    def abort(self, number: int) -> None:
-        if self._batcher:
-            self._batcher.abort(number)
-
-    def step(self) -> list[Part | Failure]:
-        news = self._whole().step()
-        for part in news:
-            if isinstance(part, Part):
-                part.version = self.version
-        return news
+        self._version = steps[-1].version
 
     def close(self) -> None:
-        self.version, self.takes_changes = 0, False
+        self._version, self.takes_changes = 0, False
         self.loaded = self._batcher = self._binding = None
         if self._has_built:
             gc.collect()  # a module has cycles
@@ -137,8 +105,3 @@ class TransformersEngine:
         self._binding = Binding(loaded.model, snapshot.weights)
         self._binding.copy(loaded.model, snapshot.weights)
         self.takes_changes = self._binding.takes_changes
-
-    def _whole(self) -> Batcher:
-        if not (self._batcher and self.version):
-            raise EngineError("The engine holds no whole version.")
-        return self._batcher

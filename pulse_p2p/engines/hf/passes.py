@@ -18,8 +18,9 @@ import transformers
 from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
 
 from cuda_ops.attention import PAGE, Kernel, Scoring, Sight, attend_causally, attend_gathered
+from pulse_p2p.engines.batching.backend import Piece
 from pulse_p2p.engines.hf.decoder import Traits
-from pulse_p2p.engines.hf.pages import ENDLESS, Held, Layer, Pages
+from pulse_p2p.engines.hf.pages import ENDLESS, Layer, Pages
 
 _OURS = "pulse"
 _KNOWN_LAYERS = {
@@ -33,11 +34,6 @@ _KNOWN_LAYERS = {
 _KNOWN_TENSORS = {"position_ids", "cache_position", "s_aux"}  # any other might change the scores
 
 _running: ContextVar["Pass"] = ContextVar("pass")
-
-
-class Piece(NamedTuple):
-    held: Held
-    tokens: Sequence[int]
 
 
 class Inputs(NamedTuple):

@@ -10,6 +10,7 @@ import torch
 
 from cuda_ops import attention
 from cuda_ops.dispatch import use_kernel
+from pulse_p2p.engines.batching.backend import Piece
 from pulse_p2p.engines.hf import cpu_attention, graphs
 from pulse_p2p.engines.hf.decoder import Decoder, Traits
 from pulse_p2p.engines.hf.pages import Pages
@@ -20,7 +21,6 @@ from pulse_p2p.engines.hf.passes import (
     Packed,
     Padded,
     Pass,
-    Piece,
     Survey,
     with_our_attention,
 )

@@ -1,11 +1,10 @@
 """How much of its device's memory the engine may take."""
 
 import math
-import platform
 
 import torch
 
-from pulse_p2p.machine import free_memory
+from pulse_p2p.machine import free_memory, is_wsl
 
 # Of what is free, for the cache. A full GPU raises, but a full host kills the node, so its margin is wider.
 _GPU_SHARE, _HOST_SHARE = 0.8, 0.5
@@ -37,7 +36,7 @@ def confine(device: torch.device) -> None:
 
     Windows' driver would put the rest into the host's memory, where every step reads it over PCIe.
     """
-    if device.type == "cuda" and "microsoft" in platform.release().lower():
+    if device.type == "cuda" and is_wsl():
         index = torch.cuda.current_device() if device.index is None else device.index
         most = max(_within_reach(device) - _WSL_SPARE, 0)
         torch.cuda.set_per_process_memory_fraction(most / torch.cuda.mem_get_info(device)[1], index)

@@ -68,11 +68,13 @@ class ServerEngine:
         queued = self._streams.queued if self._streams else 0
         return min(max(len(self._streams or ()) - queued, 1), self._room) if queued else self._room
 
-    def admit(self, info: VersionInfo, *, has_served: bool = False) -> None:
+    def admit(self, info: VersionInfo) -> None:
         check_family(info)
         if ADAPTER_CONFIG in info.files():
             raise Unservable("This swarm trains a LoRA adapter, which needs --engine transformers.")
-        self.hardware.check(info.served.nbytes, main_dtype(info.served), has_served=has_served)
+
+    def takes_codes(self, info: VersionInfo) -> bool:
+        return False
 
     def disk_bytes(self, info: VersionInfo) -> int:
         return sum(spec.nbytes for spec in info.served.specs.values())

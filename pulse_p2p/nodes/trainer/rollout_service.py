@@ -58,6 +58,7 @@ class RolloutService:
         self._on_event = on_event
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
+        self.gateway.dispatcher.turnout.on_change = lambda counts: on_event(event("turned_away", **counts))
         members.start()
         node.telemetry.account = Tally(members, node.telemetry.work).close_period
         node.attach(self.gateway.dispatcher)

@@ -11,6 +11,7 @@ from collections.abc import AsyncGenerator
 from itertools import repeat
 from typing import Self
 
+from pulse_p2p.engines.fit import TooLarge
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import Closed, EngineError, PulseError
 from pulse_p2p.limits import MAX_CONTEXT
@@ -22,7 +23,7 @@ from pulse_p2p.nodes.volunteer.updater import Updater
 from pulse_p2p.nodes.volunteer.waiting import Waiting
 from pulse_p2p.records.peers import FINISHED, PAUSED
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.protocol import Ready
+from pulse_p2p.rollouts.protocol import Ready, TurnedAway
 from pulse_p2p.rollouts.request import Request, Started, Token
 from pulse_p2p.rollouts.text.transcript import Narrator
 from pulse_p2p.rollouts.volunteer.client import TrainerClient
@@ -57,7 +58,7 @@ class Volunteer:
         self._offered_at = 0.0
         self._context = MAX_CONTEXT  # the engine's when it last had a version
         self._work = follower.node.telemetry.work
-        self._work.engine, self._work.device = engine.name, plain(engine.device_name)
+        self._note_engine()
         self._runner = Runner(engine, self._work)
         self._updater = Updater(engine, follower.writer, self._make_way)
         self._waiting = Waiting(self._updater, self._runner, version_timeout)
@@ -87,6 +88,10 @@ class Volunteer:
         if reason := self._why_resting():
             return _RESTING[reason]
         return None if self._work.serving else "This node has no model loaded."
+
+    def turn_away(self, error: TooLarge) -> None:
+        """Tells the trainer why this node is about to leave."""
+        self._client.turn_away(TurnedAway(error.fits_with_int8))
 
     async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
         """For this node's own HTTP API."""
@@ -198,10 +203,15 @@ class Volunteer:
         self._runner.end_all(reason)
         self._updater.unload()
 
+    def _note_engine(self) -> None:
+        """It may be chosen only once the model is known."""
+        self._work.engine, self._work.device = self._engine.name, plain(self._engine.device_name)
+
     def _offer(self, version: int) -> None:
         engine, self._work.serving, self._offered_at = self._engine, version, time.monotonic()
         if version:
             self._context = engine.context
+            self._note_engine()
         abilities = tuple(sorted(engine.abilities))
         places = engine.places if version else 0
         self._client.offer(

@@ -121,7 +121,7 @@ class Updater:
             self._check(info := frozen.enter_context(writer.frozen(timeout=0)))
             self._make_way()
             folder = writer.lend(nbytes) if (nbytes := engine.disk_bytes(info)) else None
-            writer.feed.follow(self, info.version)
+            writer.feed.follow(self, info.version, as_stored=engine.takes_codes(info))
             weights = Served(writer.replica)
             try:
                 via = engine.load(Snapshot(info, weights, folder, frozen.close))
@@ -136,7 +136,7 @@ class Updater:
         new, old = info.manifest, self.info and self.info.manifest
         if old and (old.layout, old.files) == (new.layout, new.files):
             return
-        self._engine.admit(info, has_served=bool(old))
+        self._engine.admit(info)
         try:
             Language.of(info)
         except EngineError as error:

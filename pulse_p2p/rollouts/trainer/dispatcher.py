@@ -16,12 +16,13 @@ from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts.channel import Channel
-from pulse_p2p.rollouts.protocol import FromVolunteer, Message, Notice, Ready
+from pulse_p2p.rollouts.protocol import FromVolunteer, Message, Notice, Ready, TurnedAway
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.trainer.members import Members
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Tell, Withheld
 from pulse_p2p.rollouts.trainer.scheduling.scheduler import Scheduler
+from pulse_p2p.rollouts.trainer.turnout import Turnout
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ class Dispatcher:
         credentials: Credentials,
         key: SigningKey,
     ) -> None:
-        self.scheduler = scheduler
+        self.scheduler, self.turnout = scheduler, Turnout()
         self.other_obstacle: Callable[[], str | None] = lambda: None
         self._members = members
         self._node, self._credentials, self._key = node, credentials, key
@@ -117,7 +118,9 @@ class Dispatcher:
         self._review(peer)
 
         def receive(message: Message) -> None:
-            if self._channels.get(peer) is channel and isinstance(message, FromVolunteer):
+            if isinstance(message, TurnedAway):
+                self.turnout.turned_away(peer, fits_with_int8=message.fits_with_int8)
+            elif self._channels.get(peer) is channel and isinstance(message, FromVolunteer):
                 self._receive(peer, message)
 
         try:
@@ -172,6 +175,8 @@ class Dispatcher:
             self._review(peer)  # before its next message is read
         if isinstance(message, Ready):
             self._review(peer)
+            if message.version:
+                self.turnout.serves(peer)
         self._wake.set()
 
 

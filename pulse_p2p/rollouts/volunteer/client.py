@@ -16,7 +16,7 @@ from pulse_p2p.records.address import peer_id_of
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.rollouts.channel import Channel
 from pulse_p2p.rollouts.counts import Counts
-from pulse_p2p.rollouts.protocol import Ended, Message, Notice, Ready, Task, Withdraw
+from pulse_p2p.rollouts.protocol import Ended, Message, Notice, Ready, Task, TurnedAway, Withdraw
 from pulse_p2p.rollouts.sealing import Handshake
 from pulse_p2p.rollouts.volunteer.orders import Order
 from pulse_p2p.rollouts.volunteer.reporter import Reporter, TaskOrder
@@ -49,6 +49,14 @@ class TrainerClient:
                 reporter.flush()  # others will go on from these tokens
             self._ready = ready
             self._node.post(lambda: self._tell(ready))
+
+    def turn_away(self, message: TurnedAway) -> None:
+        """Waits a moment for a channel to say that on."""
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._channel and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._node.post(lambda: self._channel.send(message) if self._channel else None)
+        self.finish()
 
     def finish(self) -> None:
         """Waits a moment for what has been reported to leave."""

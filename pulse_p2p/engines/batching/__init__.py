@@ -1,0 +1,1 @@
+"""Continuous batching for the engines that leave it to us: transformers and llama.cpp."""

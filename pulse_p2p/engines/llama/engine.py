@@ -1,0 +1,179 @@
+"""The llama.cpp engine. The node batches and draws; the worker holds the weights and computes logits."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from cuda_ops.checksum import MODULUS
+from pulse_p2p.codec import checksum
+from pulse_p2p.engines.batching.backend import Backend
+from pulse_p2p.engines.batching.batcher import Batcher
+from pulse_p2p.engines.batching.engine import CPU_ROWS, BatchingEngine
+from pulse_p2p.engines.cards import LEAST_SPARE
+from pulse_p2p.engines.interface import Crashed
+from pulse_p2p.engines.llama.cells import Cells
+from pulse_p2p.engines.llama.device import Device
+from pulse_p2p.engines.llama.plan import plan_for
+from pulse_p2p.engines.llama.process import Process
+from pulse_p2p.engines.llama.tensors import Edit, Plan
+from pulse_p2p.engines.loadable import is_same_model
+from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.errors import Closed, EngineError
+from pulse_p2p.machine import free_memory
+from pulse_p2p.records.layout import SCALES
+from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.text import plain
+from pulse_p2p.updates.changes import Changes
+from pulse_p2p.updates.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+_GPU_ROWS = 64  # the host draws their tokens
+_PIECE = 512
+_CELLS_STEP, _ROW_CELLS = 256, 64  # llama.cpp rounds its cache up to the first; a place needs the second
+_GPU_SHARE, _HOST_SHARE = 0.9, 0.5  # of what is free, for the cache
+_HOST_ROW_CELLS = (
+    1024  # llama.cpp touches all of its cache at once, so the host's is not made larger than this
+)
+
+
+class LlamaEngine(BatchingEngine):
+    name = "llama.cpp"
+    copies = False  # for tests: reach the CPU's tensors as those of a card
+
+    def __init__(self, device: Device, batch_size: int | None = None) -> None:
+        self.device_name, self.hardware, self._gpu = device.name, device.hardware, device.gpu
+        self._most = batch_size or (CPU_ROWS if device.gpu is None else _GPU_ROWS)
+        self.takes_changes = True
+        self.process: Process | None = None
+        self._info: VersionInfo | None = None
+        self._sums = Counter[str]()  # that its tensors should have
+        self._starting, self._is_interrupted = threading.Lock(), False
+
+    @property
+    def version(self) -> int:
+        return self._version if (process := self.process) and process.is_running else 0
+
+    def admit(self, info: VersionInfo) -> None:
+        plan_for(info)
+
+    def takes_codes(self, info: VersionInfo) -> bool:
+        return bool(info.layout.group)
+
+    def load(self, snapshot: Snapshot) -> str:
+        info, self._version = snapshot.info, 0
+        try:
+            if self.process and not self.process.is_running:
+                raise self.process.crash()
+            plan = plan_for(info)
+            if not (is_reloaded := bool(self._batcher and self._info and is_same_model(info, self._info))):
+                self._start(plan)
+            self._fill(plan, snapshot)
+            snapshot.release()
+            self._check()
+            self._batcher = self._batcher or self._begin(plan, ModelConfig.of(info).context)
+        except EngineError as error:
+            self.close()
+            if self._is_interrupted:
+                raise Closed("The node is shutting down.") from None
+            if isinstance(error, Crashed):
+                raise
+            raise EngineError(f"llama.cpp cannot load this model on {self.device_name}: {error}.") from None
+        self._info, self._version = info, info.version
+        return "reload" if is_reloaded else "start"
+
+    def stage(self, changes: Changes) -> None:
+        """They are few, and the worker is busy."""
+
+    def commit(self, steps: Sequence[Changes]) -> None:
+        assert self._batcher, "it holds a version"
+        self._version = 0
+        try:
+            self._call("write", [edit for changes in steps for edit in _edits(changes)])
+            for changes in steps:
+                self._sums.update(changes.checksums)
+            self._check()
+        except Crashed:
+            self.close()
+            raise
+        self._batcher.note_update()
+        self._version = steps[-1].version
+
+    def close(self) -> None:
+        if process := self.process:
+            process.stop()
+        self._version, self._batcher, self.process = 0, None, None
+
+    def interrupt(self) -> None:
+        with self._starting:
+            self._is_interrupted = True
+            if process := self.process:
+                process.stop()
+
+    def _start(self, plan: Plan) -> None:
+        self.close()
+        with self._starting:
+            if self._is_interrupted:
+                raise Closed("The node is shutting down.")
+            self.process = Process(plan.vocabulary)
+        self._call("open", plan, self._gpu, self.copies)
+
+    def _fill(self, plan: Plan, snapshot: Snapshot) -> None:
+        weights = snapshot.weights.source if self.takes_codes(snapshot.info) else snapshot.weights
+        self._sums, seen = Counter(), set()
+        for number, slot in enumerate(plan.slots):
+            source = slot.source
+            bits, is_codes = weights.read(source), source.tensor.is_codes
+            scales = weights.read(weights.layout.scales_of(source)) if is_codes else None
+            self._call("fill", number, bits, scales)
+            if source not in seen:  # a tied embedding is held twice
+                seen.add(source)
+                self._sums[source.tensor.name] += (checksum.of_codes if is_codes else checksum.of)(
+                    bits, source.start
+                )
+                self._sums[SCALES] += 0 if scales is None else checksum.of(scales, slot.first_scale)
+
+    def _check(self) -> None:
+        for name, found in self._call("sums").items():
+            if (found - self._sums[name]) % MODULUS:
+                raise EngineError(f"its {plain(name)} differs from the trainer's")
+
+    def _begin(self, plan: Plan, longest: int) -> Batcher:
+        assert self.process
+        room, most = float("inf"), self._most * longest
+        if self._gpu is not None:
+            room = _GPU_SHARE * self._call("gpus")[self._gpu][2] - LEAST_SPARE
+        if self._gpu is None or self.hardware.is_shared:
+            room, most = (
+                min(room, _HOST_SHARE * free_memory()),
+                min(most, max(longest, self._most * _HOST_ROW_CELLS)),
+            )
+        steps = max(min(int(room // plan.token_bytes) // _CELLS_STEP, -(-most // _CELLS_STEP)), 1)
+        while not self._call("begin", steps * _CELLS_STEP, _PIECE, torch.get_num_threads()):
+            if not (steps := steps * 2 // 3):
+                raise EngineError("the weights leave no room to run it")
+        cells = Cells(self.process, steps * _CELLS_STEP)
+        log.info("llama.cpp has room for %s tokens, which its rollouts share.", f"{cells.spare():,}")
+        backend = Backend(reader=cells, score=cells.score, longest=longest, piece=_PIECE, row_cost=_ROW_CELLS)
+        return Batcher(backend, self._most)
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        assert self.process
+        return self.process.call(name, *arguments)
+
+
+def _edits(changes: Changes) -> list[Edit]:
+    edits = []
+    for packed in changes.packs:
+        indices, values = changes.arrays(packed)
+        for name, runs in packed.runs.items():
+            positions = [indices[run.start : run.stop] + np.int64(run.offset) for run in runs]
+            edits.append(
+                (name, np.concatenate(positions), np.concatenate([values[r.start : r.stop] for r in runs]))
+            )
+    return edits
