@@ -39,7 +39,7 @@ _SMALLER = _QWEN3_8B | {"num_hidden_layers": 1, "vocab_size": 44_000}  # 64 MiB 
 _SPREAD, _DRIFT = (
     0.02,
     1.2e-7,
-)  # of the weights, and of a step, which then changes as many codes as the main run's
+)  # of the weights, and of a step that changes as many codes as the main run's
 _UPDATES, _VERSIONS = 3, 260
 
 
