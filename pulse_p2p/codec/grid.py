@@ -14,11 +14,12 @@ from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.codec.intrinsics import (
     LANES,
     WORD,
+    any_beyond,
+    any_far,
     differing,
     largest_size,
     prefetch,
     put_products,
-    trailing_zeros,
 )
 from pulse_p2p.codec.jit import kernel
 
@@ -30,7 +31,7 @@ LARGEST, FRESH, SMALLEST = (
 REACH = 0.5625  # in codes; past a half by so little that the error grows by under 1%
 TINY = 1e-30  # a group below this counts as zeros, since its scale would lose its own precision
 _LARGEST_F16 = 65504.0
-_TILE = 8192  # weights that are rounded before they are compared, and stay in the first cache
+_SURELY_NEAR = 0.56  # within `REACH`, however the products are rounded
 
 
 def round_groups(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
@@ -120,6 +121,8 @@ def _value(bits: int, width: int) -> np.float32:
     """Of a scale that has this many bytes. Numba has no fp16."""
     if width == 4:
         return np.uint32(bits).view(np.float32)
+    if 0x400 <= bits < 0x7C00:
+        return np.uint32((bits << 13) + 0x38000000).view(np.float32)
     size = bits & 0x7FFF
     wide = np.uint32((size << 13) + (0x38000000 if size < 0x7C00 else 0x70000000)).view(np.float32)
     wide = wide if size >= 0x400 else np.float32(size) * np.float32(2**-24)
@@ -175,33 +178,46 @@ def _round(bits: np.ndarray, scales: np.ndarray, codes: np.ndarray) -> None:
 
 
 @kernel
+def _next_unsettled(bits: np.ndarray, scales: np.ndarray, old: np.ndarray, place: int) -> int:
+    """The first group from `place` on that may change. Most of 32 are ruled out with no division."""
+    if not len(bits) == len(old) == LANES * len(scales):
+        return place
+    while place < len(scales):
+        start, scale = place * LANES, _value(np.int64(scales[at(place)]), scales.itemsize)
+        is_far = any_far(bits, start, old, start, scale, np.float32(_SURELY_NEAR) * scale)
+        if is_far | any_beyond(old, start, LARGEST - 1) | (not any_beyond(old, start, SMALLEST)):
+            break
+        place += 1
+    return place
+
+
+@kernel
 def _round_and_compare(
     bits: np.ndarray, scales: np.ndarray, old: np.ndarray, skipped: int
 ) -> tuple[np.ndarray, np.ndarray]:
     positions, values, count = np.empty(len(old), np.int32), np.empty(len(old), np.uint8), 0
     shift, group = 32 - 8 * bits.itemsize, len(bits) // len(scales)
-    step = max(_TILE // group, 1)
-    codes = np.empty(step * group, np.uint8)
-    for place in range(0, len(scales), step):
-        _round(bits[place * group : (place + step) * group], scales[place : place + step], codes)
-        start = place * group - skipped
-        first = max(start, 0)
-        before, after = old[first : start + len(codes)], codes[first - start :]
+    codes, place = np.empty(group, np.uint8), _next_unsettled(bits, scales, old, 0)
+    while place < len(scales):
+        start = place * group
+        first = start - skipped
+        _round(bits[start : start + group], scales[place : place + 1], codes)
+        factor = np.float32(1) / _value(np.int64(scales[place]), scales.itemsize)
+        before = old[max(first, 0) : first + group]
+        lead = max(-first, 0)  # of the group, before the block
+        after = codes[lead:]
         for word in range(0, len(before), WORD):
-            mask = 0
-            if word + WORD <= len(before):
-                mask = differing(after, before, word)
-            else:
-                for index in range(word, len(before)):
-                    mask |= int(after[index] != before[index]) << (index - word)
-            while mask:
-                index = word + trailing_zeros(mask)
-                own, mask = first + index + skipped, mask & (mask - 1)
-                weight = np.uint32(bits[own] << shift).view(np.float32)
-                factor = np.float32(1) / _value(np.int64(scales[own // group]), scales.itemsize)
-                if not abs(weight * factor - np.float32(np.int8(before[index]))) <= REACH:
-                    positions[count], values[count] = first + index, after[index]
+            if word + WORD <= len(before) and not differing(after, before, word):
+                continue
+            for index in range(word, min(word + WORD, len(before))):
+                ratio = np.uint32(bits[start + lead + index] << shift).view(np.float32) * factor
+                if (
+                    after[index] != before[index]
+                    and not abs(ratio - np.float32(np.int8(before[index]))) <= REACH
+                ):
+                    positions[count], values[count] = first + lead + index, after[index]
                     count += 1
+        place = _next_unsettled(bits, scales, old, place + 1)
     return positions[:count].copy(), values[:count].copy()
 
 

@@ -205,3 +205,38 @@ def put_products(_: Any, out: Any, values: Any, start: Any, factor: Any) -> Any:
         builder.store(builder.trunc(whole, narrow), target, align=1)
 
     return types.void(out, values, types.int64, types.float32), generate
+
+
+@intrinsic
+def any_far(_: Any, values: Any, start: Any, codes: Any, first: Any, scale: Any, near: Any) -> Any:
+    """Whether any of 32 bf16 or fp32 is NaN, or is not less than `near` from its int8 code times `scale`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        ints, floats = (ir.VectorType(each, LANES) for each in (_I32, ir.FloatType()))
+        _prefetch(context, builder, values, args[0], args[1])
+        _prefetch(context, builder, codes, args[2], args[3])
+        bits = builder.zext(_load(context, builder, values, args[0], args[1], LANES), ints)
+        wide = builder.bitcast(builder.shl(bits, ir.Constant(ints, 32 - values.dtype.bitwidth)), floats)
+        held = builder.sitofp(_load(context, builder, codes, args[2], args[3], LANES), floats)
+        by, limit = (_splat(builder, builder.bitcast(each, _I32), ints) for each in args[4:])
+        product = builder.fmul(held, builder.bitcast(by, floats), flags=["contract"])
+        off = builder.bitcast(builder.fsub(wide, product, flags=["contract"]), ints)
+        far = builder.icmp_signed(">=", builder.and_(off, ir.Constant(ints, 0x7FFFFFFF)), limit)
+        return builder.icmp_unsigned("!=", builder.bitcast(far, _I32), _I32(0))
+
+    return types.boolean(values, types.int64, codes, types.int64, types.float32, types.float32), generate
+
+
+@intrinsic
+def any_beyond(_: Any, codes: Any, start: Any, limit: Any) -> Any:
+    """Whether any of 32 int8 is further from 0 than `limit`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        own = _load(context, builder, codes, args[0], args[1], LANES)
+        sizes = builder.select(
+            builder.icmp_signed("<", own, ir.Constant(own.type, None)), builder.neg(own), own
+        )
+        beyond = builder.icmp_unsigned(">", sizes, _splat(builder, args[2], own.type))
+        return builder.icmp_unsigned("!=", builder.bitcast(beyond, _I32), _I32(0))
+
+    return types.boolean(codes, types.int64, types.int64), generate

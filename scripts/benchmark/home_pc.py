@@ -39,12 +39,12 @@ _SMALLER = _QWEN3_8B | {"num_hidden_layers": 1, "vocab_size": 44_000}  # 64 MiB 
 _SPREAD, _DRIFT = (
     0.02,
     1.2e-7,
-)  # of the weights, and of a step that changes as many codes as the main run's
+)  # of the weights, and of a step about as large as the main run's
 _UPDATES, _VERSIONS = 3, 260
 
 
 class _Drifting:
-    """Random weights that take no memory: every block is a stretch of one pool. Each moves steadily one way."""
+    """Random weights that take no memory: every block is a stretch of one pool. Each drifts one way."""
 
     def __init__(self, config: Any) -> None:
         with torch.device("meta"):
