@@ -2,7 +2,7 @@
 
 A *row* here is a group of weights with one scale, and a weight is its code times that. A row keeps its scale
 while its largest code stays from `SMALLEST` to `LARGEST`, and otherwise gets the one that makes that code
-`FRESH`. A scale in fp16 is rounded up. A code stays as it is while its weight is within `REACH` of it.
+`FRESH`, which depends on the scales' dtype. A scale in fp16 is rounded up.
 """
 
 import torch
@@ -11,8 +11,8 @@ from cuda_ops.changes import as_bits
 from cuda_ops.diff import BATCH
 from cuda_ops.dispatch import on, use_kernel
 
-LARGEST, FRESH, SMALLEST = 127, 120, 60
-REACH = 0.5625
+LARGEST, SMALLEST = 127, 60
+FRESH = {torch.float32: 120, torch.float16: 94}
 TINY = 1e-30  # a row below this counts as zeros
 TILE = (
     1024  # elements at a time, of one row or of several short ones; a guess until it has been timed on a GPU
@@ -51,7 +51,7 @@ def _with_torch(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     wide = new.to(dtype).float()
     peaks = wide.abs().amax(1)
-    fresh, old = (peaks * (1 / FRESH)).masked_fill(peaks < TINY, 0), scales.float()
+    fresh, old = (peaks * (1 / FRESH[scales.dtype])).masked_fill(peaks < TINY, 0), scales.float()
     if is_half := scales.dtype == torch.float16:
         normal = ((fresh.view(torch.int32) + 0x1FFF) & ~0x1FFF).view(torch.float32)
         fresh = normal.where(fresh >= 2**-14, (fresh * 2**24).ceil() * 2**-24).half()
@@ -60,9 +60,9 @@ def _with_torch(
     )  # one NaN on every device
     as_bits(scales).copy_(as_bits(scales).where((SMALLEST * old <= peaks) & (peaks <= LARGEST * old), fresh))
     new_scales = scales.float()[:, None]
-    ratios = (wide * (1 / new_scales)).where(new_scales > 0, 0).view(-1)
-    indices = torch.nonzero((ratios - codes.view(-1)).abs() > REACH)[:, 0]
-    codes.view(-1)[indices] = values = ratios[indices].round().to(torch.int8)
+    rounded = (wide * (1 / new_scales)).round().where(new_scales > 0, 0).to(torch.int8).view(-1)
+    indices = torch.nonzero(rounded != codes.view(-1))[:, 0]
+    codes.view(-1)[indices] = values = rounded[indices]
     return indices, values
 
 
@@ -74,7 +74,7 @@ def _launch(
     to_bf16 = (new.dtype, dtype) == (torch.float32, torch.bfloat16)
     if not to_bf16:  # rarer casts are left to torch
         new = new.to(dtype) if dtype == torch.bfloat16 else new.to(dtype).float()
-    rule = {"LARGEST": LARGEST, "RENEWED": 1 / FRESH, "SMALLEST": SMALLEST, "TINY": TINY, "REACH": REACH}
+    rule = {"LARGEST": LARGEST, "RENEWED": 1 / FRESH[scales.dtype], "SMALLEST": SMALLEST, "TINY": TINY}
     columns = min(1 << (new.shape[1] - 1).bit_length(), TILE)
     programs = -(-len(new) // (TILE // columns))
 

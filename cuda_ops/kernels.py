@@ -212,7 +212,6 @@ def grid_kernel(
     RENEWED: tl.constexpr,
     SMALLEST: tl.constexpr,
     TINY: tl.constexpr,
-    REACH: tl.constexpr,
     TO_BF16: tl.constexpr,
     WRITE: tl.constexpr,
     ROWS: tl.constexpr,
@@ -262,7 +261,7 @@ def grid_kernel(
             )
             # Beside 1.5 * 2^23, fp32 has no fractions, so the sum rounds to the nearest even code.
             code = ((ratio + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000).to(tl.int8)
-            differs = tl.abs(ratio - tl.load(codes + at, mask=live, other=0).to(tl.float32)) > REACH
+            differs = code != tl.load(codes + at, mask=live, other=0)
             in_rows = tl.sum(differs.to(tl.int32), 1)
             if WRITE:
                 earlier = tl.cumsum(in_rows, 0) - in_rows

@@ -39,8 +39,15 @@ class Change:
             return Change(None, whole)
         return Change(*_merge(block, self.positions, self.values, later.positions, later.values))
 
+    def in_order(self) -> "Change":
+        """With ascending positions. A segment of floats gives them by their class."""
+        if self.positions is None:
+            return self
+        order = self.positions.argsort()
+        return Change(self.positions[order], self.values[order])
+
     def within(self, start: int, stop: int) -> "Change":
-        """What it does to that range, counted from the range's start, which may lie before 0."""
+        """What it does to that range, from its start, which may lie before 0. Positions must ascend."""
         if self.positions is None:
             values = self.values[max(start, 0) : max(stop, 0)]
             return Change(np.arange(len(values), dtype=np.int32) + np.int32(max(-start, 0)), values)

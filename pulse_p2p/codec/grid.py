@@ -1,9 +1,11 @@
 """The 8-bit grid: each group of a row's weights as whole numbers from -127 to 127, times one scale.
 
 A group keeps its scale from version to version, so only a weight that crosses to another code changes. The
-scale is renewed when the group outgrows it, or has shrunk to half its range. A weight also keeps its code a
-little past halfway to the next, since many would otherwise go back and forth. `cuda_ops.grid` has the same
-rule. Scales are the bits of fp16 or of fp32, and there is one for each group that the codes touch.
+scale is renewed when the group outgrows it, or has shrunk. `cuda_ops.grid` has the same rule. Scales are the
+bits of fp16 or of fp32, and there is one for each group that the codes touch.
+
+A code is always the nearest. A step moves a weight by a few thousandths of a code, so volunteers follow the
+training only through the few weights that lie at a boundary. Any slack there would hold all of them back.
 """
 
 import numpy as np
@@ -23,15 +25,12 @@ from pulse_p2p.codec.intrinsics import (
 )
 from pulse_p2p.codec.jit import kernel
 
-LARGEST, FRESH, SMALLEST = (
-    127,
-    120,
-    60,
-)  # the code of a group's largest value: at most, when renewed, at least
-REACH = 0.5625  # in codes; past a half by so little that the error grows by under 1%
+LARGEST, SMALLEST = 127, 60  # the code of a group's largest value: at most, and at least
+# And when it is renewed. A patch grows with this, so a short group takes less, and still rounds more finely.
+FRESH_IN_ROW, FRESH_IN_GROUP = 120, 94
 TINY = 1e-30  # a group below this counts as zeros, since its scale would lose its own precision
 _LARGEST_F16 = 65504.0
-_SURELY_NEAR = 0.56  # within `REACH`, however the products are rounded
+_SURELY_NEAR = 0.4999  # codes; under a half, however the products are rounded
 
 
 def round_groups(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray:
@@ -41,7 +40,7 @@ def round_groups(bits: np.ndarray, dtype: str, scales: np.ndarray) -> np.ndarray
 
 
 def compare_groups(bits: np.ndarray, dtype: str, scales: np.ndarray, old: np.ndarray, skipped: int) -> Change:
-    """The codes that are out of reach of `old`, which begins at element `skipped`. It renews scales too."""
+    """As comparing `old` with `round_groups` from element `skipped` on, in one pass over memory."""
     return Change(*_round_and_compare(_readable(bits, dtype), scales, old, skipped))
 
 
@@ -131,8 +130,9 @@ def _value(bits: int, width: int) -> np.float32:
 
 @kernel
 def _renewed(peak: np.float32, width: int) -> int:
-    """As bits. In fp16 it is rounded up, so that no code can pass `FRESH`."""
-    scale = np.float32(0) if peak < np.float32(TINY) else peak * np.float32(1 / FRESH)
+    """As bits. In fp16 it is rounded up, which is never 0."""
+    share = np.float32(1 / FRESH_IN_ROW) if width == 4 else np.float32(1 / FRESH_IN_GROUP)
+    scale = np.float32(0) if peak < np.float32(TINY) else peak * share
     bits = int(np.float32(scale).view(np.int32))
     if width == 4:
         return bits if bits < 0x7F800000 else 0x7FC00000
@@ -196,13 +196,12 @@ def _round_and_compare(
     bits: np.ndarray, scales: np.ndarray, old: np.ndarray, skipped: int
 ) -> tuple[np.ndarray, np.ndarray]:
     positions, values, count = np.empty(len(old), np.int32), np.empty(len(old), np.uint8), 0
-    shift, group = 32 - 8 * bits.itemsize, len(bits) // len(scales)
+    group = len(bits) // len(scales)
     codes, place = np.empty(group, np.uint8), _next_unsettled(bits, scales, old, 0)
     while place < len(scales):
         start = place * group
         first = start - skipped
         _round(bits[start : start + group], scales[place : place + 1], codes)
-        factor = np.float32(1) / _value(np.int64(scales[place]), scales.itemsize)
         before = old[max(first, 0) : first + group]
         lead = max(-first, 0)  # of the group, before the block
         after = codes[lead:]
@@ -210,11 +209,7 @@ def _round_and_compare(
             if word + WORD <= len(before) and not differing(after, before, word):
                 continue
             for index in range(word, min(word + WORD, len(before))):
-                ratio = np.uint32(bits[start + lead + index] << shift).view(np.float32) * factor
-                if (
-                    after[index] != before[index]
-                    and not abs(ratio - np.float32(np.int8(before[index]))) <= REACH
-                ):
+                if after[index] != before[index]:
                     positions[count], values[count] = first + lead + index, after[index]
                     count += 1
         place = _next_unsettled(bits, scales, old, place + 1)

@@ -79,9 +79,10 @@ class Chosen:
             fitting, errors = [], []
             for engine in self._engines:
                 try:
+                    found = fit(engine, manifest, self._memory, has_served=has_served)
                     if info:
                         engine.admit(info)
-                    fitting.append((engine, fit(engine, manifest, self._memory, has_served=has_served)))
+                    fitting.append((engine, found))
                 except EngineError as error:
                     errors.append(error)
             if fitting:

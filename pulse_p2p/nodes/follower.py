@@ -164,8 +164,9 @@ class Follower:
 
     def rest(self, is_resting: bool) -> None:
         """While it rests, it follows the swarm from disk, if there is room there."""
-        self._housing.is_resting = is_resting
+        self._housing.is_resting, self._housing.room = is_resting, self.store.room
         self.writer.rehouse()
+        self.node.call(lambda: self._core.cache.prune(self._core.planner.current))
         release_free_memory()
 
     def close(self) -> None:

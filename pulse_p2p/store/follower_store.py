@@ -40,10 +40,15 @@ class FollowerStore:
 
     @property
     def room(self) -> int:
-        """That the weights could take in all, with what they have now."""
-        joined = sum(path.stat().st_size for path in self._home.glob("joining/*.block"))
-        free = shutil.disk_usage(self._home).free + self.archive.used() + joined
-        return min(free, self._quota or free) - self.archive.aside
+        """That the weights could take in all, with what they have now. From any thread."""
+        try:
+            free = shutil.disk_usage(self._home).free + self.archive.shelf.disk_bytes
+        except OSError:  # the home has gone
+            return 0
+        for path in (*self._home.glob("weights/*"), *self._home.glob("joining/*")):
+            with suppress(OSError):  # the saver has just replaced it
+                free += path.stat().st_size
+        return (free if self._quota is None else min(free, self._quota)) - self.archive.aside
 
     def restore(self, replica: Replica, on_found: OnFound = lambda _: None) -> Restored:
         if self._partial and not self.archive.newest:

@@ -63,7 +63,7 @@ class GridSource:
             return grid.round_groups(bits, dtype, scales)[skipped:][: block.count]
 
     def changes(self, block: Block, old: np.ndarray) -> Change:
-        """Unlike `read`, it leaves a code as it is while that is near enough."""
+        """As comparing with `read`."""
         if not block.tensor.is_codes:
             return compare(old, self.read(block))
         with self._groups(block) as (bits, dtype, scales, skipped):

@@ -81,7 +81,7 @@ class Patcher:
             replica.forget(block)
             return None
         if self.needs_scales:
-            self._old_scales[block.start] = undo
+            self._old_scales[block.start] = undo.in_order()
         return patched
 
     def _kept(self, block: Block, bits: np.ndarray, change: Change) -> Patched:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from benchmark import memory, table
-from benchmark.runs import Run, Tensors
+from benchmark.runs import Tensors
 from benchmark.sizes import RUNS
 from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.tensors import TensorSource
@@ -18,7 +18,6 @@ from pulse_p2p.versions.author import Author
 
 _KEY = SigningKey(bytes(32))
 _SEGMENT_HEAD = 9
-_LONG = Run("distilbert/distilgpt2", 2e-5, 60)  # in which weights have had time to go back and forth
 
 
 @dataclass
@@ -39,7 +38,7 @@ class _Patches:
 def report(work: Path) -> None:
     columns = "bf16", "int8", "its headers", "codes changed", "times smaller", "over all steps", "off by"
     table.heading("run: its last step", *columns)
-    for run in (*RUNS, _LONG):
+    for run in RUNS:
         plain, grid = _Patches(), _Patches()
         grid.author.is_on_grid = True
         for weights in run.masters():

@@ -2,12 +2,13 @@
 
 The models are SmolLM2 with its layers repeated. For the stages, its tensors are also tiled to the shapes of a
 7B Llama's, so that there are as many blocks to a gigabyte. Versions go back and forth over the main run's
-last step.
+last step. On the grid the engine is llama.cpp; see `benchmark.llama_speed` for its build.
 """
 
 import gc
 import json
 import multiprocessing
+import os
 import queue
 import statistics
 import tempfile
@@ -24,9 +25,10 @@ import transformers
 
 import pulse_p2p
 from benchmark import table
+from benchmark.llama_speed import llama_build
 from benchmark.runs import SMOL, Tensors, cast, last_step
 from pulse_p2p.checkpoints.tensors import TensorSource
-from pulse_p2p.engines.hf.engine import TransformersEngine
+from pulse_p2p.engines.catalog import make_engine
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.nodes.volunteer.node import Volunteer
@@ -94,7 +96,7 @@ def _after_the_last_chunk(work: Path, pair: list[Tensors], layers: int) -> None:
         table.row(size(nbytes), size(publisher.patch_bytes), *times, *shares)
 
 
-def stages(work: Path, pair: list[Tensors]) -> None:
+def stages(work: Path, pair: list[Tensors], kinds: tuple[str, ...] = ("none", "int8")) -> None:
     config, found = transformers.AutoConfig.from_pretrained(SMOL, **_SERVED), dict[str, dict[str, float]]()
     with torch.device("meta"):
         shapes = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
@@ -102,7 +104,7 @@ def stages(work: Path, pair: list[Tensors]) -> None:
     with tempfile.TemporaryDirectory(dir=work) as files:
         transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(files)
         config.save_pretrained(files)
-        for quantize in ("none", "int8"):
+        for quantize in kinds:
             rounds = []
             with _swarm(work, quantize, files, _HOME) as (publisher, wait):
                 for number in range(2 + _ROUNDS):
@@ -116,7 +118,7 @@ def stages(work: Path, pair: list[Tensors]) -> None:
                 found[quantize] = dict(zip(_STAGES, np.median(rounds, 0), strict=True))
                 found[quantize]["patch"] = publisher.patch_bytes
     count = sum(tensor.numel() for tensor in model.values())
-    table.heading(f"{size(2 * count)} in bf16", "bf16", "int8")
+    table.heading(f"{size(2 * count)} in bf16", *(kind.replace("none", "bf16") for kind in kinds))
     table.row("patch", *(size(int(each["patch"])) for each in found.values()))
     for stage, words in _STAGES.items():
         table.row(words, *(f"{each[stage]:.2f} s" for each in found.values()))
@@ -134,7 +136,6 @@ def _names(weights: Tensors, layers: int) -> dict[str, str]:
 
 
 def _tile(tensor: torch.Tensor, real: torch.Tensor) -> None:
-    """A longer row has the same largest value, so the same share of its codes changes."""
     rows, real = torch.atleast_2d(tensor, real)
     wide = real.repeat(1, -(-rows.shape[1] // real.shape[1]))[:, : rows.shape[1]]
     for part in rows.split(len(wide)):
@@ -175,20 +176,29 @@ def _swarm(
         options: dict[str, Any] = {"quantize": quantize, "files": files, "merge": False}
         publisher = pulse_p2p.Publisher(f"{home}/trainer", _LOOPBACK, on_event=events.put, **options)
         stack.callback(publisher.close, 0)
-        given = publisher.invite, f"{home}/volunteer", bool(files), rate, events, stop
+        given = (
+            publisher.invite,
+            f"{home}/volunteer",
+            files and ("llama.cpp" if quantize == "int8" else "transformers"),
+            rate,
+            events,
+            stop,
+        )
         (child := context.Process(target=_follow, args=given)).start()
         stack.callback(child.join)
         stack.callback(stop.set)
         yield publisher, wait
 
 
-def _follow(invite: str, home: str, serves: bool, rate: int, events: Any, stop: Any) -> None:
+def _follow(invite: str, home: str, name: str | None, rate: int, events: Any, stop: Any) -> None:
     archive._MOST_PATCHES, up, down = _SNAPSHOT_EVERY, Throttle(None), Throttle(None)
     with ExitStack() as stack:
         stack.enter_context(mock.patch("pulse_p2p.net.driver.Throttle", side_effect=[up, down]))
         follower = stack.enter_context(pulse_p2p.Follower(invite, home, _LOOPBACK, on_event=events.put))
-        engine = TransformersEngine(torch.device("cpu"))
-        volunteer = stack.enter_context(Volunteer(follower, engine, events.put)) if serves else None
+        os.environ |= llama_build() if name == "llama.cpp" else {}
+        volunteer = (
+            stack.enter_context(Volunteer(follower, make_engine(name, "cpu"), events.put)) if name else None
+        )
         follower.wait(1, _PATIENCE)
         down.rate = rate
         while not stop.wait(1):

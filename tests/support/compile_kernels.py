@@ -39,7 +39,7 @@ def signatures(element):
             "tokens": "*i64",
             "vocabulary": "i32",
         }
-        rule = {"LARGEST": 127, "RENEWED": 1 / 120, "SMALLEST": 60, "TINY": 1e-30, "REACH": 0.5625}
+        rule = {"LARGEST": 127, "RENEWED": 1 / 120, "SMALLEST": 60, "TINY": 1e-30}
         for (new, scales, width), write in product(
             (("*i16", "*i32", 4096), ("*i32", "*i16", 32)), (False, True)
         ):

@@ -10,11 +10,10 @@ class Grid:
 
     def __init__(self, exact=(), by_rows=False):
         self.exact, self.by_rows, self.scales, self._shapes = set(exact), by_rows, {}, None
-        self.codes = {}
 
     def served(self, weights):
         if self._shapes != (shapes := {name: tensor.shape for name, tensor in weights.items()}):
-            self.scales, self.codes, self._shapes = {}, {}, shapes
+            self.scales, self._shapes = {}, shapes
         return {name: self._served(name, tensor.detach()) for name, tensor in weights.items()}
 
     def _served(self, name, tensor):
@@ -25,16 +24,14 @@ class Grid:
         rows = tensor.float().reshape(-1, tensor.shape[-1] if self.by_rows else 32)
         peak = rows.abs().amax(1, keepdim=True)
         old = self.scales.get(name, torch.zeros_like(peak))
-        fresh = torch.where(peak < 1e-30, 0, peak * torch.tensor(1 / 120))
+        fresh = torch.where(peak < 1e-30, 0, peak * torch.tensor(1 / (120 if self.by_rows else 94)))
         if not self.by_rows:
             half = fresh.half()
             fresh = half.where(
                 half.float() >= fresh, (half.view(torch.int16) + 1).view(torch.float16)
             ).float()
         scale = self.scales[name] = old.where((60 * old <= peak) & (peak <= 127 * old), fresh)
-        ratios = (rows * (1 / scale)).nan_to_num(0, 0, 0)
-        before = self.codes.get(name, nearest := ratios.round().to(torch.int8))
-        codes = self.codes[name] = before.where((ratios - before).abs() <= 0.5625, nearest)
+        codes = (rows * (1 / scale)).nan_to_num(0, 0, 0).round().to(torch.int8)
         return (codes * scale).to(tensor.dtype).view(tensor.shape)
 
 

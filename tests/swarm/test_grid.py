@@ -58,7 +58,8 @@ def test_scales_that_fill_several_blocks_each_reach_their_codes(monkeypatch):
 
 
 def test_a_scale_that_changes_alone_reaches_the_model():
-    swarm, models = following(run := MatrixRun(), "a")
+    (run := MatrixRun()).master["layers.2.weight"][::3] *= 64  # so that scales fall into several classes
+    swarm, models = following(run, "a")
     (weights := run.weights)["layers.2.weight"] *= 4
     assert swarm.publish(weights).changed == 150 * 416 // 32
     swarm.settle()
@@ -66,13 +67,16 @@ def test_a_scale_that_changes_alone_reaches_the_model():
     assert_same(models["a"].state_dict(), swarm.published[2])
 
 
-def test_a_weight_that_goes_back_and_forth_over_halfway_keeps_its_code():
-    swarm, row = Swarm(grid=Grid()), torch.zeros(1, 32, dtype=torch.float16)
-    row[0, 0], changed = 120, []
-    for value in (7.49, 7.55, 7.45, 7.57, 7.45, 7.43):
-        row[0, 1] = value
-        changed.append(swarm.publish({"layers.0.weight": row}).changed)
-    assert changed[1:] == [0, 0, 1, 0, 1]
+def test_volunteers_follow_a_step_that_is_far_smaller_than_a_code_without_lag():
+    run = MatrixRun(1, (2000, 416), dtype=torch.float16)
+    swarm, name = started(run, "a", grid=Grid()), "layers.0.weight"
+    before, direction = run.weights[name].float(), torch.randn(2000, 416).sign()
+    run.master[name] += 1e-5 * direction  # a fiftieth of a code
+    swarm.publish(run.weights)
+    swarm.settle()
+    served = replica_tensor(swarm.peers["a"].replica, name).float() - swarm.published[1][name]
+    moved = float(((run.weights[name] - before) * direction).mean())
+    assert float((served * direction).mean()) == pytest.approx(moved, rel=0.1)
 
 
 def test_blocks_that_do_not_change_cost_a_patch_nothing():

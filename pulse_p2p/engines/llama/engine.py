@@ -52,6 +52,7 @@ class LlamaEngine(BatchingEngine):
         self.takes_changes = True
         self.process: Process | None = None
         self._info: VersionInfo | None = None
+        self._planned: tuple[VersionInfo, Plan] | None = None
         self._sums = Counter[str]()  # that its tensors should have
         self._starting, self._is_interrupted = threading.Lock(), False
 
@@ -60,7 +61,7 @@ class LlamaEngine(BatchingEngine):
         return self._version if (process := self.process) and process.is_running else 0
 
     def admit(self, info: VersionInfo) -> None:
-        plan_for(info)
+        self._plan(info)
 
     def takes_codes(self, info: VersionInfo) -> bool:
         return bool(info.layout.group)
@@ -70,7 +71,7 @@ class LlamaEngine(BatchingEngine):
         try:
             if self.process and not self.process.is_running:
                 raise self.process.crash()
-            plan = plan_for(info)
+            plan = self._plan(info)
             if not (is_reloaded := bool(self._batcher and self._info and is_same_model(info, self._info))):
                 self._start(plan)
             self._fill(plan, snapshot)
@@ -114,6 +115,11 @@ class LlamaEngine(BatchingEngine):
             self._is_interrupted = True
             if process := self.process:
                 process.stop()
+
+    def _plan(self, info: VersionInfo) -> Plan:
+        if not ((last := self._planned) and is_same_model(info, last[0])):
+            self._planned = last = info, plan_for(info)
+        return last[1]
 
     def _start(self, plan: Plan) -> None:
         self.close()

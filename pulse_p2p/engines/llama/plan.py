@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from pulse_p2p.checkpoints.config import CONFIG
 from pulse_p2p.checkpoints.quantised import quantiser_of
-from pulse_p2p.checkpoints.skeleton import family
 from pulse_p2p.engines.llama.slots import F32, Q8_0, Slot, Target
 from pulse_p2p.engines.llama.tensors import Plan
-from pulse_p2p.engines.model_config import ModelConfig
+from pulse_p2p.engines.loadable import check_version
+from pulse_p2p.engines.model_config import NO_CONFIG, ModelConfig
 from pulse_p2p.errors import Unservable
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import SCALES, Block, Layout, TensorSpec
+from pulse_p2p.records.run import family_of
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
 
@@ -52,19 +54,25 @@ def check_family(name: str) -> None:
         raise refusal(f"models of this family ({plain(name, 40)}), only {', '.join(FAMILIES)}")
 
 
-def held_layout(layout: Layout) -> Layout:
-    """A scale for each row does not fit Q8_0's, so such codes come as the weights that they stand for."""
-    return layout if layout.group else layout.served
-
-
 def plan_for(info: VersionInfo) -> Plan:
-    config, files = ModelConfig.of(info), info.files()
-    check_family(family(files))
+    """Raises `Unservable`, or `Unloadable` if the config and the tensors do not agree."""
+    if CONFIG not in (files := info.files()):
+        raise Unservable(NO_CONFIG)
+    check_family(family_of(files))
     if ADAPTER_CONFIG in files or quantiser_of(files):
         raise refusal(
-            "a LoRA adapter" if ADAPTER_CONFIG in files else "a checkpoint with a quantiser of its own"
+            "a LoRA adapter" if ADAPTER_CONFIG in files else "a checkpoint that is quantised already"
         )
-    text, layout = config.text, held_layout(info.layout)
+    check_version(info)  # which bounds every size below
+    try:
+        return _plan(info, ModelConfig.of(info))
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        raise refusal(f"a model with this config ({plain(repr(error), 100)})") from None
+
+
+def _plan(info: VersionInfo, config: ModelConfig) -> Plan:
+    # A scale for each row does not fit Q8_0's, so such codes come as the weights that they stand for.
+    text, layout = config.text, info.layout if info.layout.group else info.served
     arch = FAMILIES[text.model_type]
     head = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     if difference := _difference(text, head):
