@@ -75,6 +75,7 @@ class _Trainer:
             folder / "trainer", _LOOPBACK, quantize="int8", audit=0, merge=False
         )
         stack.callback(self.publisher.close, 0)
+        parts_of(self.publisher).versions.prepare(None, self._source.layout.count)
         self.publish()
         self.nbytes = parts_of(self.publisher).author.replica.layout.nbytes
 
