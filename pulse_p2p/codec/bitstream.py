@@ -8,10 +8,10 @@ import numpy as np
 from numpy import uint64 as at
 
 from pulse_p2p.codec.intrinsics import bit_length, shift_right, trailing_zeros
-from pulse_p2p.codec.jit import kernel
+from pulse_p2p.codec.jit import constant, kernel
 
 PADDING = 4
-_COUNT_ORDER = 2  # exp-Golomb order of a subset's size
+_COUNT_ORDER = constant(2)  # exp-Golomb order of a subset's size
 _ORDER_BITS = 5
 _MAX_NUMBER_BITS = 34  # the difference of two 32-bit values, with room to spare
 

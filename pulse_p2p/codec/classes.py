@@ -11,13 +11,13 @@ from numpy import uint64 as at
 
 from pulse_p2p.codec.bitstream import PADDING, get_steps, get_subset, put_steps, put_subset
 from pulse_p2p.codec.change import Change, set_bits
-from pulse_p2p.codec.jit import kernel
+from pulse_p2p.codec.jit import constant, kernel
 from pulse_p2p.codec.ranks import CLASSES, build_index, to_positions, to_ranks
 
 # Where the exponent is: (bits >> shift) & mask.
 EXPONENTS = {"BF16": (7, 0xFF), "F16": (10, 0x1F), "F32": (23, 0xFF)}
 
-_BASE_BITS = 8
+_BASE_BITS = constant(8)
 _SAMPLES = 256
 
 

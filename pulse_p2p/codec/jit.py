@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 from numba import njit
 from numba.core import caching
@@ -50,10 +51,15 @@ class _Cache(caching.FunctionCache):
 
 def kernel(function: Callable[..., Any], **options: object) -> Any:
     """Compiled on first use, cached on disk if it can be, and run without the GIL."""
-    dispatcher = njit(nogil=True, error_model="numpy", **options)(function)
+    dispatcher = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(function)
     with suppress(RuntimeError):  # there is no folder that it can write to, as in a read-only container
         dispatcher._cache = _Cache(function)
     return dispatcher
+
+
+def constant(number: int) -> Any:
+    """For passing to a kernel. Given a plain `int`, Numba would compile it once more, for that value."""
+    return np.int64(number)
 
 
 def summing_kernel(function: Callable[..., Any]) -> Any:

@@ -57,7 +57,10 @@ def _attend(
     value, shift = means.shape[-1], np.int32(32 - 8 * keys.itemsize)
     bits = np.empty(PAGE * max(key, value), np.int32)
     wide = bits.view(np.float32)
-    scores = np.empty((group, (lasts - firsts).max() + 1), np.float32)
+    longest = 0
+    for token in range(count):  # operations on whole arrays would take Numba seconds to compile
+        longest = max(longest, lasts[token] - firsts[token])
+    scores = np.empty((group, longest + 1), np.float32)
     weights = np.empty(group, np.float32)
     for task in range(start, count * key_heads, step):
         token, head = divmod(task, key_heads)
@@ -80,7 +83,8 @@ def _attend(
             for member in range(group):
                 _add_weighted(scores[member, low - first : high - first], wide, mean[member])
         for member in range(group):
-            mean[member] /= weights[member]
+            for index in range(value):
+                mean[member, index] /= weights[member]
 
 
 @summing_kernel
@@ -105,7 +109,9 @@ def _weigh(scores: np.ndarray, cap: float, shift: np.int32) -> tuple[np.float32,
     if cap:
         for slot in range(len(scores)):
             scores[slot] = cap * math.tanh(scores[slot] / cap)
-    top, total = scores.max(), np.float32(0)
+    top, total = scores[0], np.float32(0)
+    for slot in range(len(scores)):
+        top = max(top, scores[slot])
     for slot in range(len(scores)):
         scores[slot] = np.exp(scores[slot] - top)
         total += scores[slot]
