@@ -29,5 +29,31 @@ if [ ! -x .venv/bin/pip ]; then
 fi
 
 echo "Installing into .venv. The first time, this takes a few minutes." >&2
-.venv/bin/python -m pip install --quiet --constraint constraints.txt --editable ".${extra:+[$extra]}" >&2
+pip() { .venv/bin/python -m pip "$@" --quiet --constraint constraints.txt >&2; }
+pip install pip # the one that comes with Python takes far longer to choose among a package's files
+llama=$(grep '^llama_cpp_python==' constraints.txt)
+if [ "$extra" = dev ] && [[ "$(.venv/bin/python -m pip list --format=freeze)" != *"$llama"* ]]; then
+  # llama.cpp compiles while the rest installs. This build is slow to run, so it stays out of pip's cache.
+  wheels=$(mktemp -d)
+  set -m # gives the build a process group, by which it is stopped if this script ends early
+  CMAKE_ARGS="-DLLAVA_BUILD=OFF \"-DCMAKE_PROJECT_llama.cpp_INCLUDE=$PWD/scripts/llama-quickly.cmake\"" \
+    pip wheel "$llama" --no-deps --no-cache-dir --wheel-dir "$wheels" &
+  compiling=$!
+  set +m
+  trap 'kill -- -$compiling 2> /dev/null || true; rm -rf "$wheels"' EXIT
+  .venv/bin/python - > "$wheels/rest.txt" << 'END'
+import tomllib
+with open("pyproject.toml", "rb") as file:
+    dev = tomllib.load(file)["project"]["optional-dependencies"]["dev"]
+print(*(each for each in dev if not each.startswith("llama-cpp-python")), sep="\n")
+END
+  pip install --editable . --requirement "$wheels/rest.txt"
+  if ! wait "$compiling"; then
+    echo "Error: llama.cpp did not build. The tests need a C++ compiler for it, such as g++." >&2
+    exit 1
+  fi
+  pip install "$wheels"/*.whl
+else
+  pip install --editable ".${extra:+[$extra]}"
+fi
 echo "$wanted" > ".venv/installed-$extra"
