@@ -32,7 +32,7 @@ def test_an_installed_copy_runs(tmp_path, source):
     elif not (ROOT / ".git").exists():
         pytest.skip("this is not a git checkout")
     site = tmp_path / "site"
-    pip("install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"), "--target", site)
+    pip("install", next(tmp_path.glob("*.whl"), f"git+{ROOT.as_uri()}"), "--target", site, "--no-compile")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}, "text": True}
     subprocess.run([sys.executable, "-c", CHECK, site], check=True, **options)
     assert "publish" in subprocess.check_output([site / "bin" / "pulse", "--help"], **options)

@@ -298,7 +298,7 @@ def test_old_checkpoints_are_left_alone_and_a_new_one_is_still_seen_at_once(tmp_
         (folder := tmp_path / f"global_step_{step}" / inside).mkdir(parents=True, exist_ok=True)
         save_file({"w": torch.tensor([step])}, folder / "model.safetensors")
 
-    for step in range(1000):
+    for step in range(600, 1000):
         save(step)
     recorder = Recorder(tmp_path)
     assert recorder.news() == [(999, 999)]

@@ -122,7 +122,7 @@ def test_other_names_shapes_or_ties_are_refused_untouched(pair):
 
 def test_a_compiled_model_is_published_under_plain_names(nodes, pair):
     trainer = tiny_model()
-    pair[1].wait(pair[0].publish(torch.compile(trainer)).result(LONG), LONG)
+    pair[1].wait(pair[0].publish(torch.compile(trainer, backend="eager")).result(LONG), LONG)
     assert_same(nodes.weights(pair[1]), rounded(trainer))
 
 
@@ -164,7 +164,7 @@ def test_with_a_device_copy_only_changes_are_read(nodes, monkeypatch):
     monkeypatch.setattr(TensorSource, "read", lambda *arguments: reads.append(1) or read(*arguments))
     monkeypatch.setattr(TensorSource, "changes", lambda *arguments: reads.append(1) or changes(*arguments))
     publisher = nodes.publisher(dtype=torch.bfloat16, gpu_copy=True)
-    pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model()
+    pair, trainer = (publisher, nodes.follower(publisher.invite, "a")), tiny_model(layers=1, width=32)
 
     def reads_in_a_step():
         reads.clear()

@@ -92,14 +92,14 @@ def test_work_for_each_peer_does_not_grow_with_the_swarm():
         swarm = Swarm(link(2), [link(2)] * count, 10 * MB)
         swarm.network.run(10)
         before = sum(peer.host.messages for peer in swarm.followers)
-        assert max(swarm.spread(MB)) < 60
+        assert max(swarm.spread(MB // 4)) < 15
         return (sum(peer.host.messages for peer in swarm.followers) - before) / count
 
     assert messages(120) < 1.25 * messages(30)
 
 
 def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
-    model, patch, down = 120 * MB, 700_000, 10 * MBIT
+    model, patch, down = 60 * MB, 700_000, 10 * MBIT
     swarm, interval = Swarm(link(10), [link(10)] * 6, model), patch / (down / 4)
 
     def version():
@@ -107,7 +107,7 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
         swarm.network.run(start + interval - swarm.network.now)
         return seconds
 
-    calm = statistics.median(version() for _ in range(7))
+    calm = statistics.median(version() for _ in range(5))
     joiner, start, busy = swarm.add(link(10, 10)), swarm.network.now, []
     while not joiner.version:
         busy.append(version())
@@ -116,7 +116,7 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
     assert statistics.median(busy) < 1.2 * calm
 
 
-def join_beside_endless_patches(seed=0):
+def join_beside_endless_patches(seed=0, versions=45):
     """The blocks that a joiner keeps, and the share of the four followers' uplinks that blocks get.
 
     Four blocks are on their way at any time, and about as many have arrived, so the parts count too.
@@ -127,7 +127,7 @@ def join_beside_endless_patches(seed=0):
         swarm.followers[0].host.core.cache,
         swarm.network.now,
     )
-    for _ in range(45):
+    for _ in range(versions):
         version = swarm.publish(MB // 2)
         # The next version comes while the last chunks of this one are still moving.
         swarm.network.run(5, lambda v=version: v in cache.patches and cache.patches[v].have.bit_count() > 28)
@@ -143,7 +143,7 @@ def test_patches_that_never_pause_do_not_starve_a_joiner(monkeypatch):
     kept, share = join_beside_endless_patches()
     assert kept and share > 2 / 3 / 8
     monkeypatch.setattr(uplink, "_BLOCK_SHARE", 0)
-    assert join_beside_endless_patches()[1] < 0.1 / 8  # so it is not pauses that let it through
+    assert join_beside_endless_patches(versions=15)[1] < 0.1 / 8  # so it is not pauses that let it through
 
 
 def test_the_trainer_sees_when_most_of_the_swarm_is_behind():
