@@ -22,16 +22,5 @@ wait "$programs"
 .venv/bin/mypy &
 mypy=$!
 # Many tests wait on sockets, so two cores have room for four.
-side_by_side=(-n 4 --dist loadfile --no-loadscope-reorder)
-if [ $# -gt 0 ]; then
-  .venv/bin/pytest -q "${side_by_side[@]}" "$@"
-else
-  # These take little memory, so they get the time that the demo leaves idle.
-  light=(tests/swarm/test_simulator.py tests/swarm/test_faults.py)
-  .venv/bin/pytest -q "${side_by_side[@]}" -m "not alone" "${light[@]/#/--ignore=}"
-  .venv/bin/pytest -q "${light[@]}" &
-  beside=$!
-  .venv/bin/pytest -q -m alone $(grep -rl --include='test_*.py' mark.alone tests)
-  wait "$beside"
-fi
+.venv/bin/pytest -q -n 4 --dist loadfile --no-loadscope-reorder "$@"
 wait "$mypy"

@@ -19,7 +19,7 @@ for name in [name for name in os.environ if name.startswith("PULSE_")]:
     del os.environ[name]
 
 # These start first. Last, each would keep one core busy alone.
-LONGEST = ("test_docs", "test_kernels", "test_crashes", "test_mesh", "test_gpu", "test_packaging")
+LONGEST = ("test_swarm", "test_docs", "test_kernels", "test_simulator", "test_gpu", "test_packaging")
 
 
 def pytest_addoption(parser):
@@ -74,4 +74,5 @@ def pytest_runtest_logfinish():
     gc.freeze()
 
 
+gc.set_threshold(20_000)  # the collection after each test is nearly enough
 atexit.register(gc.unfreeze)  # or Triton reports its frozen objects as leaks

@@ -38,10 +38,19 @@ def test_it_inherits_and_ends_as_a_new_one(tmp_path, ending):
     assert run(None) == run([])
 
 
-@pytest.mark.parametrize(("changed", "is_forked"), [({}, True), ({"NUMBA_BOUNDSCHECK": "1"}, False)])
-def test_it_is_not_forked_with_a_variable_that_is_read_too_early(changed, is_forked):
-    command = python("import sys; print('torch' in sys.modules)")
-    assert subprocess.check_output(command, env=os.environ | changed, text=True) == f"{is_forked}\n"
+@pytest.mark.parametrize(
+    ("imports", "changed", "loaded"),
+    [
+        ("everything", {}, "torch numba huggingface_hub"),
+        ("everything", {"NUMBA_BOUNDSCHECK": "1"}, ""),
+        ("torch", {"NUMBA_BOUNDSCHECK": "1", "HF_HUB_OFFLINE": "1"}, "torch"),
+        ("torch", {"OMP_NUM_THREADS": "7"}, ""),
+    ],
+)
+def test_it_is_not_forked_with_a_variable_that_is_read_too_early(imports, changed, loaded):
+    code = "import sys; print(*filter(sys.modules.get, ['torch', 'numba', 'huggingface_hub']))"
+    command = python(code, prefix=forks.prefix(imports))
+    assert subprocess.check_output(command, env=os.environ | changed, text=True) == f"{loaded}\n"
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 7), (signal.SIGKILL, -signal.SIGKILL)])

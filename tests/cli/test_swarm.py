@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -165,16 +166,34 @@ def test_a_long_transfer_prints_plain_progress_and_a_short_one_none(monkeypatch,
     ]
 
 
-@pytest.mark.alone
-def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes):
-    demo, seen = NodeProcess("The demo", ["demo", "--steps", "4"]), set()
+WITH_FORKED_VOLUNTEERS = """
+import functools, sys
+from pulse_p2p.__main__ import main
+from pulse_p2p.demo.process import NodeProcess
+from tests.support import forks
+NodeProcess.__init__ = functools.partialmethod(NodeProcess.__init__, prefix=forks.prefix())
+del sys.argv[1:4]  # python -m pulse_p2p
+main()
+"""
+
+
+def family(process):
+    """What it runs, and all that this has started, even by way of the forks' server."""
+    program = psutil.Process(forks.real_pid(process))
+    return {program}.union(*map(family, program.children()))
+
+
+def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    prefix = [*forks.prefix(), sys.executable, "-c", WITH_FORKED_VOLUNTEERS]
+    demo, seen = NodeProcess("The demo", ["demo", "--steps", "4"], prefix=prefix), set()
     nodes.callback(demo.stop)
     for version in (1, 5):
         demo.wait("spread", version)
-        seen |= set(psutil.Process(demo.process.pid).children(recursive=True))
+        seen |= family(demo.process)
     assert "Paris" in demo.wait("answered", 5)["answer"]
     assert demo.process.wait(LONG) == 0
-    assert len(seen) >= 11  # five volunteer processes with their daemons, and the trainer's daemon
+    assert len(seen) >= 12  # the trainer and five volunteers, each with its daemon
     assert not alive(seen)
     spreads = [event for event in demo.events if event["event"] == "spread"]
     assert [spread["matching"] for spread in spreads] == [3, 3, 2, 2, 4]

@@ -15,7 +15,7 @@ from pulse_p2p.codec.patchfile import PatchReader
 from pulse_p2p.codec.segment import Mode, encode
 from pulse_p2p.weights.patching import rebuild
 from tests import ROOT
-from tests.support import second_decoder
+from tests.support import forks, second_decoder
 from tests.support.weights import Run, assert_same, bits
 
 GOLDEN = ROOT / "tests" / "golden"
@@ -47,7 +47,8 @@ def test_kernels_built_for_a_cpu_without_any_extensions_agree(tmp_path):
         ["apply", OLD, PATCH, "-o", tmp_path / "out"],
         ["diff", OLD, NEW, "-o", tmp_path / "p"],
     ):
-        subprocess.run([sys.executable, "-m", "pulse_p2p", *arguments], env=environment, check=True)
+        command = [*forks.prefix("torch"), sys.executable, "-m", "pulse_p2p", *arguments]
+        subprocess.run(command, env=environment, check=True)
     assert_same(load_file(tmp_path / "out" / "model.safetensors"), load_file(NEW))
     assert class_segments((tmp_path / "p").read_bytes()) == class_segments(PATCH.read_bytes())
 

@@ -20,6 +20,7 @@ from pulse_p2p.codec.segment import Mode
 from pulse_p2p.errors import Malformed, WrongBase
 from pulse_p2p.records.layout import DTYPES
 from tests import ROOT
+from tests.support import forks
 from tests.support.weights import Run
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -147,10 +148,8 @@ def test_mangled_segments_stay_in_bounds(tmp_path):
     """In a process whose kernels are compiled with bounds checks, which raise IndexError."""
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
     code = "from tests.codec.test_segment import mangle_segments; mangle_segments(20000)"
-    root = str(ROOT)
-    result = subprocess.run(
-        [sys.executable, "-c", code], env=environment, cwd=root, capture_output=True, text=True
-    )
+    command = [*forks.prefix("torch"), sys.executable, "-c", code]
+    result = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 
 

@@ -12,6 +12,7 @@ import cuda_ops
 from cuda_ops import dispatch
 from pulse_p2p.codec import grid
 from tests import ROOT
+from tests.support import forks
 from tests.support.weights import assert_same, bits, clone, noise
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -259,7 +260,7 @@ def test_a_draw_is_the_argmax_with_the_documented_noise(kernel):
 @needs_triton
 def test_the_benchmark_checks_all_three_kernels():
     command = [sys.executable, "-m", "cuda_ops", "--parameters", "5e4", "--tensors", "3", "--repeats", "1"]
-    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    printed = subprocess.check_output([*forks.prefix("torch"), *command], cwd=ROOT, text=True)
     assert [line.split()[-1] for line in printed.splitlines() if "against torch" in line] == ["right"] * 3
 
 
@@ -296,6 +297,8 @@ def test_the_kernels_compile_for_each_architecture(tmp_path):
 
 def test_the_package_imports_nothing_of_the_project():
     code = "import cuda_ops, sys; print(*{name.partition('.')[0] for name in sys.modules})"
-    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=ROOT, text=True)
+    loaded = subprocess.check_output(
+        [*forks.prefix("torch"), sys.executable, "-c", code], cwd=ROOT, text=True
+    )
     assert "torch" in loaded.split()
     assert not {"pulse_p2p", "hivemind", "numba"} & set(loaded.split())

@@ -17,6 +17,7 @@ from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.throttle import Pacer
 from pulse_p2p.records.address import Contact, Endpoint, peer_id_of
 from pulse_p2p.records.keys import SigningKey
+from tests.support import forks
 from tests.support.nodes import LONG, eventually
 
 pytestmark = pytest.mark.slow
@@ -31,7 +32,9 @@ hivemind_api.load()
 assert torch.multiprocessing.get_sharing_strategy() == before
 multiprocessing.set_start_method("spawn")
 """
-    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    result = subprocess.run(
+        [*forks.prefix("torch"), sys.executable, "-c", code], capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 

@@ -29,6 +29,7 @@ from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.feed import Feed
 from pulse_p2p.weights.replica import Replica
 from tests import ROOT
+from tests.support import forks
 from tests.support.grid import Grid, MatrixRun
 from tests.support.replicas import replica_tensor
 from tests.support.weights import Run, assert_same, clone, noise
@@ -346,7 +347,7 @@ def dry_run(case, setup=""):
     code = f"import sys, runpy; sys.modules.update(dict.fromkeys({absent}))\n{setup}\n"
     code += "runpy.run_module('benchmark.gpu', run_name='__main__')"
     environment = os.environ | {"PYTHONPATH": "scripts", "CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
-    command = [sys.executable, "-c", code, "--case", case]
+    command = [*forks.prefix("torch"), sys.executable, "-c", code, "--case", case]
     done = subprocess.run(command, cwd=ROOT, env=environment, text=True, capture_output=True)
     assert "| every rollout passes |  |  |  | ok |" in done.stdout, done.stdout + done.stderr
     return done.returncode, [line.split(" | ")[0] for line in done.stdout.splitlines() if "FAILED" in line]

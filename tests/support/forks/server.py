@@ -16,25 +16,31 @@ import signal
 import socket
 import sys
 import tempfile
+import weakref
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 # Python or a library reads these variables as it starts. A program that has other values is not forked.
-_READ_EARLY = ("CUDA_", "HF_", "HOME", "LANG", "LC_", "NUMBA_", "OMP_", "PYTHONHASH", "TRITON_", "XDG_")
+_READ_EARLY = {"torch": ("HOME", "LANG", "LC_", "OMP_", "PYTHONHASH", "TRITON_", "XDG_")}
+_READ_EARLY["everything"] = (*_READ_EARLY["torch"], "HF_", "NUMBA_")
 _UNWANTED = ("__main__", "integrations", "worker.in_")
 
 
 def import_torch():
-    for name in ("torch._dynamo", "safetensors.torch", "uvicorn", "starlette.applications"):
+    for name in ("torch._dynamo", "safetensors.torch"):
         import_module(name)
 
 
 def import_everything():
+    import torch
     import transformers
 
     import pulse_p2p
+    from cuda_ops.attention import PAGE, Scoring, Sight
     from pulse_p2p.codec import warmup
+    from pulse_p2p.engines.drawing import noise
+    from pulse_p2p.engines.hf import cpu_attention
     from pulse_p2p.net import hivemind_api
 
     for module in pkgutil.walk_packages(pulse_p2p.__path__, "pulse_p2p."):
@@ -42,17 +48,22 @@ def import_everything():
             import_module(module.name)
     for name in ("AutoModelForCausalLM", "AutoTokenizer", "LlamaForCausalLM"):
         getattr(transformers, name)
-    for name in ("openai", "peft"):
+    for name in ("datasets", "hypothesis.strategies", "openai", "peft", "playwright.sync_api"):
         import_module(name)
     hivemind_api.load()
     warmup.encoder()
     warmup.decoder()
+    # Or every worker and volunteer that starts at the same time would compile these.
+    pages, first = torch.zeros(1, 1, PAGE, 2, dtype=torch.bfloat16), torch.tensor([0])
+    sight = Sight(first[None].int(), first, first, first)
+    cpu_attention.attend_in_place(pages[:, :, 0], pages, pages, sight, Scoring(1.0))
+    noise.draw(torch.zeros(1, 2), [0], [0])
 
 
-def early(environment):
+def early(environment, imports):
     folders = filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))
     overrides = [Path(folder, name) for folder in folders for name in ("sitecustomize.py", "pulse_p2p")]
-    variables = {name: value for name, value in environment.items() if name.startswith(_READ_EARLY)}
+    variables = {name: value for name, value in environment.items() if name.startswith(_READ_EARLY[imports])}
     return variables, [path for path in overrides if path.exists()]
 
 
@@ -60,9 +71,11 @@ def serve(listener, imports):
     """Returns only in a fork, with the program's arguments."""
     if sys.stdin in select.select([sys.stdin, listener], [], [])[0]:
         sys.exit()
-    own, proxies = early(os.environ), {}
+    own, proxies = early(os.environ, imports), {}
     gc.disable()
     globals()[f"import_{imports}"]()
+    for finalizer in weakref.finalize._registry:
+        finalizer.atexit = False  # or each fork would take torch's operators apart as it ends
     gc.freeze()  # or a fork's first collection would copy every page
     gc.enable()
     while True:
@@ -86,7 +99,7 @@ def serve(listener, imports):
         except (EOFError, OSError):  # it was killed as it asked
             environment = None
         pid = 0
-        if environment and early(environment) == own:
+        if environment and early(environment, imports) == own:
             if not (pid := os.fork()):
                 Path(listener.getsockname()).with_name(str(proxy_pid)).write_text(str(os.getpid()))
                 for each in (listener, proxy, *proxies.values()):
