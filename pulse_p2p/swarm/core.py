@@ -4,7 +4,7 @@ The driver reports what happened through the methods below, then calls `poll` an
 that it returns. It also calls `poll` once `tick` has passed, which is all the timers that the core needs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from random import Random
 
@@ -208,9 +208,13 @@ class Core:
             self._read_blocks(neighbours, now)
         if self._picker.coming:
             self.uplink.expect_chunks(now)
+        imminent = self._picker.imminent(neighbours, now)
+        for n in neighbours:
+            if n.uploads.queue:
+                self._out += [Send(n.id, refusal) for refusal in n.uploads.fill(self.cache.read, imminent)]
         pieces = list(self.uplink.pieces(neighbours, now))
         self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
-        offers = self._offers.make(neighbours, now) if self.is_supplying else ()
+        offers = self._offers.make(neighbours, imminent, now) if self.is_supplying else ()
         sends = [*offers, *(Send(n.id, piece) for n, piece in pieces)]
         self._tell(neighbours if sweep else self._spoke, sends, now)
         commands, self._out, self._spoke = [*self._out, *sends], [], []
@@ -233,11 +237,26 @@ class Core:
 
     def _tend_mesh(self, now: float) -> None:
         self._tend_at = now + _TEND_SECONDS
-        for peer in self.places.to_leave(self.introductions.dial_target, now):
+        leaving = self.places.to_leave(self.introductions.dial_target, now)
+        for peer in leaving or self.places.end_swap(self._spare(), now):
             self.disconnected(peer, now)
             self._out.append(Leave(peer))
         self._out += self.places.give_notice(now)
         self._out += self.introductions.poll(self.planner.starving(now), now)
+
+    def _spare(self) -> Iterator[str]:
+        """Neighbours that can punch a hole to another, and have nothing to give or take. Oldest first."""
+        here, head = self.introductions.here, self.cache.ledger.head
+        if here and not self.is_trainer and self.planner.synced == head:
+            for peer, route in here.routes.items():
+                neighbour = self.neighbours[peer]
+                if (
+                    route.is_udp
+                    and not neighbour.is_trainer
+                    and neighbour.whole
+                    and neighbour.version == head
+                ):
+                    yield peer
 
     def _replan(self) -> None:
         self._sweep_at = 0.0
@@ -310,7 +329,9 @@ class Core:
             messages = [
                 *news.manifest(neighbour, peer in offered, now),
                 status,
-                *news.chunks(neighbour, coming, bool(status or ack) or peer in addressed, now),
+                *news.chunks(
+                    neighbour, coming, bool(status or ack) or peer in addressed, peer in offered, now
+                ),
                 ack,
             ]
             self._out += [Send(peer, message) for message in messages if message]
@@ -360,14 +381,15 @@ class Core:
     def _request(self, neighbour: Neighbour, request: int, item: Item, now: float) -> None:
         data = self.cache.read(item)
         is_withheld = not self.is_supplying and (item.is_block or item.kind == Kind.CHUNK)
-        if is_withheld or (data is None and not item.is_block):
+        if is_withheld or (data is None and not item.is_block and neighbour.uploads.offer_of(item) is None):
             self._out.append(Send(neighbour.id, Refuse(request)))
             return
         neighbour.uploads.add(request, item, data, self.uplink.rate, now)
         if item.is_block:
             self._replan()
         elif item.kind == Kind.CHUNK:
-            self.cache.patches[item.version].uploaded += len(data or b"")
+            if data:
+                self.cache.patches[item.version].uploaded += len(data)
             exchange = neighbour.exchange(item.version)
             exchange.coming, exchange.given = (
                 exchange.coming | 1 << item.index,

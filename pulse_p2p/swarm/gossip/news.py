@@ -52,27 +52,33 @@ class News:
         return status
 
     def chunks(
-        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, now: float
+        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, offering: bool, now: float
     ) -> Iterator[Have]:
         """For the versions that either side may still want. The first news of one does not wait."""
         cache, own = self._cache, self._status.version
         if not own or not neighbour.version or min(own, neighbour.version) >= self._head:
             return
-        is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
+        is_due = offering or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
         for version in sorted({*cache.ahead_of(own), *cache.ahead_of(neighbour.version)}):
             if patch := cache.patches.get(version):
                 exchange, state = (
                     neighbour.exchange(version),
                     (patch.have, coming.get(version, 0), patch.skipped),
                 )
-                # Nothing is offered of what was skipped, so no other message would carry a change to that.
                 if exchange.told != state and (
-                    is_due or exchange.told is None or exchange.told[2] & ~patch.skipped
+                    is_due or exchange.told is None or _matters(exchange.told, state, free_ride)
                 ):
                     tag = b"" if exchange.told else cache.ledger.tag(version)
                     exchange.told, neighbour.chunks_told_at = state, now
                     have, asked, skipped = map(bitset.to_bytes, state)
                     yield Have(version, have, asked, skipped, tag)
+
+
+def _matters(told: tuple[int, int, int], state: tuple[int, int, int], free_ride: bool) -> bool:
+    """That a chunk has come is no news to a sender, which offers nothing that is asked for either."""
+    before, after = (have | coming | skipped for have, coming, skipped in (told, state))
+    # For the same reason, no other message would say that such a chunk is wanted again.
+    return bool(before & ~after) or (free_ride and before != after)
 
 
 def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:

@@ -5,10 +5,13 @@ not asked for: a node offers them just before its uplink has room, and the neigh
 else is sending it. Every uplink then works at its own pace, and a slow one holds only the chunk or two that
 it sends.
 
-A follower serves whoever lacks its rarest chunks and, of those, whoever lacks most. The trainer names a
-single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves it
-twice. It deals the first copies out in proportion to its neighbours' uplinks, since each must pass its chunks
-on. Later copies go to whoever lacks most, which is often a peer that few others can reach.
+An offer and its answer take a round trip, which for a small chunk is most of a hop's time. So a node also
+offers the chunks that it is about to get, and the request for one is waiting when it comes.
+
+A follower deals its offers out in proportion to how many of its chunks each neighbour lacks. The trainer
+names a single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves
+it twice. It deals the first copies out in proportion to its neighbours' uplinks, since each must pass its
+chunks on. Later copies go to whoever lacks most, which is often a peer that few others can reach.
 """
 
 import statistics
@@ -24,6 +27,9 @@ from pulse_p2p.swarm.neighbour import Neighbour
 _HOARD = 4  # chunks
 _UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
+_JOINER_SHARE = 1 / 2  # its downlink is full of blocks, so what goes through it spreads late
+
+_Choice = tuple[Neighbour, int, int]  # with a version, and chunks of it
 
 
 class Offers:
@@ -31,7 +37,7 @@ class Offers:
         self._cache, self._uplink, self._random = cache, uplink, random
         self._is_trainer = is_trainer
 
-    def make(self, neighbours: list[Neighbour], now: float) -> Iterator[Send]:
+    def make(self, neighbours: list[Neighbour], imminent: dict[int, int], now: float) -> Iterator[Send]:
         """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
         head = self._cache.ledger.head
         if self._is_trainer:
@@ -44,7 +50,7 @@ class Offers:
                     room -= min(promised, uploads.window.size) * self._uplink.weight(neighbour, now)
                 if promised < uploads.window.size:
                     free.append(neighbour)
-        while room > 0 and (choice := self._choose(free, neighbours, now)):
+        while room > 0 and (choice := self._choose(free, neighbours, imminent, now)):
             neighbour, version, chunks = choice
             size, uploads = self._cache.patches[version].info.chunk_size, neighbour.uploads
             room -= min(size, uploads.window.size) * self._uplink.weight(neighbour, now)
@@ -53,21 +59,29 @@ class Offers:
                 free.remove(neighbour)
 
     def _choose(
-        self, free: list[Neighbour], neighbours: list[Neighbour], now: float
-    ) -> tuple[Neighbour, int, int] | None:
-        useful = [(neighbour, *found) for neighbour in free if (found := self._useful(neighbour, now))]
+        self, free: list[Neighbour], neighbours: list[Neighbour], imminent: dict[int, int], now: float
+    ) -> _Choice | None:
+        useful = [(n, *found) for n in free if (found := self._useful(n, imminent, now))]
         if not useful:
             return None
+        return self._deal(useful, neighbours) if self._is_trainer else max(useful, key=self._need)
+
+    def _need(self, choice: _Choice) -> tuple[float, float]:
+        neighbour, _, chunks = choice
+        share = (1 if neighbour.whole else _JOINER_SHARE) / (len(neighbour.uploads.offers) + 1)
+        return share * chunks.bit_count(), self._random.random()
+
+    def _deal(self, useful: list[_Choice], neighbours: list[Neighbour]) -> _Choice:
+        """The trainer's choice."""
         tiers = {
             version: self._tiers(version, neighbours) for version in {version for _, version, _ in useful}
         }
-        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1]) if self._is_trainer else 1
+        usual = statistics.median([n.rate for n in neighbours if n.rate] or [1])
 
-        def rank(entry: tuple[Neighbour, int, int]) -> tuple[float, ...]:
+        def rank(entry: _Choice) -> tuple[float, ...]:
             neighbour, version, chunks = entry
             rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
-            # A joiner's downlink is full of blocks, so what goes through it spreads late.
-            if not self._is_trainer or rarity >= _UNSENT_TIERS:
+            if rarity >= _UNSENT_TIERS:
                 lacking = chunks.bit_count()
                 return rarity, neighbour.hoards, not neighbour.whole, -lacking, self._random.random()
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
@@ -75,28 +89,25 @@ class Offers:
             return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
 
         neighbour, version, chunks = min(useful, key=rank)
-        if self._is_trainer:
-            chunks = 1 << bitset.lowest(next(tier & chunks for tier in tiers[version] if tier & chunks))
-        return neighbour, version, chunks
+        rarest = next(tier & chunks for tier in tiers[version] if tier & chunks)
+        return neighbour, version, 1 << bitset.lowest(rarest)
 
     def _tiers(self, version: int, neighbours: list[Neighbour]) -> tuple[int, ...]:
-        """Rarest first. For the trainer, what it has never sent comes before that, whoever claims it."""
+        """What the trainer has never sent, whoever claims it, and then the rarest first."""
         tiers = bitset.tiers(self._spoken_for(n, version) for n in neighbours if not n.is_trainer)
-        if not self._is_trainer:
-            return tiers
         sent = 0
         for neighbour in neighbours:
             sent |= neighbour.exchange(version).given | self._on_offer(neighbour, version)
         return (tiers[0] & ~sent, ~sent, *tiers)
 
-    def _useful(self, neighbour: Neighbour, now: float) -> tuple[int, int] | None:
+    def _useful(self, neighbour: Neighbour, imminent: dict[int, int], now: float) -> tuple[int, int] | None:
         """The oldest version of which this node has chunks that the neighbour may want, and those chunks."""
         uploads = neighbour.uploads
         if not uploads.may_offer:
             return None
         for version in self._cache.ahead_of(neighbour.version):
-            if (patch := self._cache.patches.get(version)) and patch.have:
-                chunks = patch.have & ~self._spoken_for(neighbour, version)
+            if (patch := self._cache.patches.get(version)) and (own := patch.have | imminent.get(version, 0)):
+                chunks = own & ~self._spoken_for(neighbour, version)
                 chunks &= chunks and ~neighbour.exchange(version).unwanted(now)
                 still_open = 0 if self._is_trainer else sum(o.version == version for o in uploads.offers)
                 if chunks.bit_count() > still_open:

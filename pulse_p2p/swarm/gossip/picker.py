@@ -27,6 +27,8 @@ _UNOFFERED_DEPTH = 2  # such requests jump their sender's plans, so there are fe
 _LATE = 3  # times the usual time for a chunk
 _LEAST_LATE_SECONDS = 0.2
 _LEAST_WRITE_OFF_SECONDS = 1.0
+# Both are below that, so a neighbour that waits for a chunk through this node does not write this node off.
+_IMMINENT_USUAL_SECONDS, _IMMINENT_SECONDS = 0.5, 0.8
 _FAR_SLOWER = 16  # than the usual sender
 _CRAWL = 1000  # bytes a second
 
@@ -59,6 +61,21 @@ class Picker:
     def is_asking(self, version: int) -> bool:
         """Whether its chunks are asked for without waiting for offers."""
         return version in self._unoffered
+
+    def imminent(self, neighbours: list[Neighbour], now: float) -> dict[int, int]:
+        """By version, the chunks that are about to come, and so may be offered already.
+
+        They must come from a neighbour that holds them. Otherwise one false claim could run through the whole
+        swarm, and nodes could wait for each other in a ring.
+        """
+        chunks: dict[int, int] = {}
+        for neighbour in neighbours if self.coming and self._usual <= _IMMINENT_USUAL_SECONDS else ():
+            for download in neighbour.downloads.open.values():
+                item, is_fresh = download.item, now - download.asked_at < _IMMINENT_SECONDS
+                if item.kind == Kind.CHUNK and is_fresh and not download.cancelled:
+                    held = neighbour.holds(item.version) & 1 << item.index
+                    chunks[item.version] = chunks.get(item.version, 0) | held
+        return chunks
 
     def write_off_late(self, neighbours: list[Neighbour], now: float) -> None:
         """So a peer that withholds or trickles holds up each thing for a moment, and is then passed over."""
@@ -139,7 +156,7 @@ class Picker:
             patch = self._cache.patch(version) if version in wants.patches else None
             if patch and neighbour.downloads.has_room(Kind.CHUNK):
                 offered, exchange = bitset.from_bytes(offer.chunks), neighbour.exchange(version)
-                exchange.have, exchange.has_offered = exchange.have | offered, True
+                exchange.have, exchange.has_offered = exchange.have | offered & ~exchange.coming, True
                 if chunks := offered & self._askable(neighbour, version, patch, now):
                     self._unoffered.discard(version)
                     claims = (n.claimed(version) for n in neighbours if not n.is_trainer)

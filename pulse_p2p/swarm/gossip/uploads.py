@@ -1,13 +1,13 @@
 """What one neighbour has been offered and has asked for, and what it has not acknowledged yet."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import MAX_ACKS, MAX_BLOCK_UPLOADS, MAX_CHUNK_REQUESTS, MAX_PIECE_BYTES, MAX_REQUESTS
 from pulse_p2p.swarm.gossip.window import Floor, Window
-from pulse_p2p.swarm.messages import Item, Kind, Offer, Piece
+from pulse_p2p.swarm.messages import Item, Kind, Offer, Piece, Refuse
 
 _UNOFFERED_SHARE, _UNOFFERED_BURST = 1 / 32, 1 << 17  # of the uplink, for each neighbour; and bytes
 
@@ -17,8 +17,9 @@ class Upload:
     request: int
     item: Item
     asked_at: float
-    data: bytes | None  # None until a block has been read
+    data: bytes | None  # None until a block has been read, or an imminent chunk has come
     yields: bool  # to chunks that were offered; see `Uploads.add`
+    offered: int = 0  # bytes
     reading: bool = False
     sent: int = 0
 
@@ -58,7 +59,8 @@ class Uploads:
     def promised(self) -> int:
         """Bytes of chunks that are offered or asked for, and not sent yet."""
         asked = (u for u in self.queue.values() if u.item.kind == Kind.CHUNK and not u.yields)
-        return sum(len(u.data or b"") - u.sent for u in asked) + sum(o.chunk_size for o in self.offers)
+        unsent = sum(len(u.data) - u.sent if u.data else u.offered for u in asked)
+        return unsent + sum(o.chunk_size for o in self.offers)
 
     @property
     def may_offer(self) -> bool:
@@ -73,20 +75,33 @@ class Uploads:
         self._flights.append(Flight(0, now, position, offer))
         return Offer.of(version, chunks)
 
+    def offer_of(self, item: Item) -> int | None:
+        """The place of the oldest open offer that names it."""
+        offers = enumerate(self.offers if item.kind == Kind.CHUNK else ())
+        return next(
+            (at for at, o in offers if o.version == item.version and o.chunks >> item.index & 1), None
+        )
+
     def add(self, request: int, item: Item, data: bytes | None, rate: int, now: float) -> None:
         """What was not offered goes first only within an allowance, so nobody can ask the uplink away."""
         if len(self.queue) >= MAX_REQUESTS or request in self.queue:
             raise Malformed("it has too many open requests, or repeats one")
-        yields = item.is_block
-        for place, offer in enumerate(self.offers if item.kind == Kind.CHUNK else ()):
-            if offer.version == item.version and offer.chunks >> item.index & 1:
-                del self.offers[place]
-                break
+        yields, offered = item.is_block, 0
+        if (place := self.offer_of(item)) is not None:
+            offered = self.offers.pop(place).chunk_size
         else:
             owed = max(self._owed - (now - self._owed_at) * rate * _UNOFFERED_SHARE, 0)
             yields |= owed > max(_UNOFFERED_BURST, rate / 4)
             self._owed, self._owed_at = owed + (0 if yields else len(data or b"")), now
-        self.queue[request] = Upload(request, item, now, data, yields)
+        self.queue[request] = Upload(request, item, now, data, yields, offered)
+
+    def fill(self, read: Callable[[Item], bytes | None], imminent: dict[int, int]) -> Iterator[Refuse]:
+        """Sees to the requests for chunks that had yet to come."""
+        for upload in [upload for upload in self.queue.values() if upload.offered and upload.data is None]:
+            upload.data = read(item := upload.item)
+            if upload.data is None and not imminent.get(item.version, 0) >> item.index & 1:
+                del self.queue[upload.request]
+                yield Refuse(upload.request)
 
     def cancel(self, request: int) -> bool:
         """Whether any of the reply was still unsent."""

@@ -69,6 +69,8 @@ class Introductions:
         if now < self._seek_at or not self.here or not self.here.routes or not (card := self.here.card()):
             return
         lacking = self._places.wanted * (2 if starving else 1) - self._places.lasting(now)
+        if self.here.has_punched and self._places.begin_swap(now):
+            lacking = max(lacking, len(self._meetings.pending) + 1)
         if (count := min(lacking, MAX_MEETINGS) - len(self._meetings.pending)) > 0:
             self._seek_at, self._wait = now + self._wait, min(2 * self._wait, _LONGEST_WAIT)
         for _ in range(count):

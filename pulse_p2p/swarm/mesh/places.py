@@ -4,10 +4,13 @@ Every newcomer starts at an entry point, and a peer that cannot punch holes depe
 a node keeps the last third of its places free: past that mark it tells some neighbours that it is `Crowded`,
 and those that can find other neighbours leave. A node that is full all the same still takes a few guests,
 for long enough to introduce them.
+
+Peers that join at about the same time fill each other's places, and a patch would enter such a group by few
+links. So whenever its age has doubled, a node looks for one more neighbour, and then leaves its oldest.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from random import Random
 
@@ -17,6 +20,7 @@ from pulse_p2p.swarm.messages import Crowded
 from pulse_p2p.swarm.tuning import Tuning
 
 _NOTICE_SECONDS = 15.0  # for which a `Crowded` holds
+_FIRST_SWAP_SECONDS = 4.0
 
 
 @dataclass
@@ -34,6 +38,8 @@ class Places:
         self._mark = max(self._most - self._most // 3, min(self.wanted, self._most))
         self._random, self._is_trainer = random, is_trainer
         self._taken: dict[str, _Place] = {}
+        self._swap_at, self._swap_wait = math.inf, _FIRST_SWAP_SECONDS
+        self._swap_count, self._swap_until = 0, 0.0  # the neighbours that it had when the swap began
 
     def __contains__(self, peer: str) -> bool:
         return peer in self._taken
@@ -54,7 +60,25 @@ class Places:
         """The neighbours that have not asked this node to leave."""
         return sum(place.crowded_until <= now for place in self._taken.values())
 
+    def begin_swap(self, now: float) -> bool:
+        """Whether it is time to look for a neighbour that this node does not need."""
+        if now < self._swap_at or len(self._taken) < self.wanted:
+            return False
+        self._swap_at, self._swap_wait = now + self._swap_wait, 2 * self._swap_wait
+        self._swap_count, self._swap_until = len(self._taken), now + _NOTICE_SECONDS
+        return True
+
+    def end_swap(self, spare: Iterable[str], now: float) -> list[str]:
+        """The first of the `spare` neighbours, once another has come."""
+        if now < self._swap_until and len(self._taken) > self._swap_count:
+            for peer in spare:
+                self._swap_until = 0.0
+                return [peer]
+        return []
+
     def take(self, peer: str, is_trainer: bool, can_move: bool, now: float) -> None:
+        if self._swap_at == math.inf:
+            self._swap_at = now + self._swap_wait
         is_guest = can_move and not self.admits(is_trainer, can_move=False)
         self._taken[peer] = _Place(is_trainer, can_move, now + GUEST_SECONDS if is_guest else None)
 
