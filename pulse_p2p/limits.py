@@ -21,8 +21,8 @@ MAX_TABLE_BYTES = 49 * MAX_BLOCKS  # a hash for each block, and a length or a ke
 # Config and tokenizer together, unpacked. Large vocabularies come to about 40 MB.
 MAX_FILES_BYTES = 128 * MIB
 
-# Below 16 KiB the hashes and requests outweigh the data; above 1 MiB a chunk is forwarded too late.
-MIN_CHUNK_BYTES = 16 * KIB
+# Below 8 KiB the hashes and requests outweigh the data; above 1 MiB a chunk is forwarded too late.
+MIN_CHUNK_BYTES = 8 * KIB
 MAX_CHUNK_BYTES = MIB
 # Keeps a manifest well below the DHT's 4 MiB. A version with a larger patch travels as blocks.
 MAX_CHUNKS = 1 << 14

@@ -14,13 +14,18 @@ from pulse_p2p.records.version import VersionInfo
 # A chunk takes a few times its own sending time for each hop, so many small ones spread sooner. But each
 # costs four messages and a hash in the manifest.
 _FEWEST, _MOST, _LARGE = 128, 1024, 192 * KIB
+_SMALL, _SLOW_RATE = 16 * KIB, 250_000  # only an uplink below 2 Mbit/s gains from smaller ones
 
 
-def cut(base: bytes, opening: bytes, segments: Sequence[bytes]) -> tuple[PatchInfo, list[bytes]]:
-    """The patch that these make end to end, as the manifest names it and as chunks."""
+def cut(base: bytes, opening: bytes, segments: Sequence[bytes], rate: int) -> tuple[PatchInfo, list[bytes]]:
+    """The patch that these make end to end, as the manifest names it and as chunks.
+
+    `rate` is the bytes a second that the trainer's uplink has shown, or 0.
+    """
     total = sum(map(len, parts := [opening, *segments]))
     size = max(min(-(-total // _FEWEST), _LARGE), -(-total // _MOST))
-    size = min(max(size, MIN_CHUNK_BYTES), MAX_CHUNK_BYTES)
+    is_slow = 0 < rate < _SLOW_RATE < total  # smaller patches are out too soon to show the rate
+    size = min(max(size, MIN_CHUNK_BYTES if is_slow else _SMALL), MAX_CHUNK_BYTES)
     chunks = list(split(parts, size))
     return PatchInfo(base, total, size, b"".join(map(hash_of, chunks)), len(opening)), chunks
 

@@ -89,7 +89,7 @@ class Core:
         self.is_supplying = True  # chunks and blocks
         self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)
         self._picker = Picker(self.cache, tuning.patience, random)
-        self._news = News(self.cache, tuning, is_trainer=is_trainer)
+        self._news = News(self.cache, tuning)
         self._relay = Relay(self.cache, tuning.stall) if is_seed else None
         self._trust = Trust(self.cache, self.planner, is_trainer=is_trainer)
         self.overload = Overload()

@@ -13,6 +13,7 @@ class Facts:
     epoch: int
     halt: str | None  # why, if there are two manifests for one version
     traffic: Traffic
+    rate: int  # bytes a second that the uplink has shown
 
 
 class Summary:
@@ -25,4 +26,4 @@ class Summary:
     def refresh(self) -> None:
         core, ledger = self._core, self._core.cache.ledger
         halt = describe(ledger.conflict) if ledger.conflict else None
-        self.latest = Facts(core.head, ledger.epoch, halt, replace(core.traffic))
+        self.latest = Facts(core.head, ledger.epoch, halt, replace(core.traffic), core.uplink.rate)

@@ -53,6 +53,7 @@ class Author:
         self.last: VersionInfo | None = None
         self.is_on_grid = False  # whether the next version is to be
         self.about = ""
+        self.rate = 0  # bytes a second that the uplink has shown
         self._saver = Saver(self.replica)
         self._gpu_copy = GpuCopy(gpu_copy)
         self._credentials, self._key, self._archive = credentials, key, archive
@@ -116,7 +117,7 @@ class Author:
         patch = None
         patch_chunks: list[bytes] = []
         if base and 0 < len(opening) + sum(map(len, segments)) <= MAX_CHUNKS * MAX_CHUNK_BYTES:
-            patch, patch_chunks = chunks.cut(base.manifest.digest, opening, segments)
+            patch, patch_chunks = chunks.cut(base.manifest.digest, opening, segments, self.rate)
 
         kept = last.blobs[last.manifest.origin.hash] if last and last.manifest.origin else None
         origin = pack_origin(layout, hashes) if version == 1 else kept

@@ -69,4 +69,7 @@ CASES = {
     "falling": Case(
         "8 that fall from 2 Gbit/s to 1 Mbit/s", link(1), [link(1)] * 8, [], real=True, falls_from=2000
     ),
+    "falling-homes": Case(
+        "the same, behind port-restricted NATs", link(1), [home(1)] * 8, [], real=True, falls_from=2000
+    ),
 }

@@ -201,6 +201,7 @@ class VersionMaker:
 
     def _announce(self, taken: _Step) -> int:
         node, capture, step, files = self._node, taken.capture, taken.number, taken.files
+        self._author.rate = node.summary.latest.rate
         try:
             capture.mend()
             seen = node.head_to_follow()

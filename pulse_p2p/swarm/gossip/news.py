@@ -19,9 +19,8 @@ _PUSH_SECONDS = 0.5  # most neighbours get a manifest from someone else by then,
 
 
 class News:
-    def __init__(self, cache: VersionCache, tuning: Tuning, *, is_trainer: bool) -> None:
+    def __init__(self, cache: VersionCache, tuning: Tuning) -> None:
         self._cache, self._tuning = cache, tuning
-        self._push_delay = 0.0 if is_trainer else _PUSH_SECONDS
         self._head, self._head_since = 0, 0.0
         self._status = Status(0, False)
 
@@ -36,14 +35,15 @@ class News:
             neighbour.told_of_conflict = True
             yield from (Announce(each.raw) for each in conflict)
         if self._tuning.push and self._head > neighbour.head and (head := self._cache.ledger.get(self._head)):
-            waited = now - self._head_since >= self._push_delay
+            waited = now - self._head_since >= _PUSH_SECONDS
             if offering or waited or not neighbour.version or head.manifest.patch is None:
                 neighbour.head = self._head
                 yield Announce(head.raw)
 
     def status(self, neighbour: Neighbour, now: float) -> Status | None:
         status, told = self._status, neighbour.told
-        if told and not _differs(status, told, neighbour):
+        has_slowed = told and neighbour.is_trainer and status.rate < told.rate / 2  # it deals by that
+        if told and not has_slowed and not _differs(status, told, neighbour):
             # An unchanged status shows that this node is alive.
             interval = self._tuning.stall / 4 if status.missing == told.missing else _BITMAP_SECONDS
             if now - neighbour.told_at < interval:

@@ -43,6 +43,11 @@ class Uplink:
         self._block_sent_at, self._block_piece = 0.0, 0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
 
+    @property
+    def _has_two_witnesses(self) -> bool:
+        """One neighbour alone cannot show what a usual delay is: it may be the slow one."""
+        return len({sample.peer for sample in self._samples}) > 1
+
     def weight(self, neighbour: Neighbour, now: float) -> float:
         """Bytes that are slow to be acknowledged lie in someone else's queue, and count for less."""
         return self._horizon / max(neighbour.uploads.slowness(now), self._horizon)
@@ -57,13 +62,12 @@ class Uplink:
             if u.data is not None
         ]
         if self._samples and now - self._heard_at > _PAUSE_SECONDS:
+            self.window.restart(max(sample.round_trip for sample in self._samples))
             self._samples.clear()
-            self.window.restart()
         self.is_holding = bool(waiting)
         if not waiting:
             return
-        # One neighbour alone cannot show what a usual round trip is: it may be the slow one.
-        if len({sample.peer for sample in self._samples}) > 1:
+        if self._has_two_witnesses:
             self._horizon = 3 * QUEUE_SECONDS + 1.5 * min(sample.round_trip for sample in self._samples)
         room = self.window.size - sum(
             n.uploads.in_flight * self.weight(n, now) for n in neighbours if n.uploads.in_flight
@@ -117,6 +121,10 @@ class Uplink:
                 own_target = 2 * QUEUE_SECONDS + 3 * uploads.least_round_trip.value
                 uploads.window.adjust(size, flight.to_neighbour, round_trip, delay - shared, own_target)
                 self._count(size, shared > QUEUE_SECONDS / 2, now)
+                # A link that has become far slower shows it at once: so few bytes would not queue so long.
+                most = flight.on_uplink / shared if shared > QUEUE_SECONDS else self.rate
+                if most < self.rate / 2 and self._has_two_witnesses:
+                    self.rate = int(most)
 
     def _shared(self, flight: Flight, delay: float) -> float:
         """The uplink's part of a delay: no more than any other flight met, and the bytes between the two."""

@@ -11,7 +11,7 @@ from pulse_p2p.limits import KIB, MIB
 QUEUE_SECONDS = 0.05  # what a node lets build up in its own uplink
 LEAST_PIECE = 8 * KIB  # each piece costs an acknowledgement of about 190 bytes, with TCP's share
 _LEAST, _FIRST, _MOST = 2 * LEAST_PIECE, 4 * LEAST_PIECE, 8 * MIB
-_AFTER_A_PAUSE = 128 * KIB
+_AFTER_A_PAUSE, _LONG_TRIP_SECONDS = 128 * KIB, 0.05
 _DRIFT = 2e-4  # two clocks that nobody corrects drift apart by less
 
 
@@ -19,9 +19,9 @@ class Window:
     def __init__(self) -> None:
         self.size = float(_FIRST)
 
-    def restart(self) -> None:
-        """After a pause, in which the link may have got slower."""
-        self.size = min(self.size, _AFTER_A_PAUSE)
+    def restart(self, round_trip: float) -> None:
+        """After a pause, in which the link may have got slower. Over short trips, it soon grows again."""
+        self.size = min(self.size, max(_AFTER_A_PAUSE * min(round_trip / _LONG_TRIP_SECONDS, 1), _LEAST))
 
     def adjust(self, size: int, in_flight: float, round_trip: float, delay: float, target: float) -> None:
         """For an acknowledged piece, which brought the bytes in flight to `in_flight` when it left."""

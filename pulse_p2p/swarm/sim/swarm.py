@@ -94,7 +94,7 @@ class Swarm:
         self.network.remove(peer.host.name)
 
     def publish(self, patch_bytes: int) -> int:
-        info, chunks = self._versions.next(patch_bytes)
+        info, chunks = self._versions.next(patch_bytes, self.trainer.host.core.uplink.rate)
         self.trainer.host.core.hold(info, chunks, self.trainer.numbers.hold(info.version), self.network.now)
         self.trainer.synced[info.version] = self.published[info.version] = self.network.now
         self.network.wake(self.trainer.host)

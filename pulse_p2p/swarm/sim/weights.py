@@ -34,7 +34,7 @@ class Versions:
         self.layout = Layout.of([TensorSpec("weight", "BF16", (model_bytes // 2,))], {})
         self.last: VersionInfo | None = None
 
-    def next(self, patch_bytes: int) -> tuple[VersionInfo, list[bytes]]:
+    def next(self, patch_bytes: int, rate: int = 0) -> tuple[VersionInfo, list[bytes]]:
         """The patch has about this size. The first version has none."""
         last, layout, blocks = self.last, self.layout, len(self.layout.blocks)
         hashes = self._random.randbytes(32 * blocks)
@@ -44,7 +44,7 @@ class Versions:
         patch_chunks: list[bytes] = []
         if last:
             patch, patch_chunks = chunks.cut(
-                last.manifest.digest, entries.opening(), [self._random.randbytes(each * blocks)]
+                last.manifest.digest, entries.opening(), [self._random.randbytes(each * blocks)], rate
             )
         manifest = Manifest(
             format=records.MANIFEST_FORMAT,
