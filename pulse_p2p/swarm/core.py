@@ -366,7 +366,7 @@ class Core:
                 download = neighbour.downloads.refuse(request, now)
                 self._replan()
                 if download.item.kind == Kind.CHUNK and not download.cancelled:
-                    neighbour.exchange(download.item.version).have &= ~(1 << download.item.index)
+                    neighbour.refused(download.item.version, download.item.index, now)
             case Cancel(request):
                 if neighbour.uploads.cancel(request):
                     self._out.append(Send(neighbour.id, Refuse(request)))

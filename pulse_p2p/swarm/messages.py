@@ -74,7 +74,7 @@ class Have:
 
 @dataclass(frozen=True)
 class Offer:
-    """The sender has room to upload one of these. A request takes the offer, and an Ack closes it."""
+    """It has room to send one of these, which it holds or awaits. A request takes it; an Ack closes it."""
 
     version: int
     chunks: _Chunks

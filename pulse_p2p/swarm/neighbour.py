@@ -80,6 +80,11 @@ class Neighbour:
         exchange.skipped, exchange.declined_until = bitset.from_bytes(have.skipped), 0.0
         self.head = max(self.head, have.version)
 
+    def refused(self, version: int, index: int, now: float) -> None:
+        if self.holds(version) >> index & 1:
+            self.exchange(version).have ^= 1 << index
+            self.downloads.failed_at = now
+
     def declined(self, version: int, chunks: int, now: float) -> None:
         exchange = self.exchange(version)
         exchange.declined, exchange.declined_until = (

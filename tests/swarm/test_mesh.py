@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from ipaddress import ip_network
+from itertools import combinations
 from random import Random
 from statistics import mean
 
@@ -185,6 +186,24 @@ def test_the_mesh_heals_without_the_trainer():
             swarm.network.cut(one, other)
     swarm.network.run(30)
     assert min(len(peer.host.core.neighbours) for peer in swarm.followers) >= 6
+
+
+def test_groups_that_have_filled_each_others_places_mix():
+    swarm = Swarm(OPEN, [HOME] * 20, 10**7)
+    swarm.remove(swarm.trainer)
+    network, names = swarm.network, [peer.host.name for peer in swarm.followers]
+    for each in names:
+        network.isolate(each)
+    for pair in (
+        *combinations(names[:10], 2),
+        *combinations(names[10:], 2),
+        *zip(names[:2], names[10:], strict=False),
+    ):
+        network.connect(*pair, is_udp=True)
+    network.run(40)
+    cores = [peer.host.core for peer in swarm.followers]
+    assert sum(other in core.neighbours for core in cores[:10] for other in names[10:]) > 15
+    assert 8 <= mean(len(core.neighbours) for core in cores) <= 11
 
 
 @pytest.mark.slow

@@ -154,6 +154,50 @@ def test_chunks_that_a_peer_claims_and_withholds_come_from_another(run):
     assert swarm.peers["victim"].commits[-1] == (2, "patch")
 
 
+def chain(run, *names):
+    swarm = Swarm()
+    swarm.publish(run.weights)
+    for before, name in zip(("trainer", *names), names, strict=False):
+        swarm.add(name, before)
+    swarm.settle()
+    return swarm
+
+
+def test_a_chunk_that_is_about_to_come_is_offered_already():
+    run = Run(tensors=2, size=5000)
+    swarm = chain(run, *"abcdef")
+    for peer in swarm.peers.values():
+        peer.limit(latency=0.05)
+    swarm.publish(run.step())
+    assert swarm.settle() < 0.1 * (3 + 1) * 3 + 0.1  # and not an offer, a request and a piece at each hop
+
+
+@pytest.mark.parametrize("refuses", [False, True])
+def test_a_false_claim_goes_one_hop_and_is_believed_once(run, refuses):
+    swarm = chain(run, "liar", "a", "b", "c")
+    liar, b = swarm.peers["liar"], swarm.peers["b"].core
+    swarm.cut("liar", "a")
+    swarm.publish(run.step())
+    swarm.settle(liar)
+    if refuses:
+        liar.lose(2)
+    else:
+        liar.tamper = lambda to, m: None if isinstance(m, Piece) else m
+    asked = {name: [] for name in "bc"}
+    for name, times in asked.items():
+        swarm.peers[name].tamper = lambda to, m, t=times: (
+            (isinstance(m, Request) and t.append(swarm.now)) or m
+        )
+    swarm.connect("liar", "a")
+    start = swarm.now
+    swarm.run(2)
+    assert asked["b"] and max(asked["b"]) < start + 0.5 and not asked["c"]
+    assert not b.neighbours["a"].downloads.open and not b.neighbours["a"].downloads.is_shunned(swarm.now)
+    swarm.connect("trainer", "a")
+    swarm.settle()
+    assert swarm.peers["c"].commits[-1] == (2, "patch")
+
+
 def test_chunks_that_are_never_offered_are_asked_for_before_any_block(run):
     swarm = started(run, "a")
     swarm.trainer.tamper = lambda to, m: None if isinstance(m, Have | Offer) else m

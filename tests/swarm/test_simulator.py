@@ -55,6 +55,17 @@ def test_slow_equal_links(seed):
     assert 8 * patch > 0.8 * sum(peer.host.sent for peer in swarm.peers.values())
 
 
+def test_one_version_shows_that_the_uplinks_have_slowed():
+    swarm, patch = Swarm(link(1000, latency=0), [link(1000, latency=0)] * 8, 269 * MB), 700_000
+    for peer, rate in zip(swarm.peers.values(), (50, 1, 5, 20) * 3, strict=False):
+        peer.host.link, peer.host.core.uplink.rate = link(1, latency=0), rate * MB
+    swarm.spread(patch)
+    assert max(peer.host.core.uplink.rate for peer in swarm.peers.values()) < 2 * MBIT
+    assert max(swarm.spread(patch)) < 1.35 * bound(patch, link(1), [link(1)] * 8)
+    cache = swarm.trainer.host.core.cache
+    assert [cache.patches[version].info.chunk_size for version in (2, 3)] == [16384, 8192]
+
+
 @pytest.mark.parametrize(
     ("peers", "most"),
     [

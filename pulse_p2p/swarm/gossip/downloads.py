@@ -51,6 +51,7 @@ class Downloads:
         self.received = 0  # bytes
         self.refusals = 0  # of blocks, since the last one that came
         self.has_moved = False  # with the last piece. A trickle of small ones does not count.
+        self.failed_at = -math.inf  # to send what it claimed to hold
         self._moved_at_bytes = 0
         self._strikes, self._shunned_until = 0, 0.0
         self._arrivals: list[int] = []
@@ -71,7 +72,7 @@ class Downloads:
 
     def write_off(self, download: Download, now: float) -> None:
         """The neighbour is asked for nothing more for a while, unless it delivers after all."""
-        download.late = True
+        download.late, self.failed_at = True, now
         if now >= self._shunned_until:
             self._shunned_until = now + min(_FIRST_SHUN_SECONDS * 4**self._strikes, _LONGEST_SHUN_SECONDS)
             self._strikes = min(self._strikes + 1, 8)

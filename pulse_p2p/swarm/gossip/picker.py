@@ -29,6 +29,7 @@ _LEAST_LATE_SECONDS = 0.2
 _LEAST_WRITE_OFF_SECONDS = 1.0
 # Both are below that, so a neighbour that waits for a chunk through this node does not write this node off.
 _IMMINENT_USUAL_SECONDS, _IMMINENT_SECONDS = 0.5, 0.8
+_DOUBT_SECONDS = 60.0  # for which nothing is promised on the word of a neighbour that has failed
 _FAR_SLOWER = 16  # than the usual sender
 _CRAWL = 1000  # bytes a second
 
@@ -70,7 +71,8 @@ class Picker:
         """
         chunks: dict[int, int] = {}
         for neighbour in neighbours if self.coming and self._usual <= _IMMINENT_USUAL_SECONDS else ():
-            for download in neighbour.downloads.open.values():
+            downloads = neighbour.downloads
+            for download in downloads.open.values() if now - downloads.failed_at > _DOUBT_SECONDS else ():
                 item, is_fresh = download.item, now - download.asked_at < _IMMINENT_SECONDS
                 if item.kind == Kind.CHUNK and is_fresh and not download.cancelled:
                     held = neighbour.holds(item.version) & 1 << item.index
