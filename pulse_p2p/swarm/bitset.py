@@ -50,9 +50,13 @@ def tiers(sets: Iterable[int]) -> tuple[int, ...]:
     return ~once, ~twice, ~thrice, ~often, -1
 
 
+def all_rarest(candidates: int, sets: Iterable[int]) -> int:
+    return next(candidates & tier for tier in tiers(sets) if candidates & tier)
+
+
 def rarest(candidates: int, sets: Iterable[int], random: Random, preferred: int = -1) -> int:
     """One of the candidates that the fewest sets hold: the preferred one, or else any."""
-    best = next(candidates & tier for tier in tiers(sets) if candidates & tier)
+    best = all_rarest(candidates, sets)
     if preferred >= 0 and best >> preferred & 1:
         return preferred
     start = random.randrange(best.bit_length())

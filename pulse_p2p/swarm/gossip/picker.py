@@ -163,9 +163,9 @@ class Picker:
                     self._unoffered.discard(version)
                     claims = (n.claimed(version) for n in neighbours if not n.is_trainer)
                     chunks = chunks & patch.opening or chunks  # no segment can be applied without the table
-                    yield self._ask_chunk(
-                        neighbour, version, bitset.rarest(chunks, claims, self._random), now
-                    )
+                    # The trainer sends them in order, so the last has had the least time to spread.
+                    last = bitset.all_rarest(chunks, claims).bit_length() - 1
+                    yield self._ask_chunk(neighbour, version, last, now)
 
     def _ask_all(
         self, version: int, patch: Patch, neighbours: list[Neighbour], overdue: bool, now: float
