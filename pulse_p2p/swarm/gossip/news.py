@@ -19,9 +19,8 @@ _PUSH_SECONDS = 0.5  # most neighbours get a manifest from someone else by then,
 
 
 class News:
-    def __init__(self, cache: VersionCache, tuning: Tuning, *, is_trainer: bool) -> None:
+    def __init__(self, cache: VersionCache, tuning: Tuning) -> None:
         self._cache, self._tuning = cache, tuning
-        self._push_delay = 0.0 if is_trainer else _PUSH_SECONDS
         self._head, self._head_since = 0, 0.0
         self._status = Status(0, False)
 
@@ -36,14 +35,15 @@ class News:
             neighbour.told_of_conflict = True
             yield from (Announce(each.raw) for each in conflict)
         if self._tuning.push and self._head > neighbour.head and (head := self._cache.ledger.get(self._head)):
-            waited = now - self._head_since >= self._push_delay
+            waited = now - self._head_since >= _PUSH_SECONDS
             if offering or waited or not neighbour.version or head.manifest.patch is None:
                 neighbour.head = self._head
                 yield Announce(head.raw)
 
     def status(self, neighbour: Neighbour, now: float) -> Status | None:
         status, told = self._status, neighbour.told
-        if told and not _differs(status, told, neighbour):
+        has_slowed = told and neighbour.is_trainer and status.rate < told.rate / 2  # it deals by that
+        if told and not has_slowed and not _differs(status, told, neighbour):
             # An unchanged status shows that this node is alive.
             interval = self._tuning.stall / 4 if status.missing == told.missing else _BITMAP_SECONDS
             if now - neighbour.told_at < interval:
@@ -52,27 +52,33 @@ class News:
         return status
 
     def chunks(
-        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, now: float
+        self, neighbour: Neighbour, coming: dict[int, int], free_ride: bool, offering: bool, now: float
     ) -> Iterator[Have]:
         """For the versions that either side may still want. The first news of one does not wait."""
         cache, own = self._cache, self._status.version
         if not own or not neighbour.version or min(own, neighbour.version) >= self._head:
             return
-        is_due = free_ride or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
+        is_due = offering or now - neighbour.chunks_told_at >= _CHUNK_NEWS_SECONDS
         for version in sorted({*cache.ahead_of(own), *cache.ahead_of(neighbour.version)}):
             if patch := cache.patches.get(version):
                 exchange, state = (
                     neighbour.exchange(version),
                     (patch.have, coming.get(version, 0), patch.skipped),
                 )
-                # Nothing is offered of what was skipped, so no other message would carry a change to that.
                 if exchange.told != state and (
-                    is_due or exchange.told is None or exchange.told[2] & ~patch.skipped
+                    is_due or exchange.told is None or _matters(exchange.told, state, free_ride)
                 ):
                     tag = b"" if exchange.told else cache.ledger.tag(version)
                     exchange.told, neighbour.chunks_told_at = state, now
                     have, asked, skipped = map(bitset.to_bytes, state)
                     yield Have(version, have, asked, skipped, tag)
+
+
+def _matters(told: tuple[int, int, int], state: tuple[int, int, int], free_ride: bool) -> bool:
+    """That a chunk has come is no news to a sender, which offers nothing that is asked for either."""
+    before, after = (have | coming | skipped for have, coming, skipped in (told, state))
+    # For the same reason, no other message would say that such a chunk is wanted again.
+    return bool(before & ~after) or (free_ride and before != after)
 
 
 def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:
