@@ -2,13 +2,15 @@
 
 import functools
 import json
+from contextlib import suppress
 from typing import Any
 
 from pulse_p2p.checkpoints.config import CONFIG, IMPORTING, defuse, read_config, with_settings
-from pulse_p2p.errors import EngineError
+from pulse_p2p.errors import EngineError, Malformed
 from pulse_p2p.limits import MAX_CONTEXT
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import Mixture
 from pulse_p2p.text import plain
 
 NO_CONFIG = (
@@ -18,6 +20,8 @@ NO_CONFIG = (
 _DEFAULT_CONTEXT = 2048  # for a config that states none
 _LENGTHS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length", "max_sequence_length")
 _ORIGINAL = "original_max_position_embeddings"
+_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
 
 
 class ModelConfig:
@@ -28,6 +32,8 @@ class ModelConfig:
             self.text = read_config(files[CONFIG]).get_text_config()
             self.vocabulary = int(self.text.vocab_size)
             self.context = context_of(self.text)
+            self.has_experts = any(getattr(self.text, name, None) for name in _EXPERTS)
+            self.mixture = mixture_of(self.text)
             self.file = _stating(defuse(files[CONFIG]), self.text, self.context)  # for a server
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
             raise unreadable(error) from None
@@ -50,6 +56,17 @@ def context_of(text_config: Any) -> int:
     if text_config.model_type.startswith("gemma3"):  # it states the stretched length
         linear = []
     return int(max(min(min(yarn or linear or [stated]), MAX_CONTEXT), 1))
+
+
+def mixture_of(text_config: Any) -> Mixture | None:
+    """None for a dense model, and for one whose layers do not all choose alike."""
+    sizes: list[Any] = [
+        next(filter(None, (getattr(text_config, name, None) for name in names)), None)
+        for names in (["num_hidden_layers"], _TOP_K, _EXPERTS)
+    ]
+    with suppress(Malformed):
+        return Mixture(*sizes) if all(type(size) is int and size > 0 for size in sizes) else None
+    return None
 
 
 def _stated(text_config: Any) -> int:

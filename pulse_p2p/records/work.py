@@ -26,6 +26,7 @@ SETTINGS: dict[str, object] = {
     "prompt_logprobs": None,
 }
 COUNTS_DRAWN = "counts drawn"  # a further ability: its penalties can tell a row's prompt from `Row.drawn`
+ROUTED_EXPERTS = "routed_experts"  # another: it says which experts the model that it has loaded chooses
 # So is the noise that its engine draws with. See `pulse_p2p.engines.drawing.noise`.
 GUMBEL, MIRRORED_GUMBEL = NOISE_NAMES = "gumbel murmur3", "gumbel murmur3 mirrored"
 
@@ -34,6 +35,40 @@ GUMBEL, MIRRORED_GUMBEL = NOISE_NAMES = "gumbel murmur3", "gumbel murmur3 mirror
 class Bias:
     token: int
     nats: float
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The shape of a model's routing. A rollout's *experts* are the bytes of (positions, layers, top_k).
+
+    A position is a token that the model has read, so the last one drawn is none. A dense layer has zeros.
+    """
+
+    layers: int
+    top_k: int
+    experts: int  # in a layer
+
+    def __post_init__(self) -> None:
+        if not (0 < self.layers * self.top_k <= limits.MAX_POSITION_EXPERTS and self.experts <= 1 << 16):
+            raise Malformed("a model cannot have that many experts")
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype("u1" if self.experts <= 256 else "<u2")
+
+    @property
+    def position_bytes(self) -> int:
+        return self.layers * self.top_k * self.dtype.itemsize
+
+    def array(self, experts: bytes | bytearray) -> np.ndarray:
+        return np.frombuffer(experts, self.dtype).reshape(-1, self.layers, self.top_k)
+
+    def first_impossible(self, experts: bytes) -> int | None:
+        """The position that names an expert twice, or one that the model lacks."""
+        ranked = np.sort(self.array(experts))
+        has_twice = (ranked[..., 1:] == ranked[..., :-1]).any(-1) & (ranked[..., -1] > 0)
+        is_wrong = (has_twice | (ranked[..., -1] >= self.experts)).any(-1)
+        return int(is_wrong.argmax()) if is_wrong.any() else None
 
 
 @dataclass(frozen=True)
@@ -59,6 +94,7 @@ class Sampling:
     prompt_logprobs: int | None = appended(None)  # alternatives for each token of the prompt
     cache_salt: Annotated[bytes, Length(32)] = appended(b"")
     skip_special_tokens: bool = appended(True)  # in its text, where stop strings are looked for too
+    routed_experts: Mixture | None = appended(None)  # the model's, if each position's experts are wanted
 
     def __post_init__(self) -> None:
         in_range = self.max_tokens and 0 <= self.temperature < inf and 0 < self.top_p <= 1
@@ -71,7 +107,8 @@ class Sampling:
     @property
     def needs(self) -> frozenset[str]:
         """The abilities that it takes."""
-        return frozenset(name for name, off in SETTINGS.items() if getattr(self, name) != off)
+        offs = SETTINGS | {ROUTED_EXPERTS: None}
+        return frozenset(name for name, off in offs.items() if getattr(self, name) != off)
 
     @property
     def counts_tokens(self) -> bool:
@@ -151,6 +188,8 @@ class Part:
     version: int = 0
     reread: bool = False  # this version has read all earlier tokens again, so the old cache is gone
     prompt: PromptScores | None = None  # with a row's first token, if asked for
+    # If asked for: of the position that drew each token, and with a rollout's first token, of all its prompt.
+    experts: bytes = appended(b"")
 
     @classmethod
     def of(
@@ -170,7 +209,10 @@ class Part:
         """Of one row, in order."""
         first, drawn = parts[0], _joined([part.drawn for part in parts], SCORED)
         others = _joined([part.others for part in parts], SCORED) if len(first.others) else _NOTHING
-        return cls(first.row, drawn, others, parts[-1].last, first.version, first.reread, first.prompt)
+        experts = b"".join([part.experts for part in parts])
+        return cls(
+            first.row, drawn, others, parts[-1].last, first.version, first.reread, first.prompt, experts
+        )
 
     @property
     def tokens(self) -> list[int]:

@@ -104,6 +104,16 @@ class Results:
 
 
 @dataclass(frozen=True)
+class PromptExperts:
+    """A piece of what its row's first part would have as `experts`, which is too much for one message."""
+
+    task: int
+    row: int
+    repeated: int  # bytes in front of these, which are as in the task's last prompt; rows often share one
+    experts: Annotated[bytes, Length(limits.MAX_SENT_EXPERTS_BYTES)]
+
+
+@dataclass(frozen=True)
 class HandedBack:
     """Nothing is wrong with these rows, but it cannot go on with them. All their tokens have been sent."""
 
@@ -118,6 +128,6 @@ class Ended:
     refused: bool = False  # the error is in what the unfinished rows ask for, and would come again
 
 
-FromVolunteer = Ready | Results | HandedBack | Ended
+FromVolunteer = Ready | Results | PromptExperts | HandedBack | Ended
 Message = Task | Withdraw | Notice | TurnedAway | FromVolunteer
-MESSAGES = wire.Messages[Message](Task, Withdraw, Notice, Ready, Results, HandedBack, Ended, TurnedAway)
+MESSAGES = wire.Messages[Message](Task, Withdraw, Notice, Ready, Results, HandedBack, Ended, TurnedAway, PromptExperts)

@@ -53,6 +53,8 @@ class Request:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    routed_experts: bool = False
+    routed_experts_prompt_start: int = 0  # positions that an HTTP reply leaves out
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     add_special_tokens: bool | None = None  # by default to text, and not to a chat, whose template has them
@@ -81,3 +83,4 @@ class Token:
     version: int
     stop_reason: str | int | None = None  # the stop string, or an end token that the request added
     prompt: PromptScores | None = None  # with a choice's first token, if asked for
+    experts: bytes = b""  # if asked for; those of a choice's tokens join up to all its positions

@@ -1,10 +1,13 @@
 """What `Publisher.generate` returns, and what a trainer knows of a volunteer."""
 
+import base64
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
-from pulse_p2p.records.work import Bias, Row, Sampling
+import numpy as np
+
+from pulse_p2p.records.work import Bias, Mixture, Row, Sampling
 from pulse_p2p.rollouts.receipts import Receipt
 
 
@@ -28,6 +31,14 @@ class Rollout:
     sampling: dict[str, Any] = field(default_factory=dict, repr=False)
     stretches: list[dict[str, Any]] = field(default_factory=list, repr=False)
     signatures: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    packed_experts: str = field(default="", repr=False)  # `routed_experts` in base64
+
+    @property
+    def routed_experts(self) -> np.ndarray | None:
+        """If they were asked for: (positions, layers, top-k), for the prompt and all tokens but the last."""
+        if not (shape := self.sampling.get("routed_experts")):
+            return None
+        return Mixture(**shape).array(bytearray(base64.b64decode(self.packed_experts)))
 
     @property
     def policy_version(self) -> int:
@@ -39,6 +50,8 @@ class Rollout:
         given: dict[str, Any] = {k: tuple(v) if type(v) is list else v for k, v in self.sampling.items()}
         given["logit_bias"] = tuple(Bias(**bias) for bias in given["logit_bias"])
         given["cache_salt"] = bytes.fromhex(given["cache_salt"])
+        if shape := given.get("routed_experts"):
+            given["routed_experts"] = Mixture(**shape)
         return Row(tuple(self.prompt_ids), self.seed, Sampling(**given))
 
     def tokens_by_volunteer(self) -> dict[str, int]:
@@ -51,12 +64,15 @@ class Rollout:
         """For each of `signatures`, whether that volunteer has signed exactly its part of this rollout."""
         if not self.signatures or self.signatures[0]["start"]:  # some tokens would go unchecked
             return [False] * max(len(self.signatures), 1)
-        found = []
+        found, row, experts = [], self.row(), base64.b64decode(self.packed_experts)
+        width = mixture.position_bytes if (mixture := row.sampling.routed_experts) else 0
+
+        def bytes_before(token: int) -> int | None:
+            return token and (len(row.prompt) + token - 1) * width if token < len(self.token_ids) else None
+
         for signed, stop in self._stints():
-            receipt, own = (
-                Receipt(self.row().after(self.token_ids[: signed["start"]])),
-                slice(signed["start"], stop),
-            )
+            receipt, own = Receipt(row.after(self.token_ids[: signed["start"]])), slice(signed["start"], stop)
+            receipt.add_experts(experts[bytes_before(own.start) : bytes_before(stop)])
             receipt.add(self.token_ids[own], self.logprobs[own], self.token_versions[own])
             signature = bytes.fromhex(signed["signature"] or "")  # a saved rollout may have None
             found.append(receipt.is_signed(signed["volunteer"], signature))

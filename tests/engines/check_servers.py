@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 
 import httpx2
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -15,7 +16,8 @@ from pulse_p2p import InputError
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.servers import leash
 from tests.support import forks
-from tests.support.engines import NOISE, Rig, model, real_engine, step
+from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
+from tests.support.families import family_model, routed_by
 from tests.support.models import tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, pulse
 
@@ -48,6 +50,30 @@ def test_an_update_is_sparse_and_writes_no_checkpoint(rig, monkeypatch):
     rig.publish(rig.trainer).assert_right()
     assert rig.vias() == ["sparse", "sparse"]
     assert not list(rig.folder.rglob("*.safetensors"))
+
+
+def test_vllm_reports_experts_through_its_prefix_cache_and_across_an_update(real, nodes):
+    if real.name != "vllm" or (real.device == "cpu" and "CUDA_VISIBLE_DEVICES" not in os.environ):
+        pytest.skip("only vLLM's runner for GPUs reports them")
+    rig = Rig(
+        nodes, "vllm", "--max-model-len 96" + " --enable-return-routed-experts" * (real.device == "cpu"), real
+    )
+    sizes = {"hidden_size": 128, "head_dim": 64, "num_experts": 16, "initializer_range": 0.04}
+    trainer = family_model("qwen3_moe", **sizes, num_hidden_layers=3, mlp_only_layers=[0]).bfloat16()
+    rig.publish(trainer)
+    for rollout in [*rig.generate(routed_experts=True, n=2), *rig.generate(routed_experts=True)]:
+        expected = routed_by(trainer, [*rollout.prompt_ids, *rollout.token_ids[:-1]])
+        assert rollout.audited and (np.sort(rollout.routed_experts) == expected).mean() > 0.95
+    assert rig.generate()[0].routed_experts is None
+    long = rig.publisher.submit(
+        PROMPT, max_tokens=60, ignore_eos=True, routed_experts=True, span_versions=True
+    )
+    eventually(lambda: any(each.steps for each in list(rig.worker.assignments.values())))
+    rig.publish(step(trainer, 0))
+    (rollout,) = long.result(10 * LONG)
+    assert rollout.audited and rollout.routed_experts.shape == (len(PROMPT) + 59, 3, 2)
+    assert rig.vias() == ["start", "sparse"] and not rig.worker.standing.record.failures
+    print(rollout.stretches)
 
 
 def test_a_new_nan_takes_one_dense_reload(rig):

@@ -239,6 +239,17 @@ def test_experts_stay_in_the_checkpoints_order_unless_they_are_quantised(machine
     assert flag not in flags(name, info=llama(quantization_config={"quant_method": "fp8"}))
 
 
+def test_vllm_reports_a_mixtures_experts_unless_that_would_keep_it_from_starting(machine):
+    def reports(arguments="", **config):
+        found = installation.find(SERVERS["vllm"], None, arguments, None)
+        return "--enable-return-routed-experts" in found.all_arguments(llama(**config))
+
+    machine(RTX_4090, RTX_4090)
+    assert reports(model_type="mixtral") and not reports()
+    for arguments in ("-pp 2", "--no-enable-prefix-caching", "--quantization fp8"):
+        assert not reports(arguments, model_type="mixtral")
+
+
 def pci(vendor, place="0000:01:00.0", **more):
     files = {"vendor": vendor, "class": "0x030000"} | more
     return {f"sys/bus/pci/devices/{place}/{name}": text for name, text in files.items()}

@@ -171,6 +171,7 @@ def rollouts():
         kinds.Ready(1, 2),
         kinds.Ended(1, "no"),
         kinds.HandedBack(1, (0,)),
+        kinds.PromptExperts(1, 0, 2, b"ab"),
         kinds.Withdraw(1, (0,)),
         kinds.Notice(1, "no"),
     ]

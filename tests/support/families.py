@@ -1,6 +1,7 @@
 """A tiny random model of each family that docs/models.md lists as tested."""
 
 import copy
+from contextlib import ExitStack
 
 import torch
 import transformers
@@ -97,3 +98,19 @@ def nudge(model, share=0.02, chosen=lambda tensor: True):
 
 def load_like(model, folder, dtype):
     return auto_class(model.config).from_pretrained(folder, dtype=dtype).eval()
+
+
+@torch.no_grad()
+def routed_by(model, tokens):
+    """The experts that a plain pass hands each layer's tokens to, sorted, as (positions, layers, top-k)."""
+    found, layers = {}, model.get_decoder().layers
+    with ExitStack() as stack:
+        for number, layer in enumerate(layers):
+            for experts in (each for name, each in layer.named_modules() if name.endswith(".experts")):
+                hook = experts.register_forward_pre_hook(
+                    lambda _, given, n=number: found.update({n: given[1]})
+                )
+                stack.enter_context(hook)
+        model(input_ids=torch.tensor([tokens]), use_cache=False)
+    dense = torch.zeros_like(next(iter(found.values())))
+    return torch.stack([found.get(n, dense) for n in range(len(layers))], 1).sort().values.numpy()

@@ -11,6 +11,7 @@ import torch
 class Piece(NamedTuple):
     held: Any  # a row's part of the cache, whose `length` is how many tokens it has
     tokens: Sequence[int]
+    experts: list[bytes] | None = None  # if they are wanted, each position's are added to it
 
 
 class Store(Protocol):

@@ -96,6 +96,7 @@ class Batcher:
         if row.held is not None:
             self._store.close(row.held)
         row.held, row.is_read, row.scoring, row.scores = None, False, None, None
+        row.experts = row.experts and []
 
     def _make_room(self, news: list[Part | Failure]) -> None:
         for row in self._running():
@@ -156,6 +157,7 @@ class Batcher:
                     for row in followers:
                         self._store.close(row.held)
                         row.held = self._store.fork(first.held)
+                        row.experts = None if row.experts is None else first.experts
                     rows += [first, *followers]
                     places += [place] * (1 + len(followers))
             logits.append(found if places == [*range(len(found))] else found[places])
@@ -177,8 +179,8 @@ class Batcher:
                 continue
             most = self._piece if row.is_hurried else max(budget, 1)
             while (stop := self._pacing.piece_end(row.held.length, length, most)) < length and row.is_hurried:
-                self.reader.read([Piece(row.held, row.tokens[row.held.length : stop])])
-            reads.append((rows, Piece(row.held, row.tokens[row.held.length : stop])))
+                self.reader.read([Piece(row.held, row.tokens[row.held.length : stop], row.experts)])
+            reads.append((rows, Piece(row.held, row.tokens[row.held.length : stop], row.experts)))
             budget -= 0 if row.is_read else stop - row.held.length
         return reads
 

@@ -30,6 +30,8 @@ class Going:
         self.is_hurried = False  # its prompt is read in one step
         self.scores: PromptScores | None = None
         self.scoring: Iterator[torch.Tensor] | None = None
+        # Of each position that has been read since its last token, if they are wanted.
+        self.experts = list[bytes]() if row.sampling.routed_experts else None
 
     @property
     def has_drawn(self) -> bool:
@@ -46,7 +48,10 @@ class Going:
         """Whether it can take a copy of the other's cache, once that has been read."""
         has_begun = self.held is not None and self.held.length
         is_open = other is not None and not (other.is_read or has_begun or self.wants_scores)
-        return is_open and other is not None and self.tokens == other.tokens
+        return is_open and other is not None and self.tokens == other.tokens and self._is_routed_as(other)
+
+    def _is_routed_as(self, other: "Going") -> bool:
+        return self.experts is None or other.experts is not None
 
 
 def draw(logits: torch.Tensor, rows: list[Going]) -> list[Part | Failure]:
@@ -73,6 +78,9 @@ def draw(logits: torch.Tensor, rows: list[Going]) -> list[Part | Failure]:
                 parts[place].others = others
     for place, part in sorted(parts.items()):  # only now, so that a step that fails has changed no row
         row = rows[place]
+        if row.experts:
+            part.experts = b"".join(row.experts[-1:] if len(row.tokens) > row.start else row.experts)
+            row.experts = []
         row.tokens += part.tokens
         row.left, row.is_read, row.is_hurried, row.scores = row.left - 1, True, False, None
         part.last = row.tokens[-1] in row.sampling.end_tokens or not row.left

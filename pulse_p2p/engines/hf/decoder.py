@@ -7,7 +7,8 @@ since attention over all of it at once can take memory that grows with its squar
 import inspect
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +78,8 @@ class Decoder:
         self.model, self.traits, self._piece = model, traits or Traits.of(model), piece
         self.cache: Any = None
         self.length = 0
+        # Around each pass, which it is told the end of.
+        self.around: Callable[[int], AbstractContextManager[object]] = nullcontext
 
     def next_logits(self, tokens: torch.Tensor) -> torch.Tensor:
         """`tokens` has a row for each sequence, with what has been added since the last call."""
@@ -116,9 +119,10 @@ class Decoder:
         given = {name: self.cache if self.length else _first_cache(self.model)} if is_cached else {}
         if self.traits.takes_positions:  # some families would begin each piece at 0
             given["position_ids"] = torch.arange(self.length, length, device=tokens.device).expand_as(tokens)
-        output = self.model(
-            input_ids=tokens, use_cache=is_cached, logits_to_keep=kept, return_dict=True, **given
-        )
+        with self.around(length):
+            output = self.model(
+                input_ids=tokens, use_cache=is_cached, logits_to_keep=kept, return_dict=True, **given
+            )
         self.cache, self.length = getattr(output, name, None), length
         return output.logits
 

@@ -12,11 +12,14 @@ from pulse_p2p.engines.cards import hardware_of
 from pulse_p2p.engines.hf.batcher import Batcher
 from pulse_p2p.engines.hf.decoder import check_decodable
 from pulse_p2p.engines.hf.loading import Loaded, load, loaded_bytes
+from pulse_p2p.engines.hf.readers import notes_experts
 from pulse_p2p.engines.hf.room import confine
 from pulse_p2p.engines.loadable import check_family, is_same_model
+from pulse_p2p.engines.model_config import mixture_of
 from pulse_p2p.errors import EngineError, LayoutChanged, Unloadable
 from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.version import VersionInfo
+from pulse_p2p.records.work import ROUTED_EXPERTS
 from pulse_p2p.text import plain
 from pulse_p2p.updates.binding import Binding
 from pulse_p2p.updates.changes import Changes
@@ -64,6 +67,9 @@ class TransformersEngine(BatchingEngine):
             log.info("This model's tensors are rearranged or unpacked, so each version is loaded in full.")
         try:
             self._batcher = Batcher(loaded.model, self._most)
+            self.abilities -= {ROUTED_EXPERTS}
+            if mixture_of(loaded.model.config.get_text_config()) and notes_experts(self._batcher.reader):
+                self.abilities |= {ROUTED_EXPERTS}
         except Exception as error:  # noqa: BLE001 - transformers has no error class of its own
             if isinstance(error, torch.OutOfMemoryError):
                 raise EngineError(

@@ -56,7 +56,7 @@ class Inputs(NamedTuple):
         width = max(piece.held.tables.shape[1] for piece in pieces)
         tables = np.zeros((len(first.tables), rows, width), np.int32)
         states = np.zeros((rows, len(first.states)), np.int64)
-        for row, (held, _) in enumerate(pieces):
+        for row, (held, *_) in enumerate(pieces):
             tables[:, row, : held.tables.shape[1]], states[row] = held.tables, held.states
         return cls(*map(torch.from_numpy, (np.array(numbers, np.int64).T.copy(), tables, states)))
 

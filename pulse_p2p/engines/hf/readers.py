@@ -4,6 +4,7 @@ import copy
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +26,7 @@ from pulse_p2p.engines.hf.passes import (
     with_our_attention,
 )
 from pulse_p2p.engines.hf.room import Room
+from pulse_p2p.engines.hf.routing import Routers
 from pulse_p2p.text import plain
 
 log = logging.getLogger(__name__)
@@ -58,7 +60,7 @@ def reader_for(model: Any, traits: Traits, room: Room) -> Reader:
 
 class _InPages:
     def __init__(self, model: Any, traits: Traits, room: Room) -> None:
-        self._model, self._traits = model, traits
+        self._model, self._traits, self._routers = model, traits, Routers(model)
         self._survey = Survey(model, traits)
         self._cache = self._survey.cache  # has met tokens, so recurrent layers go on from what is put into it
         states = [kept[index] for kept, index in self._cache.states()]
@@ -66,16 +68,17 @@ class _InPages:
 
     def read(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """Adds each piece to its row, and returns the logits that follow it."""
-        for held, tokens in pieces:
+        for held, tokens, _ in pieces:
             self.store.extend(held, held.length + len(tokens))
         passes = defaultdict[object, list[int]](list)
         for place in sorted(range(len(pieces)), key=lambda n: (len(pieces[n].tokens), pieces[n].held.length)):
             passes[self._kind(pieces[place])].append(place)
-        found = [self._read([pieces[place] for place in places]) for places in passes.values()]
-        for held, tokens in pieces:
+        order = [place for places in passes.values() for place in places]
+        with _noting(self._routers, [pieces[place] for place in order]):
+            found = [self._read([pieces[place] for place in places]) for places in passes.values()]
+        for held, tokens, _ in pieces:
             held.length += len(tokens)
         logits = torch.cat(found) if len(found) > 1 else found[0]
-        order = [place for places in passes.values() for place in places]
         return logits if order == sorted(order) else logits[torch.tensor(order).argsort().to(logits.device)]
 
     def _kind(self, piece: Piece) -> object:
@@ -132,7 +135,7 @@ class Together(_InPages):
 
     def _read(self, pieces: list[Piece]) -> torch.Tensor:
         counts, is_first = [len(piece.tokens) for piece in pieces], not pieces[0].held.length
-        if self.graphs and counts[-1] == 1 and not is_first:
+        if self.graphs and counts[-1] == 1 and not (is_first or self._routers.is_tapped):
             if self._captured != self.store.moves:
                 self._captured = self.store.moves
                 self.graphs.clear()
@@ -186,7 +189,8 @@ class WithPadding(_InPages):
     def _read(self, pieces: list[Piece]) -> torch.Tensor:
         found = []
         for alike in _of_one_size(pieces, may_waste=True):
-            inputs, (first, tokens), last = Inputs.of(alike).to(self._model.device), alike[0], alike[-1].held
+            inputs, (first, tokens, _) = Inputs.of(alike).to(self._model.device), alike[0]
+            last = alike[-1].held
             running = Padded(self.store, inputs, last.length + len(tokens))
             more = {"attention_mask": running.is_token.long()} if first.length < last.length else {}
             logits = self._forward(running, inputs, len(alike), not first.length, logits_to_keep=1, **more)
@@ -202,6 +206,7 @@ class Apart:
     def __init__(self, model: Any, traits: Traits, room: Room) -> None:
         self._model, self._traits, self._room = model, traits, room
         self._open: set[Decoder] = set()
+        self._routers = Routers(model)
         decoder, sizes = Decoder(model, traits), []
         for _ in range(2):
             decoder.next_logits(torch.ones((1, 1), dtype=torch.long, device=model.device))
@@ -215,7 +220,8 @@ class Apart:
     def read(self, pieces: Sequence[Piece]) -> torch.Tensor:
         decoders: list[Any] = [piece.held for piece in pieces]
         tokens = (torch.tensor([piece.tokens], device=self._model.device) for piece in pieces)
-        return torch.cat(list(map(Decoder.next_logits, decoders, tokens)))
+        with _noting(self._routers, pieces):
+            return torch.cat(list(map(Decoder.next_logits, decoders, tokens)))
 
     def clear(self) -> None:
         self._open.clear()
@@ -241,6 +247,31 @@ class Apart:
 
     def close(self, held: Decoder) -> None:
         self._open.discard(held)
+
+
+@torch.inference_mode()
+def notes_experts(reader: Reader) -> bool:
+    """Whether its model is a mixture whose routers can be watched."""
+    experts, prompt = list[bytes](), _TRIAL_PROMPTS[1]
+    with suppress(NotImplementedError):
+        reader.read([Piece(reader.store.open(), prompt, experts)])  # type: ignore[arg-type]
+    reader.store.clear()
+    return len(experts) == len(prompt)
+
+
+@contextmanager
+def _noting(routers: Routers, pieces: Sequence[Piece]) -> Iterator[None]:
+    """Around passes that read these pieces in order."""
+    if all(piece.experts is None for piece in pieces):
+        yield
+        return
+    with routers.noting(sum(len(piece.tokens) for piece in pieces)) as found:
+        yield
+    positions = iter(found)
+    for piece in pieces:
+        own = [next(positions).tobytes() for _ in piece.tokens]
+        if piece.experts is not None:
+            piece.experts.extend(own)
 
 
 def _of_one_size(pieces: list[Piece], *, may_waste: bool = False) -> Iterator[list[Piece]]:

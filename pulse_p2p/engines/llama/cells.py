@@ -68,14 +68,14 @@ class Cells:
 
     def read(self, pieces: Sequence[Piece]) -> torch.Tensor:
         """Valid until the next pass."""
-        counts = np.array([len(tokens) for _, tokens in pieces])
+        counts = np.array([len(piece.tokens) for piece in pieces])
         tokens = np.zeros((4, counts.sum()), np.int32)
         tokens[0] = [*chain.from_iterable(piece.tokens for piece in pieces)]
-        firsts = np.array([held.length for held, _ in pieces]) - (counts.cumsum() - counts)
+        firsts = np.array([piece.held.length for piece in pieces]) - (counts.cumsum() - counts)
         tokens[1] = np.arange(tokens.shape[1]) + firsts.repeat(counts)
-        tokens[2] = np.repeat([held.row for held, _ in pieces], counts)
+        tokens[2] = np.repeat([piece.held.row for piece in pieces], counts)
         tokens[3, counts.cumsum() - 1] = 1
-        for held, own in pieces:
+        for held, own, _ in pieces:
             held.length += len(own)
         return self._pass(tokens)
 

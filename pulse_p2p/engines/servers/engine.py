@@ -27,7 +27,7 @@ from pulse_p2p.limits import MAX_ROWS
 from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Failure, Part, Row
+from pulse_p2p.records.work import ROUTED_EXPERTS, Failure, Part, Row
 from pulse_p2p.text import plain
 from pulse_p2p.updates.changes import Changes
 from pulse_p2p.updates.snapshot import Snapshot
@@ -226,7 +226,7 @@ class ServerEngine:
             self._is_noise_due = server.steady_noise(is_sparse=self.takes_changes)
         except EngineError as error:
             raise self._failed(error, EngineError) from None
-        self.abilities = server.abilities
+        self.abilities = server.abilities | ({ROUTED_EXPERTS} if server.has_experts else set())
         if not self._is_noise_due:
             log.warning(_UNKNOWN_NOISE, self._title)
 
@@ -236,7 +236,7 @@ class ServerEngine:
             with self._watched() as server, suppress(NotFinite):
                 self._scale(server, False)
                 server.noise, self._is_noise_due = probe.noise(server, self.probed), False
-                self.abilities = server.abilities.union(filter(None, [server.noise]))
+                self.abilities = self.abilities.union(filter(None, [server.noise]))
                 if not server.noise:
                     log.warning(_UNKNOWN_NOISE, self._title)
         self._version, self._salt = version, streams.new_salt()

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import httpx2
+import numpy as np
 
 from pulse_p2p.engines.cards import Card
 from pulse_p2p.engines.drawing.sampling import NOT_FINITE
@@ -61,6 +62,7 @@ class Server(ABC):
     def __init__(self, workspace: Workspace, port: int) -> None:
         self.workspace, self.port = workspace, port
         self.noise: str | None = None  # that it has been seen to draw with
+        self.has_experts = False  # it reports them; see `experts`
         self.client_options: dict[str, Any] = {
             "base_url": f"http://127.0.0.1:{port}",
             "headers": {"Authorization": f"Bearer {workspace.key}"},
@@ -170,6 +172,10 @@ class Server(ABC):
     @abstractmethod
     def read(self, event: Any, row: Row) -> Iterator[Part]:
         """Each new token in an event of that stream, as `part_of` makes it."""
+
+    def experts(self, event: Any) -> np.ndarray:
+        """With `has_experts`: of the positions that it has read since the event before."""
+        raise NotImplementedError
 
     @abstractmethod
     def is_full(self, event: Any) -> bool:

@@ -16,6 +16,7 @@ from http import HTTPStatus
 from typing import Self
 
 import httpx2
+import numpy as np
 
 from pulse_p2p.engines.servers.server import Server, reason_in
 from pulse_p2p.errors import EngineError, InputError, PulseError
@@ -189,7 +190,15 @@ class Streams:
         raise EngineError(f"{server.title} broke off a rollout after {len(stream.tokens)} tokens.")
 
     def _parts(self, number: int, stream: _Stream, event: object) -> Iterator[Part]:
-        for part in self._server.read(event, stream.row):
+        parts = list(self._server.read(event, stream.row))
+        if parts and (mixture := stream.row.sampling.routed_experts):
+            prompt = 0 if stream.tokens or stream.row.drawn else len(stream.row.prompt) - 1
+            experts = self._server.experts(event)[-prompt - len(parts) :].astype(mixture.dtype)
+            if experts.shape != (prompt + len(parts), mixture.layers, mixture.top_k):
+                raise EngineError(f"{self._server.title} did not say which experts each position used.")
+            for part, own in zip(parts, np.split(experts, range(prompt + 1, len(experts))), strict=True):
+                part.experts = own.tobytes()
+        for part in parts:
             count, part.row = len(stream.tokens), number
             part.version = self._server.version_at(event, count) if stream.has_crossed else stream.version
             stream.tokens += part.tokens

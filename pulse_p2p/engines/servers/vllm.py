@@ -1,6 +1,8 @@
 """vLLM's flags and routes."""
 
+import base64
 import hashlib
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -8,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pulse_p2p.engines.cards import Card
+from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.engines.servers.arguments import Arguments
 from pulse_p2p.engines.servers.server import (
@@ -22,12 +25,18 @@ from pulse_p2p.engines.servers.server import (
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import RANKED, SCORED, SETTINGS, Part, PromptScores, Row, Sampling
+from pulse_p2p.records.work import RANKED, ROUTED_EXPERTS, SCORED, SETTINGS, Part, PromptScores, Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
 _EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
 _COLDEST, _HOTTEST = 0.01, 2.0
 _UNMEASURED = 500_000_000  # on a card before vLLM first looks at it, such as NCCL's buffers; a guess
+# With any of these, it might refuse to start if it had to report experts.
+_AGAINST_EXPERTS = (
+    *("--no-enable-prefix-caching", "--no-enable-return-routed-experts", "--aux-output-config"),
+    *("--pipeline-parallel-size", "-pp", "--moe-backend", "--model-impl"),
+    *("--decode-context-parallel-size", "-dcp", "--prefill-context-parallel-size", "-pcp"),
+)
 
 
 class Vllm(Server):
@@ -72,6 +81,8 @@ class Vllm(Server):
         if cards and not (is_quantised(info, given) or given.has("--kernel-config")):
             # The other kernels reorder experts, which rules out sparse updates. A dense model ignores this.
             words += given.unless_given("--moe-backend", "triton")
+            if ModelConfig.of(info).mixture and not given.has(*_AGAINST_EXPERTS):
+                words += ["--enable-return-routed-experts"]
         return words
 
     def command(self, dtype: str, extra: list[str]) -> list[str]:
@@ -89,8 +100,10 @@ class Vllm(Server):
 
     def meet(self) -> None:
         # A model's config can ask for it too, with no flag.
-        if self.call("/collective_rpc", {"method": "pulse_settings"})["results"][0]["speculates"]:
+        settings = self.call("/collective_rpc", {"method": "pulse_settings"})["results"][0]
+        if settings["speculates"]:
             raise EngineError(SPECULATES)
+        self.has_experts = settings["has_experts"]
         self.ranks = self.call("/get_world_size")["world_size"]
         self.context = self.call("/v1/models")["data"][0]["max_model_len"]
 
@@ -138,12 +151,13 @@ class Vllm(Server):
             return f"sample at a temperature of {sampling.temperature:g}"
         if is_scaled(sampling) and (sampling.top_k or sampling.top_p < 1):
             return "scale log-probabilities together with top_k or top_p"  # it would renormalise them
-        if is_scaled(sampling) and (changing := sampling.needs - {"prompt_logprobs"}):
+        if is_scaled(sampling) and (changing := sampling.needs - {"prompt_logprobs", ROUTED_EXPERTS}):
             return f"scale log-probabilities together with {min(changing)}"
         return None
 
     def request(self, row: Row, salt: str) -> dict[str, Any]:
         sampling = row.sampling
+        is_prompt_routed = sampling.routed_experts and not row.drawn
         return {
             "token_ids": row.prompt,
             "stream": True,
@@ -166,6 +180,7 @@ class Vllm(Server):
                 "detokenize": False,
                 "logprobs": sampling.top_logprobs,
                 "stream_interval": TOKENS_AT_ONCE,
+                "routed_experts_prompt_start": 0 if is_prompt_routed else len(row.prompt) - 1,
             },
         }
 
@@ -187,6 +202,9 @@ class Vllm(Server):
                 others = [(other["token_id"], other["logprob"]) for other in entry["top_logprobs"]]
                 logprob = entry["logprob"] if entry["logprob"] > _NOT_A_NUMBER else None
                 yield part_of(row, entry["token_id"], logprob, others)
+
+    def experts(self, event: Any) -> np.ndarray:
+        return np.load(io.BytesIO(base64.b64decode(event["choices"][0]["routed_experts"])))
 
     def is_full(self, event: Any) -> bool:
         return any(choice["finish_reason"] == "length" for choice in event["choices"])

@@ -176,6 +176,7 @@ class Asking(Group):
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     scale_logprobs: bool = False
+    routed_experts: bool = False
     min_version: int | None = None
     min_step: int | None = None
     max_staleness: int | None = None

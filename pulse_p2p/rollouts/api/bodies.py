@@ -22,7 +22,7 @@ _Salt = Annotated[str, Field(min_length=1, max_length=limits.MAX_SALT_CHARS)]
 class Settings(Fields):
     """Of sampling. Those that `Request` has too go there as they are."""
 
-    harmless = frozenset({"detokenize", "routed_experts_prompt_start"})  # about what no reply here has
+    harmless = frozenset({"detokenize"})
     off: ClassVar = {
         "bad_words": [],
         "best_of": 1,
@@ -51,6 +51,8 @@ class Settings(Fields):
     prompt_logprobs: _Top | None = None
     cache_salt: _Salt | None = None
     scale_logprobs: bool = False
+    routed_experts: bool = False
+    routed_experts_prompt_start: _Natural = 0
     min_version: _Natural | None = None
     min_step: _Natural | None = None
     max_staleness: _Natural | None = None
@@ -171,6 +173,7 @@ class GenerateBody(Body):
     token_ids: List[StrictInt]
     sampling_params: SamplingParams
     cache_salt: _Salt | None = None
+    routed_experts: bool = False
 
     @property
     def ranked(self) -> int | None:
@@ -178,7 +181,8 @@ class GenerateBody(Body):
 
     def _request(self) -> Request:
         salt = self.cache_salt or self.sampling_params.cache_salt
-        return self.sampling_params.about([self.token_ids], cache_salt=salt)
+        has_experts = self.routed_experts or self.sampling_params.routed_experts
+        return self.sampling_params.about([self.token_ids], cache_salt=salt, routed_experts=has_experts)
 
 
 class TokenizeBody(Fields):

@@ -3,10 +3,14 @@
 A whole reply is made from the same parts as a stream's chunks, so the two always add up to the same.
 """
 
+import base64
+import io
 import secrets
 import sys
 import time
 from typing import Any, ClassVar
+
+import numpy as np
 
 from pulse_p2p.rollouts.api.bodies import Body, ChatBody
 from pulse_p2p.rollouts.api.logprobs import Json, Logprobs
@@ -75,7 +79,15 @@ class Reply:
             choice["token_ids"] = [token.id for token in tokens]
             if len(tokens) == len(self._tokens[index]):
                 choice["prompt_token_ids"] = self._rows[index].prompt
+        if tokens[-1].finish_reason and (mixture := self._rows[index].sampling.routed_experts):
+            experts = mixture.array(b"".join(token.experts for token in self._tokens[index]))
+            choice["routed_experts"] = self._routed(experts[self._request.routed_experts_prompt_start :])
         return choice | self._said(index, tokens, is_whole=is_whole)
+
+    def _routed(self, experts: np.ndarray) -> object:
+        """As vLLM has them: a .npy file in base64."""
+        np.save(file := io.BytesIO(), experts)
+        return base64.b64encode(file.getbuffer()).decode()
 
     def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
         return logprobs.of_completion(tokens)

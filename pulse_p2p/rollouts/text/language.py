@@ -13,7 +13,7 @@ from typing import Any
 from pulse_p2p.checkpoints.config import IMPORTING, OFFLINE, defuse
 from pulse_p2p.engines.model_config import ModelConfig, unreadable
 from pulse_p2p.errors import InputError
-from pulse_p2p.limits import MAX_END_TOKENS, MAX_PROMPT_LOGPROBS
+from pulse_p2p.limits import MAX_END_TOKENS, MAX_EXPERTS_BYTES, MAX_PROMPT_LOGPROBS
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.files import KEEPS_ITS_CLASS, TOKENIZER_CONFIG, VOCABULARIES, unpack_files
 from pulse_p2p.records.version import VersionInfo
@@ -31,6 +31,7 @@ class Language:
     def __init__(self, files: dict[str, bytes]) -> None:
         config = ModelConfig(files)
         self.vocabulary, self.context = config.vocabulary, config.context
+        self._mixture, self._has_experts = config.mixture, config.has_experts
         self._family: str = config.text.model_type
         try:
             self.tokenizer: Any = _tokenizer(files)
@@ -81,6 +82,9 @@ class Language:
                 raise InputError(f"Each token of {name} must be below {self.vocabulary}.")
         if request.stop and self.tokenizer is None:
             raise InputError("This swarm has no tokenizer, so stop strings cannot be found.")
+        if request.routed_experts and not self._mixture:
+            why = "its config does not say how it routes" if self._has_experts else "it is not a mixture"
+            raise InputError(f"This model has no routed_experts to return, since {why}. Leave that out.")
         biases = sorted((token, min(max(nats, -100.0), 100.0)) for token, nats in request.logit_bias.items())
         early = sorted(token for token in ends if token < self.vocabulary)
         return Sampling(
@@ -101,6 +105,7 @@ class Language:
             logit_bias=tuple(Bias(token, float(nats)) for token, nats in biases if nats),
             cache_salt=hash_of(request.cache_salt.encode()) if request.cache_salt else b"",
             skip_special_tokens=request.skip_special_tokens,
+            routed_experts=self._mixture if request.routed_experts else None,
         )
 
     def check(self, row: Row) -> None:
@@ -119,6 +124,14 @@ class Language:
             raise InputError(f"min_tokens may not be above max_tokens, which is {sampling.max_tokens}.")
         if max([0, *sampling.early_ends, *(bias.token for bias in sampling.logit_bias)]) >= self.vocabulary:
             raise InputError(f"Each token id must be below {self.vocabulary}.")
+        if mixture := sampling.routed_experts:
+            if mixture != self._mixture:
+                raise InputError("The model's experts have changed since this request was made. Ask again.")
+            if length + sampling.max_tokens > (most := MAX_EXPERTS_BYTES // mixture.position_bytes):
+                raise InputError(
+                    f"With routed_experts, a rollout of this model may have {most:,} tokens at most, with its"
+                    " prompt. Lower max_tokens."
+                )
         count = sampling.prompt_logprobs
         if count is not None and length * (count + 1) > MAX_PROMPT_LOGPROBS:
             raise InputError(

@@ -153,4 +153,5 @@ class Narrator:
                 version,
                 self._transcript.stopped or (token if is_added else None),
                 None if place else part.prompt,
+                b"" if place else part.experts,
             )

@@ -4,6 +4,7 @@ Text is made here from token ids, so no volunteer can send text that its log-pro
 """
 
 import asyncio
+import base64
 import itertools
 import threading
 import time
@@ -99,6 +100,11 @@ class Returns:
         except Malformed as error:
             self.ban(draft.peer_at(narrator.count - 1), str(error))
             return None
+        mixture = row.sampling.routed_experts
+        if mixture and (position := mixture.first_impossible(part.experts)) is not None:
+            peer = draft.peer_at(max(position + 1 - len(row.prompt), 0))
+            self.ban(peer, "a result has experts that no router can choose")
+            return None
         rollout = Rollout(
             text,
             list(row.prompt),
@@ -129,6 +135,7 @@ class Returns:
                 {"start": stint.start, "volunteer": stint.peer, "signature": stint.receipt.hex()}
                 for stint in draft.stints
             ],
+            packed_experts=base64.b64encode(part.experts).decode(),
         )
         for stint, is_right in zip(draft.stints, rollout.check_signatures(), strict=True):
             if not is_right:

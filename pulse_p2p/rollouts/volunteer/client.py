@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _FIRST_WAIT, _LONGEST_WAIT = 0.5, 15.0
 _ANSWER_SECONDS, _SILENT_SECONDS = 8.0, 60.0
 _LEAVING_SECONDS = 2.0  # for the last tokens to go out
+_BACKLOG_BYTES, _BACKLOG_SECONDS = 2 * limits.MIB, 5.0  # beyond this, the engine waits for up to that long
 
 
 class TrainerClient:
@@ -60,10 +61,13 @@ class TrainerClient:
 
     def finish(self) -> None:
         """Waits a moment for what has been reported to leave."""
-        deadline = time.monotonic() + _LEAVING_SECONDS
+        self._drain(0, _LEAVING_SECONDS)
+
+    def _drain(self, most: int, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
         with suppress(PulseError):  # a node that has stopped sends nothing
             while (
-                self._node.call(lambda: self._channel and self._channel.unsent)
+                self._node.call(lambda: self._channel and self._channel.unsent > most)
                 and time.monotonic() < deadline
             ):
                 time.sleep(0.02)
@@ -162,7 +166,11 @@ class TrainerClient:
                 for order in orders.values() if message.reason else ():
                     order.abandon()
 
-        self._reporter = reporter = Reporter(self._key, lambda reply: self._node.post(lambda: send(reply)))
+        self._reporter = reporter = Reporter(
+            self._key,
+            lambda reply: self._node.post(lambda: send(reply)),
+            lambda: self._drain(_BACKLOG_BYTES, _BACKLOG_SECONDS),
+        )
         self._channel, self._reason = channel, ""
         channel.send(self._ready)
         try:

@@ -1,19 +1,22 @@
 """Gathers what a volunteer's engine draws for the trainer into messages.
 
 Each message costs the trainer time, so tokens are kept back and sent together. A rollout that
-ends, and every token of a streamed one, goes at once.
+ends, and every token of a streamed one, goes at once. Where experts outrun the uplink, the engine waits.
 """
 
 import logging
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from pulse_p2p import limits
 from pulse_p2p.errors import Closed, InputError, PulseError, Returned
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Part, Row
-from pulse_p2p.rollouts.protocol import Ended, HandedBack, Message, Results, Task
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, Message, PromptExperts, Results, Task
 from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.volunteer.orders import NoRoomFor, Order, Report
@@ -35,6 +38,7 @@ class TaskOrder(Order):
         self._receipts: dict[int, Receipt] = {}
         self._unsent: list[list[Part]] = []  # each list is sent as one part
         self._growing: dict[int, list[Part]] = {}  # the last of those for each row
+        self._prompt_experts = b""  # the last that were sent
 
     def add(self, part: Part) -> None:
         parts = self._growing.get(part.row)
@@ -46,13 +50,29 @@ class TaskOrder(Order):
         if part.last:
             self.left.discard(part.row)
 
+    def is_first(self, part: Part) -> bool:
+        """Of a rollout that has experts."""
+        return bool(part.experts) and not self.rows[part.row].drawn and part.row not in self._receipts
+
+    def ahead(self, part: Part) -> Iterator[PromptExperts]:
+        """The experts of such a part."""
+        self._receipt(part.row).add_experts(part.experts)
+        repeated, self._prompt_experts = _shared_bytes(self._prompt_experts, part.experts), part.experts
+        for start in range(repeated, len(part.experts), limits.MAX_SENT_EXPERTS_BYTES) or [repeated]:
+            piece = part.experts[start : start + limits.MAX_SENT_EXPERTS_BYTES]
+            yield PromptExperts(self.task.id, part.row, repeated, piece)
+
     def take(self, key: SigningKey) -> Iterator[tuple[int, Part, bytes]]:
         unsent, self._unsent, self._growing = self._unsent, [], {}
         for part in map(Part.joined, unsent):
-            if (receipt := self._receipts.get(part.row)) is None:
-                receipt = self._receipts[part.row] = Receipt(self.rows[part.row])
+            (receipt := self._receipt(part.row)).add_experts(part.experts)
             receipt.add(part.tokens, part.logprobs, [part.version] * len(part.drawn))
             yield self.task.id, part, receipt.sign(key)
+
+    def _receipt(self, row: int) -> Receipt:
+        if row not in self._receipts:
+            self._receipts[row] = Receipt(self.rows[row])
+        return self._receipts[row]
 
     def _checked(self, language: Language) -> list[Row]:
         for row in self.rows:
@@ -63,8 +83,10 @@ class TaskOrder(Order):
 class Reporter:
     """For one channel. Tokens come to it on the engine's thread alone."""
 
-    def __init__(self, key: SigningKey, send: Callable[[Message], None]) -> None:
-        self._key, self._send = key, send
+    def __init__(self, key: SigningKey, send: Callable[[Message], None], keep_up: Callable[[], None]) -> None:
+        """`keep_up` waits while much is still unsent."""
+        self._key, self._send, self._keep_up = key, send, keep_up
+        self._experts_bytes = 0  # that have come since it last waited
         self._holding: dict[TaskOrder, int] = {}  # how many tokens
         self._tokens, self._sent_at, self._said = 0, 0.0, ("", 0.0)
 
@@ -90,11 +112,21 @@ class Reporter:
         self._sent_at = time.monotonic()
 
     def _hold(self, order: TaskOrder, part: Part) -> None:
+        if order.is_first(part):
+            for piece in order.ahead(part):
+                self._send(piece)
+                self._keep_up()
+            part = replace(part, experts=b"")
         order.add(part)
         self._holding[order] = self._holding.get(order, 0) + (count := len(part.drawn))
         self._tokens += count
         if self._tokens >= limits.MAX_RESULT_TOKENS or part.prompt:
             self.flush()
+        self._experts_bytes += len(part.experts)
+        if self._experts_bytes >= limits.MAX_SENT_EXPERTS_BYTES:
+            self._experts_bytes = 0
+            self.flush()
+            self._keep_up()
 
     def _flush(self, orders: list[TaskOrder]) -> None:
         if orders := [order for order in orders if order in self._holding]:
@@ -114,3 +146,10 @@ class Reporter:
             self._said = reason, now + _QUIET_SECONDS
             log.warning("A batch from the trainer failed: %s", error)
         return Ended(order.task.id, reason, isinstance(error, InputError))
+
+
+def _shared_bytes(first: bytes, second: bytes) -> int:
+    """At their start."""
+    count = min(len(first), len(second))
+    differs = np.frombuffer(first, np.uint8, count) != np.frombuffer(second, np.uint8, count)
+    return int(differs.argmax()) if differs.any() else count

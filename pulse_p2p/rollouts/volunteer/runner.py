@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.errors import EngineError, InputError, PulseError, Returned
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.records.work import Failure, Part, Row
+from pulse_p2p.records.work import ROUTED_EXPERTS, Failure, Part, Row
 from pulse_p2p.rollouts.counts import Counts
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
@@ -87,6 +87,10 @@ class Runner:
         try:
             order.info, order.language = info, (language := Language.of(info))
             order.rows = order.make_rows(language)
+            if ROUTED_EXPERTS not in self._engine.abilities and any(
+                r.sampling.routed_experts for r in order.rows
+            ):
+                raise InputError("This node's engine cannot return routed_experts for this model.")
             rows = {
                 next(self._numbers): _Going(
                     order, n, row, Narrator(language, row) if row.sampling.stop else None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from starlette.responses import Response
 from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 
@@ -34,7 +35,10 @@ WeightTransferEngineFactory.register_engine("pulse", Backend)
 
 class Extension:
     def pulse_settings(self: Any) -> dict[str, bool]:
-        return {"speculates": self.vllm_config.speculative_config is not None}
+        return {
+            "speculates": self.vllm_config.speculative_config is not None,
+            "has_experts": self.vllm_config.aux_output_config.enable_return_routed_experts,
+        }
 
     def pulse_logprobs(self: Any, mode: str) -> None:
         if self.model_runner.sampler is not None:  # only a pipeline's last stage has one
@@ -55,14 +59,24 @@ class Guard:
 
 
 def _label_every_event() -> None:
-    """vLLM names each token's weights only once a request ends, and a volunteer may leave before that."""
+    """vLLM names each token's weights and experts only once a request ends, which may be too late."""
+    from vllm.outputs import RequestOutput
     from vllm.v1.engine.output_processor import RequestState
 
-    make = RequestState._new_completion_output
+    make, merge = RequestState._new_completion_output, RequestOutput.add
 
     def labelled(state: Any, *arguments: Any, **options: Any) -> Any:
         output = make(state, *arguments, **options)
         output.weight_versions = state._weight_version_spans()
+        if chunks := state.routed_experts_chunks:
+            output.routed_experts, state.routed_experts_chunks = np.concatenate(chunks), []
         return output
 
-    RequestState._new_completion_output = labelled
+    def merged(earlier: Any, later: Any, *arguments: Any, **options: Any) -> None:
+        """Events that wait to be sent become one, which would have only the later experts."""
+        for first, second in zip(earlier.outputs, later.outputs, strict=False):
+            if first.routed_experts is not None and second.routed_experts is not None:
+                second.routed_experts = np.concatenate([first.routed_experts, second.routed_experts])
+        merge(earlier, later, *arguments, **options)
+
+    RequestState._new_completion_output, RequestOutput.add = labelled, merged

@@ -227,4 +227,6 @@ def _sample(case: _Case, tokens: int, oldest: int) -> Sample:
     """A version that is gone is read as the oldest that is left, which in training is nearly the same."""
     whole = case.draft.part()
     stretches = [s._replace(version=max(s.version, oldest)) for s in case.draft.stretches if s.start < tokens]
-    return Sample(case.row, Part(0, whole.drawn[:tokens], prompt=whole.prompt), stretches)
+    return Sample(
+        case.row, Part(0, whole.drawn[:tokens], prompt=whole.prompt, experts=whole.experts), stretches
+    )

@@ -1,7 +1,8 @@
 """Reads a rollout as its volunteers did, and measures each token's gap and margin.
 
 A rollout that spans versions was drawn with a cache that older weights had filled. So each stretch is read
-with that stretch's version, and the cache is kept wherever the volunteer kept it.
+with that stretch's version, and the cache is kept wherever the volunteer kept it. If the rollout has its
+experts, the routers follow those.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from pulse_p2p.engines.drawing.sampling import Place, log_probabilities, scores_of
 from pulse_p2p.engines.hf.decoder import Decoder
 from pulse_p2p.records.work import Part, Row, Sampling
+from pulse_p2p.rollouts.trainer.audit.following import Following
 from pulse_p2p.rollouts.trainer.audit.margins import margins
 from pulse_p2p.rollouts.trainer.audit.suspicion import Reading
 from pulse_p2p.rollouts.trainer.scheduling.drafts import Stretch, with_ends
@@ -44,11 +46,18 @@ def measure(
         if stretch.reread or not number:
             decoder = decoder_of(model)
         decoder.model, own = model, slice(stretch.start, stop)
+        following = None
+        if mixture := row.sampling.routed_experts:
+            drew = len(row.prompt) - 1  # the position that drew the first token
+            positions = slice(stretch.start and drew + stretch.start, drew + stop)
+            following = Following(model, mixture.array(whole.experts), positions)
+            decoder.around = following.pass_to
         is_last = number + 1 == len(spans) or spans[number + 1][0].reread
         pieces = decoder.logits([*row.prompt, *tokens[: stretch.start]], tokens[own], is_last=is_last)
         first = Place(row.seed, [*row.prompt, *tokens], len(row.prompt), len(row.prompt) + stretch.start)
         found += _read(pieces, tokens[own], whole.logprobs[own], row.sampling, first, stretch.noise)
-        yield Measured(stretch, Reading.joined(found))
+        reading = Reading.joined(found)
+        yield Measured(stretch, reading._replace(leads=following.leads) if following else reading)
 
 
 def _read(

@@ -1,5 +1,6 @@
 """Lets a trainer check a rollout for itself, with a model of its own."""
 
+from base64 import b64decode
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -39,5 +40,6 @@ def replay(model: Any, rollout: Rollout) -> list[float]:
         for module in (module for version in versions for module in models[version].modules()):
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-        found = measure(models.get, row, Part.of(0, rollout.token_ids, rollout.logprobs), stretches)
+        whole = Part.of(0, rollout.token_ids, rollout.logprobs, experts=b64decode(rollout.packed_experts))
+        found = measure(models.get, row, whole, stretches)
         return [margin for measured in found for margin in measured.reading.margins.tolist()]

@@ -20,7 +20,6 @@ from pulse_p2p.rollouts.trainer.members import Members
 log = logging.getLogger(__name__)
 
 MARGIN_BOUNDS = (0.0, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, math.inf)  # of the histogram
-_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 
 
 class Turn(NamedTuple):
@@ -31,6 +30,7 @@ class Turn(NamedTuple):
     second: Reading | None  # in the other precision
     versions: np.ndarray  # of each token
     end: int  # counted from the start of the prompt
+    is_followed: bool  # each of its log-probabilities was read with the experts that gave it
 
 
 def turns_of(sample: Sample, first: list[Measured], second: list[Measured] | None = None) -> list[Turn]:
@@ -45,7 +45,10 @@ def turns_of(sample: Sample, first: list[Measured], second: list[Measured] | Non
             [first[n].stretch.version for n in own], [len(first[n].reading.gaps) for n in own]
         )
         other, end = joined(second, own) if second else None, len(sample.row.prompt) + ends[own[-1]]
-        turns.append(Turn(peer, joined(first, own), other, versions, end))
+        reading = joined(first, own)  # a prompt's log-probabilities come from a pass with other experts
+        turns.append(
+            Turn(peer, reading, other, versions, end, reading.is_followed and not sample.whole.prompt)
+        )
     return turns
 
 
@@ -55,11 +58,10 @@ class Verdicts:
     def __init__(self, members: Members, tolerance: float | None, margin: float | None) -> None:
         self.doubted = 0  # rollouts
         self._members, self._tolerance, self._margin = members, tolerance, margin
-        self._use(Thresholds())
+        self.thresholds = self._tight = self._adjusted(Thresholds())  # scores are kept against the first
 
     def suit(self, info: VersionInfo) -> None:
-        config = ModelConfig.of(info).text
-        self._use(WITH_EXPERTS if any(getattr(config, name, None) for name in _EXPERTS) else Thresholds())
+        self.thresholds = self._adjusted(WITH_EXPERTS) if ModelConfig.of(info).has_experts else self._tight
 
     def histogram(self) -> tuple[dict[float, float], float]:
         """Of the margins of volunteers that are not banned: the count within each bound, and their sum."""
@@ -92,7 +94,9 @@ class Verdicts:
         return True
 
     def _judge(self, turn: Turn) -> Scores | Fault:
-        return judge(self._members.get(turn.peer).record.scores, self.thresholds, turn.first, turn.second)
+        limits, before = self._tight if turn.is_followed else self.thresholds, self._members.get(turn.peer)
+        found = judge(before.record.scores.moved(self.thresholds, limits), limits, turn.first, turn.second)
+        return found if isinstance(found, Fault) else found.moved(limits, self.thresholds)
 
     def _doubt(self, sample: Sample, turn: Turn, fault: Fault, doubts: list[Doubt]) -> None:
         standing, reason = self._members.get(turn.peer), f"{fault.kind} {turn.versions[fault.place]}"
@@ -110,6 +114,6 @@ class Verdicts:
             if self._members.get(doubt.peer).record.is_proved():
                 self._members.ban(doubt.peer, doubt.reason)
 
-    def _use(self, found: Thresholds) -> None:
+    def _adjusted(self, found: Thresholds) -> Thresholds:
         tolerance, margin = self._tolerance or found.gap_allowance, self._margin or found.margin_limit
-        self.thresholds = replace(found, gap_allowance=tolerance, margin_limit=margin)
+        return replace(found, gap_allowance=tolerance, margin_limit=margin)

@@ -152,6 +152,7 @@ class Slot:
     version: int = 0  # of the last that this volunteer sent
     last: bool = False  # nothing more may come for it
     is_handed_back: bool = False
+    experts: bytearray | None = None  # of its prompt, as far as they have come ahead of its first token
 
 
 @dataclass(eq=False, slots=True)
@@ -174,6 +175,7 @@ class Assignment:
     noise: str = ""  # as the volunteer had declared when it was sent
     context: int = MAX_CONTEXT  # as `noise`
     has_handed_back: bool = False
+    experts: bytearray | None = None  # of the last prompt that they came for
 
     def slots_of(self, bundle: Bundle) -> list[Slot]:
         return [self.slots[n] for n in self.wanted[bundle]]

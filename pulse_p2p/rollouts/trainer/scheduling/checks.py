@@ -13,7 +13,7 @@ _BAD_NUMBER = "a result has a log-probability that is positive or not a number"
 
 
 def slot_for(assignment: Assignment, part: Part, head: int) -> Slot:
-    """Raises unless the part may come next in it."""
+    """Raises unless the part may come next in it. It is given the experts that came ahead of it."""
     version, slots = part.version, assignment.slots
     is_changed = assignment.version not in (0, version) and not assignment.spans
     if is_changed or not assignment.min_version <= version <= head:
@@ -22,6 +22,8 @@ def slot_for(assignment: Assignment, part: Part, head: int) -> Slot:
         raise Malformed("it sent a rollout that was not asked for")
     if version < slot.version:
         raise Malformed(f"it cannot have gone back to version {version}")
+    if slot.experts:
+        part.experts, slot.experts = b"".join((slot.experts, part.experts)), None
     check(part, slot.bundle.rows[slot.place], slot.bundle.vocabulary, slot.count)
     return slot
 
@@ -40,6 +42,9 @@ def check(part: Part, row: Row, vocabulary: int, before: int) -> None:
     if not (count := len(tokens)):
         raise Malformed("a result has no token")
     _check_others(part.others, count, sampling.top_logprobs, vocabulary)
+    width = sampling.routed_experts.position_bytes if sampling.routed_experts else 0
+    if len(part.experts) != width * (count if before else len(row.prompt) - 1 + count):
+        raise Malformed("a result does not have its experts for each position")
     if max(tokens) >= vocabulary:
         raise Malformed(_UNKNOWN_TOKEN)
     if not isfinite(sum(logprobs)) or max(logprobs) > 0:

@@ -40,6 +40,7 @@ class Draft:
     prompt: PromptScores | None = None
     _drawn: bytearray = field(default_factory=bytearray)
     _others: bytearray = field(default_factory=bytearray)
+    _experts: bytearray = field(default_factory=bytearray)
 
     def add(self, part: Part, peer: str, receipt: bytes = b"", *, is_first: bool, noise: str) -> None:
         """`is_first` if it is the first that this volunteer sends, which must have read all before it."""
@@ -52,6 +53,7 @@ class Draft:
         self.stints[-1].receipt = receipt
         self._drawn += part.drawn.tobytes()
         self._others += part.others.tobytes()
+        self._experts += part.experts
         self.count, self.last, self.prompt = (
             self.count + len(part.drawn),
             part.last,
@@ -60,7 +62,7 @@ class Draft:
 
     def part(self) -> Part:
         drawn, others = (np.frombuffer(bytes(held), SCORED) for held in (self._drawn, self._others))
-        return Part(0, drawn, others, self.last, prompt=self.prompt)
+        return Part(0, drawn, others, self.last, prompt=self.prompt, experts=bytes(self._experts))
 
     @property
     def is_outlandish(self) -> bool:

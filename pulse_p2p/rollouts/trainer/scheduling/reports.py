@@ -8,8 +8,8 @@ from itertools import groupby
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import MAX_CONTEXT, MAX_ROWS
-from pulse_p2p.records.work import COUNTS_DRAWN, NOISE_NAMES, SETTINGS, Part
-from pulse_p2p.rollouts.protocol import Ended, HandedBack, Ready, Results
+from pulse_p2p.records.work import COUNTS_DRAWN, NOISE_NAMES, ROUTED_EXPERTS, SETTINGS, Part
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, PromptExperts, Ready, Results
 from pulse_p2p.rollouts.trainer.scheduling import checks, pools
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Assignment, Bundle, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, GaveUp, More
@@ -17,7 +17,7 @@ from pulse_p2p.rollouts.trainer.scheduling.state import State
 from pulse_p2p.text import plain
 
 _MOST_FAILURES = 3  # of one bundle, once every volunteer has failed it
-_ABILITIES = frozenset({*SETTINGS, *NOISE_NAMES, COUNTS_DRAWN})
+_ABILITIES = frozenset({*SETTINGS, *NOISE_NAMES, COUNTS_DRAWN, ROUTED_EXPERTS})
 
 
 def ready(state: State, worker: Worker, message: Ready) -> None:
@@ -50,6 +50,19 @@ def results(state: State, worker: Worker, message: Results, now: float) -> None:
     if pace := worker.pace:  # weighed by tokens, of which a slow volunteer has few
         before = state.pools.pace or pace
         state.pools.pace = before + min(tokens / 1000, 0.1) * (pace - before)
+
+
+def prompt_experts(worker: Worker, message: PromptExperts) -> None:
+    if not (assignment := _assignment(worker, message.task)):
+        return
+    if message.row >= len(assignment.slots) or (slot := assignment.slots[message.row]).count or slot.last:
+        raise Malformed("it sent experts that were not asked for")
+    if slot.experts is None:
+        slot.experts = assignment.experts = (assignment.experts or bytearray())[: message.repeated]
+    slot.experts += message.experts
+    mixture = (row := slot.bundle.rows[slot.place]).sampling.routed_experts
+    if not mixture or len(slot.experts) > len(row.prompt) * mixture.position_bytes:
+        raise Malformed("it sent experts that were not asked for")
 
 
 def handed_back(state: State, worker: Worker, message: HandedBack, now: float) -> None:

@@ -16,7 +16,7 @@ from dataclasses import replace
 from itertools import islice
 
 from pulse_p2p.limits import MAX_KNOWN_PEERS
-from pulse_p2p.rollouts.protocol import Ended, FromVolunteer, HandedBack, Ready, Results
+from pulse_p2p.rollouts.protocol import Ended, FromVolunteer, HandedBack, PromptExperts, Ready, Results
 from pulse_p2p.rollouts.trainer.scheduling import lateness, obstacles, reports
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.dealer import Dealer
@@ -93,6 +93,8 @@ class Scheduler:
         match message:
             case Results():
                 reports.results(state, worker, message, now)
+            case PromptExperts():
+                reports.prompt_experts(worker, message)
             case Ended():
                 reports.ended(state, worker, message, now)
             case HandedBack():

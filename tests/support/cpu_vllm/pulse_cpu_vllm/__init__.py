@@ -1,7 +1,7 @@
 """Lets the vLLM wheel from PyPI run on a CPU, so that tests can meet the real engine.
 
 That wheel has vLLM's CPU backend, but only CUDA kernels. This platform plug-in supplies the missing kernels
-in plain torch, enough for Llama and Qwen3. The server, scheduler, loaders and update routes are vLLM's own.
+in plain torch, enough for Llama, Qwen3 and Qwen3-MoE. Everything else is vLLM's own.
 
 vLLM then uses its CPU model runner. With `TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES=` it uses the runner that
 GPUs get, whose Triton kernels are interpreted: that is practical only for a tiny vocabulary.

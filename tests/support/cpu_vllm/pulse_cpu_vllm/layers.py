@@ -48,3 +48,14 @@ def cpu_attention_with_kv_cache(
         scores = torch.einsum("qhgc,khc->hgqk", queries, keys) * scale
         scores.masked_fill_(past > past[len(past) - len(queries) :, None], -math.inf)
         output[first:end] = torch.einsum("hgqk,khc->qhgc", scores.softmax(-1), values).flatten(1, 2)
+
+
+def prepack_moe_weight(weight, packed, _isa):
+    packed.copy_(weight)
+
+
+def cpu_fused_moe(output, hidden, gates_and_ups, downs, bias, _bias, weights, experts, is_weighted, kind, _):
+    assert kind == "silu" and bias is None and not is_weighted, "only experts like Qwen3's"
+    gates, ups = torch.einsum("tc,tkic->tki", hidden, gates_and_ups[experts]).chunk(2, -1)
+    results = torch.einsum("tki,tkci->tkc", torch.nn.functional.silu(gates) * ups, downs[experts])
+    output.copy_((results * weights[..., None]).sum(1))

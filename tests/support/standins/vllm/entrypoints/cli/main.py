@@ -30,7 +30,9 @@ engine = standin.Engine(options.model, options)
 class Worker(pkgutil.resolve_name(options.worker_extension_cls)):
     def __init__(self, model):
         kind = WeightTransferEngineFactory.registry["pulse"]
-        self.vllm_config = SimpleNamespace(speculative_config=None)
+        self.vllm_config = SimpleNamespace(
+            speculative_config=None, aux_output_config=SimpleNamespace(enable_return_routed_experts=False)
+        )
         self.model, self.backend = model, kind(torch.device("cpu"), model)
 
     def reload_weights(self):
