@@ -27,6 +27,7 @@ PARTS = (
     "scheduling",
     "audit",
     "audit_cost",
+    "routing",
     "learning",
     "long_rollouts",
     "spanning",

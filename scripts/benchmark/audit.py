@@ -22,7 +22,7 @@ from benchmark.cheats import Drawn
 from benchmark.runs import SMOL, cast, last_step
 from benchmark.streaming import VLLM
 from pulse_p2p.engines.hf.products import quicken
-from pulse_p2p.records.work import GUMBEL, Row, Sampling, derive_seed
+from pulse_p2p.records.work import GUMBEL, Mixture, Row, Sampling, derive_seed
 from pulse_p2p.rollouts.trainer.audit.measuring import Measured, measure
 from pulse_p2p.rollouts.trainer.audit.reader import Sample
 from pulse_p2p.rollouts.trainer.audit.suspicion import WITH_EXPERTS, Fault, Scores, Thresholds, judge
@@ -94,20 +94,20 @@ def report(work: Path) -> None:
         heading = None
         for kind in kinds(work):
             path = work / f"audit {name}, {kind.name}.pickle"
-            rollouts = pickle.loads(path.read_bytes()) if path.exists() else [*map(_kept, kind.draw())]
+            rollouts = pickle.loads(path.read_bytes()) if path.exists() else [*map(kept_of, kind.draw())]
             if heading != kind.is_honest:
-                heading, caught = kind.is_honest, f"within {_PATIENCE} tokens"
+                heading, within = kind.is_honest, f"within {_PATIENCE} tokens"
                 honest = "tokens", "rollouts", "read twice", "drawn again", "could count towards a ban"
-                table.heading(name, *honest if heading else ("rollouts", "fails at once", "plainly", caught))
-            table.row(kind.name, *(_doubted if kind.is_honest else _caught)(kind, rollouts, limits))
+                table.heading(name, *honest if heading else ("rollouts", "fails at once", "plainly", within))
+            table.row(kind.name, *(doubted if kind.is_honest else caught)(kind, rollouts, limits))
             path.write_bytes(pickle.dumps(rollouts))
 
 
-def _kept(drawn: Drawn | Sample) -> Kept:
+def kept_of(drawn: Drawn | Sample) -> Kept:
     return Kept(drawn if isinstance(drawn, Sample) else Sample(*drawn, [Stretch(0, "", 1, True, GUMBEL)]))
 
 
-def _doubted(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
+def doubted(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
     scores, twice, faults = Scores(), 0, list[Fault]()
     for kept in rollouts:
         found, is_twice = kind.judged(kept, scores, limits)
@@ -118,7 +118,7 @@ def _doubted(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[objec
     return [f"{tokens:,}", len(rollouts), twice, len(faults), sum(fault.is_plain for fault in faults)]
 
 
-def _caught(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
+def caught(kind: Kind, rollouts: list[Kept], limits: Thresholds) -> list[object]:
     def is_caught(random: Random) -> bool:
         found: Scores | Fault = Scores()
         left = _PATIENCE
@@ -142,7 +142,7 @@ def _smol(work: Path) -> Iterator[Kind]:
     hub = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.bfloat16).eval()
     model = copy.deepcopy(hub)
     model.load_state_dict(cast(last_step(work)[1]), strict=False)
-    trial = _Trial(model, hub, prompts, words.eos_token_id, words.pad_token_id)
+    trial = Trial(model, hub, prompts, words.eos_token_id, words.pad_token_id)
     yield from trial.honest(1)
     if VLLM.exists():
         yield Kind("on vLLM", partial(trial.by_vllm, work), trial.models)
@@ -151,7 +151,8 @@ def _smol(work: Path) -> Iterator[Kind]:
         yield Kind(name, partial(trial.drawn_by, other), trial.models, is_honest=False)
 
 
-def _experts(work: Path) -> Iterator[Kind]:
+def trained_mixture(work: Path) -> tuple[Any, list[list[int]]]:
+    """With its prompts."""
     pages = sorted((Path(__file__).parents[2] / "docs").rglob("*.md"))
     if not (path := work / "audit experts.pickle").exists():
         texts = [
@@ -159,15 +160,29 @@ def _experts(work: Path) -> Iterator[Kind]:
         ]
         path.write_bytes(pickle.dumps((cheats.mixture_of_experts(texts).bfloat16(), texts[:40])))
     model, texts = pickle.loads(path.read_bytes())
-    trial = _Trial(model, cheats.rounded(model, 127), [each[:24] for each in texts], cheats.END, 0)
+    return model, [each[:24] for each in texts]
+
+
+def _experts(work: Path) -> Iterator[Kind]:
+    model, prompts = trained_mixture(work)
+    trial = Trial(model, cheats.rounded(model, 127), prompts, cheats.END, 0)
     yield from trial.honest(3)
     yield from trial.cheating(list(b" 42.\n"))
 
 
-class _Trial:
+class Trial:
     """`other` has the weights that rollouts go on with, if they span versions."""
 
-    def __init__(self, model: Any, other: Any, prompts: list[list[int]], end: int, padding: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        other: Any,
+        prompts: list[list[int]],
+        end: int,
+        padding: int,
+        routed: Mixture | None = None,
+    ) -> None:
+        self._routed = routed
         self._model, self._other, self._prompts, self._end, self._padding = (
             model,
             other,
@@ -186,7 +201,7 @@ class _Trial:
         noise = [random.choices(range(vocabulary), k=40) for _ in range(32)]
 
         def rows(count: int, *given: Any, **named: Any) -> list[Row]:
-            return self._rows(times * count, *given, is_mixed=True, **named)
+            return self.rows(times * count, *given, is_mixed=True, **named)
 
         plain = {
             "temperatures from 0.1 to 1.5, and truncation": rows(192, 128),
@@ -206,8 +221,8 @@ class _Trial:
     def cheating(self, answer: list[int]) -> Iterator[Kind]:
         assert len(answer) == 5
         random, draw = Random(0), cheats.by_transformers(self._model, 128)
-        drawn = cache(lambda: [each for each in draw(self._rows(_CHEATS, _SHORT)) if len(each[1].tokens) > 5])
-        heated = partial(cheats.at_another_temperature, draw, self._rows(_CHEATS // 2, _SHORT))
+        drawn = cache(lambda: [each for each in draw(self.rows(_CHEATS, _SHORT)) if len(each[1].tokens) > 5])
+        heated = partial(cheats.at_another_temperature, draw, self.rows(_CHEATS // 2, _SHORT))
         third = partial(cheats.with_a_third_choice, model=self._model, random=random)
         ways: dict[str, Callable[[], Iterable[Drawn]]] = {
             "its own seed": lambda: map(cheats.with_its_own_seed, drawn()),
@@ -221,13 +236,13 @@ class _Trial:
         yield from (Kind(name, way, self.models, is_honest=False) for name, way in ways.items())
 
     def drawn_by(self, model: Any) -> list[Drawn]:
-        return cheats.by_transformers(model, 32)(self._rows(32, _SHORT))
+        return cheats.by_transformers(model, 32)(self.rows(32, _SHORT))
 
     def by_vllm(self, work: Path) -> list[Drawn]:
         with cheats.by_vllm(self._model, work) as draw:
-            return draw(self._rows(48, 96, is_mixed=True))
+            return draw(self.rows(48, 96, is_mixed=True))
 
-    def _rows(
+    def rows(
         self,
         count: int,
         length: int,
@@ -239,7 +254,9 @@ class _Trial:
         rows, prompts = [], prompts or self._prompts
         for number in range(count):
             settings = _SETTINGS[(number + number // 24) % len(_SETTINGS)] if is_mixed else {}
-            sampling = replace(Sampling(length, end_tokens=(self._end,)), **settings | more)
+            sampling = replace(
+                Sampling(length, end_tokens=(self._end,), routed_experts=self._routed), **settings | more
+            )
             rows.append(
                 Row(tuple(prompts[number % len(prompts)]), derive_seed(number, count, length), sampling)
             )

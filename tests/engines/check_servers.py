@@ -72,8 +72,8 @@ def test_vllm_reports_experts_through_its_prefix_cache_and_across_an_update(real
     rig.publish(step(trainer, 0))
     (rollout,) = long.result(10 * LONG)
     assert rollout.audited and rollout.routed_experts.shape == (len(PROMPT) + 59, 3, 2)
+    assert set(rollout.token_versions) == {1, 2}
     assert rig.vias() == ["start", "sparse"] and not rig.worker.standing.record.failures
-    print(rollout.stretches)
 
 
 def test_a_new_nan_takes_one_dense_reload(rig):

@@ -197,7 +197,7 @@ class Job:
                 rate = sum(each.length for each in samples) / (time.perf_counter() - began)
                 self.report.note(f"the audit in {dtype}", f"{rate:,.0f} tokens a second, prompts included")
         turns = [turns_of(*each)[0] for each in zip(samples, *readings, strict=True)]
-        gaps, margins, _ = Reading.joined([turn.first for turn in turns])
+        gaps, margins, *_ = Reading.joined([turn.first for turn in turns])
         count = sum(self.drafts[n].count for n in numbers)
         self.report.check("every token was replayed", len(margins) == count, f"{len(margins)} of {count}")
         self.report.note("honest gaps", f"mean {abs(gaps).mean():.3f}, largest {abs(gaps).max():.3f} nats")
