@@ -132,8 +132,13 @@ def _backwards(model: Any, own: Shapes) -> Conversion:
 
     wholes = {name: torch.empty(shape, device="meta") for name, shape in own.items()}
     owners = {whole.untyped_storage(): name for name, whole in wholes.items()}
+    # Some rules ask for a parameter's shape, and ZeRO-3 has emptied the module's own.
+    twin = object.__new__(type(model))  # FSDP2's classes cannot be copied
+    vars(twin).update(
+        vars(model), get_parameter=lambda n: wholes[n] if n in wholes else model.get_parameter(n)
+    )
     with _WithoutCopies():
-        stored = revert_weight_conversion(model, dict(wholes))
+        stored = revert_weight_conversion(twin, dict(wholes))
     conversion = Conversion()
     for name, view in stored.items():
         if (whole := owners.get(view.untyped_storage())) is None:

@@ -4,6 +4,9 @@ from collections.abc import Iterable
 
 import torch
 
+# An optimizer allocates its state at the end of its first step, so only the second has it beside activations.
+STEPS_TO_SEE = 2
+
 
 def spare_memory(device: torch.device) -> int:
     """What a GPU would have free when this process next takes the most that it has taken. Elsewhere, 0."""

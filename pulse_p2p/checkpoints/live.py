@@ -4,7 +4,6 @@ The result is a `Source`, which `weights/capture.py` compares and `versions/auth
 """
 
 import math
-from typing import Self
 
 import torch
 
@@ -13,7 +12,14 @@ from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.conversion import Conversion, Piece
 from pulse_p2p.checkpoints.model_files import Description, describe
 from pulse_p2p.checkpoints.source import Source
-from pulse_p2p.checkpoints.tensors import TensorSource, Weights, dtype_code, published_tensors, rules_of
+from pulse_p2p.checkpoints.tensors import (
+    TensorSource,
+    Weights,
+    dtype_code,
+    is_spread,
+    published_tensors,
+    rules_of,
+)
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.errors import InputError
 from pulse_p2p.records.layout import TensorSpec
@@ -21,26 +27,13 @@ from pulse_p2p.text import plain
 
 
 class LiveModel:
-    """The weights of one step. Every rank enters it, and with sharded weights the others wait there.
+    """The weights of one step. If it `is_spread`, `weights/ranks/` makes the source in place of `cast`."""
 
-    They help the sender gather tensors, until it leaves.
-    """
-
-    def __init__(self, weights: Weights, sender: int) -> None:
+    def __init__(self, weights: Weights) -> None:
         self.weights, self.tensors = weights, published_tensors(weights)
-        self.shapes = sharded.whole_shapes(self.tensors)
-        self.shards = sharded.Shards.of(self.tensors, sender)
+        self.shapes, self.is_spread = sharded.whole_shapes(self.tensors), is_spread(self.tensors)
         # Unless every rank is sure to be here, their buffers would come to differ, which breaks DDP.
-        self.flaw = rotary.mend(weights, may_change=bool(self.shards) or sharded.is_only_rank())
-
-    def __enter__(self) -> Self:
-        if self.shards:
-            self.shards.assist()
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self.shards:
-            self.shards.release()
+        self.flaw = rotary.mend(weights, may_change=self.is_spread or sharded.is_only_rank())
 
     @property
     def count(self) -> int:
@@ -53,9 +46,6 @@ class LiveModel:
         return last if last and last.key == key else Naming(self, described, vetter, key)
 
     def cast(self, naming: "Naming", cast: Cast) -> Source:
-        if self.shards:
-            specs = {name: cast.of(spec) for name, spec in naming.specs.items()}
-            return sharded.ShardedSource(self.shards, naming.conversion.pieces, specs)
         return TensorSource(naming.tensors(self), cast)
 
 
@@ -72,7 +62,7 @@ class Naming:
                 rules = self._skeleton = skeleton.for_names(model.shapes, None, files)
             if rules:
                 self.conversion = conversion.for_saving(rules, model.shapes)
-        if model.shards and self.conversion.computed:
+        if model.is_spread and self.conversion.computed:
             raise InputError(
                 f"{plain(min(self.conversion.computed))} is made of several of this model's tensors, which"
                 " cannot be done while they are sharded. Save checkpoints, and use `pulse publish`."

@@ -1,35 +1,19 @@
-"""Publishes a model whose tensors are spread over the ranks of a torch.distributed run, by FSDP2 or ZeRO-3.
+"""What this rank holds of a model that FSDP2 or ZeRO-3 has spread over a torch.distributed run."""
 
-The sending rank names the tensor that it wants next, and all ranks gather it. So only two tensors are ever
-whole, and whatever goes wrong on the sender, its last word releases the others.
-"""
-
+import math
 import os
-import sys
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-from pulse_p2p.checkpoints.conversion import Piece
-from pulse_p2p.checkpoints.source import find_layout
-from pulse_p2p.checkpoints.tensors import (
-    TORCH_DTYPES,
-    elements,
-    find_ties,
-    is_partitioned,
-    is_sharded,
-    to_numpy,
-)
+from pulse_p2p.checkpoints.regions import Box
+from pulse_p2p.checkpoints.tensors import is_partitioned, is_sharded
 from pulse_p2p.errors import InputError
-from pulse_p2p.records.layout import Block, TensorSpec
 from pulse_p2p.text import plain
 
-_DONE = -1
-_KEPT = 2  # finding a tied head compares two, and an expert's matrices lie in two
-_DTYPES = list(TORCH_DTYPES)
+REMEDY = "Pass publish a gathered state dict, or save checkpoints and use `pulse publish`."
 
 
 def own_rank() -> int:
@@ -48,65 +32,44 @@ def whole_shapes(tensors: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(t.ds_shape if is_partitioned(t) else t.shape) for name, t in tensors.items()}
 
 
-class Shards:
-    def __init__(self, tensors: Mapping[str, Any], sender: int, name: str) -> None:
-        """`name` is that of one which is spread over the ranks."""
-        self.tensors, spread = tensors, tensors[name]
-        self._names, self._sender = sorted(tensors), sender
-        self._places = {name: place for place, name in enumerate(self._names)}
-        if is_partitioned(spread) and not ("deepspeed" in sys.modules and hasattr(spread, "all_gather")):
-            raise InputError(
-                f"{plain(name)} is an empty ZeRO-3 placeholder that cannot be gathered here. Call publish on"
-                " every rank of the DeepSpeed run, or pass it a gathered state dict."
-            )
-        self._device = spread.device_mesh.device_type if is_sharded(spread) else spread.device
+class Shard:
+    """This rank's part of each tensor, in `local`, and which part that is, in `boxes`."""
 
-    @classmethod
-    def of(cls, tensors: Mapping[str, Any], sender: int) -> "Shards | None":
-        spread = [name for name, tensor in tensors.items() if is_sharded(tensor) or is_partitioned(tensor)]
-        return cls(tensors, sender, min(spread)) if spread else None
-
-    def gather(self, name: str, dtype: str) -> torch.Tensor:
-        whole = self._call(self._places[name], dtype)
-        assert whole is not None
-        return whole
-
-    def assist(self) -> None:
-        """Holds the other ranks until the sender releases them."""
-        while own_rank() != self._sender and self._call(_DONE) is not None:
-            pass
-
-    def release(self) -> None:
-        if own_rank() == self._sender:
-            self._call(_DONE)
-
-    def _call(self, place: int, dtype: str = _DTYPES[0]) -> torch.Tensor | None:
-        """Every rank gets the tensor and dtype that the sender names, or None for `_DONE`."""
-        dist.broadcast(word := torch.tensor([place, _DTYPES.index(dtype)], device=self._device), self._sender)
-        place, number = word.tolist()
-        if place == _DONE:
-            return None
-        tensor, wanted = self.tensors[self._names[place]], TORCH_DTYPES[_DTYPES[number]]
-        if is_partitioned(tensor):
-            with sys.modules["deepspeed"].zero.GatheredParameters([tensor]):
-                return tensor.detach().to(wanted, copy=True)
-        return tensor.to(wanted).to(self._device).full_tensor() if is_sharded(tensor) else tensor.to(wanted)
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self.local: dict[str, torch.Tensor] = {}
+        self.boxes: dict[str, Box] = {}
+        known: dict[object, Box] = {}  # layers are alike, and torch takes long to work one out
+        for name, tensor in tensors.items():
+            if is_sharded(tensor):
+                if (kind := (tensor.shape, tensor.placements, id(tensor.device_mesh))) not in known:
+                    known[kind] = _box_of(name, tensor)
+                local, box = tensor._local_tensor, known[kind]
+            elif hasattr(tensor, "ds_shape"):  # also while it is gathered, which may differ from rank to rank
+                local, box = _partition(name, tensor)
+            else:
+                local, box = tensor, Box.run(tensor.numel(), 0, tensor.numel())
+            self.local[name], self.boxes[name] = local.detach() if local.requires_grad else local, box
 
 
-class ShardedSource:
-    """Only the thread that made it may read it."""
+def _box_of(name: str, tensor: Any) -> Box:
+    if tensor.device_mesh.get_coordinate() is None:
+        return Box.run(tensor.numel(), 0, 0)
+    is_partial = any(placement.is_partial() for placement in tensor.placements)
+    chunks = [] if is_partial else tensor.__create_chunk_list__()  # as torch's own checkpoints find it
+    if len(chunks) != 1 or math.prod(chunks[0].sizes) != tensor._local_tensor.numel():
+        raise InputError(f"{plain(name)} is sharded in a way that cannot be read in place. {REMEDY}")
+    return Box.of(tensor.shape, chunks[0].offsets, chunks[0].sizes)
 
-    def __init__(self, shards: Shards, pieces: Mapping[str, Piece], specs: Mapping[str, TensorSpec]) -> None:
-        self._shards, self._pieces = shards, pieces
-        self._whole: dict[str, torch.Tensor] = {}
-        entire = {name: shards.tensors[piece.whole] for name, piece in pieces.items() if piece.stride is None}
-        local = {name: t.to_local() if is_sharded(t) else t for name, t in entire.items()}
-        self.layout = find_layout(specs.values(), find_ties(local), self.read)
 
-    def read(self, block: Block) -> np.ndarray:
-        piece = self._pieces[block.tensor.name]
-        if piece.whole not in self._whole:
-            if len(self._whole) >= _KEPT:
-                del self._whole[next(iter(self._whole))]
-            self._whole[piece.whole] = self._shards.gather(piece.whole, block.tensor.dtype)
-        return to_numpy(elements(piece.of(self._whole[piece.whole]), block.start, block.stop).cpu())
+def _partition(name: str, tensor: Any) -> tuple[torch.Tensor, Box]:
+    """Each rank has equally many elements of the flat tensor, and the last ones are padding."""
+    local = getattr(tensor, "ds_tensor", None)
+    if local is None or not dist.is_initialized():
+        raise InputError(
+            f"{plain(name)} is an empty ZeRO-3 placeholder that cannot be gathered here. Call publish on"
+            " every rank of the DeepSpeed run, or pass it a gathered state dict."
+        )
+    if (local.numel(), local.dtype) != (local.ds_numel, tensor.dtype):
+        raise InputError(f"DeepSpeed has quantised {plain(name)}, or has moved it to NVMe. {REMEDY}")
+    start = (tensor.ds_process_group or dist.group.WORLD).rank() * local.numel()
+    return local, Box.run(tensor.ds_numel, start, start + local.numel())

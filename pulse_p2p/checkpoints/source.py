@@ -37,12 +37,24 @@ def preference(name: str) -> tuple[bool, str]:
 
 
 def find_layout(
-    specs: Iterable[TensorSpec], ties: dict[str, str], read: Callable[[Block], np.ndarray]
+    specs: Iterable[TensorSpec],
+    ties: dict[str, str],
+    read: Callable[[Block], np.ndarray],
+    are_equal: Callable[[TensorSpec, TensorSpec], bool | None] = lambda _first, _second: None,
 ) -> Layout:
     """Adds to the known `ties` every copy of an embedding, which is how a tied head looks once it is saved.
 
-    Other equal tensors, such as fresh norms, are left apart: they would differ a step later.
+    Other equal tensors, such as fresh norms, are left apart: they would differ a step later. Two tensors are
+    read only if `are_equal` cannot tell.
     """
+
+    def is_copy(first: TensorSpec, second: TensorSpec) -> bool:
+        if (is_equal := are_equal(first, second)) is not None:
+            return is_equal
+        return all(
+            np.array_equal(read(a), read(b)) for a, b in zip(first.blocks(), second.blocks(), strict=True)
+        )
+
     specs = sorted(specs, key=lambda spec: preference(spec.name))
     matrices = [spec for spec in specs if len(spec.shape) == 2 and spec.count and spec.name not in ties]
     copies: dict[str, str] = {}
@@ -53,10 +65,7 @@ def find_layout(
             if (
                 (other.dtype, other.shape) == (embedding.dtype, embedding.shape)
                 and not copies.keys() & {embedding.name, other.name}
-                and all(
-                    np.array_equal(read(a), read(b))
-                    for a, b in zip(embedding.blocks(), other.blocks(), strict=True)
-                )
+                and is_copy(embedding, other)
             ):
                 copies[other.name] = embedding.name
     ties = {alias: copies.get(target, target) for alias, target in ties.items()} | copies

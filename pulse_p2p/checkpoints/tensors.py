@@ -53,9 +53,9 @@ def named_tensors(weights: Weights, *, sharded: bool = False) -> dict[str, torch
             or ((is_sharded(tensor) or is_partitioned(tensor)) and not sharded)
         ):
             raise InputError(f"{plain(name)} is a meta, sparse or sharded tensor; pass a plain one.")
-    return {
-        name: t if is_partitioned(t) or not t.requires_grad else t.detach() for name, t in weights.items()
-    }
+    if sharded and is_spread(weights):  # detaching is slow for a DTensor, and loses DeepSpeed's attributes
+        return dict(weights)
+    return {name: t.detach() if t.requires_grad else t for name, t in weights.items()}
 
 
 def published_tensors(weights: Weights) -> dict[str, torch.Tensor]:
@@ -64,6 +64,11 @@ def published_tensors(weights: Weights) -> dict[str, torch.Tensor]:
     if isinstance(weights, torch.nn.Module):
         return tensors
     return {name: tensors[own] for name, own in plain_names(tensors).items()}
+
+
+def is_spread(tensors: Mapping[str, Any]) -> bool:
+    """Over the ranks of a torch.distributed run."""
+    return any(is_sharded(tensor) or is_partitioned(tensor) for tensor in tensors.values())
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:

@@ -130,4 +130,6 @@ class Ended:
 
 FromVolunteer = Ready | Results | PromptExperts | HandedBack | Ended
 Message = Task | Withdraw | Notice | TurnedAway | FromVolunteer
-MESSAGES = wire.Messages[Message](Task, Withdraw, Notice, Ready, Results, HandedBack, Ended, TurnedAway, PromptExperts)
+MESSAGES = wire.Messages[Message](
+    Task, Withdraw, Notice, Ready, Results, HandedBack, Ended, TurnedAway, PromptExperts
+)

@@ -12,7 +12,6 @@ from functools import partial
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.checkpoints.quantised import quantiser_of, unpacked_bytes
-from pulse_p2p.checkpoints.sharded import ShardedSource
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.codec import chunks, pool, segment
@@ -32,6 +31,8 @@ from pulse_p2p.store.saver import Saver
 from pulse_p2p.weights.capture import Capture
 from pulse_p2p.weights.gpu_copy import GpuCopy
 from pulse_p2p.weights.grid import GridSource, on_grid
+from pulse_p2p.weights.ranks import capturing
+from pulse_p2p.weights.ranks.source import ShardedSource
 from pulse_p2p.weights.replica import Replica, block_hash
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,9 @@ class Author:
             source = GridSource(given, layout, self.replica, remembers=True)
         if isinstance(given, TensorSource):
             return self._gpu_copy.capture(given, self.replica, version, source)
-        return Capture.take(source, self.replica, version, 1 if isinstance(given, ShardedSource) else None)
+        if isinstance(given, ShardedSource):
+            return capturing.capture(given, source, self.replica, self.last)
+        return Capture.take(source, self.replica, version)
 
     def _grid_for(self, layout: Layout) -> Layout:
         """A swarm that has a scale for each row keeps that, and so goes on by patch."""

@@ -13,9 +13,10 @@ from pulse_p2p.codec import checksum, pool
 from pulse_p2p.codec.change import Change, compare
 from pulse_p2p.errors import MachineError
 from pulse_p2p.records.layout import Block, Layout, TensorSpec
+from pulse_p2p.records.manifest import Table
 from pulse_p2p.text import plain
 from pulse_p2p.weights.grid import GridSource, in_turn
-from pulse_p2p.weights.replica import Replica, allocate
+from pulse_p2p.weights.replica import Replica, allocate, block_hash
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +43,7 @@ class Capture:
     added: dict[TensorSpec, np.ndarray]  # tensors that it does not have; it takes these over
     version: int | None = None  # once it is committed
     witness: Witness | None = None  # where the changes were found without a look at the replica
+    signed: Table | None = None  # of the replica's version, where other ranks have found them
 
     @classmethod
     def take(cls, source: Source, replica: Replica, version: int, threads: int | None = None) -> "Capture":
@@ -72,22 +74,25 @@ class Capture:
         return cls(layout, replica, dict(changes), fresh, added)
 
     def mend(self) -> None:
-        """Has blocks that the replica would get wrong taken from the witness, and sent whole."""
-        if (witness := self.witness) is None:
+        """Has blocks that the replica would get wrong taken from the witness and sent whole, or raises."""
+        witness, signed = self.witness, self.signed
+        if not (witness or signed):
             return
 
         def is_wrong(place: int) -> bool:
             block = self.layout.blocks[place]
             old = self.replica.read(block)
+            if not witness:
+                return signed is not None and block_hash(old) != signed.hash(place)
             total = checksum.of(old, 0) + checksum.difference(old, self.changes[block.key], 0)
             return total % MODULUS != witness.checksums[place]
 
         places = range(len(self.layout.blocks))
         for place in [place for place, wrong in enumerate(pool.run(is_wrong, places, None)) if wrong]:
-            block, bits = self.layout.blocks[place], witness.read(place)
+            block, bits = self.layout.blocks[place], witness.read(place) if witness else None
             damage = f"A block of {plain(block.tensor.name)} was damaged in this machine's memory"
             self.fresh |= {block.key}
-            if bits is None or checksum.of(bits, 0) != witness.checksums[place]:
+            if not witness or bits is None or checksum.of(bits, 0) != witness.checksums[place]:
                 raise MachineError(f"{damage}. The next step that is published will mend it.")
             log.warning("%s, and has been copied from the GPU again.", damage)
             self.changes[block.key] = Change(None, bits)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 import cuda_ops
-from pulse_p2p.checkpoints.devices import spare_memory, wait_for
+from pulse_p2p.checkpoints.devices import STEPS_TO_SEE, spare_memory, wait_for
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, TensorSource, to_numpy, to_torch
 from pulse_p2p.codec.change import Change
@@ -26,9 +26,6 @@ from pulse_p2p.weights.capture import Capture, Witness
 from pulse_p2p.weights.replica import Replica
 
 log = logging.getLogger(__name__)
-
-# An optimizer allocates its state at the end of its first step, so only the second has it beside activations.
-_STEPS_TO_SEE = 2
 
 
 class GpuCopy:
@@ -71,7 +68,7 @@ class GpuCopy:
         if self._wanted or (
             self._wanted is None
             and self._has_room(source, published.layout, 2)
-            and self._steps >= _STEPS_TO_SEE
+            and self._steps >= STEPS_TO_SEE
         ):
             self._make(source, capture)
         return capture

@@ -17,6 +17,7 @@ PARTS = (
     "experts",
     "startup",
     "scale",
+    "ranks",
     "spread",
     "joining",
     "shortcut",

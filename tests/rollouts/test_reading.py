@@ -35,7 +35,7 @@ def published(*models):
     """The description of these versions, a function that reads their tensors, and a count of its calls."""
     versions, reads = {}, Counter()
     for version, model in enumerate(models, 1):
-        naming = (live := LiveModel(model, 0)).name(Vetter(), None)
+        naming = (live := LiveModel(model)).name(Vetter(), None)
         source = live.cast(naming, Cast())
         versions[version] = {
             spec.name: to_torch(source.read(spec.blocks()[0]), spec.dtype).view(spec.shape).clone()

@@ -17,7 +17,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import pulse_p2p
-from pulse_p2p.checkpoints import sharded
 from pulse_p2p.checkpoints.tensors import named_tensors
 from pulse_p2p.integrations import ranks
 from pulse_p2p.integrations.trl import PulseCallback
@@ -40,19 +39,6 @@ def fsdp():
     return fully_shard(model)
 
 
-def most_whole_at_once():
-    """Watches the tensors that the sender has gathered."""
-    counts, read = [], sharded.ShardedSource.read
-
-    def counted(source, block):
-        bits = read(source, block)
-        counts.append(len(source._whole))
-        return bits
-
-    sharded.ShardedSource.read = counted
-    return counts
-
-
 def wait_through_heartbeats():
     """The result comes only after three, each of which restarts the other rank's time-out."""
     future, broadcast, said = Future(), ranks.broadcast, []
@@ -73,7 +59,6 @@ def main(rank, folder):
         "gloo", f"file://{folder}/rendezvous", timedelta(seconds=LONG), world_size=2, rank=rank
     )
     wait_through_heartbeats()
-    counts = most_whole_at_once()
     with Nodes(folder) as nodes:
         swarm = PulseCallback(folder / "trainer", LOOPBACK, merge=False)
         nodes.callback(swarm.publisher.close, 0)
@@ -88,14 +73,14 @@ def main(rank, folder):
                 serving(publisher, *[volunteer] * (rank == 0))
             tensors = named_tensors(model, sharded=True)
             whole = {
-                n: (t.full_tensor() if isinstance(t, DTensor) else t).bfloat16() for n, t in tensors.items()
+                n: (t.full_tensor() if isinstance(t, DTensor) else t).detach().bfloat16()
+                for n, t in tensors.items()
             }
             if volunteer:
                 volunteer.follower.wait(version, LONG)
                 volunteer.follower.export(folder / kind)
                 save_file(whole, folder / f"{kind}.safetensors")
         if volunteer:
-            assert max(counts) == 2
             with pytest.raises(pulse_p2p.InputError, match="step must be"):
                 publisher.publish(model, -1)
         else:

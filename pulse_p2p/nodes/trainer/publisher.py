@@ -21,6 +21,8 @@ from pulse_p2p.records.account import Member
 from pulse_p2p.records.files import layered
 from pulse_p2p.rollouts.arguments import check_fixed, make_request
 from pulse_p2p.rollouts.rollout import Rollout, VolunteerInfo
+from pulse_p2p.weights.ranks.link import RankLost
+from pulse_p2p.weights.ranks.ranks import Ranks
 
 
 class Publisher:
@@ -37,6 +39,7 @@ class Publisher:
     def __init__(self, options: PublisherOptions) -> None:
         self.options, self.rank = options, sharded.own_rank() if options.rank is None else options.rank
         self._naming: Naming | None = None
+        self._ranks = Ranks(self.rank, options.gpu_copy)
         with ExitStack() as stack:
             self._parts = Parts(options, stack) if self.rank == sharded.own_rank() else None
             self._cleanup = stack.pop_all()
@@ -132,19 +135,23 @@ class Publisher:
         If later steps merge with this one, the version has the last one's weights. With sharded weights,
         every rank must call it. After a step has failed, it waits for this one, and raises if that fails too.
         """
-        with LiveModel(weights, self.rank) as model:
-            if self._parts is None:
-                nothing: Future[int] = Future()
-                nothing.set_result(0)
-                return nothing
-            (versions := self._parts.versions).prepare(step, model.count)
-            self._naming = naming = model.name(versions.vetter, self._naming)
-            source = model.cast(naming, versions.cast(naming.specs, naming.files))
-            try:
+        model = LiveModel(weights)
+        if self._parts is None:
+            self._ranks.assist(model)
+            nothing: Future[int] = Future()
+            nothing.set_result(0)
+            return nothing
+        versions = self._parts.versions
+        try:
+            with self._ranks.leading(model) as source_of:
+                versions.prepare(step, model.count)
+                self._naming = naming = model.name(versions.vetter, self._naming)
+                source = source_of(naming, versions.cast(naming.specs, naming.files))
                 return versions.publish(source, step, naming.files)
-            except BadCheckpoint as error:  # the caller may carry on, and ask for rollouts of these weights
-                versions.refuse(step, error, is_heard=True)
-                raise
+        except (BadCheckpoint, RankLost) as error:
+            # The caller may carry on, and ask for rollouts of these weights.
+            versions.refuse(step, error, is_heard=True)
+            raise
 
     @takes(Asking)
     def submit(self, asking: Asking) -> Future[list[Rollout]]:

@@ -26,7 +26,7 @@ _SIMULATED_SECONDS = 3600
 
 class Pair:
     def __init__(self, model: Any, *, is_on_grid: bool) -> None:
-        self._model, self._naming = model, LiveModel(model, 0).name(Vetter(), None)
+        self._model, self._naming = model, LiveModel(model).name(Vetter(), None)
         self._files = describe(model, ()).files
         key = SigningKey(b"t" * 32)
         credentials = Credentials.found(SigningKey(b"o" * 32), key, "job", b"nonce")
@@ -65,7 +65,7 @@ class Pair:
         return self.writer.synced
 
     def _source(self) -> Source:
-        return LiveModel(self._model, 0).cast(self._naming, Cast())
+        return LiveModel(self._model).cast(self._naming, Cast())
 
     def _supply(self, command: Any) -> Any:
         return read_block(self.author.replica, self.author.last, command, None)

@@ -1,0 +1,1 @@
+"""Publishing a sharded model: each rank compares its own shard, and sends the sender what has changed."""

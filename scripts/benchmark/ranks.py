@@ -1,0 +1,174 @@
+"""What `publish` costs each of four ranks on a CPU, beside one process that has the whole model.
+
+The rows for ZeRO-3 need DeepSpeed to be installed.
+"""
+
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.fsdp import fully_shard
+
+import pulse_p2p
+from benchmark import table
+from benchmark.memory import mark, process_bytes
+from pulse_p2p.checkpoints.sharded import Shard
+from pulse_p2p.machine import release_free_memory
+from pulse_p2p.nodes.events import Event
+from pulse_p2p.text import size
+
+_RANKS, _STEPS = 4, 7
+_SHARED = {"vocab_size": 32000, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
+_MODELS: dict[str, dict[str, Any]] = {
+    "tiny": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64},
+    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True},
+    "0.5B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 8},
+    "0.4B mixture": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 2}
+    | {"model_type": "qwen3_moe", "num_experts": 24},
+}
+
+
+class Case(NamedTuple):
+    model: str
+    sharding: str
+    dtype: torch.dtype  # that it is trained in
+    quantize: str
+
+
+_CASES = [
+    Case("0.5B", "FSDP2", torch.bfloat16, "none"),
+    Case("0.5B", "FSDP2", torch.bfloat16, "int8"),
+    Case("0.5B", "ZeRO-3", torch.bfloat16, "none"),
+    Case("0.5B", "ZeRO-3", torch.bfloat16, "int8"),
+    Case("0.4B mixture", "FSDP2", torch.float32, "none"),
+    Case("135M", "FSDP2", torch.float32, "none"),
+]
+
+
+class Costs(NamedTuple):
+    seconds: float  # of processor time, in the median step
+    sent: float  # bytes, in that
+    memory: int  # the most that it has added, over the first version and all steps
+    fixed: int  # what a tiny model had added before
+    events: list[Event]
+
+
+def report(work: Path) -> None:
+    times = "one process", "the sender", "the slowest other rank"
+    memories = "another rank's memory", "the sender's, beyond one process's", "libraries"
+    table.heading("model", "changed", "sent between ranks", *times, *memories)
+    for case in (case for case in _CASES if case.sharding != "ZeRO-3" or find_spec("deepspeed")):
+        (single,), (sender, *others) = (_run(case, ranks, work) for ranks in (1, _RANKS))
+        last: Any = sender.events[-1]
+        shard = 2 * sum(each.numel() for each in _empty(case).parameters()) / _RANKS
+        table.row(
+            f"{case.model}, {case.sharding}, {case.dtype}, {case.quantize}",
+            f"{last['changed']:.2%}",
+            f"**{sum(each.sent for each in (sender, *others)) / last['full_bytes']:.1%}**",
+            f"{1000 * single.seconds:.0f} ms",
+            *(
+                f"{1000 * seconds:.0f} ms, **{seconds * _RANKS / single.seconds:.2f}**"
+                for seconds in (sender.seconds, max(each.seconds for each in others))
+            ),
+            f"**{max(each.memory for each in others) / shard:.2f}**",
+            f"{(sender.memory - single.memory) / shard:.2f}",
+            size(max(each.fixed for each in others)),
+        )
+
+
+def _run(case: Case, ranks: int, work: Path) -> list[Costs]:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload([__name__, "pulse_p2p.nodes.trainer.publisher"])
+    with tempfile.TemporaryDirectory(dir=work) as folder, ProcessPoolExecutor(ranks, context) as pool:
+        return [each.result() for each in [pool.submit(_rank, case, n, ranks, folder) for n in range(ranks)]]
+
+
+def _rank(case: Case, rank: int, ranks: int, folder: str) -> Costs:
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])  # so that the calling thread does all of `publish`
+    torch.set_num_threads(1)
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": f"{rank}", "LOCAL_RANK": f"{rank}"}
+    os.environ |= {"WORLD_SIZE": f"{ranks}", "DS_ACCELERATOR": "cpu"}
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=ranks, rank=rank)
+    model, tiny = (_model(each, ranks) for each in (case, case._replace(model="tiny")))
+    threads = list(Path("/proc/self/task").iterdir())  # its own, and gloo's
+    fixed = _steps(tiny, case, f"{folder}/tiny", threads, 2).memory
+    return _steps(model, case, f"{folder}/home", threads, _STEPS)._replace(fixed=fixed)
+
+
+def _steps(model: Any, case: Case, home: str, threads: list[Path], count: int) -> Costs:
+    events, seconds, sent = list[Event](), [], []
+    release_free_memory()
+    before = mark("self")
+    options: Any = {"quantize": case.quantize, "merge": False, "on_event": events.append}
+    with pulse_p2p.Publisher(home, "127.0.0.1:0", torch.bfloat16, **options) as publisher:
+        for step in range(count + 1):
+            _train(model)
+            dist.barrier()
+            began = _used(threads)
+            pending = publisher.publish(model, step)
+            ended = _used(threads)
+            pending.result()
+            seconds.append(ended[0] - began[0])
+            sent.append(ended[1] - began[1])
+    memory = process_bytes("self", "VmHWM") - before
+    return Costs(statistics.median(seconds[1:]), statistics.median(sent[1:]), memory, 0, events)
+
+
+def _used(threads: list[Path]) -> tuple[float, int]:
+    """Their processor time, and the bytes that they have written."""
+    written = sum(int(re.findall(r"wchar: (\d+)", (each / "io").read_text())[0]) for each in threads)
+    others = (each for each in threads if int(each.name) != threading.get_native_id())
+    return sum(
+        int((each / "schedstat").read_text().split()[0]) for each in others
+    ) / 1e9 + time.thread_time(), written
+
+
+def _empty(case: Case) -> Any:
+    config = transformers.AutoConfig.for_model(**{"model_type": "qwen3"} | _SHARED | _MODELS[case.model])
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=case.dtype)
+
+
+def _model(case: Case, ranks: int) -> Any:
+    model = _empty(case)
+    if ranks > 1 and case.sharding == "ZeRO-3":
+        config = {"train_batch_size": ranks, "zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}
+        deepspeed = import_module("deepspeed")
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it would compile that
+        with deepspeed.zero.Init(config_dict_or_path=config):
+            model = type(model)(model.config)
+    else:
+        for module in [*model.model.layers, model] if ranks > 1 else ():
+            fully_shard(module)
+        model.to_empty(device="cpu")
+        model.tie_weights()
+    model.model.rotary_emb = type(model.model.rotary_emb)(model.config)
+    pattern = 0.02 * torch.randn(1_000_003)
+    for part in (part for tensor in _local(model) for part in tensor.split(len(pattern))):
+        part.copy_(pattern.roll(int(torch.randint(len(pattern), ())))[: len(part)])
+    return model
+
+
+def _local(model: Any) -> list[torch.Tensor]:
+    return [tensor.view(-1) for tensor in Shard(dict(model.named_parameters())).local.values()]
+
+
+def _train(model: Any) -> None:
+    """Moves 1% of the weights towards zero, by about two codes."""
+    for part in (part for tensor in _local(model) for part in tensor.split(1 << 22)):
+        chosen = torch.randint(len(part), [len(part) // 100])
+        part[chosen] -= 0.0007 * part[chosen].sign()
