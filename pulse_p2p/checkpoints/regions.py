@@ -6,6 +6,7 @@ slice of that, such as one expert, and may be transposed.
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,8 @@ from pulse_p2p.checkpoints.conversion import Piece
 _Sizes = tuple[int, ...]
 
 
-class Box(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Box:
     """Some of a tensor's elements, in row-major order. A *run* of them has the shape of the flat tensor."""
 
     shape: _Sizes

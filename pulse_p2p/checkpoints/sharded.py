@@ -71,5 +71,6 @@ def _partition(name: str, tensor: Any) -> tuple[torch.Tensor, Box]:
         )
     if (local.numel(), local.dtype) != (local.ds_numel, tensor.dtype):
         raise InputError(f"DeepSpeed has quantised {plain(name)}, or has moved it to NVMe. {REMEDY}")
-    start = (tensor.ds_process_group or dist.group.WORLD).rank() * local.numel()
+    group: Any = tensor.ds_process_group or dist.group.WORLD
+    start = group.rank() * local.numel()
     return local, Box.run(tensor.ds_numel, start, start + local.numel())

@@ -11,6 +11,7 @@ import torch
 
 from cuda_ops import attention
 from cuda_ops.dispatch import use_kernel
+from pulse_p2p.engines.batching import backend
 from pulse_p2p.engines.batching.backend import Piece
 from pulse_p2p.engines.hf import cpu_attention, graphs
 from pulse_p2p.engines.hf.decoder import Decoder, Traits
@@ -250,11 +251,11 @@ class Apart:
 
 
 @torch.inference_mode()
-def notes_experts(reader: Reader) -> bool:
+def notes_experts(reader: backend.Reader) -> bool:
     """Whether its model is a mixture whose routers can be watched."""
     experts, prompt = list[bytes](), _TRIAL_PROMPTS[1]
     with suppress(NotImplementedError):
-        reader.read([Piece(reader.store.open(), prompt, experts)])  # type: ignore[arg-type]
+        reader.read([Piece(reader.store.open(), prompt, experts)])
     reader.store.clear()
     return len(experts) == len(prompt)
 

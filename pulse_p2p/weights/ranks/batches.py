@@ -51,6 +51,8 @@ def in_batches(steps: Iterable[tuple[int, list[Found]]], end: int) -> Iterator[B
 
 def joined(changes: list[Change]) -> Change:
     """Of one block, to positions that no two of them share."""
+    if len(changes) == 1:
+        return Change(changes[0].all_positions().copy(), changes[0].values.copy())  # which frees its batch
     ordered = sorted(((each.all_positions(), each.values) for each in changes), key=lambda pair: pair[0][0])
     positions, values = map(np.concatenate, zip(*ordered, strict=True))
     if any(a[0][-1] > b[0][0] for a, b in pairwise(ordered)):  # shards of columns

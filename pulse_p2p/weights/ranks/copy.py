@@ -27,11 +27,15 @@ Rounded = tuple[np.ndarray, np.ndarray]  # the codes and the scales of a region'
 
 
 def values_of(local: Local, region: Region, start: int, stop: int) -> torch.Tensor:
-    return elements(region.view.of(local[region.view.whole]), start, stop)
+    shard, view = local[region.view.whole], region.view
+    if view.stride == (1,) and shard.is_contiguous():  # as most are, and each of torch's views takes its time
+        return shard.as_strided((stop - start,), (1,), shard.storage_offset() + view.offset + start)
+    return elements(view.of(shard), start, stop)
 
 
 def bits_of(values: torch.Tensor, dtype: str) -> np.ndarray:
-    return flat_bits(values.to(TORCH_DTYPES[dtype]).cpu())
+    is_ready = values.is_cpu and values.dtype == TORCH_DTYPES[dtype]
+    return flat_bits(values if is_ready else values.to(TORCH_DTYPES[dtype]).cpu())
 
 
 def cuts(box: Box, spec: TensorSpec, group: int) -> Iterator[tuple[int, int]]:

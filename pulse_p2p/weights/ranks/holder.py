@@ -56,7 +56,8 @@ class Holder:
             count = pair[0].box.count
             cuts = [0, *range(_FIRST_COMPARED, count, _MOST_COMPARED), count]
             for cut in pairwise(cuts):
-                if not np.array_equal(*(bits_of(values_of(self._local, r, *cut), first.dtype) for r in pair)):
+                one, other = (bits_of(values_of(self._local, each, *cut), first.dtype) for each in pair)
+                if not np.array_equal(one, other):
                     return False
         return True
 
