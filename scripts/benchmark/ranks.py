@@ -6,7 +6,6 @@ The rows for ZeRO-3 need DeepSpeed to be installed.
 import multiprocessing
 import os
 import re
-import statistics
 import tempfile
 import threading
 import time
@@ -16,6 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import transformers
@@ -60,6 +60,7 @@ _CASES = [
 
 class Costs(NamedTuple):
     seconds: float  # of processor time, in the median step
+    in_gloo: float  # of those, on gloo's threads
     sent: float  # bytes, in that
     memory: int  # the most that it has added, over the first version and all steps
     fixed: int  # what a tiny model had added before
@@ -67,7 +68,7 @@ class Costs(NamedTuple):
 
 
 def report(work: Path) -> None:
-    times = "one process", "the sender", "the slowest other rank"
+    times = "one process", "the sender", "the slowest other rank", "of the sender's, in gloo"
     memories = "another rank's memory", "the sender's, beyond one process's", "libraries"
     table.heading("model", "changed", "sent between ranks", *times, *memories)
     for case in (case for case in _CASES if case.sharding != "ZeRO-3" or find_spec("deepspeed")):
@@ -83,6 +84,7 @@ def report(work: Path) -> None:
                 f"{1000 * seconds:.0f} ms, **{seconds * _RANKS / single.seconds:.2f}**"
                 for seconds in (sender.seconds, max(each.seconds for each in others))
             ),
+            f"{1000 * sender.in_gloo:.0f} ms",
             f"**{max(each.memory for each in others) / shard:.2f}**",
             f"{(sender.memory - single.memory) / shard:.2f}",
             size(max(each.fixed for each in others)),
@@ -97,8 +99,8 @@ def _run(case: Case, ranks: int, work: Path) -> list[Costs]:
 
 
 def _rank(case: Case, rank: int, ranks: int, folder: str) -> Costs:
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cores[rank % len(cores)]])  # so that the calling thread does all of `publish`
+    if ranks == 1:  # so that the calling thread does all of `publish`, as on a rank
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(1)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": f"{rank}", "LOCAL_RANK": f"{rank}"}
     os.environ |= {"WORLD_SIZE": f"{ranks}", "DS_ACCELERATOR": "cpu"}
@@ -110,7 +112,7 @@ def _rank(case: Case, rank: int, ranks: int, folder: str) -> Costs:
 
 
 def _steps(model: Any, case: Case, home: str, threads: list[Path], count: int) -> Costs:
-    events, seconds, sent = list[Event](), [], []
+    events, used = list[Event](), []
     release_free_memory()
     before = mark("self")
     options: Any = {"quantize": case.quantize, "merge": False, "on_event": events.append}
@@ -120,21 +122,19 @@ def _steps(model: Any, case: Case, home: str, threads: list[Path], count: int) -
             dist.barrier()
             began = _used(threads)
             pending = publisher.publish(model, step)
-            ended = _used(threads)
+            used.append(_used(threads) - began)
             pending.result()
-            seconds.append(ended[0] - began[0])
-            sent.append(ended[1] - began[1])
     memory = process_bytes("self", "VmHWM") - before
-    return Costs(statistics.median(seconds[1:]), statistics.median(sent[1:]), memory, 0, events)
+    seconds, in_gloo, sent = np.median(used[1:], 0)
+    return Costs(seconds, in_gloo, sent, memory, 0, events)
 
 
-def _used(threads: list[Path]) -> tuple[float, int]:
-    """Their processor time, and the bytes that they have written."""
+def _used(threads: list[Path]) -> np.ndarray:
+    """Their processor time, the other threads' part of that, and the bytes that they have written."""
     written = sum(int(re.findall(r"wchar: (\d+)", (each / "io").read_text())[0]) for each in threads)
     others = (each for each in threads if int(each.name) != threading.get_native_id())
-    return sum(
-        int((each / "schedstat").read_text().split()[0]) for each in others
-    ) / 1e9 + time.thread_time(), written
+    seconds = sum(int((each / "schedstat").read_text().split()[0]) for each in others) / 1e9
+    return np.array([seconds + time.thread_time(), seconds, written])
 
 
 def _empty(case: Case) -> Any:
