@@ -109,7 +109,7 @@ def _is_rounded_by_ranks(boxes: list[Box], group: int) -> bool:
 
 
 def _copy(source: ShardedSource, taken: Capture) -> None:
-    """Codes depend on earlier ones, so the ranks are sent theirs."""
+    """Scales depend on earlier ones, so on the grid the ranks are sent what the capture has."""
     team, plan, layout = source.team, source.plan, taken.layout
     team.call_all(Holder.begin_copy, layout)
 

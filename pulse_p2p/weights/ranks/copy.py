@@ -57,7 +57,7 @@ class _Cell:
     shift: int | None  # from its own positions to the block's, if that is all that it takes
     bits: np.ndarray | torch.Tensor  # the copy: in host memory, or on the shard's device
     scales: np.ndarray | None
-    # Codes depend on those before them. So a step is written in only once it has become a version.
+    # A scale depends on the one before it. So a step is written in only once it has become a version.
     pending: tuple[Change, Change] | None = None  # to the codes and the scales
 
 
