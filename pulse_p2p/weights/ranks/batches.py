@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pulse_p2p.codec.change import Change, bits_dtype
+from pulse_p2p.codec.change import Change
 from pulse_p2p.limits import BLOCK_BYTES, MIB
 from pulse_p2p.records.layout import Layout, TensorSpec
 
@@ -21,20 +21,26 @@ class Batch(NamedTuple):
     reached: int  # no later batch of this rank has a block before this place, other than scales
     entries: list[tuple[int, int, int]]  # a block's place, its changes, and their width
     positions: np.ndarray
-    values: np.ndarray
+    values: dict[int, np.ndarray]  # by their width
 
     @classmethod
     def of(cls, reached: int, found: list[Found]) -> "Batch":
         entries = [(place, len(change.values), change.values.itemsize) for place, change in found]
         positions = np.concatenate([np.empty(0, np.int32), *(change.all_positions() for _, change in found)])
-        values = np.concatenate([np.empty(0, np.uint8), *(c.values.view(np.uint8) for _, c in found)])
+        values = {
+            width: np.concatenate([change.values for _, change in found if change.values.itemsize == width])
+            for width in {width for *_, width in entries}
+        }
         return cls(reached, entries, positions, values)
 
     def found(self) -> Iterator[Found]:
-        start = first = 0
+        start, firsts = 0, dict.fromkeys(self.values, 0)
         for place, count, width in self.entries:
-            values = self.values[first : (first := first + count * width)].view(bits_dtype(width))
-            yield place, Change(self.positions[start : (start := start + count)], values)
+            first, firsts[width] = firsts[width], firsts[width] + count
+            yield (
+                place,
+                Change(self.positions[start : (start := start + count)], self.values[width][first:][:count]),
+            )
 
 
 def in_batches(steps: Iterable[tuple[int, list[Found]]], end: int) -> Iterator[Batch]:
@@ -52,7 +58,7 @@ def in_batches(steps: Iterable[tuple[int, list[Found]]], end: int) -> Iterator[B
 def joined(changes: list[Change]) -> Change:
     """Of one block, to positions that no two of them share."""
     if len(changes) == 1:
-        return Change(changes[0].all_positions().copy(), changes[0].values.copy())  # which frees its batch
+        return changes[0]
     ordered = sorted(((each.all_positions(), each.values) for each in changes), key=lambda pair: pair[0][0])
     positions, values = map(np.concatenate, zip(*ordered, strict=True))
     if any(a[0][-1] > b[0][0] for a, b in pairwise(ordered)):  # shards of columns

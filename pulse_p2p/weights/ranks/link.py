@@ -17,7 +17,8 @@ from pulse_p2p.errors import MachineError
 from pulse_p2p.text import plain
 
 _TAG = 0x70756C
-_FIRST_BYTES, _LENGTH_BYTES = 256, 8  # a message's first frame has its length, and all of it if it fits
+_FIRST_BYTES, _LENGTH_BYTES = 256, 8  # a message's first frame has its length, and as much of it as fits
+_LARGE_BYTES = 1 << 16
 
 
 class RankLost(MachineError):
@@ -38,33 +39,41 @@ class Link:
             ) from None
 
     def send(self, rank: int, message: object) -> None:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        first = len(body).to_bytes(_LENGTH_BYTES, "little")
-        is_short = len(body) <= _FIRST_BYTES - _LENGTH_BYTES
-        frames = [(first + body * is_short).ljust(_FIRST_BYTES), *[body] * (not is_short)]
+        """Large arrays go as frames of their own, from where they lie."""
+        large: list[memoryview] = []
+
+        def is_inline(buffer: pickle.PickleBuffer) -> bool:
+            if is_large := (raw := buffer.raw()).nbytes >= _LARGE_BYTES and not raw.readonly:
+                large.append(raw)
+            return not is_large
+
+        body = pickle.dumps(message, 5, buffer_callback=is_inline)
+        head = pickle.dumps((body, [each.nbytes for each in large]))
+        first = len(head).to_bytes(_LENGTH_BYTES, "little") + head
+        frames = [
+            bytearray(first[:_FIRST_BYTES].ljust(_FIRST_BYTES)),
+            bytearray(first[_FIRST_BYTES:]),
+            *large,
+        ]
         with _watching(rank):
-            for frame in frames:
-                dist.send(torch.from_numpy(_writable(frame)), rank, self._group, _TAG)
+            for frame in filter(len, frames):
+                dist.send(torch.frombuffer(frame, dtype=torch.uint8), rank, self._group, _TAG)
 
     def receive(self, rank: int) -> Any:
         with _watching(rank):
-            first = self._frame(rank, _FIRST_BYTES)
-            length, body = int.from_bytes(first[:_LENGTH_BYTES], "little"), first[_LENGTH_BYTES:]
-            body = body if length <= len(body) else self._frame(rank, length)
-        return pickle.loads(body)
+            first = self._frame(rank, _FIRST_BYTES).tobytes()
+            rest = _LENGTH_BYTES + int.from_bytes(first[:_LENGTH_BYTES], "little") - _FIRST_BYTES
+            body, sizes = pickle.loads(first[_LENGTH_BYTES:] + self._frame(rank, rest).tobytes())
+            return pickle.loads(body, buffers=[self._frame(rank, size) for size in sizes])
 
-    def _frame(self, rank: int, length: int) -> memoryview:
-        dist.recv(torch.from_numpy(frame := np.empty(length, np.uint8)), rank, self._group, _TAG)
-        return frame.data
+    def _frame(self, rank: int, length: int) -> np.ndarray:
+        if len(frame := np.empty(max(length, 0), np.uint8)):
+            dist.recv(torch.from_numpy(frame), rank, self._group, _TAG)
+        return frame
 
 
 def _has_gloo() -> bool:
     return "cpu:gloo" in dist.get_backend_config()
-
-
-def _writable(frame: bytes) -> np.ndarray:
-    """Torch warns of any other."""
-    return np.frombuffer(bytearray(frame), np.uint8)
 
 
 @contextmanager
