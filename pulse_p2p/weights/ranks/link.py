@@ -13,6 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from pulse_p2p.checkpoints.sharded import is_only_rank
 from pulse_p2p.errors import MachineError
 from pulse_p2p.text import plain
 
@@ -29,9 +30,9 @@ class Link:
     """Every rank makes it at the same point."""
 
     def __init__(self) -> None:
-        self.size = dist.get_world_size()
+        self.size = 1 if is_only_rank() else dist.get_world_size()
         try:
-            self._group = None if _has_gloo() else dist.new_group(backend="gloo")
+            self._group = None if self.size == 1 or _has_gloo() else dist.new_group(backend="gloo")
         except RuntimeError as error:
             raise RankLost(
                 f"The ranks cannot reach each other through gloo: {plain(error, 200)}. On several machines,"
