@@ -39,7 +39,7 @@ class Shard:
         self.local: dict[str, torch.Tensor] = {}
         self.boxes: dict[str, Box] = {}
         known: dict[object, Box] = {}  # layers are alike, and torch takes long to work one out
-        for name, tensor in tensors.items():
+        for name, tensor in sorted(tensors.items()):
             if is_sharded(tensor):
                 if (kind := (tensor.shape, tensor.placements, id(tensor.device_mesh))) not in known:
                     known[kind] = _box_of(name, tensor)
