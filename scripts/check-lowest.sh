@@ -6,10 +6,7 @@ cd "$(dirname "$0")/.."
 folder=build/lowest
 
 scripts/install.sh dev
-if [ ! -x build/uv/bin/uv ]; then
-  .venv/bin/python -m venv build/uv
-  build/uv/bin/pip install --quiet uv
-fi
+scripts/install-uv.sh
 [ -x $folder/bin/python ] || .venv/bin/python -m venv $folder
 uv() { build/uv/bin/uv pip "$@" --quiet --python $folder/bin/python; }
 
@@ -33,4 +30,9 @@ END
 uv install --constraint $folder/direct.txt --editable '.[dev]'
 
 unset PYTHONDONTWRITEBYTECODE
-OMP_NUM_THREADS=1 exec $folder/bin/python -m pytest -q "$@"
+export OMP_NUM_THREADS=1
+if [ $# -eq 0 ]; then # a trainer here and a volunteer there, and the other way round
+  OTHER_PYTHON=$folder/bin/python .venv/bin/pytest -q tests/engines/check_releases.py
+  OTHER_PYTHON=.venv/bin/python $folder/bin/python -m pytest -q tests/engines/check_releases.py
+fi
+exec $folder/bin/python -m pytest -q "$@"

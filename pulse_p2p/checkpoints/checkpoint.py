@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
@@ -101,11 +101,13 @@ def locate(
         or path.suffix in (".safetensors", *PICKLE_SUFFIXES)
     ):
         raise MissingCheckpoint(f"{plain(path)} does not exist.")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub import snapshot_download, utils
 
     try:
-        with nullcontext() if patterns else disable_progress_bars():
+        with ExitStack() as stack:
+            if not (patterns or utils.are_progress_bars_disabled()):
+                utils.disable_progress_bars()  # which is no context manager in older releases
+                stack.callback(utils.enable_progress_bars)
             wanted = [*patterns, *KNOWN_FILES, _NAMED_TEMPLATES]
             return Path(snapshot_download(where, revision=revision, allow_patterns=wanted))
     except Exception as error:  # noqa: BLE001 - the hub's client raises those of whichever HTTP library it uses

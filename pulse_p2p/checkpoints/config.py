@@ -17,6 +17,8 @@ IMPORTING = threading.RLock()  # two threads cannot import transformers at once
 
 # Each of these is a Python object, even without weights.
 _COUNTS = re.compile(r"(layers?|experts|labels|depth|blocks)$")
+_RELEASE = re.compile(r"5\.[0-9]{1,3}\.[0-9]{1,3}")
+_OLDEST = 5, 5, 3  # as in pyproject.toml
 
 
 @functools.lru_cache(maxsize=2)  # one version after another has the same
@@ -27,6 +29,32 @@ def read_config(content: bytes) -> Any:
 
         (Path(folder) / CONFIG).write_bytes(defuse(content))
         return transformers.AutoConfig.from_pretrained(folder, **OFFLINE)
+
+
+def is_at_least(*release: int) -> bool:
+    """Whether the transformers that is installed is that release, or a later one."""
+    with IMPORTING:
+        import transformers
+
+    return _numbers(transformers.__version__) >= release
+
+
+def other_release(files: Mapping[str, bytes]) -> str:
+    """To add to an error about a model, if its config was written by a release that could be had here."""
+    with IMPORTING:
+        import transformers
+
+    own, theirs = transformers.__version__, str(settings_of(files).get("transformers_version"))
+    if not _RELEASE.fullmatch(theirs) or _numbers(theirs) < _OLDEST or _numbers(theirs) == _numbers(own):
+        return ""
+    return (
+        f" The trainer's config is from transformers {theirs}, and this machine has {own}."
+        f" Run `pip install transformers=={theirs}`, and start again."
+    )
+
+
+def _numbers(release: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", release)[:3]))
 
 
 def defuse(content: bytes) -> bytes:

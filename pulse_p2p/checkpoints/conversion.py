@@ -23,6 +23,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # Tables that older releases saved, and heads that only training uses.
 _NOT_FOR_GENERATING = r"inv_freq$|(^|\.)(v_head|value_head|score|mtp)\."
+_MISNAMED = "model.language_model.visual.", "model.visual."  # as transformers 5.5 would save Qwen3.5
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
@@ -58,6 +59,7 @@ def shapes_of(tensors: Mapping[str, torch.Tensor | TensorSpec]) -> dict[str, tup
 def for_saving(model: Any, own: Shapes) -> Conversion:
     """To the names that `save_pretrained` would give the module's tensors. An adapter's stay as they are."""
     conversion = _backwards(model, {name: shape for name, shape in own.items() if not adapted_module(name)})
+    conversion.pieces = {name.replace(*_MISNAMED): piece for name, piece in conversion.pieces.items()}
     conversion.pieces |= {name: Piece(name, shape) for name, shape in own.items() if adapted_module(name)}
     return conversion
 

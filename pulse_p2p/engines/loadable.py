@@ -1,6 +1,6 @@
 """Whether any engine could serve a version, judged by its config and its layout. No weights are read."""
 
-from pulse_p2p.checkpoints.config import CONFIG
+from pulse_p2p.checkpoints.config import CONFIG, other_release
 from pulse_p2p.checkpoints.conversion import shapes_of
 from pulse_p2p.checkpoints.skeleton import Fit, model_class
 from pulse_p2p.engines.model_config import NO_CONFIG, ModelConfig
@@ -14,7 +14,10 @@ _SPARE_ELEMENTS = 1 << 27  # for masks and position tables, which no checkpoint 
 def check_family(info: VersionInfo) -> None:
     if CONFIG not in (files := info.files()):
         raise Unservable(NO_CONFIG)
-    model_class(files)
+    try:
+        model_class(files)
+    except Unservable as error:
+        raise Unservable(f"{error}{other_release(files)}") from None
 
 
 def is_same_model(info: VersionInfo, other: VersionInfo) -> bool:
@@ -35,7 +38,7 @@ def check_version(info: VersionInfo) -> None:
         if fit.quantiser is None or fit.quantiser.is_known:  # vLLM and SGLang know more of them
             fit.check(info.served.specs)
     except (BadCheckpoint, EngineError) as error:
-        raise Unloadable(str(error)) from None
+        raise Unloadable(f"{error}{other_release(info.files())}") from None
     # Another quantiser's tensors are not compared, and loading allocates whatever the config calls for.
     count = sum(tensor.numel() for tensor in (*fit.model.parameters(), *fit.model.buffers()))
     if count > 2 * info.served.count + _SPARE_ELEMENTS:

@@ -6,8 +6,6 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 
-import miniupnpc
-
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.text import plain
@@ -54,6 +52,8 @@ class Forward:
                 self._router.deleteportmapping(port, protocol)
 
     def _find_router(self) -> None:
+        import miniupnpc  # an extra
+
         interface = None if self._listen.host == "0.0.0.0" else self._listen.host
         self._router = miniupnpc.UPnP(multicastif=interface, discoverdelay=_SEARCH_MILLISECONDS)
         try:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import field
+from importlib.util import find_spec
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -78,6 +79,8 @@ class NodeOptions(Named):
                 f"--upnp forwards a port of your IPv4 network, and this node listens on {where.host}."
                 " Drop --upnp, or listen on 0.0.0.0."
             )
+        if self.upnp and not find_spec("miniupnpc"):
+            raise InputError('--upnp needs miniupnpc. In the clone, run `pip install ".[upnp]"`.')
 
 
 class WeightsOptions(NodeOptions):

@@ -19,6 +19,7 @@ from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.work import GUMBEL
 from tests import ROOT
 from tests.support.agent import CODES, TOOLS, agent_folder, lookup, question, reports_a_three
+from tests.support.families import needs_new_transformers
 from tests.support.nodes import LONG, LOOPBACK, Nodes, client_of, serving
 
 pytestmark = pytest.mark.slow
@@ -51,6 +52,7 @@ def swarm(tmp_path_factory):
         yield SimpleNamespace(**locals())
 
 
+@needs_new_transformers
 def test_an_episode_through_openais_client(swarm):
     (first,) = swarm.chat(messages := question("blue")).choices
     ((call,), said) = first.message.tool_calls, first.message
@@ -69,6 +71,7 @@ def test_an_episode_through_openais_client(swarm):
     )
 
 
+@needs_new_transformers
 def test_a_stream_adds_up_to_the_same_call(swarm):
     options = {"model": "", "messages": question("red"), "tools": TOOLS, "temperature": 0, "n": 2}
     with swarm.client.chat.completions.stream(**options) as stream:
@@ -99,6 +102,7 @@ def test_an_episode_as_verifiers_holds_it_for_training(swarm):
     )
 
 
+@needs_new_transformers
 def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
     words = transformers.AutoTokenizer.from_pretrained(agent_folder())
     prompt = words.apply_chat_template(question("red"), TOOLS, add_generation_prompt=True).input_ids

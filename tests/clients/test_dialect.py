@@ -6,6 +6,7 @@ import transformers
 from pulse_p2p.engines.catalog import make_engine
 from tests.clients import dialect
 from tests.support.engines import real_engine
+from tests.support.families import HAS_NEW_TRANSFORMERS
 from tests.support.nodes import LONG, Nodes
 
 pytestmark = pytest.mark.slow
@@ -35,6 +36,8 @@ def apis(request, tmp_path_factory):
     ("model", "name"), [(m, name) for m, each in dialect.REQUESTS.items() for name in each]
 )
 def test_a_reply_agrees_with_vllms(apis, model, name):
+    if model == "agent" and not HAS_NEW_TRANSFORMERS:
+        pytest.skip("this release of transformers parses no replies")
     dialect.assert_agree(dialect.ask(apis(model), *dialect.REQUESTS[model][name]), dialect.recorded()[name])
 
 

@@ -1,9 +1,12 @@
 """Which kind of router the doctor names. `scripts/stress.sh routers` asks it behind real ones."""
 
+import sys
+
 import pytest
 
 from pulse_p2p import Follower, InputError
 from pulse_p2p.doctor import nat
+from pulse_p2p.nodes.options import NodeOptions
 from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite
 
@@ -30,3 +33,9 @@ def test_upnp_on_loopback_is_refused_before_anything_is_sent(tmp_path):
     invite = Invite(bytes(32), bytes(16), ()).encode()
     with pytest.raises(InputError, match="Drop --upnp"):
         Follower(invite, tmp_path, "127.0.0.1:0", upnp=True)
+
+
+def test_upnp_without_its_extra_is_refused_with_the_remedy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "miniupnpc", None)
+    with pytest.raises(InputError, match=r'pip install "\.\[upnp\]"'):
+        NodeOptions(upnp=True)  # which opens nothing

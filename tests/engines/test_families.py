@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 import pulse_p2p
+from pulse_p2p.checkpoints.config import is_at_least
 from pulse_p2p.checkpoints.model_files import describe, files_from
 from pulse_p2p.checkpoints.tensors import TensorSource
 from pulse_p2p.engines.hf import decoder
@@ -65,6 +66,8 @@ def test_a_family_is_served_as_it_was_trained(swarm, family, tmp_path):
 
     nudge(model)
     assert swarm.publish(model) == "sparse"
+    if family.startswith("qwen3_5") and not is_at_least(5, 6):
+        pytest.skip("this release misnames tensors in a folder; check_releases.py serves the module")
     model.save_pretrained(tmp_path / "saved")
     saved, exported = load_file(tmp_path / "saved/model.safetensors"), swarm.nodes.weights(follower)
     tied = parts_of(swarm.publisher).author.last.layout.ties  # a folder leaves such a name out

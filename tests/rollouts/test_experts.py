@@ -29,7 +29,13 @@ from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.rollouts.volunteer.reporter import Reporter, TaskOrder
 from tests.support.auditing import PROMPT, generate, record_of
 from tests.support.batching import row, run
-from tests.support.families import FAMILIES, family_model, routed_by
+from tests.support.families import (
+    FAMILIES,
+    HAS_NEW_TRANSFORMERS,
+    family_model,
+    needs_new_transformers,
+    routed_by,
+)
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, serving
 
@@ -53,6 +59,8 @@ def test_each_row_gets_the_experts_of_a_plain_pass_and_the_audit_follows_them(fa
     arrivals = {row(9, 5, n, first=0, routed_experts=shape): 0 for n in (1, 2)}  # one prompt is read for both
     arrivals |= {row(9, 3, 3, first=0): 0, row(1, 3, 4, routed_experts=shape): 2}
     batcher = Batcher(model, 8)
+    if not HAS_NEW_TRANSFORMERS and isinstance(batcher.reader, readers.Apart):
+        pytest.skip("with this release of transformers, such a volunteer is not asked for them")
     assert readers.notes_experts(batcher.reader)
     for each, draft in run(batcher, arrivals).items():
         if not each.sampling.routed_experts:
@@ -63,7 +71,9 @@ def test_each_row_gets_the_experts_of_a_plain_pass_and_the_audit_follows_them(fa
         assert (reading := read(model, each, draft)).is_followed and np.nanmin(reading.leads) > -0.01
 
 
-@pytest.mark.parametrize("kind", [readers.Together, readers.WithPadding, readers.Apart])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(readers.Together, marks=needs_new_transformers), readers.WithPadding, readers.Apart]
+)
 def test_a_prompt_in_pieces_and_a_row_that_is_read_again_have_each_position_once(kind, monkeypatch):
     shape = mixture(model := family_model("qwen3_moe"))
     monkeypatch.setattr("pulse_p2p.engines.hf.batcher.reader_for", kind)

@@ -18,6 +18,7 @@ from pulse_p2p.rollouts.request import Started
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.text.transcript import Narrator
 from tests.support.agent import TOOLS, agent_tokenizer, question
+from tests.support.families import needs_new_transformers
 from tests.support.models import fallback_tokenizer, tiny_tokenizer
 
 CALL = '<tool_call>\n{"name": "lookup", "arguments": {"colour": "鑫"}}\n</tool_call>'
@@ -100,10 +101,12 @@ def parsed(language, text, **fields):
         ("<tool_call>[1]</tool_call><|im_end|>", {}, (None, "<tool_call>[1]</tool_call>", [], "stop")),
     ],
 )
+@needs_new_transformers
 def test_a_reply_is_parsed_and_what_cannot_be_is_kept(qwen, text, fields, expected):
     assert parsed(qwen, text, **fields) == expected
 
 
+@needs_new_transformers
 def test_any_jumble_gives_a_reply_that_keeps_its_text(qwen):
     dice, marks = (
         random.Random(0),
@@ -115,6 +118,7 @@ def test_any_jumble_gives_a_reply_that_keeps_its_text(qwen):
         assert f"{reasoning}{content}".count("x") == text.count("x"), text
 
 
+@needs_new_transformers
 def test_other_formats_by_their_chat_template_or_by_the_tokenizers_own_response_template():
     words = agent_tokenizer()
     words.chat_template = templates.qwen3_5_think_chat_template  # whose prompt opens the reasoning
@@ -125,6 +129,7 @@ def test_other_formats_by_their_chat_template_or_by_the_tokenizers_own_response_
     assert parsed(language_of(templates.add_response_schema(words)), call)[2] == [{"colour": "red"}]
 
 
+@needs_new_transformers
 def test_calls_that_cannot_be_parsed_are_refused_unless_they_are_wanted_as_text():
     (words := tiny_tokenizer()).chat_template += "{{ tools | tojson }}"
     with pytest.raises(InputError, match=r'tool_choice: .* response_template .* "none"'):

@@ -3,8 +3,15 @@
 import copy
 from contextlib import ExitStack
 
+import pytest
 import torch
 import transformers
+
+from pulse_p2p.checkpoints.config import is_at_least
+
+# With an older release, the engine takes a slower way, and no reply is parsed.
+HAS_NEW_TRANSFORMERS = is_at_least(5, 25)
+needs_new_transformers = pytest.mark.skipif(not HAS_NEW_TRANSFORMERS, reason="it needs transformers 5.25")
 
 SHAPE = {
     "vocab_size": 272,

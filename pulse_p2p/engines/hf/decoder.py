@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from pulse_p2p.checkpoints.config import is_at_least
 from pulse_p2p.checkpoints.skeleton import family, model_class
 from pulse_p2p.engines.batching.backend import Pacing
 from pulse_p2p.errors import Unservable
@@ -23,10 +24,13 @@ _PIECE_LOGITS = 1 << 21  # 8 MB in fp32
 _PIECES_A_PASS = 16  # a pass over fewer tokens would take hardly less time
 _CACHE_NAMES = ("past_key_values", "cache_params", "cache")
 _PLAIN_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "dummy"}
-# Their recurrent layers go on from their state for any number of tokens. Others may do so for only one.
-_RESUMING = re.compile(
-    "falcon_h1|granitemoehybrid|lara_mini|lfm.*|mamba2|nemotron_h|olmo_hybrid|qwen3_(next|5).*"
-)
+# From these releases of transformers on, their recurrent layers go on from their state for any number of
+# tokens. Others may do so for only one, and silently start afresh for more.
+_RESUMING = {
+    "qwen3_(next|5).*": (5, 9),
+    "granitemoehybrid|mamba2": (5, 15),
+    "falcon_h1|lara_mini|lfm.*|nemotron_h|olmo_hybrid": (5, 25),
+}
 # They number positions in a way of their own, whatever they are told.
 _OWN_POSITIONS = re.compile("git|llama4_text|camembert|data2vec-text|xmod|.*roberta.*")
 # With their cache, these fail or give other numbers than without.
@@ -61,12 +65,11 @@ class Traits(Pacing):
         has_state = not set(getattr(config, "layer_types", None) or ()) <= _PLAIN_LAYERS or any(
             isinstance(each, torch.nn.Conv1d) for each in model.get_decoder().modules()
         )
+        since = next((each for kind, each in _RESUMING.items() if re.fullmatch(kind, config.model_type)), ())
         return cls(
             next((name for name in _CACHE_NAMES if name in parameters), _CACHE_NAMES[0]),
             "position_ids" in parameters and not _OWN_POSITIONS.fullmatch(config.model_type),
-            resumes=bool(_RESUMING.fullmatch(config.model_type))
-            if has_state
-            else config.model_type != "prophetnet",
+            resumes=bool(since) and is_at_least(*since) if has_state else config.model_type != "prophetnet",
             switch=min(switches, default=math.inf),
         )
 

@@ -6,6 +6,7 @@ import json
 from types import SimpleNamespace
 from typing import Any
 
+from pulse_p2p.checkpoints.config import is_at_least
 from pulse_p2p.errors import InputError
 from pulse_p2p.rollouts.request import Chat
 from pulse_p2p.rollouts.text.chat_forms import Marked, Message, forms
@@ -13,6 +14,7 @@ from pulse_p2p.rollouts.text.sandbox import OverLimit, Sandbox
 from pulse_p2p.text import plain
 
 _SANDBOX = Sandbox()
+_FIRST_PARSER = 5, 25  # the release of transformers from which replies can be parsed
 
 
 class Chats:
@@ -24,6 +26,11 @@ class Chats:
 
     def render(self, chat: Chat) -> str:
         prompt = self._prompt(chat)
+        if chat.parses_calls and not is_at_least(*_FIRST_PARSER):
+            raise InputError(
+                "tool_choice: Tool calls are parsed by transformers 5.25 or later, and this node's is older."
+                ' Upgrade it, or send "none" and read the calls from `content`.'
+            )
         if chat.parses_calls and "tool_calls" not in (self.response_template or {}).get("fields", ()):
             raise InputError(
                 "tool_choice: This model's tool calls cannot be parsed. Publish a tokenizer that has a"
@@ -93,6 +100,8 @@ class Chats:
     @functools.cached_property
     def response_template(self) -> dict[str, Any] | None:
         """The tokenizer's own, or the one that transformers has for this format."""
+        if not is_at_least(*_FIRST_PARSER):
+            return None
         from transformers.cli.serving.utils import get_response_template
 
         family = self._family
