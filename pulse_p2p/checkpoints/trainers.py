@@ -3,6 +3,7 @@
 verl        global_step_N/actor/huggingface/, or actor/model/huggingface/ with Megatron; no actor/ for SFT
 OpenRLHF    global_stepN_hf/, by default inside checkpoints_ppo_ray/
 prime-rl    broadcasts/step_N/ or weights/step_N/, perhaps inside a run's folder; a file STABLE comes last
+SkyRL       global_step_N/policy/
 slime       a name that the user chooses, with the rollout's number; weight_vN/ for its sync through disk
 torchtune   epoch_N/ or step_N/, inside policy/ for PPO
 Axolotl     checkpoint-N/, as every trainer built on transformers' own
@@ -31,6 +32,7 @@ _INSIDE = (
     "lora_adapter",
     "model/huggingface",
     "huggingface",
+    "policy",
 )
 # Inside an output folder, beside any steps of its own. Only the first with weights is followed.
 _BELOW = ("broadcasts", "*/broadcasts", "weights", "policy", "checkpoints_ppo_ray")
@@ -77,6 +79,13 @@ def awaited_marker(checkpoint: Path) -> Path | None:
         return None
     is_marked = step.parent.name == "broadcasts" or any(step.parent.glob(f"step_*/{STABLE}"))
     return step / STABLE if is_marked else None
+
+
+def is_of_prime_rl(folder: Path) -> bool:
+    """Whether it is prime-rl's output folder, its run's, or that of its broadcasts."""
+    return folder.name == "broadcasts" or any(
+        (folder / each).is_dir() for each in ("broadcasts", "run_default")
+    )
 
 
 def _steps(folder: Path) -> list[tuple[Path, int | None]]:

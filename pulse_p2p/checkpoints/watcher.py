@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from pulse_p2p.checkpoints.trainers import (
     step_of,
     weights_folder,
 )
-from pulse_p2p.errors import IncompleteCheckpoint, InputError
+from pulse_p2p.errors import IncompleteCheckpoint, InputError, MissingCheckpoint
 from pulse_p2p.records.files import KNOWN_FILES
 from pulse_p2p.text import plain
 
@@ -108,6 +109,24 @@ class Watcher:
         self._rests_until = now + _RESTING_SECONDS * len(found) if is_idle else -math.inf
         self._glanced, self._watched = glanced, self._likeliest(found) if is_idle else set()
         return sorted(settled, key=self._order, reverse=True)
+
+    def named(self, given: str) -> Candidate:
+        """The checkpoint at a path from a request. No part of it may lead out of the folder."""
+        root, real = Path(os.path.realpath(self._path)), Path(os.path.realpath(given))
+        if not real.is_relative_to(root):
+            raise InputError(f"{plain(given, 200)} is not in {self._path}, the folder that is published.")
+        inside = real.relative_to(root)
+        if not os.path.exists(path := self._path / inside):
+            raise MissingCheckpoint(f"{plain(given, 200)} does not exist.")
+        path = weights_folder(path)
+        if not all(Path(os.path.realpath(each)).is_relative_to(root) for each in (path, *children(path))):
+            raise InputError(f"{plain(given, 200)} has a link that leads out of {self._path}. Copy that in.")
+        steps = (step for each in (real, *inside.parents) if (step := step_of(each)) is not None)
+        candidate = Candidate(path, next(steps, None), _signature(path))
+        if self._is_unwritten(candidate):
+            raise IncompleteCheckpoint(self.complaint(candidate))
+        self._seen.setdefault(candidate, -math.inf)
+        return candidate
 
     def look_again(self) -> None:
         self._rests_until = -math.inf

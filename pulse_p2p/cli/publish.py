@@ -72,11 +72,11 @@ def publish(
         (signals := Signals(publisher.node.home.path)).set(FINISH, False)
         watching.enter_context(signals.holding(WATCHING))
         opened = {key: url for key, url in (("api", publisher.api), ("metrics", publisher.metrics)) if url}
+        folder = publisher.watch(watched, base)
         with suppress(KeyboardInterrupt):
             where = {"addresses": publisher.addresses, "home": str(publisher.node.home.path)}
             events(event("ready", invite=publisher.invite, **where, **opened))
             log.info("Watching %s for checkpoints.", watched)
-            folder = publisher.watch(watched, base)
             for _ in watch(publisher.node, stack):
                 folder.poll(time.monotonic())
                 if signals.is_set(FINISH) and _finished(folder, publisher, signals):

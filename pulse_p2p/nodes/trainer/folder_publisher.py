@@ -2,15 +2,17 @@
 
 import logging
 import time
+from collections import deque
+from concurrent.futures import Future
 from pathlib import Path
 
 from pulse_p2p.checkpoints.checkpoint import read_files
 from pulse_p2p.checkpoints.source import Source
 from pulse_p2p.checkpoints.tensors import recast
 from pulse_p2p.checkpoints.trained import open_trained
-from pulse_p2p.checkpoints.trainers import awaited_marker
+from pulse_p2p.checkpoints.trainers import awaited_marker, is_of_prime_rl
 from pulse_p2p.checkpoints.watcher import Candidate, Watcher
-from pulse_p2p.errors import IncompleteCheckpoint, InputError
+from pulse_p2p.errors import IncompleteCheckpoint, InputError, PulseError
 from pulse_p2p.nodes.trainer.versions import VersionMaker
 from pulse_p2p.records.files import VOCABULARIES, layered
 
@@ -34,10 +36,24 @@ class FolderPublisher:
         self._is_first = True
         self._refused: Candidate | None = None  # the newest, while its error stands
         self._signed: object = None
+        self._asked = deque[tuple[str, Future[int]]]()
+        self._found: Candidate | None = None  # the last one published, unless it has been asked for
+        self._has_met_prime_rl = False
+
+    @property
+    def is_of_prime_rl(self) -> bool:
+        return self._has_met_prime_rl or is_of_prime_rl(self._path)
+
+    def ask(self, path: str) -> Future[int]:
+        """From any thread. The next poll publishes that checkpoint, whether or not the swarm is behind."""
+        self._asked.append((path, version := Future[int]()))
+        return version
 
     def poll(self, now: float, *, is_hurried: bool = False) -> int | None:
         """Publishes the newest complete checkpoint that is waiting, if any, and returns its version."""
         self._versions.check()
+        while self._asked:
+            self._answer(*self._asked.popleft(), now)
         # While the swarm is behind, checkpoints wait on disk. They are still watched, so that they settle.
         ready = self._watcher.ready(now)
         if self._refused and not self._watcher.unpublished():  # it has been removed, or passed
@@ -50,8 +66,7 @@ class FolderPublisher:
             except InputError as error:
                 self._pass_over(candidate, error)
             else:
-                self._watcher.published(candidate)
-                self._versions.runs.took(self._watcher.bookmark)
+                self._note(candidate, is_asked=False)
                 return version
         return None
 
@@ -70,6 +85,29 @@ class FolderPublisher:
                 f" and finish again. {self._watcher.complaint(left[0])}".strip()
             )
         return False
+
+    def _answer(self, path: str, version: Future[int], now: float) -> None:
+        if not version.set_running_or_notify_cancel():
+            return
+        try:
+            candidate, found = self._watcher.named(path), self._found
+            # The trainer may be a step ahead of whoever asks, which is no reason to go back.
+            if not (found and found.path.exists() and _is_before(candidate, found)):
+                self._publish(candidate, now, is_hurried=True)
+                self._note(candidate, is_asked=True)
+        except PulseError as error:
+            version.set_exception(error)
+            if not isinstance(error, InputError):
+                raise
+        else:
+            assert self._versions.last
+            version.set_result(self._versions.last.version)
+
+    def _note(self, published: Candidate, *, is_asked: bool) -> None:
+        self._watcher.published(published)
+        self._versions.runs.took(self._watcher.bookmark)
+        self._found = None if is_asked else published
+        self._has_met_prime_rl |= is_asked or "broadcasts" in published.path.relative_to(self._path).parts
 
     def _pass_over(self, candidate: Candidate, error: InputError) -> None:
         """Unless it is still being written, or has gone, training must not go on with the weights before."""
@@ -129,3 +167,8 @@ class FolderPublisher:
             self._awaited_since = now
             log.info("Waiting up to %d s for a tokenizer in %s.", _TOKENIZER_SECONDS, candidate.path)
         return now - self._awaited_since < _TOKENIZER_SECONDS
+
+
+def _is_before(one: Candidate, other: Candidate) -> bool:
+    """One that was written after a higher step is of a run that has gone back."""
+    return (one.step or 0) < (other.step or 0) and one.written <= other.written

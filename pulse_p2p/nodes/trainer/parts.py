@@ -53,8 +53,12 @@ class Parts:
         self.versions = VersionMaker(own, node, runs, vetter, gateway, self.rollouts.auditor, pace, on_event)
         stack.callback(self.versions.close)
         runs.start()
+        self.controls = None
         if has_api:
+            from pulse_p2p.rollouts.api.prime_rl import Controls
             from pulse_p2p.rollouts.api.routes import make_app
 
-            app = make_app(gateway.for_api(options.api_timeout, options.max_staleness), options.api_key)
+            self.controls = Controls(gateway.load, options.files if isinstance(options.files, str) else None)
+            backend = gateway.for_api(options.api_timeout, options.max_staleness)
+            app = make_app(backend, options.api_key, self.controls)
         self.urls = ports.open(node, app, self.rollouts.metrics)

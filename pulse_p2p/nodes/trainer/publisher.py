@@ -126,7 +126,11 @@ class Publisher:
 
     def watch(self, path: Path, base: str | None = None) -> FolderPublisher:
         """Polling the result publishes the checkpoints in `path`. `base` is the model under an adapter."""
-        return FolderPublisher(parts_of(self).versions, path, base, takes_text=self.options.api is not None)
+        parts = parts_of(self)
+        folder = FolderPublisher(parts.versions, path, base, takes_text=self.options.api is not None)
+        if parts.controls:
+            parts.controls.folder = folder
+        return folder
 
     def publish(self, weights: Weights, step: int | None = None) -> Future[int]:
         """Takes the weights of a module or a mapping as they are now, and returns a future of their version.

@@ -164,6 +164,8 @@ class ChatBody(Body, Settings, Conversation):
 
 
 class SamplingParams(Settings):
+    harmless = Settings.harmless | {"return_token_ids"}  # from prime-rl; a choice always has its own
+
     logprobs: _Top | None = None
 
 

@@ -126,6 +126,11 @@ class GenerateReply(OnePrompt):
     def chunk(self, token: Token) -> Json:
         return super().chunk(token) | (self._prompt_ids() if sum(map(len, self._tokens)) == 1 else {})
 
+    def _routed(self, experts: np.ndarray) -> object:
+        """As prime-rl has them. Its client looks for `data` as the first key."""
+        data, start = base64.b64encode(experts.tobytes()).decode(), self._request.routed_experts_prompt_start
+        return {"data": data, "shape": experts.shape, "start": start, "dtype": experts.dtype.name}
+
     def _shape(self, logprobs: Logprobs, tokens: list[Token]) -> Json:
         return logprobs.of_ids(tokens)
 

@@ -7,21 +7,22 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import aclosing, suppress
-from typing import Protocol, TypeVar
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 import fastapi
 from fastapi.responses import JSONResponse, Response, StreamingResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, WaitTimeout
-from pulse_p2p.limits import MAX_HTTP_BODY_BYTES, MAX_TOKENIZED
+from pulse_p2p.limits import MAX_TOKENIZED
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
-from pulse_p2p.rollouts.api import replies
+from pulse_p2p.rollouts.api import prime_rl, replies
 from pulse_p2p.rollouts.api.bodies import (
     Body,
     ChatBody,
@@ -31,13 +32,12 @@ from pulse_p2p.rollouts.api.bodies import (
     TokenizeChat,
     TokenizeText,
 )
-from pulse_p2p.rollouts.api.fields import check_size, refusal
+from pulse_p2p.rollouts.api.reading import parse, read
 from pulse_p2p.rollouts.api.replies import ChatReply, GenerateReply, Reply
 from pulse_p2p.rollouts.request import Request, Started, Token
 from pulse_p2p.rollouts.text.language import Language
 
 T = TypeVar("T")
-Model = TypeVar("Model", bound=BaseModel)
 
 Answers = AsyncGenerator[Started | Token, None]
 
@@ -67,7 +67,11 @@ class Backend(Protocol):
         """Closing the generator abandons the request."""
 
 
-def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
+def make_app(
+    backend: Backend, api_key: str | None, controls: prime_rl.Controls | None = None
+) -> fastapi.FastAPI:
+    """Only a trainer has `controls`."""
+
     async def authorise(http: fastapi.Request) -> None:
         if not api_key:
             _refuse_web_pages(http)
@@ -80,9 +84,11 @@ def make_app(backend: Backend, api_key: str | None) -> fastapi.FastAPI:
     app.add_exception_handler(HTTPException, _failure)
     app.add_exception_handler(PulseError, _failure)
     app.add_exception_handler(ClientDisconnect, lambda *_: Response(status_code=400))
-    _add_model_routes(app, backend)
+    _add_model_routes(app, backend, controls)
     _add_text_routes(app, backend)
-    _add_generating_routes(app, backend)
+    _add_generating_routes(app, backend, controls)
+    if controls:
+        prime_rl.add_routes(app, controls, lambda: _context(backend))
     return app
 
 
@@ -98,15 +104,19 @@ def _refuse_web_pages(http: fastapi.Request) -> None:
         raise HTTPException(403, "This API takes no calls from web pages, unless it has an --api-key.")
 
 
-def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
+def _context(backend: Backend) -> int | None:
+    with suppress(EngineError):  # it has no config
+        return ModelConfig.of(info).context if (info := backend.info) else None
+    return None
+
+
+def _add_model_routes(app: fastapi.FastAPI, backend: Backend, controls: prime_rl.Controls | None) -> None:
     """Those that are not coroutines run on a thread, since reading a config can take seconds."""
 
     def described() -> dict[str, object]:
         model = {"id": backend.model_name, "object": "model", "created": 0, "owned_by": "pulse-p2p"}
-        context = None
-        with suppress(EngineError):  # it has no config
-            context = ModelConfig.of(info).context if (info := backend.info) else None
-        return model | {"policy_version": backend.version if backend.info else 0, "max_model_len": context}
+        version = backend.version if backend.info else 0
+        return model | {"policy_version": version, "max_model_len": _context(backend)}
 
     @app.get("/health")
     def health() -> Response:
@@ -116,7 +126,8 @@ def _add_model_routes(app: fastapi.FastAPI, backend: Backend) -> None:
 
     @app.get("/v1/models")
     def models() -> Response:
-        return JSONResponse({"object": "list", "data": [described()]})
+        model, names = described(), dict.fromkeys([backend.model_name, *(controls.names if controls else ())])
+        return JSONResponse({"object": "list", "data": [model | {"id": name} for name in names]})
 
     @app.get("/v1/models/{name:path}")
     def model() -> Response:
@@ -144,8 +155,8 @@ def _add_text_routes(app: fastapi.FastAPI, backend: Backend) -> None:
 
     @app.post("/tokenize")
     async def tokenize(http: fastapi.Request) -> Response:
-        is_chat = _parse(_MaybeChat, raw := await _read(http)).messages is not None
-        body = _parse(TokenizeChat, raw) if is_chat else _parse(TokenizeText, raw)
+        is_chat = parse(_MaybeChat, raw := await read(http)).messages is not None
+        body = parse(TokenizeChat, raw) if is_chat else parse(TokenizeText, raw)
         prompt, words = body.chat() if isinstance(body, TokenizeChat) else body.prompt, await language()
         ids = await asyncio.to_thread(words.encode, prompt, body.add_special_tokens, MAX_TOKENIZED)
         if len(ids) > (most := max(MAX_TOKENIZED, words.context)):
@@ -156,19 +167,25 @@ def _add_text_routes(app: fastapi.FastAPI, backend: Backend) -> None:
 
     @app.post("/detokenize")
     async def detokenize(http: fastapi.Request) -> Response:
-        tokens, words = _parse(DetokenizeBody, await _read(http)).tokens, await language()
+        tokens, words = parse(DetokenizeBody, await read(http)).tokens, await language()
         if max(tokens, default=0) >= words.vocabulary:
             raise InputError(f"tokens: Each must be below {words.vocabulary}.")
         return JSONResponse({"prompt": await asyncio.to_thread(words.decode, tokens, special=True)})
 
 
-def _add_generating_routes(app: fastapi.FastAPI, backend: Backend) -> None:
+def _add_generating_routes(
+    app: fastapi.FastAPI, backend: Backend, controls: prime_rl.Controls | None
+) -> None:
     resumed = asyncio.Event()
     resumed.set()
 
     async def answer(http: fastapi.Request, kind: type[Body], shape: type[Reply]) -> Response:
-        body = _parse(kind, await _read(http))
+        body = parse(kind, await read(http))
         request = body.request(http.headers.get("x-session-id"))
+        if controls and isinstance(body, GenerateBody):
+            given = body.sampling_params.model_fields_set
+            defaults: dict[str, Any] = {k: v for k, v in controls.defaults.items() if k not in given}
+            request = replace(request, **defaults)
         try:
             if not resumed.is_set():
                 await _unless_gone(http, asyncio.wait_for(resumed.wait(), _PAUSE_SECONDS))
@@ -212,23 +229,6 @@ def _status(error: Exception) -> int:
 def _failure(_: fastapi.Request, error: Exception) -> Response:
     message = error.detail if isinstance(error, HTTPException) else str(error)
     return JSONResponse(replies.error(message, _status(error)), _status(error))
-
-
-async def _read(http: fastapi.Request) -> bytearray:
-    raw = bytearray()
-    async for part in http.stream():
-        raw += part
-        if len(raw) > MAX_HTTP_BODY_BYTES:
-            raise HTTPException(413, f"The request is over {MAX_HTTP_BODY_BYTES} bytes.")
-    return raw
-
-
-def _parse(kind: type[Model], raw: bytearray) -> Model:
-    check_size(raw)
-    try:
-        return kind.model_validate_json(raw)
-    except ValidationError as error:
-        raise refusal(error) from None
 
 
 async def _answer(

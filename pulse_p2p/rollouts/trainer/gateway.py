@@ -92,6 +92,11 @@ class Gateway:
         is_served = self._node.call(lambda: any(w.works and w.version >= self.first for w in workers))
         return None if is_served else "No volunteer can generate now."
 
+    def load(self) -> tuple[int, int]:
+        """The API's open requests, and the places of the volunteers that work."""
+        workers = self.dispatcher.scheduler.workers.values()
+        return self._api_requests, self._node.call(lambda: sum(w.places for w in workers if w.works))
+
     def volunteers(self) -> list[VolunteerInfo]:
         def described(worker: Worker) -> VolunteerInfo:
             own = worker.standing
