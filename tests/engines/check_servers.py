@@ -16,7 +16,7 @@ from pulse_p2p import InputError
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.engines.servers import leash
 from tests.support import forks
-from tests.support.engines import NOISE, PROMPT, Rig, model, real_engine, step
+from tests.support.engines import NOISE, PROMPT, Rig, adapted, adapter_step, model, real_engine, step
 from tests.support.families import family_model, routed_by
 from tests.support.models import tiny_tokenizer
 from tests.support.nodes import LONG, Nodes, eventually, pulse
@@ -126,6 +126,24 @@ def test_a_small_cache_shortens_the_context_and_crowded_rollouts_come_whole(node
     assert not rig.worker.standing.withholding
     with pytest.raises(InputError, match="No volunteer has room"):
         rig.generate([[1] * (rig.engine.context - 20)], max_tokens=40, ignore_eos=True)
+
+
+def test_an_adapter_is_followed_and_never_meets_the_prefix_cache_of_the_last(nodes, real):
+    if real.name != "vllm":
+        pytest.skip("only vLLM takes adapters")
+    rig = Rig(nodes, real.name, "", real).publish(adapted(model()))
+    rig.assert_right()
+    for change in (adapter_step, adapter_step, step):  # the last changes the base too
+        (before,) = rig.generate()
+        rig.publish(change(rig.trainer, rig.publisher.version)).assert_right()
+        assert rig.gap(before) > 2 * NOISE
+    norm = rig.trainer.base_model.model.model.norm.weight.data
+    norm[0] = torch.nan
+    rig.publish(adapter_step(rig.trainer, 7))
+    norm[0] = 1
+    rig.publish(rig.trainer).assert_right()
+    assert rig.vias() == ["start", "sparse", "sparse", "sparse", "reload", "sparse"]
+    assert not [path for path in rig.folder.rglob("*.safetensors") if not path.is_symlink()]
 
 
 def test_it_listens_on_loopback_and_demands_a_key_that_is_on_no_command_line(rig):

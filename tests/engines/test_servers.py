@@ -187,7 +187,7 @@ def test_a_hostile_config_reaches_the_engine_defused_and_the_quota_holds(nodes):
     assert "--max-disk" in rig.error()
 
 
-def test_the_last_value_of_an_element_counts(tmp_path, monkeypatch):
+def test_the_last_value_of_an_element_counts(tmp_path):
     spec, far = TensorSpec("w", "BF16", (1 << 33,)), 1 << 32
     layout, workspace, loaded = Layout.of([spec], {}), Workspace(tmp_path / "engine"), []
 
@@ -197,10 +197,9 @@ def test_the_last_value_of_an_element_counts(tmp_path, monkeypatch):
         packer.add(Block(spec, offset, offset + 10), Change(np.array(indices, np.int32), values))
         return packer.finish(2)
 
-    monkeypatch.setattr(job, "FOLDER", workspace.path)
     steps = [changes(far, [5, 0], 1.0), changes(0, [3], 2.0), changes(far, [5], 3.0)]
     with workspace.job(layout, steps), workspace.reported_by(1):
-        job.run(loaded.extend, torch.device("cpu"))
+        job.run(workspace.path, loaded.extend, torch.device("cpu"))
     assert (loaded[0].indices.tolist(), loaded[0].values.tolist()) == ([3, far, far + 5], [2, 1, 3])
 
 

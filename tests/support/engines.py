@@ -1,5 +1,6 @@
 """A trainer and a volunteer with any engine. Unless a real one is named, "vllm" is a stand-in."""
 
+import copy
 import os
 import shlex
 import signal
@@ -53,7 +54,24 @@ def step(trainer, seed):
     random = torch.Generator().manual_seed(seed)
     for tensor in trainer.parameters():
         chosen = torch.rand(tensor.shape, generator=random) < 0.02
-        tensor[chosen] = (0.08 * torch.randn(int(chosen.sum()), generator=random)).bfloat16()
+        tensor[chosen] = (0.08 * torch.randn(int(chosen.sum()), generator=random)).to(tensor.dtype)
+    return trainer
+
+
+def adapted(trainer, seed=0, **settings):
+    """With a LoRA adapter that shows in any log-probabilities."""
+    import peft
+
+    settings = {"r": 20, "lora_alpha": 30, "target_modules": ["q_proj", "v_proj", "down_proj"]} | settings
+    return adapter_step(peft.get_peft_model(trainer, peft.LoraConfig(**settings)).eval(), seed)
+
+
+@torch.no_grad()
+def adapter_step(trainer, seed):
+    random = torch.Generator().manual_seed(seed)
+    for tensor in (tensor for tensor in trainer.parameters() if tensor.requires_grad):
+        chosen = torch.rand(tensor.shape, generator=random) < 0.3
+        tensor[chosen] = (0.08 * torch.randn(int(chosen.sum()), generator=random)).to(tensor.dtype)
     return trainer
 
 
@@ -110,8 +128,11 @@ class Rig:
 
     def expected(self, rollout, temperature=1.0):
         """The log-probabilities of all tokens at each place, by transformers in fp32."""
-        cold = transformers.LlamaForCausalLM(self.trainer.config).float().eval()
-        cold.load_state_dict(self.trainer.state_dict())
+        if hasattr(self.trainer, "peft_config"):
+            cold = copy.deepcopy(self.trainer).float()
+        else:
+            cold = transformers.LlamaForCausalLM(self.trainer.config).float().eval()
+            cold.load_state_dict(self.trainer.state_dict())
         with torch.no_grad():
             logits = cold(torch.tensor([[*rollout.prompt_ids, *rollout.token_ids]])).logits
         return (logits[0, len(rollout.prompt_ids) - 1 : -1] / temperature).log_softmax(-1)

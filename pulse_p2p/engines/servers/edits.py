@@ -9,6 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Sequence
 
+from pulse_p2p.checkpoints.names import adapted_module
 from pulse_p2p.records.layout import DTYPES, Layout, TensorSpec
 from pulse_p2p.updates.changes import Changes
 
@@ -67,7 +68,7 @@ def _groups(layout: Layout) -> list[list[tuple[str, TensorSpec]]]:
     """
     groups = defaultdict(list)
     for name, spec in sorted(layout.specs.items()):
-        if is_sparse(spec):
+        if is_sparse(spec) and not adapted_module(name):
             group = layer[0] if (layer := _LAYER.match(name)) else name.rpartition(".")[0]
             groups[group].append((name, spec))
     return list(groups.values())

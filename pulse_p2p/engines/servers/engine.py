@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from pulse_p2p.checkpoints.cast import main_dtype
 from pulse_p2p.engines.interface import Crashed
@@ -22,9 +23,8 @@ from pulse_p2p.engines.servers.installation import Installation
 from pulse_p2p.engines.servers.process import Process
 from pulse_p2p.engines.servers.server import NotFinite, Server, is_scaled
 from pulse_p2p.engines.servers.workspace import LoaderFailed, Workspace
-from pulse_p2p.errors import Closed, EngineError, InputError, Returned, Unservable
+from pulse_p2p.errors import Closed, EngineError, InputError, Returned
 from pulse_p2p.limits import MAX_ROWS
-from pulse_p2p.records.files import ADAPTER_CONFIG
 from pulse_p2p.records.layout import DTYPES
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import ROUTED_EXPERTS, Failure, Part, Row
@@ -70,8 +70,7 @@ class ServerEngine:
 
     def admit(self, info: VersionInfo) -> None:
         check_family(info)
-        if ADAPTER_CONFIG in info.files():
-            raise Unservable("This swarm trains a LoRA adapter, which needs --engine transformers.")
+        self._installation.kind.check_adapter(info)
 
     def takes_codes(self, info: VersionInfo) -> bool:
         return False
@@ -87,10 +86,11 @@ class ServerEngine:
         workspace = self._workspace = self._workspace or Workspace(snapshot.folder)
         is_probed = bool(self.probed and is_same_model(info, self.probed))
         try:
-            self._write(workspace, snapshot)
+            workspace.write_model(snapshot)
             if is_reloaded := is_probed and self.server:
                 with self._paused(info.version) as server:
                     server.reload()
+                    server.adapt()
             else:
                 self._start(workspace, info, is_probed=is_probed)
         finally:
@@ -108,8 +108,7 @@ class ServerEngine:
         with self._workspace.job(self.probed.served, steps):
             self._version = 0
             with self._paused(steps[-1].version) as server:
-                if any(changes.packs for changes in steps):
-                    server.run_job()
+                server.update(steps)
         self._take(steps[-1].version)
 
     def checksums(self) -> dict[str, str]:
@@ -199,28 +198,18 @@ class ServerEngine:
                 yield server
                 server.label(version)
 
-    def _write(self, workspace: Workspace, snapshot: Snapshot) -> None:
-        try:
-            workspace.write_model(snapshot)
-        except OSError as error:
-            raise EngineError(
-                f"{self._title}'s checkpoint cannot be written to {snapshot.folder}: {error.strerror}."
-            ) from None
-        snapshot.release()
-
     def _start(self, workspace: Workspace, info: VersionInfo, *, is_probed: bool) -> None:
         try:
             server = self._launch(workspace, info)
             if not is_probed:
                 try:
-                    obstacle = probe.examine(server, info)
+                    obstacle = probe.examine(server, info, partial(probe.answer, server, info))
                 except Crashed as error:
-                    obstacle = probe.examine(server := self._launch(workspace, info), info, str(error))
+                    server = self._launch(workspace, info)
+                    obstacle = probe.examine(server, info, partial(probe.answer, server, info), str(error))
                 self.probed, self.takes_changes = info, not obstacle
-                if obstacle:
-                    log.warning("%s will reload each version in full: %s.", self._title, obstacle)
-                else:
-                    log.info("%s takes sparse updates of this model exactly.", self._title)
+                probe.tell(self._title, obstacle)
+            server.adapt()
             server.label(info.version)
             self.context = self._context(server, info)
             self._is_noise_due = server.steady_noise(is_sparse=self.takes_changes)
@@ -252,6 +241,7 @@ class ServerEngine:
 
     def _launch(self, workspace: Workspace, info: VersionInfo) -> Server:
         self._stop_process()
+        workspace.show_adapter()
         with socket.socket() as held:
             # Bound but not listening, the port is kept from other programs until the engine takes it.
             held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -68,6 +68,8 @@ class Installation:
 def find(kind: type[Server], python: Path | None, arguments: str | None, device: str | None) -> Installation:
     given = _checked(kind, Arguments.parse(arguments or ""))
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PULSE_")}
+    if plugins := environment.get("VLLM_PLUGINS"):  # ours would start a second node in it
+        environment["VLLM_PLUGINS"] = ",".join(name for name in plugins.split(",") if name != "pulse_p2p")
     if not (chosen := re.fullmatch(r"cpu|cuda(?::([0-9]{1,3}))?", device or "cuda")):
         raise InputError(f"With {kind.title}, --device is cuda, cuda:N or cpu.")
     # Not resolved: a virtual environment's interpreter is a link out of it.

@@ -7,7 +7,9 @@ from the weights and does not list.
 """
 
 import json
+import logging
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +21,7 @@ from pulse_p2p.engines.drawing.noise import NOISES
 from pulse_p2p.engines.interface import Crashed
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits, streams
+from pulse_p2p.engines.servers.ranks import Ranks
 from pulse_p2p.engines.servers.server import NotFinite, Server
 from pulse_p2p.engines.servers.workspace import LoaderFailed
 from pulse_p2p.errors import EngineError
@@ -26,6 +29,8 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import Row, Sampling, derive_seed
 from pulse_p2p.text import plain
 from pulse_p2p.updates.changes import Changes, Packer
+
+log = logging.getLogger(__name__)
 
 _SHARE, _LEAST = 1 / 256, 512  # of a block's elements; enough to reach every shard
 _PROMPT_TOKENS, _RANKED = 16, 8
@@ -49,10 +54,20 @@ class _State:
         )
 
 
-def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> str | None:
-    """Why updates cannot be sparse, unless they can. The engine is left with the weights that it had."""
+def examine(
+    server: Ranks, info: VersionInfo, ask: Callable[[], list[float]], obstacle: str | None = None
+) -> str | None:
+    """Why updates cannot be sparse, unless they can. The engine is left with the weights that it had.
+
+    `ask` gets its answer to the `question`.
+    """
+
+    def state() -> _State:
+        server.resume()
+        return _State(server.checksums(), ask())
+
     is_quantised = "quantization_config" in json.loads(ModelConfig.of(info).file)
-    cold, undo = _State(server.checksums(), _answer(server, info, 0.0)), _flip(server, info)
+    cold, undo = _State(server.checksums(), ask()), _flip(server, info)
     try:
         server.pause()
         server.reload()
@@ -65,7 +80,7 @@ def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> s
             for steps in ([undo], []):
                 with server.workspace.job(info.served, steps):
                     server.run_job()
-            if _state(server, info).equals(cold):
+            if state().equals(cold):
                 return None
             obstacle = "it repacks or derives weights, so sparse updates would be wrong"
         except LoaderFailed as error:
@@ -75,14 +90,21 @@ def examine(server: Server, info: VersionInfo, obstacle: str | None = None) -> s
     server.pause()
     server.reload()
     # Repacking may leave scratch space behind that is never the same twice.
-    if not _state(server, info).equals(cold, "weight"):
+    if not state().equals(cold, "weight"):
         raise EngineError("after a reload, its weights differ from those of a cold start")
     return obstacle
 
 
+def tell(title: str, obstacle: str | None) -> None:
+    if obstacle:
+        log.warning("%s will reload each version in full: %s.", title, obstacle)
+    else:
+        log.info("%s takes sparse updates of this model exactly.", title)
+
+
 def scales(server: Server, info: VersionInfo) -> bool:
     """Whether log-probabilities are now divided by the temperature."""
-    raw, halved = (np.diff(_answer(server, info, temperature)) for temperature in (1.0, 2.0))
+    raw, halved = (np.diff(answer(server, info, temperature)) for temperature in (1.0, 2.0))
     return len(raw) == len(halved) > 0 and np.allclose(raw, 2 * halved, 0, _NOISE)
 
 
@@ -137,18 +159,16 @@ def _flip(server: Server, info: VersionInfo) -> Changes:
     return before.finish(info.version)
 
 
-def _state(server: Server, info: VersionInfo) -> _State:
-    server.resume()
-    return _State(server.checksums(), _answer(server, info, 0.0))
-
-
-def _answer(server: Server, info: VersionInfo, temperature: float) -> list[float]:
-    """The highest log-probabilities after a fixed prompt."""
+def question(info: VersionInfo, temperature: float = 0.0) -> Row:
     config = ModelConfig.of(info)
     length = max(min(_PROMPT_TOKENS, config.context // 2), 1)
     prompt = tuple(np.random.default_rng(0).integers(config.vocabulary, size=length).tolist())
-    row = Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
+    return Row(prompt, 0, Sampling(1, temperature, top_logprobs=min(_RANKED, config.vocabulary)))
+
+
+def answer(server: Server, info: VersionInfo, temperature: float = 0.0) -> list[float]:
+    """The highest log-probabilities after the `question`."""
     try:
-        return [logprob for _, logprob in streams.draw(server, row).alternatives[0]]
+        return [logprob for _, logprob in streams.draw(server, question(info, temperature)).alternatives[0]]
     except NotFinite:
         return []

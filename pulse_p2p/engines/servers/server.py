@@ -2,7 +2,7 @@
 
 import json
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +15,7 @@ from pulse_p2p.engines.cards import Card
 from pulse_p2p.engines.drawing.sampling import NOT_FINITE
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers.arguments import Arguments
+from pulse_p2p.engines.servers.ranks import Ranks
 from pulse_p2p.engines.servers.workspace import Workspace
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
@@ -41,7 +42,7 @@ def part_of(row: Row, token: int, logprob: float | None, others: list[tuple[int,
     return Part.of(0, [token], [min(logprob, 0.0)], [top[: row.sampling.top_logprobs]])
 
 
-class Server(ABC):
+class Server(Ranks):
     title: ClassVar[str]
     package: ClassVar[str]
     release: ClassVar[str]  # that `scripts/check-engines.sh` runs
@@ -56,7 +57,6 @@ class Server(ABC):
     keeps_streams: ClassVar[bool] = False  # through an update; see `hold`, `label` and `version_at`
     # The node sees to these itself. A subclass adds those that mean to its engine what they mean to vLLM.
     abilities: ClassVar[frozenset[str]] = frozenset()
-    ranks: int  # that run the plug-in
     context: int  # the most tokens that a request may come to
 
     def __init__(self, workspace: Workspace, port: int) -> None:
@@ -109,14 +109,6 @@ class Server(ABC):
     def meet(self) -> None:
         """Learns `ranks` and `context`, which are known only once it is up. Raises at unusable settings."""
 
-    @abstractmethod
-    def pause(self) -> None:
-        """Ends all requests. Pausing twice does no harm."""
-
-    @abstractmethod
-    def resume(self) -> None:
-        """Empties the prefix cache first."""
-
     @contextmanager
     def emptied(self) -> Iterator[None]:
         self.pause()
@@ -127,24 +119,12 @@ class Server(ABC):
         """Stops all requests between two tokens, and keeps their caches. Without an error, they go on."""
         raise NotImplementedError
 
-    def label(self, version: int) -> None:  # noqa: B027 - only a server that keeps streams needs it
+    def label(self, version: int) -> None:  # only a server that keeps streams needs it
         """Tells it which version it has, while no request runs."""
 
     def version_at(self, event: Any, place: int) -> int:
         """The label under which a token of this event was drawn. `place` counts from the stream's first."""
         raise NotImplementedError
-
-    @abstractmethod
-    def run_job(self) -> None:
-        """Has the plug-in take the workspace's job."""
-
-    @abstractmethod
-    def reload(self) -> None:
-        """Loads the workspace's checkpoint in full."""
-
-    @abstractmethod
-    def checksums(self) -> dict[str, str]:
-        """Of each tensor on each rank, under a key that ends with the tensor's name."""
 
     @abstractmethod
     def scale_logprobs(self, is_scaled: bool) -> None:

@@ -1,8 +1,8 @@
 """vLLM's flags and routes."""
 
 import base64
-import hashlib
 import io
+import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.engines.servers import edits
 from pulse_p2p.engines.servers.arguments import Arguments
 from pulse_p2p.engines.servers.server import (
+    CALL_SECONDS,
     LONG_CALL_SECONDS,
     SPECULATES,
     TOKENS_AT_ONCE,
@@ -22,13 +23,13 @@ from pulse_p2p.engines.servers.server import (
     is_scaled,
     part_of,
 )
+from pulse_p2p.engines.servers.vllm_ranks import ADAPTER_NAME, VllmRanks, lora_rank, without_stumps
 from pulse_p2p.engines.servers.workspace import PLUGIN
 from pulse_p2p.errors import EngineError
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import RANKED, ROUTED_EXPERTS, SCORED, SETTINGS, Part, PromptScores, Row, Sampling
 
 _NOT_A_NUMBER = -9999.0  # what it reports for NaN and minus infinity
-_EMPTY = hashlib.sha256().hexdigest()  # of the stumps that some quantisations leave
 _COLDEST, _HOTTEST = 0.01, 2.0
 _UNMEASURED = 500_000_000  # on a card before vLLM first looks at it, such as NCCL's buffers; a guess
 # With any of these, it might refuse to start if it had to report experts.
@@ -39,10 +40,11 @@ _AGAINST_EXPERTS = (
 )
 
 
-class Vllm(Server):
-    title, package, release = "vLLM", "vllm", "0.35.0"
+class Vllm(VllmRanks, Server):
+    title, package, release = "vLLM", "vllm", "0.36.0"
     generate_route = "/inference/v1/generate"
     keeps_streams = True
+    adapter_id = 1  # as the first of --lora-modules
     abilities = frozenset(SETTINGS)
     speculative = "--speculative-config", "-sc", "--spec-method", "--spec-model", "--spec-tokens"
     context_flags = ("--max-model-len",)
@@ -57,10 +59,10 @@ class Vllm(Server):
             "--generation-config",
             "--host",
             "--logprobs-mode",
+            "--lora-modules",
             "--model",
             "--port",
             "--uds",
-            "--weight-transfer-config",
             "--worker-extension-cls",
         }
     )
@@ -68,11 +70,14 @@ class Vllm(Server):
         "VLLM_SERVER_DEV_MODE": "1",  # opens the routes for updates
         "VLLM_HOST_IP": "127.0.0.1",
         "VLLM_NO_USAGE_STATS": "1",
+        "VLLM_USE_RUST_FRONTEND": "0",  # that one would not run the guard
     }
 
     @classmethod
     def defaults(cls, info: VersionInfo, cards: Sequence[Card], given: Arguments) -> list[str]:
         words = given.unless_given("--max-model-len", "auto")
+        if rank := lora_rank(info):
+            words += ["--enable-lora", *given.unless_given("--max-lora-rank", rank)]
         if cards and not given.has("--device-memory-utilization"):
             # Its cache would take all that is free, and leave none for an update under running rollouts.
             kept = edits.room(info.served) + _UNMEASURED
@@ -86,6 +91,7 @@ class Vllm(Server):
         return words
 
     def command(self, dtype: str, extra: list[str]) -> list[str]:
+        adapter = json.dumps({"name": ADAPTER_NAME, "path": str(self.workspace.adapter_folder)})
         return [
             *("-m", "vllm.entrypoints.cli.main", "serve", str(self.workspace.model), "--dtype", dtype),
             *extra,
@@ -95,7 +101,7 @@ class Vllm(Server):
             "--language-model-only",  # a multimodal processor needs files that a swarm does not carry
             *("--middleware", f"{PLUGIN}.in_vllm.Guard"),
             *("--worker-extension-cls", f"{PLUGIN}.in_vllm.Extension"),
-            *("--weight-transfer-config", '{"backend": "pulse"}'),
+            *(("--lora-modules", adapter) if self.workspace.adapter else ()),
         ]
 
     def meet(self) -> None:
@@ -129,22 +135,15 @@ class Vllm(Server):
                 return int(span["version"])
         raise EngineError("vLLM did not say which version drew a token.")
 
-    def run_job(self) -> None:
-        with self.workspace.reported_by(self.ranks):
-            self.call("/start_weight_update", {})
-            self.call("/update_weights", {"update_info": {}})
-            self.call("/finish_weight_update", {})
-
-    def reload(self) -> None:
-        self.call("/collective_rpc", {"method": "reload_weights"}, LONG_CALL_SECONDS)
+    def on_ranks(self, method: str, *arguments: str, seconds: float = CALL_SECONDS) -> list[Any]:
+        return self.call("/collective_rpc", {"method": method, "args": arguments}, seconds)["results"]
 
     def checksums(self) -> dict[str, str]:
-        found = self.call("/weight_checker", {"action": "checksum"}, LONG_CALL_SECONDS)["checksums"]
-        return {name: digest for name, digest in found.items() if digest != _EMPTY}
+        reply = self.call("/weight_checker", {"action": "checksum"}, LONG_CALL_SECONDS)
+        return without_stumps(reply["checksums"])
 
     def scale_logprobs(self, is_scaled: bool) -> None:
-        mode = "processed_logprobs" if is_scaled else "raw_logprobs"
-        self.call("/collective_rpc", {"method": "pulse_logprobs", "args": [mode]})
+        self.on_ranks("pulse_logprobs", "processed_logprobs" if is_scaled else "raw_logprobs")
 
     def refusal(self, sampling: Sampling, *, is_sparse: bool) -> str | None:
         if sampling.temperature > _HOTTEST or (is_scaled(sampling) and sampling.temperature < _COLDEST):
@@ -158,10 +157,8 @@ class Vllm(Server):
     def request(self, row: Row, salt: str) -> dict[str, Any]:
         sampling = row.sampling
         is_prompt_routed = sampling.routed_experts and not row.drawn
-        return {
-            "token_ids": row.prompt,
+        return self._asking(row, salt) | {
             "stream": True,
-            "cache_salt": salt,
             "sampling_params": {
                 "max_tokens": sampling.max_tokens,
                 "temperature": sampling.temperature,
@@ -186,7 +183,11 @@ class Vllm(Server):
 
     def scoring(self, row: Row, salt: str) -> dict[str, Any]:
         settings = {"max_tokens": 1, "detokenize": False, "prompt_logprobs": row.sampling.prompt_logprobs}
-        return {"token_ids": row.prompt, "cache_salt": salt, "sampling_params": settings}
+        return self._asking(row, salt) | {"sampling_params": settings}
+
+    def _asking(self, row: Row, salt: str) -> dict[str, Any]:
+        adapted = {"model": ADAPTER_NAME} if self.workspace.adapter else {}
+        return {"token_ids": row.prompt, "cache_salt": salt, **adapted}
 
     def scores(self, row: Row, reply: Any) -> PromptScores:
         own, others = [], []

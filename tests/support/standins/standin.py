@@ -76,9 +76,9 @@ class Rank(torch.nn.Module):
                 raise RuntimeError("CUDA out of memory")
         return loaded
 
-    def load_from_disk(self, folder):
+    def load_whole(self, weights):
         self.is_packed, self.is_cold = False, True
-        self.load_weights(load_file(Path(folder, "model.safetensors")).items())
+        self.load_weights(weights)
         self.is_packed, self.is_cold = bool(self.engine.options.quantization), False
         for name, tensor in self.tensors.items() if self.is_packed else ():
             if "_proj" in name:
@@ -98,7 +98,7 @@ class Engine:
     def load(self, folder):
         self.note("dense")
         for rank in self.ranks:
-            rank.load_from_disk(folder)
+            rank.load_whole(load_file(Path(folder, "model.safetensors")).items())
 
     def note(self, word):
         with (self.folder.parent / "notes").open("a") as file:

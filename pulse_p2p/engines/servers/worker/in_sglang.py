@@ -10,7 +10,7 @@ from . import job
 
 def update(model: Any, _: object) -> None:
     device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-    job.run(partial(job.write, model), device)
+    job.run(job.FOLDER, partial(job.write, model), device)
 
 
 def raw_logprobs(_model: Any, _: object) -> None:
@@ -22,7 +22,7 @@ def scaled_logprobs(_model: Any, _: object) -> None:
 
 
 def _set_raw(is_raw: bool) -> None:
-    with job.reporting():
+    with job.reporting(job.FOLDER):
         from sglang.srt.layers import sampler
 
         sampler.SGLANG_RETURN_ORIGINAL_LOGPROB = is_raw
@@ -43,5 +43,5 @@ def draw_by_token(_model: Any, _tensors: object) -> None:
         kept = torch.zeros_like(probs).scatter(1, order, ranked.masked_fill(is_cut, 0))
         return sampler.sampling_from_probs_torch(kept, seeds, positions)
 
-    with job.reporting():
+    with job.reporting(job.FOLDER):
         sampler.top_k_top_p_min_p_sampling_from_probs_torch = draw

@@ -1,39 +1,49 @@
-"""A weight transfer backend, which vLLM registers as it imports the worker extension."""
+"""Methods for vLLM's workers, and the guard of a server that the node has started."""
 
 import secrets
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from safetensors import safe_open
 from starlette.responses import Response
-from vllm.distributed.weight_transfer import WeightTransferEngine, WeightTransferEngineFactory
 
 from . import job
 
 
-@dataclass
-class Nothing:
-    """Requests carry no data: it is in the job file."""
-
-
-class Backend(WeightTransferEngine):
-    init_info_cls = update_info_cls = Nothing
-
-    def receive_weights(self, update_info: Nothing) -> None:
-        job.run(partial(job.write, self.model), self.device)
-
-    # Patches go into the live tensors, so there is nothing to set up or finish.
-    def init_transfer_engine(self, init_info: Nothing) -> None: ...
-    def start_weight_update(self) -> None: ...
-    def finish_weight_update(self) -> None: ...
-    def shutdown(self) -> None: ...
-
-
-WeightTransferEngineFactory.register_engine("pulse", Backend)
-
-
 class Extension:
+    """Each `folder` is the node's workspace. vLLM is imported late, since its own import leads here."""
+
+    def pulse_update(self: Any, folder: str) -> None:
+        from vllm.config import set_current_vllm_config
+
+        with set_current_vllm_config(self.vllm_config):
+            job.run(Path(folder), partial(job.write, self.get_model()), self.device)
+        self.model_runner.on_target_weights_replaced()
+
+    def pulse_reload(self: Any, folder: str) -> None:
+        """The server's own loader may be one for another format, or for a bucket."""
+        with job.reporting(Path(folder)), safe_open(Path(folder, "model", "model.safetensors"), "pt") as file:
+            self.reload_weights((name, file.get_tensor(name)) for name in file.keys())  # noqa: SIM118
+
+    def pulse_adapt(self: Any, folder: str, name: str, number: str) -> list[str]:
+        """Returns the adapter's layers that this rank does nothing with, which vLLM passes over."""
+        from vllm.lora.request import LoRARequest
+
+        path = str(Path(folder, "adapter"))
+        with job.reporting(Path(folder)), torch.inference_mode():
+            self.add_lora(LoRARequest(name, int(number), path, load_inplace=True))
+            manager = self.model_runner.lora_manager._adapter_manager
+            adapter, self.pulse_adapter_path = manager.get_adapter(int(number)), path
+            used = {id(manager._get_lora_layer_weights(adapter, module)) for module in manager.modules}
+            return [module for module, weights in adapter.loras.items() if id(weights) not in used]
+        return []
+
+    def pulse_adapter(self: Any) -> str | None:
+        return getattr(self, "pulse_adapter_path", None)
+
     def pulse_settings(self: Any) -> dict[str, bool]:
         return {
             "speculates": self.vllm_config.speculative_config is not None,

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-FOLDER = Path(__file__).parents[1]
+FOLDER = Path(__file__).parents[1]  # the workspace, for an engine that the node has started
 SLICE = 1 << 23  # elements that are written at a time, since the cache has most of the memory
 
 _copy = torch.Tensor.copy_
@@ -25,19 +25,19 @@ class Patch(NamedTuple):
 
 
 @contextmanager
-def reporting() -> Iterator[None]:
+def reporting(folder: Path) -> Iterator[None]:
     """An engine's reply speaks for one rank at best, and an exception would end SGLang's scheduler."""
     try:
         yield
         outcome = ""
     except Exception as error:  # noqa: BLE001 - the node decides what follows
         outcome = repr(error)
-    (FOLDER / "reports" / uuid.uuid4().hex).write_text(outcome, errors="replace")
+    (folder / "reports" / uuid.uuid4().hex).write_text(outcome, errors="replace")
 
 
-def run(load: Callable[[list[Patch]], None], device: torch.device) -> None:
-    with reporting(), torch.no_grad():
-        job = json.loads((FOLDER / "job").read_text())
+def run(folder: Path, load: Callable[[list[Patch]], None], device: torch.device) -> None:
+    with reporting(folder), torch.no_grad():
+        job = json.loads((folder / "job").read_text())
         for pack in job["packs"]:
             size = Path(pack["path"]).stat().st_size
             pack["memory"] = torch.from_file(pack["path"], True, size, dtype=torch.uint8)

@@ -14,7 +14,6 @@ import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
-from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("command")
@@ -29,14 +28,14 @@ engine = standin.Engine(options.model, options)
 
 class Worker(pkgutil.resolve_name(options.worker_extension_cls)):
     def __init__(self, model):
-        kind = WeightTransferEngineFactory.registry["pulse"]
         self.vllm_config = SimpleNamespace(
             speculative_config=None, aux_output_config=SimpleNamespace(enable_return_routed_experts=False)
         )
-        self.model, self.backend = model, kind(torch.device("cpu"), model)
+        self.model, self.device, self.get_model = model, torch.device("cpu"), lambda: model
+        self.model_runner = SimpleNamespace(on_target_weights_replaced=lambda: None)
 
-    def reload_weights(self):
-        self.model.load_from_disk(options.model)
+    def reload_weights(self, weights):
+        self.model.load_whole(weights)
 
 
 workers, routes = [Worker(rank) for rank in engine.ranks], []
@@ -95,24 +94,16 @@ def reset_prefix_cache():
     return {"success": True}
 
 
-route("/start_weight_update")(dict)
-route("/finish_weight_update")(dict)
-
-
-@route("/update_weights")
-def update_weights(update_info):
-    engine.note("sparse")
-    assert engine.is_paused
-    for worker in workers[: -1 if engine.fault("skips a rank") else None]:
-        worker.backend.update_weights(update_info)
-    return {}
-
-
 @route("/collective_rpc")
 def collective_rpc(method, args=()):
-    if method == "reload_weights":
+    called = workers
+    if method == "pulse_reload":
         engine.note("dense")
-    return {"results": [getattr(worker, method)(*args) for worker in workers]}
+    if method == "pulse_update":
+        engine.note("sparse")
+        assert engine.is_paused
+        called = workers[: -1 if engine.fault("skips a rank") else None]
+    return {"results": [getattr(worker, method)(*args) for worker in called]}
 
 
 @route("/weight_checker")

@@ -1,0 +1,3 @@
+from contextlib import nullcontext
+
+set_current_vllm_config = nullcontext
