@@ -73,6 +73,10 @@ class HomeError(MachineError):
     """The home folder is in use, damaged or belongs to something else."""
 
 
+class HomeInUse(HomeError):
+    """Another node runs in it."""
+
+
 class NoRoom(MachineError):
     """The disk, or the share of it that the node may use, is too small."""
 

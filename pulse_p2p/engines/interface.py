@@ -15,29 +15,14 @@ class Crashed(EngineError):
     """The engine's process has died or has had to be ended. The next `load` starts another."""
 
 
-class Engine(Protocol):
-    """One thread makes all calls that do not say otherwise, so an update always falls between two steps."""
+class Updatable(Protocol):
+    """All that it takes to keep an engine on the newest version."""
 
-    name: str
-    device_name: str
-    hardware: Hardware
-    abilities: frozenset[str]  # see `pulse_p2p.records.work.SETTINGS`
     takes_changes: bool  # of the model that it has loaded; if not, each version takes a `load`
 
     @property
     def version(self) -> int:
         """0 while it holds no whole version."""
-
-    @property
-    def places(self) -> int:
-        """Rows that it has room for at once. After it has handed one back, no more than it has kept."""
-
-    @property
-    def context(self) -> int:
-        """The most tokens, prompt and rollout, that a row may reach. It is given no row that could go beyond.
-
-        The trainer groups volunteers by it, so a length that depends on memory should be a round number.
-        """
 
     def admit(self, info: VersionInfo) -> None:
         """From any thread. Raises `Unservable` for a model that it cannot serve. `fit.py` judges the size."""
@@ -66,6 +51,29 @@ class Engine(Protocol):
     def checksums(self) -> dict[str, str]:
         """Its own, for `--verify`, of weights that the node cannot check."""
 
+    def close(self) -> None:
+        """Frees the device, until the next `load`. It has no rows."""
+
+
+class Engine(Updatable, Protocol):
+    """One thread makes all calls that do not say otherwise, so an update always falls between two steps."""
+
+    name: str
+    device_name: str
+    hardware: Hardware
+    abilities: frozenset[str]  # see `pulse_p2p.records.work.SETTINGS`
+
+    @property
+    def places(self) -> int:
+        """Rows that it has room for at once. After it has handed one back, no more than it has kept."""
+
+    @property
+    def context(self) -> int:
+        """The most tokens, prompt and rollout, that a row may reach. It is given no row that could go beyond.
+
+        The trainer groups volunteers by it, so a length that depends on memory should be a round number.
+        """
+
     def add(self, rows: Mapping[int, Row], *, is_fixed: bool = False) -> None:
         """Each waits until there is room for it, and its parts carry its number.
 
@@ -80,9 +88,6 @@ class Engine(Protocol):
 
         A row whose `Failure` is `Returned` has lost its room to others, and goes on later or elsewhere.
         """
-
-    def close(self) -> None:
-        """Frees the device, until the next `load`. It has no rows."""
 
     def interrupt(self) -> None:
         """From any thread, as the node shuts down: ends whatever would keep a call waiting, for good."""

@@ -13,7 +13,7 @@ from typing import Annotated, BinaryIO, Self, TypeVar
 import platformdirs
 
 from pulse_p2p.checkpoints import atomic
-from pulse_p2p.errors import HomeError, Malformed
+from pulse_p2p.errors import HomeError, HomeInUse, Malformed
 from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_NAME
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.address import Contact, peer_id_of
@@ -105,7 +105,7 @@ class Home(AbstractContextManager["Home"]):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
-            raise HomeError(f"{self.path} is in use by another node. {remedy}") from None
+            raise HomeInUse(f"{self.path} is in use by another node. {remedy}") from None
         self._lock = file
         with suppress(OSError):  # the next write says what is wrong with the disk
             folder.hide_from_git(self.path)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from pulse_p2p.engines.interface import Crashed, Engine
+from pulse_p2p.engines.interface import Crashed, Updatable
 from pulse_p2p.engines.loadable import check_version, is_same_model
 from pulse_p2p.errors import EngineError, Unloadable, WaitTimeout
 from pulse_p2p.records.version import VersionInfo
@@ -29,7 +29,7 @@ _RETRY_SECONDS = 120.0  # after a load that this machine failed at, since a game
 class Updater:
     """For the engine's thread. `make_way` is called before a load, and must take all rows off the engine."""
 
-    def __init__(self, engine: Engine, writer: ReplicaWriter, make_way: Callable[[], None]) -> None:
+    def __init__(self, engine: Updatable, writer: ReplicaWriter, make_way: Callable[[], None]) -> None:
         self._engine, self._writer, self._make_way = engine, writer, make_way
         self.info: VersionInfo | None = None  # the version that the engine took last
         self.refusal, self._refused = "", 0  # why the last version was passed over, and which

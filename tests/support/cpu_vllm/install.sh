@@ -16,13 +16,14 @@ if [ "$(cat "$folder/installed" 2>/dev/null)" != "$release" ]; then
     grep -viE '^(torch|nvidia|nvtx|pynv|flashinfer|apache-tvm|tilelang|quack|humming|tokenspeed|fastsafe|instantt)' \
       >"$folder/requirements.txt"
   grep -E '^(torch|transformers|triton)==' "$here/../../../constraints.txt" >>"$folder/requirements.txt"
-  install --no-compile --requirement "$folder/requirements.txt"
+  # pulse-p2p is there for `vllm serve` with its plug-in, and must fit beside them.
+  install --no-compile --requirement "$folder/requirements.txt" --editable "$here/../../.."
   echo "$release" >"$folder/installed"
 fi
 install --no-deps --force-reinstall "$here"
 # Writes the bytecode of what a start imports, which is far less than all of it.
 PYTHONDONTWRITEBYTECODE='' VLLM_NO_USAGE_STATS=1 "$folder/bin/python" - >"$folder/import.log" 2>&1 <<'END' ||
-import vllm.entrypoints.cli.serve, vllm.model_executor.models.llama, vllm.v1.worker.cpu_worker
+import vllm.entrypoints.cli.serve, vllm.model_executor.models.transformers, vllm.v1.worker.cpu_worker
 import vllm.v1.worker.cpu.standalone_model_runner
 from vllm.platforms import current_platform
 
