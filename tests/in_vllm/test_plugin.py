@@ -135,7 +135,7 @@ def test_servers_on_one_machine_take_a_home_each_and_begin_with_the_newest_versi
     first, second = serve(trainer := tiny_model().bfloat16()), serve(trainer)
     homes = [server.client.workspace.path.parent for server in (first, second)]
     assert str(homes[1]) == f"{homes[0]}-2"
-    first.following.close()
+    first.following.close(), second.following.close()
     again = serve(step(trainer, 0))
     assert again.client.workspace.path.parent == homes[0]
     assert [word for word in again.client.told if isinstance(word, int)] == [3]
