@@ -9,7 +9,7 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Coroutine, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -98,7 +98,8 @@ class Client(VllmRanks):
         *_, last = [output async for output in outputs]
         return sorted(each.logprob for each in last.outputs[0].logprobs[0].values())
 
-    def _call(self, call: Coroutine[Any, Any, Any], seconds: float = CALL_SECONDS) -> Any:
+    def _call(self, call: Any, seconds: float = CALL_SECONDS) -> Any:
+        """`call` is a coroutine."""
         if self.is_interrupted:
             call.close()
             raise Closed("vLLM is shutting down.")

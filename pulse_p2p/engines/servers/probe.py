@@ -144,7 +144,7 @@ def _check_fed(cold: dict[str, str], flipped: dict[str, str], is_quantised: bool
         )
 
 
-def _flip(server: Server, info: VersionInfo) -> Changes:
+def _flip(server: Ranks, info: VersionInfo) -> Changes:
     """The same elements each time. Returns what they were."""
     random, before = np.random.default_rng(0), Packer(info.served, sys.maxsize)
     for block, copies in server.workspace.model_blocks(info.served):
