@@ -86,7 +86,7 @@ class Halted(PulseError):
 
 
 class NetworkError(MachineError):
-    """The libp2p daemon cannot run, or no peer can be reached."""
+    """The libp2p daemon cannot run, or no peer or mirror can be reached."""
 
 
 class EngineError(MachineError):

@@ -43,6 +43,16 @@ MAX_ABOUT = 500  # characters; it travels with every version
 MAX_ADDRESS = 320  # a host name of 253 characters and a peer id
 MAX_ADDRESSES = 16
 MAX_INVITE_CHARS = 16 * KIB
+MAX_URL = 1024  # of a mirror
+
+# An object in a mirror. Larger ones would cost less in requests, and more in waiting and in repairs.
+PART_BYTES = 4 * MIB
+MAX_PART_BYTES = PART_BYTES + MAX_SEGMENT_BYTES + KIB  # a snapshot's parts end with a whole block
+MAX_HEAD_BYTES = MAX_MANIFEST_BYTES + MIB  # the rest names 50 bytes of each config that a version needs
+MIRROR_MODELS, MAX_SNAPSHOTS = 4, 64  # that a mirror keeps
+MAX_MIRRORED_VERSIONS = 1 << 17  # that it may list; those snapshots are usually 250 apart at most
+MIRROR_BYTES, MAX_MIRROR_REQUESTS = 8 * PART_BYTES, 1024  # of blocks or chunks, on their way from it
+MAX_PAST_VERSIONS = 4096  # in a trainer's home; each is an open file during an export
 
 MAX_HELLO_BYTES = 8 * KIB  # all that is read from a peer before it has proved the secret
 MAX_HANDSHAKES = 64

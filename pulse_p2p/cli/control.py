@@ -10,11 +10,12 @@ from pulse_p2p.cli.looking import homes, trainers_home
 from pulse_p2p.cli.options import Json, OptionalInvite
 from pulse_p2p.cli.output import Events, answer, start_logging
 from pulse_p2p.errors import InputError, WaitTimeout
-from pulse_p2p.nodes.events import event
+from pulse_p2p.nodes.events import OnEvent, event, ignore
 from pulse_p2p.nodes.options import AtHome, Dialling
 from pulse_p2p.store.signals import FINISH, PAUSE, SERVING, WATCHING, WORKING, Signals
 
 if TYPE_CHECKING:
+    from pulse_p2p.nodes.trainer.publisher import Publisher
     from pulse_p2p.store.home import Home
 
 log = logging.getLogger(__name__)
@@ -39,23 +40,44 @@ def finish(where: Dialling, json: Json = False) -> None:
             )
             return
 
-    from pulse_p2p.nodes.trainer.publisher import Publisher
-
     folder.lock("A training script ends its run with publisher.finish().").unlock()
     _need_last_checkpoint(folder)
-    events, listen = Events(json), where.listen
-    if listen is None and (own := folder.network().own) and all(at.is_loopback for at in own.endpoints):
-        listen = str(own.endpoints[0])  # a swarm on one machine stays there
-    with Publisher(folder.path, listen, peers=where.peers, rank=None, on_event=events) as publisher:
+    with stopped_trainer(folder, where, events := Events(json)) as publisher:
         events(event("ready"))
         publisher.finish()
         signals.set(FINISH, False)
-        deadline = time.monotonic() + _MEETING_SECONDS  # it has only just started, and would leave unheard
-        while not publisher.node.activity().neighbours:
-            if time.monotonic() > deadline:
-                log.warning("No peer is in reach, so none has heard. Run this again when some are online.")
-                return
-            time.sleep(_POLL_SECONDS)
+        await_peers(publisher, "Run this again when some are online.")
+
+
+def stopped_trainer(home: "Home", where: Dialling, on_event: OnEvent = ignore) -> "Publisher":
+    """Starts it as it last ran: with its mirror, and on one machine if it was there."""
+    from pulse_p2p.nodes.trainer.publisher import Publisher
+
+    listen, last = where.listen, home.last_start()
+    if listen is None and (own := home.network().own) and all(at.is_loopback for at in own.endpoints):
+        listen = str(own.endpoints[0])
+    swarm = home.swarm()
+    return Publisher(
+        home.path,
+        listen,
+        peers=where.peers,
+        max_disk=last.quota,
+        mirror=last.url or None,
+        mirror_only=last.is_only,
+        public_mirror=(swarm and swarm.invite.mirror) or None,
+        rank=None,
+        on_event=on_event,
+    )
+
+
+def await_peers(publisher: "Publisher", remedy: str) -> None:
+    """It has only just started, and would leave unheard."""
+    deadline = time.monotonic() + _MEETING_SECONDS
+    while not (publisher.options.mirror_only or publisher.node.activity().neighbours):
+        if time.monotonic() > deadline:
+            log.warning("No peer is in reach, so none has heard. %s", remedy)
+            return
+        time.sleep(_POLL_SECONDS)
 
 
 def _need_last_checkpoint(home: "Home") -> None:

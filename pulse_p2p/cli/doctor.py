@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from pulse_p2p.cli.looking import entry_points
-from pulse_p2p.cli.options import ExitWhenFinished, Json, OptionalInvite
+from pulse_p2p.cli.options import ExitWhenFinished, Json, OptionalInvite, Rollouts
 from pulse_p2p.cli.output import Events
 from pulse_p2p.errors import HomeError, MachineError
 from pulse_p2p.nodes.events import event
@@ -21,6 +21,7 @@ def doctor(
     *,
     wanted: EngineOptions,
     http: HttpOptions,
+    rollouts: Rollouts = True,
     exit_when_finished: ExitWhenFinished = False,
     options: JoinOptions,
     json: Json = False,

@@ -23,6 +23,7 @@ from pulse_p2p.cli import (
     nodes,
     patches,
     publish,
+    versions,
     volunteers,
 )
 from pulse_p2p.cli.options import with_flags
@@ -42,6 +43,9 @@ for command in (
     control.pause,
     control.resume,
     control.finish,
+    versions.versions,
+    versions.export,
+    versions.rollback,
     leave.leave,
     looking.invite,
     looking.status,

@@ -1,16 +1,19 @@
 """`pulse join`, `serve` and `seed`: the nodes that follow a swarm."""
 
+import logging
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Annotated
 
-from pulse_p2p.cli.options import ExitWhenFinished, InviteText, Json
+from pulse_p2p.cli.options import ExitWhenFinished, InviteText, Json, Rollouts
 from pulse_p2p.cli.output import Events, start_logging
 from pulse_p2p.cli.running import watch
 from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.groups import Option
 from pulse_p2p.nodes.options import EngineOptions, GuestOptions, HttpOptions, JoinOptions, MetricsOptions
 from pulse_p2p.nodes.ports import Ports
+
+log = logging.getLogger(__name__)
 
 
 def join(
@@ -53,6 +56,7 @@ def serve(
     *,
     wanted: EngineOptions,
     http: HttpOptions,
+    rollouts: Rollouts = True,
     exit_when_finished: ExitWhenFinished = False,
     options: JoinOptions,
     json: Json = False,
@@ -65,10 +69,17 @@ def serve(
     from pulse_p2p.rollouts.api.routes import make_app
 
     events, has_api = Events(json), http.api is not None
+    rollouts = rollouts and not options.mirror_only
+    if not (rollouts or has_api):
+        log.warning(
+            "This node takes no prompts from the trainer, and has no --api, so it will answer nothing."
+        )
     chosen = Chosen(wanted.engine, wanted.device, wanted.batch_size, wanted.engine_python, wanted.engine_args)
     with ExitStack() as stack:
         ports = Ports(stack, http.metrics, http.api)
-        follower, volunteer = start_volunteer(invite, vars(options), chosen, stack, events, has_api=has_api)
+        follower, volunteer = start_volunteer(
+            invite, vars(options), chosen, stack, events, has_api=has_api, rollouts=rollouts
+        )
         opened = ports.open(follower.node, has_api and make_app(volunteer, http.api_key))
         with suppress(KeyboardInterrupt):
             events(event("ready", addresses=follower.addresses, **opened))

@@ -19,6 +19,7 @@ OptionalInvite = Annotated[
 ]
 Json = Annotated[bool, Option(None, "Print JSON on standard output, one object a line.")]
 ExitWhenFinished = Annotated[bool, Option(None, "Exit when the run is over, rather than wait for the next.")]
+Rollouts = Annotated[bool, Option(None, "Take prompts from the trainer, as well as from --api.")]
 
 _CONFIG = Option("FILE", "A TOML file of options.")
 

@@ -75,7 +75,7 @@ def _sentence(event: Event) -> str:
             label = "" if step is None else f" (step {step})"
             return f"Published version {version}{label}: {patch if event['patch_bytes'] else full}"
         case {"event": "synced", "version": version, "via": via}:
-            fetched = event["bytes_from_trainer"] + event["bytes_from_peers"]
+            fetched = sum(event[f"bytes_from_{source}"] for source in ("trainer", "peers", "mirror"))
             how = f"via {via}, {size(fetched)} fetched" if fetched else "with nothing to fetch"
             return f"Synced version {version} {how}, digest {event['digest'][:12]}"
         case {"event": "fetched", "version": version}:

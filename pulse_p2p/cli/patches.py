@@ -1,10 +1,11 @@
 """`pulse diff` and `pulse apply`. Neither uses the network, except to download a hub id."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,7 +14,12 @@ from pulse_p2p.cli.options import Json
 from pulse_p2p.cli.output import answer, start_logging
 from pulse_p2p.errors import InputError
 from pulse_p2p.nodes.groups import Option
+from pulse_p2p.nodes.trainer.options import KEEP, Content
 from pulse_p2p.text import plain, size
+
+if TYPE_CHECKING:
+    from pulse_p2p.checkpoints.checkpoint import Checkpoint
+    from pulse_p2p.checkpoints.source import Source
 
 Threads = Annotated[int | None, Option("N", "By default, one for each core, up to 8.", least=1)]
 
@@ -24,6 +30,7 @@ def diff(
     ],
     new: Annotated[str, typer.Argument(metavar="NEW", help="The same, some steps later.")],
     output: Annotated[Path | None, Option("PATCH", "Write the patch.", flags=("--output", "-o"))] = None,
+    dtype: Annotated[str | None, Option("bf16|fp16|fp32|keep", "Cast both first, as `publish` does.")] = None,
     threads: Threads = None,
     json: Json = False,
 ) -> None:
@@ -33,6 +40,7 @@ def diff(
     from pulse_p2p.weights.patching import write_patch
 
     start_logging()
+    cast = Content(dtype).cast
     if output:
         _check_output(output)
     with (
@@ -41,13 +49,14 @@ def diff(
         Meter() as meter,
         atomic.replacing(output) if output else nullcontext() as out,
     ):
+        (old_weights, _), (new_weights, new_files) = _cast(before, cast), _cast(after, cast)
         summary = write_patch(
-            before,
-            after,
+            old_weights,
+            new_weights,
             out,
             threads=threads,
             old_files=before.files,
-            new_files=after.files,
+            new_files=new_files,
             on_progress=partial(meter.show, "Comparing"),
         )
     share, ratio = (
@@ -77,6 +86,19 @@ def apply(
         layout = rebuild(before, source, output, threads=threads, on_progress=partial(meter.show, "Applying"))
     said = f"Wrote {plain(output)}: {len(layout.specs):,} tensors, {size(layout.nbytes)}"
     answer(json, {"path": str(output), "tensors": len(layout.specs), "full_bytes": layout.nbytes}, said)
+
+
+def _cast(checkpoint: "Checkpoint", dtype: str | None) -> tuple["Source", Mapping[str, bytes]]:
+    """With its files, whose config then names that dtype."""
+    if dtype in (None, KEEP):
+        return checkpoint, checkpoint.files
+
+    from pulse_p2p.checkpoints.tensors import recast
+    from pulse_p2p.checkpoints.vetting import Vetter
+
+    vetter = Vetter(dtype=dtype, warns=False)
+    source = recast(checkpoint, vetter.cast(checkpoint.layout.specs, checkpoint.files).of)
+    return source, vetter.approve(source.layout, checkpoint.files)
 
 
 def _check_output(path: Path) -> None:

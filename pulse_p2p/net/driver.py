@@ -13,6 +13,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from random import Random
+from typing import Protocol
 
 from pulse_p2p.codec import warmup
 from pulse_p2p.errors import NetworkError
@@ -25,14 +26,16 @@ from pulse_p2p.net.mesh import Mesh
 from pulse_p2p.net.presence import Presence, Reporter, Signer
 from pulse_p2p.net.switchboard import Service, Switchboard
 from pulse_p2p.net.throttle import Throttle
-from pulse_p2p.records.address import Contact, Endpoint, merge
+from pulse_p2p.records.address import Contact, Endpoint, merge, peer_id_of
 from pulse_p2p.records.invite import Invite
+from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.peers import PeerRecord
 from pulse_p2p.swarm.commands import (
     Command,
     Drop,
     Fail,
+    Fetch,
     Fetched,
     Leave,
     Meet,
@@ -68,6 +71,14 @@ class Setup:
     announce: tuple[Endpoint, ...]
     trainer: Signer | None
     upnp: bool
+    has_peers: bool  # without them, it starts no daemon
+
+
+class MirrorTask(Protocol):
+    """Reads a mirror or writes to it, beside the swarm."""
+
+    async def run(self, driver: "Driver") -> None: ...
+    def fetch(self, command: Fetch) -> None: ...
 
 
 class Driver:
@@ -83,6 +94,7 @@ class Driver:
         on_fetched: Callable[[int], None],
         remember: Callable[[tuple[bytes, ...]], None],
         on_head: Callable[[Manifest], None],
+        mirror: MirrorTask | None,
     ) -> None:
         """`on_head` gets each newest manifest, before anything is fetched for it. It may raise to stop."""
         self.core, self._summary, self._telemetry = core, summary, telemetry
@@ -90,6 +102,8 @@ class Driver:
         for contact in setup.remembered if core.tuning.discover else ():
             self.book.learn(contact)
         self.daemon: Daemon | None = None
+        self.upload, self.download = Throttle(setup.max_upload), Throttle(setup.max_download)
+        self._mirror = mirror
         self._setup, self._work, self._on_fetched = setup, work, on_fetched
         self._remember, self._on_head, self._seen_head = remember, on_head, b""
         self._writer = ThreadPoolExecutor(1, "pulse-writer")
@@ -98,12 +112,11 @@ class Driver:
         self._wake = asyncio.Event()
         self._stop = asyncio.Event()
         self._timer_is_set = False
-        self._throttles = Throttle(setup.max_upload), Throttle(setup.max_download)
 
     @property
     def uploaded(self) -> int:
         """About, at the network interface. What the DHT sends is not counted."""
-        return int(self._throttles[0].total + _ACKNOWLEDGED * self._throttles[1].total)
+        return int(self.upload.total + _ACKNOWLEDGED * self.download.total)
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
         """Until `stop`, or an error of this node's own. A daemon that dies is replaced."""
@@ -113,7 +126,8 @@ class Driver:
             async with AsyncExitStack() as stack:
                 if self._setup.upnp:
                     await self._forward_port(stack)
-                await self._supervise(on_ready)
+                swarm = self._supervise(on_ready) if self._setup.has_peers else self._alone(on_ready)
+                await first(swarm, *([self._mirror.run(self)] if self._mirror else []))
         finally:
             self._readers.shutdown(cancel_futures=True)
             self._writer.shutdown(cancel_futures=True)
@@ -150,6 +164,10 @@ class Driver:
         log.info("The router forwards %s to this node.", public)
         self._setup = replace(self._setup, announce=(public, *self._setup.announce))
 
+    async def _alone(self, on_ready: Callable[[Contact], None]) -> None:
+        on_ready(Contact(peer_id_of(SigningKey(self._setup.identity).public), ()))
+        await first(self._pump(None), self._stop.wait())
+
     async def _supervise(self, on_ready: Callable[[Contact], None]) -> None:
         setup = self._setup
         while not self._stop.is_set():
@@ -166,7 +184,7 @@ class Driver:
         presence = Presence(
             self.dht, self.book, self.core, self.record, self.wake, self._telemetry, self._setup.trainer
         )
-        throttles = self._throttles
+        throttles = self.upload, self.download
         mesh = Mesh(
             daemon, membership, self.book, self.core, self.record, self.wake, presence.reached, *throttles
         )
@@ -196,7 +214,7 @@ class Driver:
         if self._stop.is_set():
             await presence.leave()
 
-    async def _pump(self, mesh: Mesh) -> None:
+    async def _pump(self, mesh: Mesh | None) -> None:
         while True:
             self._wake.clear()
             results, self._results = self._results, []
@@ -212,6 +230,7 @@ class Driver:
             for command in commands:
                 self._carry_out(command, mesh, outbox)
             for peer, messages in outbox.items():
+                assert mesh is not None
                 self.core.traffic.stream_out += mesh.send(peer, messages)
             if not self._timer_is_set:
                 self._timer_is_set = True
@@ -222,15 +241,15 @@ class Driver:
         self._timer_is_set = False
         self.wake()
 
-    def _carry_out(self, command: Command, mesh: Mesh, outbox: dict[str, list[Message]]) -> None:
+    def _carry_out(self, command: Command, mesh: Mesh | None, outbox: dict[str, list[Message]]) -> None:
         match command:
             case Send(peer, message):
                 outbox.setdefault(peer, []).append(message)
-            case Drop(peer, reason, dishonest):
+            case Drop(peer, reason, dishonest) if mesh:
                 mesh.drop(peer, reason, dishonest)
-            case Meet():
+            case Meet() if mesh:
                 mesh.meet(command)
-            case Leave(peer):
+            case Leave(peer) if mesh:
                 mesh.leave(peer)
             case Say(level, text):
                 log.log(level, "%s", text)
@@ -240,7 +259,10 @@ class Driver:
                 raise error
             case Fetched(version):
                 self._on_fetched(version)
+            case Fetch() if self._mirror:
+                self._mirror.fetch(command)
             case _:
+                assert isinstance(command, ReplicaWrite | ReadBlock)
                 loop = asyncio.get_running_loop()
                 executor = self._readers if isinstance(command, ReadBlock) else self._writer
                 executor.submit(self._perform, command, loop)

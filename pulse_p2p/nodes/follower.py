@@ -21,7 +21,7 @@ from pulse_p2p.machine import free_memory, release_free_memory
 from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.nodes.groups import Group, takes
 from pulse_p2p.nodes.housing import Housing, daily_writes, disk_needed
-from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.node import Node, link_mirror
 from pulse_p2p.nodes.options import InPython, JoinOptions
 from pulse_p2p.records import peers as roles
 from pulse_p2p.records.invite import Invite
@@ -70,6 +70,7 @@ class Follower:
         self._housed: Manifest | None = None
         self._told: Manifest | None = None
         self._summary = Summary(self._core)
+        mirror = link_mirror(self._core, self._invite, options, is_only=options.mirror_only)
         with ExitStack() as stack:
             self._on_event = EventThread(options.on_event)
             stack.callback(self._on_event.close)
@@ -91,6 +92,8 @@ class Follower:
                 on_event=self._on_event,
                 on_stop=self.writer.stop,
                 on_head=lambda manifest: self._forecast(manifest, options.quota),
+                mirror=mirror,
+                has_peers=not options.mirror_only,
             )
             stack.callback(self.node.close)
             self._cleanup = stack.pop_all()
@@ -246,6 +249,7 @@ class Follower:
                 via=via,
                 bytes_from_trainer=now.from_trainer - before.from_trainer,
                 bytes_from_peers=now.from_peers - before.from_peers,
+                bytes_from_mirror=now.from_mirror - before.from_mirror,
                 total_sent=now.stream_out,
                 total_received=now.stream_in,
             )

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from dataclasses import replace
+from random import Random
 from typing import Any, TypeVar, cast
 
-from pulse_p2p.errors import Closed, MachineError, NetworkError, PeerError, PulseError
+from pulse_p2p.errors import Closed, InputError, MachineError, NetworkError, PeerError, PulseError
 from pulse_p2p.monitoring.telemetry import Activity, Telemetry
 from pulse_p2p.net import hivemind_api, loop
 from pulse_p2p.net.daemon import claim
-from pulse_p2p.net.driver import Driver, Setup
+from pulse_p2p.net.driver import Driver, MirrorTask, Setup
 from pulse_p2p.net.presence import Signer
 from pulse_p2p.net.switchboard import Service
 from pulse_p2p.nodes.allowance import Allowance
@@ -26,6 +27,7 @@ from pulse_p2p.nodes.options import GuestOptions, NodeOptions
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.records.mirror import is_loopback
 from pulse_p2p.store.home import Home
 from pulse_p2p.swarm.commands import ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
@@ -53,6 +55,27 @@ def as_pulse_error(error: BaseException, home: Home, what: str = "The node stopp
     return wrapped
 
 
+def link_mirror(
+    core: Core, invite: Invite, options: NodeOptions, *, is_only: bool = False
+) -> MirrorTask | None:
+    """To the one that the user gave, or else to the invite's."""
+    url = options.mirror or invite.mirror
+    if url and not (options.mirror or is_only or is_loopback(url)) and options.endpoint.is_loopback:
+        log.info("This node listens on loopback, so it leaves the invite's mirror alone.")
+        return None
+    if not url and is_only:
+        raise InputError("--mirror-only needs a mirror, and the invite names none. Add --mirror URL.")
+    if not url:
+        if not invite.contacts:
+            log.warning("The invite names no entry point and no mirror. Give --mirror URL, or --peer.")
+        return None
+
+    from pulse_p2p.mirror.link import Link
+
+    core.use_mirror(Random(), is_only=is_only)
+    return Link(url, invite.membership, core)
+
+
 class Node:
     """Has started listening by the time that the constructor returns. `home` is locked by the caller.
 
@@ -73,10 +96,13 @@ class Node:
         on_stop: Callable[[PulseError], None] = lambda _: None,
         on_head: Callable[[Manifest], None] = lambda _: None,
         trainer: Signer | None = None,
+        mirror: MirrorTask | None = None,
+        has_peers: bool = True,
     ) -> None:
         limit = parse_size(options.max_monthly_upload) if isinstance(options, GuestOptions) else None
         self._allowance = None if limit is None else Allowance(home, limit)
-        hivemind_api.load()
+        if has_peers:
+            hivemind_api.load()
         self.home, self._network, self._on_stop = home, home.network(), on_stop
         self._on_event, self._on_head, self._is_finished = on_event, on_head, False
         self.setup = setup = Setup(
@@ -84,7 +110,9 @@ class Node:
             self._network.peers,
             home.path,
             home.key("identity"),
-            listen := self._claim(options.endpoint),
+            listen := self._claim(options.endpoint)
+            if has_peers
+            else Endpoint("127.0.0.1", self._network.port),
             home.name(options.name),
             role,
             parse_rate(options.max_upload),
@@ -92,6 +120,7 @@ class Node:
             tuple(replace(each, port=each.port or listen.port) for each in parse_announce(options.announce)),
             trainer,
             options.upnp,
+            has_peers,
         )
         self._network = replace(self._network, port=setup.listen.port, entry_points=invite.contacts)
         self.summary, self.telemetry = summary, Telemetry(core)
@@ -104,6 +133,7 @@ class Node:
             lambda version: self._on_event(event("fetched", version=version)),
             home.remember_trust,
             self._see,
+            mirror,
         )
         for raw in home.trust():
             with suppress(PeerError):
@@ -128,7 +158,7 @@ class Node:
 
     @property
     def invite(self) -> str:
-        return self.setup.invite.with_contacts(self.contact).encode()
+        return self.setup.invite.with_contacts(*[self.contact] * self.setup.has_peers).encode()
 
     def attach(self, service: Service) -> None:
         self.call(lambda: self.driver.service.set_result(service))
@@ -230,7 +260,7 @@ class Node:
 
     def _on_ready(self, contact: Contact) -> None:
         if not self._ready.done():
-            self._network = replace(self._network, own=contact)
+            self._network = replace(self._network, own=contact if self.setup.has_peers else None)
             self.home.remember(self._network)
             self._ready.set_result(contact)
 

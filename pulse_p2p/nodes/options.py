@@ -14,6 +14,7 @@ from pulse_p2p.nodes.groups import Group, Many, Option
 from pulse_p2p.nodes.ports import http_endpoint
 from pulse_p2p.records.address import Contact, Endpoint, parse_announce, parse_listen, parse_peers
 from pulse_p2p.records.budget import LEAST_MEMORY
+from pulse_p2p.records.mirror import check_url
 from pulse_p2p.swarm.tuning import Tuning
 from pulse_p2p.text import parse_rate, parse_size
 
@@ -71,6 +72,10 @@ class NodeOptions(Named):
         Many, Option("HOST[:PORT]", "A public address that leads here. May be repeated.", parse_announce)
     ] = ()
     upnp: Annotated[bool, Option(None, "Ask the home router to forward the port.")] = False
+    mirror: Annotated[
+        str | None,
+        Option("URL", "A bucket or folder that also has each version, like s3://BUCKET/RUN.", check_url),
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -89,6 +94,13 @@ class WeightsOptions(NodeOptions):
     max_disk: Annotated[
         int | str | None, Option("SIZE", "For the home folder, like 40GB. By default, no limit.", parse_size)
     ] = None
+    mirror_only: Annotated[bool, Option(None, "Open no port, and talk to the mirror alone.")] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = {"--peer": self.peers, "--announce": self.announce, "--upnp": self.upnp}
+        if self.mirror_only and (flag := next((flag for flag, value in given.items() if value), None)):
+            raise InputError(f"{flag} is for a swarm, and --mirror-only joins none. Drop one or the other.")
 
     @property
     def quota(self) -> int | None:

@@ -7,7 +7,7 @@ from pulse_p2p.errors import PeerError
 from pulse_p2p.machine import free_memory
 from pulse_p2p.nodes.events import OnEvent, ignore
 from pulse_p2p.nodes.housing import Housing
-from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.node import Node, link_mirror
 from pulse_p2p.nodes.options import GuestOptions
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.records.peers import SEED
@@ -42,7 +42,15 @@ def start_seed(
     core.cache.plan = Housing(free_memory(), parse_size(options.max_memory), holds_weights=False).plan
     (home := stack.enter_context(options.folder(joined).lock())).join(joined)
     node = Node(
-        core, Summary(core), home, joined, options, role=SEED, work=work_without_weights, on_event=on_event
+        core,
+        Summary(core),
+        home,
+        joined,
+        options,
+        role=SEED,
+        work=work_without_weights,
+        on_event=on_event,
+        mirror=link_mirror(core, joined, options),
     )
     stack.callback(node.close)
     return node

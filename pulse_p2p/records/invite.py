@@ -2,14 +2,15 @@
 
 import base64
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
-from pulse_p2p.errors import BadInvite, Malformed
+from pulse_p2p.errors import BadInvite, InputError, Malformed
 from pulse_p2p.limits import MAX_ADDRESSES, MAX_INVITE_CHARS
 from pulse_p2p.records import blobs, wire
 from pulse_p2p.records.address import Contact, merge
 from pulse_p2p.records.keys import Membership
+from pulse_p2p.records.mirror import check_public
 
 FORMAT = 1
 SECRET_BYTES = 16
@@ -24,6 +25,14 @@ class Invite:
     swarm: wire.Hash
     secret: Annotated[bytes, wire.Length(SECRET_BYTES, SECRET_BYTES)] = field(repr=False)
     contacts: Annotated[tuple[Contact, ...], wire.Length(MAX_ADDRESSES)]
+    mirror: str = wire.appended("")  # a public one
+
+    def __post_init__(self) -> None:
+        try:
+            if self.mirror:
+                check_public(self.mirror)
+        except InputError as error:
+            raise Malformed(f"its mirror {error}".rstrip(".")) from None
 
     @classmethod
     def parse(cls, text: str) -> "Invite":
@@ -48,7 +57,7 @@ class Invite:
 
     def with_contacts(self, *contacts: Contact) -> "Invite":
         """The same invite, with these entry points first."""
-        return Invite(self.swarm, self.secret, merge(*contacts, *self.contacts)[:MAX_ADDRESSES])
+        return replace(self, contacts=merge(*contacts, *self.contacts)[:MAX_ADDRESSES])
 
     @property
     def membership(self) -> Membership:

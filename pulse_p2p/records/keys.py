@@ -63,6 +63,9 @@ class Membership:
     def channel_key(self, sender: str, agreed: bytes) -> bytes:
         return self._derive("channel", sender, agreed)
 
+    def mirror_tag(self) -> bytes:
+        return self._derive("mirror")
+
     def seal(self, data: bytes, context: bytes) -> bytes:
         nonce = os.urandom(self._NONCE_BYTES)
         return nonce + self._cipher.encrypt(nonce, data, context)

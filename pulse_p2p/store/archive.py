@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, Protocol
 
 from pulse_p2p.checkpoints import atomic
 from pulse_p2p.checkpoints.export import SafetensorsWriter, safetensors_places
@@ -24,7 +25,7 @@ from pulse_p2p.limits import KIB, MAX_MANIFEST_BYTES
 from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import Ref
 from pulse_p2p.records.budget import Budget
-from pulse_p2p.records.layout import Block, TensorSpec
+from pulse_p2p.records.layout import Block, Layout, TensorSpec
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import size
@@ -34,6 +35,7 @@ from pulse_p2p.weights.shelf import CROWDED, Shelf
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+ORIGIN = "origin.safetensors"
 _MOST_PATCHES = 250  # each is replayed at start-up; all of them fit the ledger's history
 _OTHER_BYTES = 64 * KIB  # the home folder's keys and addresses
 _ORIGIN_MODELS = 3.6  # the origin, the snapshot, its patches and the next snapshot
@@ -49,13 +51,23 @@ class _Head:
     raw: bytes  # the announcement
 
 
+class Keeper(Protocol):
+    """Keeps what an archive drops, in the room that the archive does not need."""
+
+    used: int
+
+    def take(self, paths: Iterable[Path]) -> None: ...
+    def fit(self, room: int, model_bytes: int) -> None: ...
+
+
 class Archive:
     def __init__(
         self, folder: Path, swarm: bytes, *, keeps_origin: bool = False, quota: int | None = None
     ) -> None:
-        self.origin = folder / "origin.safetensors"  # the snapshot of version 1, which shortcuts start from
+        self.origin = folder / ORIGIN  # the snapshot of version 1, which shortcuts start from
         self.aside = 0  # bytes of the quota that others may use
         self.shelf = Shelf(folder)  # of a replica on disk, which reads from the snapshot
+        self.past: Keeper | None = None
         self._keeps_origin = keeps_origin
         self._folder, self._quota = folder, quota
         self._swarm = swarm
@@ -96,8 +108,7 @@ class Archive:
 
     def _lean(self, info: VersionInfo) -> dict[bytes, int]:
         """Has the shelf read from this version's snapshot. Returns where each block lies in it."""
-        _, places = safetensors_places(_stored_specs(info))
-        offsets = {b.key: places[b.tensor.name][0] + b.start * b.tensor.width for b in info.layout.blocks}
+        offsets = block_offsets(info.layout)
         self.shelf.lean_on(self._folder / f"{info.version}.safetensors", offsets)
         return offsets
 
@@ -120,6 +131,7 @@ class Archive:
             if self.is_renewal_due:
                 self.renew(info, weights)
             return
+        self.fit_past(info, self.least_room(info) + self._record_bytes(info, chunks))
         chunks = self._make_room(info, chunks)
         with atomic.replacing(snapshot := self._folder / f"{info.version}.safetensors") as file:
             SafetensorsWriter({file: _stored_specs(info)}).write_all(weights)
@@ -128,6 +140,7 @@ class Archive:
             atomic.duplicate(snapshot, self.origin)
         self.save_records(info, chunks)
         self.prune(info)
+        self.fit_past(info)
         self._lean(info)
 
     def save_patch(self, info: VersionInfo, chunks: Chunks) -> bool:
@@ -137,6 +150,7 @@ class Archive:
             needed = self._record_bytes(info, chunks) + is_due * self.least_room(info)
             if self.snapshot() is None or needed > self._room():
                 return False
+            self.fit_past(info, needed)
             # A crash may have left one of other weights under this number.
             (self._folder / f"{info.version}.safetensors").unlink(missing_ok=True)
             self.save_records(info, chunks)
@@ -156,9 +170,15 @@ class Archive:
                     os.fsync(file.fileno())
                     stack.enter_context(self._lock)
                 self._remove(lambda version: version < info.version, self._later or ())
+                self.fit_past(info)
             self._lean(info)
         finally:
             self._later = None
+
+    def fit_past(self, info: VersionInfo, needed: int = 0) -> None:
+        """Before `needed` more bytes are written."""
+        if self.past:
+            self.past.fit(self._room() - needed, info.layout.nbytes)
 
     def used(self) -> int:
         return (
@@ -180,10 +200,15 @@ class Archive:
     def spare(self, info: VersionInfo) -> int:
         """What others may write beside it, and leave room for the next snapshot."""
         with self._lock:
-            return self._room() - 2 * self.least_room(info)
+            return self._room() - self._past_bytes - 2 * self.least_room(info)
+
+    @property
+    def _past_bytes(self) -> int:
+        return self.past.used if self.past else 0
 
     def _room(self) -> int:
-        free = shutil.disk_usage(self._folder).free - _OTHER_BYTES
+        """With what the past would give up."""
+        free = shutil.disk_usage(self._folder).free - _OTHER_BYTES + self._past_bytes
         return free if self._quota is None else min(free, self._quota - self.used())
 
     def _record_bytes(self, info: VersionInfo, chunks: Chunks) -> int:
@@ -225,8 +250,8 @@ class Archive:
             if ref != manifest.table and ref not in self._stored:
                 atomic.write(self._blob(ref), info.blobs[ref.hash])
         with atomic.replacing(self._folder / f"{info.version}.version") as file:
-            head = wire.pack(_Head(FORMAT, info.announcement.raw))
-            file.write(len(head).to_bytes(4, "little") + head + info.blobs[manifest.table.hash])
+            write_announcement(file, info.announcement)
+            file.write(info.blobs[manifest.table.hash])
             for chunk in chunks:
                 if chunk:
                     file.write(chunk)
@@ -236,10 +261,7 @@ class Archive:
 
     def _read(self, path: Path, other: VersionInfo | None) -> tuple[VersionInfo, Chunks]:
         with path.open("rb") as file:
-            length = min(int.from_bytes(file.read(4), "little"), 2 * MAX_MANIFEST_BYTES)
-            announcement = Announcement.verify(
-                wire.unpack(_Head, file.read(length), format=FORMAT).raw, self._swarm
-            )
+            announcement = read_announcement(file, self._swarm)
             manifest, blobs = announcement.manifest, dict(other.blobs) if other else {}
             for ref in manifest.refs:
                 if ref == manifest.table or ref.hash not in blobs:
@@ -274,12 +296,13 @@ class Archive:
         )
 
     def _remove(self, is_spare: Callable[[int], bool], named: Iterable[Ref]) -> None:
-        for pattern in (_VERSION_FILE, _SNAPSHOT_FILE):
-            for version, path in self._numbered(pattern).items():
-                if is_spare(version):
-                    path.unlink()
-        for path in set(self._folder.glob("*.blob")) - set(map(self._blob, named)):
-            path.unlink()
+        numbered = [*self._numbered(_VERSION_FILE).items(), *self._numbered(_SNAPSHOT_FILE).items()]
+        spare = [path for version, path in numbered if is_spare(version)]
+        spare += set(self._folder.glob("*.blob")) - set(map(self._blob, named))
+        if self.past:
+            self.past.take(spare)
+        for path in spare:
+            path.unlink(missing_ok=True)
 
     def drop_from(self, first: int) -> None:
         for version, path in sorted(self._numbered(_VERSION_FILE).items(), reverse=True):
@@ -299,6 +322,22 @@ def written_for(patch: int, budget: Budget) -> int:
     """The most that versions with such patches write on average, with their share of the snapshots."""
     held = min(budget.model // 2, CROWDED * budget.shelf) if budget.is_on_disk else budget.model // 2
     return patch + int(budget.model * min(max(1 / _MOST_PATCHES, patch / max(held, 1)), 1))
+
+
+def write_announcement(file: BinaryIO, announcement: Announcement) -> None:
+    head = wire.pack(_Head(FORMAT, announcement.raw))
+    file.write(len(head).to_bytes(4, "little") + head)
+
+
+def read_announcement(file: BinaryIO, swarm: bytes) -> Announcement:
+    length = min(int.from_bytes(file.read(4), "little"), 2 * MAX_MANIFEST_BYTES)
+    return Announcement.verify(wire.unpack(_Head, file.read(length), format=FORMAT).raw, swarm)
+
+
+def block_offsets(layout: Layout) -> dict[bytes, int]:
+    """Where each block lies in a snapshot, by its key."""
+    _, places = safetensors_places({spec.name: spec for spec in layout.tensors})
+    return {b.key: places[b.tensor.name][0] + b.start * b.tensor.width for b in layout.blocks}
 
 
 def _stored_specs(info: VersionInfo) -> dict[str, TensorSpec]:

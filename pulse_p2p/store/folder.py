@@ -16,6 +16,7 @@ _ARCHIVE = "[0-9]*.safetensors", "origin.safetensors", "*.version", "*.blob", "*
 _FOLDERS = {  # with what a node puts into each
     "weights": _ARCHIVE,
     "joining": _ARCHIVE,
+    "past": (*_ARCHIVE, "*.back", "1.record"),
     "engine": ("key", "keys.yaml", "log", "job", "model", "reports", "pulse_worker", _TEMPORARY),
     "p2pd-*": ("*",),
 }
@@ -32,6 +33,7 @@ _OWN = (
         "uploaded",
     ),
     *("pause", "finish", "declined", "watching.lock", "serving.lock", "working.lock"),
+    *("last-start", "rollback.wish", "rollback.answer", "training.lock", "asking.lock"),
     *_FOLDERS,
 )
 _HARMLESS = (IGNORE, "lost+found", ".DS_Store")

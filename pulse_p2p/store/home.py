@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, BinaryIO, Self, TypeVar
 
@@ -63,6 +63,16 @@ class Network:
     own: Contact | None = None
     peers: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()
     entry_points: Annotated[tuple[Contact, ...], wire.Length(MAX_KNOWN_PEERS)] = ()  # with each --peer
+
+
+@dataclass(frozen=True)
+class LastStart:
+    """How a trainer last ran, for the commands that start it for a moment."""
+
+    format: int = FORMAT
+    url: str = ""  # of its mirror
+    is_only: bool = False
+    quota: int | None = None
 
 
 def default_home(invite: Invite | None) -> Path:
@@ -227,6 +237,16 @@ class Home(AbstractContextManager["Home"]):
             return self.read("network", Network) or Network()
         except HomeError:
             return Network()
+
+    def last_start(self) -> LastStart:
+        return self.read("last-start", LastStart) or LastStart()
+
+    def remember_start(self, start: LastStart, public_mirror: str) -> None:
+        """The invite names that mirror from now on."""
+        if start != self.last_start():
+            self.write_if_room("last-start", start)
+        if (swarm := self.swarm()) and swarm.invite.mirror != public_mirror:
+            self.write_if_room("swarm", replace(swarm, invite=replace(swarm.invite, mirror=public_mirror)))
 
     def remember(self, network: Network) -> None:
         self.write_if_room("network", network)

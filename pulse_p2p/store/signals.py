@@ -1,7 +1,8 @@
 """How a command and a running node reach each other: through files in the node's home folder.
 
 A command *sets* a wish by making its file. A node *holds* a lock on a file while something is true of it, so
-that ends with its process. A node that *declines* a wish leaves its reason in place of it.
+that ends with its process. A node that *declines* a wish leaves its reason in place of it. A wish that
+has words is *asked*; the node *takes* it, and leaves an *answer*.
 """
 
 import fcntl
@@ -9,8 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from pulse_p2p.checkpoints import atomic
+
 PAUSE, FINISH = "pause", "finish"
 WATCHING, SERVING, WORKING = "watching.lock", "serving.lock", "working.lock"
+ROLLBACK, ANSWER, TRAINING, ASKING = "rollback.wish", "rollback.answer", "training.lock", "asking.lock"
 _DECLINED = "declined"
 
 
@@ -30,6 +34,21 @@ class Signals:
         with suppress(FileNotFoundError):
             return (self._home / _DECLINED).read_bytes().decode(errors="replace") or None
         return None
+
+    def ask(self, name: str, words: str) -> None:
+        self.take(ANSWER)
+        atomic.write(self._home / name, words.encode(), 0o600)
+
+    def answer(self, words: str) -> None:
+        with suppress(OSError):  # the command then waits until it is stopped
+            atomic.write(self._home / ANSWER, words.encode())
+
+    def take(self, name: str) -> str:
+        with suppress(OSError):
+            words = (self._home / name).read_bytes().decode(errors="replace")
+            (self._home / name).unlink()
+            return words
+        return ""
 
     def is_set(self, name: str) -> bool:
         return (self._home / name).exists()

@@ -40,6 +40,7 @@ class ThisRun:
     bookmark: Bookmark = _UNREAD
     dtype: str | None = None  # to cast to, by its name in a layout, or "keep"
     about: str = ""
+    undone: int = 0  # when the checkpoint was written that `pulse rollback` has taken the place of
 
 
 @dataclass(frozen=True)

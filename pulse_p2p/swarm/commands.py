@@ -76,6 +76,13 @@ class Fetched:
 
 
 @dataclass(frozen=True)
+class Fetch:
+    """From the mirror, each with its size. A block is named by its snapshot's version and its place too."""
+
+    items: tuple[tuple[Item, int], ...]
+
+
+@dataclass(frozen=True)
 class ReadBlock:
     """Answered with `BlockRead`, in any order."""
 
@@ -162,5 +169,5 @@ class Installed:
 
 
 ReplicaWrite = Advance | Prepare | Rebase | Install | Void
-Command = Send | Drop | Meet | Leave | Say | Fail | Remember | Fetched | ReadBlock | ReplicaWrite
+Command = Send | Drop | Meet | Leave | Say | Fail | Remember | Fetched | Fetch | ReadBlock | ReplicaWrite
 Result = BlockRead | Holdings | Installed | Prepare | Void

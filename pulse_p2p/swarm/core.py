@@ -27,7 +27,6 @@ from pulse_p2p.swarm.commands import (
     Send,
     Void,
 )
-from pulse_p2p.swarm.gossip.downloads import Download
 from pulse_p2p.swarm.gossip.news import News
 from pulse_p2p.swarm.gossip.offers import Offers
 from pulse_p2p.swarm.gossip.picker import Picker, Wants, call_off
@@ -54,6 +53,7 @@ from pulse_p2p.swarm.messages import (
 )
 from pulse_p2p.swarm.neighbour import Neighbour
 from pulse_p2p.swarm.sync import pace
+from pulse_p2p.swarm.sync.mirror import Mirror, Stock
 from pulse_p2p.swarm.sync.overload import Overload
 from pulse_p2p.swarm.sync.planner import Planner
 from pulse_p2p.swarm.sync.relay import Relay
@@ -70,6 +70,7 @@ class Traffic:
 
     from_trainer: int = 0
     from_peers: int = 0
+    from_mirror: int = 0
     sent: int = 0
     stream_in: int = 0
     stream_out: int = 0
@@ -87,6 +88,7 @@ class Core:
         self.neighbours: dict[str, Neighbour] = {}
         self.traffic = Traffic()
         self.is_supplying = True  # chunks and blocks
+        self.mirror: Mirror | None = None
         self._offers = Offers(self.cache, self.uplink, random, is_trainer=is_trainer)
         self._picker = Picker(self.cache, tuning.patience, random)
         self._news = News(self.cache, tuning)
@@ -135,6 +137,34 @@ class Core:
             self._out.append(command)
         if self.cache.ledger.head > head and (patch := announcement.manifest.patch):
             self.overload.announced(patch.size, now)
+
+    def use_mirror(self, random: Random, *, is_only: bool) -> None:
+        self.mirror = Mirror(self.cache, self.planner, self.tuning, random, is_only=is_only)
+
+    def stocked(self, stock: Stock | None, now: float) -> None:
+        """What the mirror has, or None while it cannot be read."""
+        assert self.mirror is not None
+        self.mirror.stocked(stock, now)
+        self._replan()
+
+    def mirrored(self, item: Item, data: bytes | None, now: float) -> None:
+        """The answer to a `Fetch`, or None if it has failed."""
+        assert self.mirror is not None
+        is_sound = False
+        try:
+            if data is not None:
+                self.traffic.from_mirror += len(data)
+                self.planner.progressed(item, now)
+                self._accept(
+                    self.mirror.sender, Item(item.kind, key=item.key) if item.is_block else item, data, now
+                )
+                is_sound = True
+        except NeedsUpgrade as error:
+            self.outdated(error)
+        except PeerError as error:
+            self._out += self.mirror.lied(str(error))
+        self.mirror.answered(item, now, is_sound=is_sound)
+        self._replan()
 
     def connected(self, peer: str, is_trainer: bool, now: float, route: Route | None = None) -> None:
         """`route` is given if the peer takes part in introductions."""
@@ -191,7 +221,9 @@ class Core:
                 self.planner.installed(result, now)
             sender = self.neighbours.get(result.peer)
             is_unchecked = result.shortcut and sender and sender.hops  # a seed cannot check a shortcut
-            if not result.honest and not is_unchecked:
+            if not result.honest and self.mirror and result.peer == self.mirror.sender.id:
+                self._out += self.mirror.spoiled(result.key, now)
+            elif not result.honest and not is_unchecked:
                 self._drop(result.peer, "it sent a block that fails its hash", now, dishonest=True)
 
     def poll(self, now: float) -> list[Command]:
@@ -221,6 +253,8 @@ class Core:
         return commands
 
     def _sweep(self, now: float) -> None:
+        if self.mirror and (newest := self.mirror.news()):
+            self.announced(newest, now)
         for neighbour in list(self.neighbours.values()):
             waiting = neighbour.downloads.waiting_since if neighbour.downloads.open else now
             if now - min(neighbour.heard_at, waiting) > self.tuning.stall:
@@ -262,18 +296,23 @@ class Core:
         self._sweep_at = 0.0
 
     def _plan(self, neighbours: list[Neighbour], now: float) -> Wants:
-        ledger, fetched = self.cache.ledger, self.traffic.from_trainer + self.traffic.from_peers
+        ledger, traffic, mirror = self.cache.ledger, self.traffic, self.mirror
+        fetched = traffic.from_trainer + traffic.from_peers + traffic.from_mirror
         if self.is_trainer or ledger.conflict:
             return Wants()
         self._out += self.overload.poll(ledger.head, self.planner.synced, fetched, now)
         if self.overload.is_resting:
             self._out += call_off(neighbours, lambda _: True)
             return Wants()
+        if mirror:
+            self.planner.mirror = mirror.supply(neighbours, now)
         self._out += self.planner.writes(neighbours, self.uplink.rate, now)
         wants = self.planner.wants(now)
         if self._relay:
             self._out += self._relay.checks(now)
             self._relay.add_wants(wants, self.planner.current, neighbours)
+        if mirror:
+            self._out += mirror.pick(wants, neighbours, now)
         return wants
 
     def _read_blocks(self, neighbours: list[Neighbour], now: float) -> None:
@@ -316,6 +355,7 @@ class Core:
             rate=self.uplink.rate,
             epoch=ledger.epoch,
             tag=ledger.tag(own.version),
+            turn=self.mirror.turn if self.mirror else 0,
         )
 
     def _tell(self, neighbours: list[Neighbour], sends: list[Send], now: float) -> None:
@@ -400,17 +440,18 @@ class Core:
         download = neighbour.downloads.add(piece, now)
         if neighbour.downloads.has_moved and download.item.kind != Kind.MANIFEST:
             self.planner.progressed(download.item, now)
+            if self.mirror and download.item.kind == Kind.CHUNK:
+                self.mirror.peers_moved(now)
         if neighbour.is_trainer:
             self.traffic.from_trainer += len(piece.data)
         else:
             self.traffic.from_peers += len(piece.data)
         if piece.last and not download.cancelled:
-            self._accept(neighbour, download, now)
+            self._accept(neighbour, download.item, b"".join(download.parts), now)
             self._out += self._picker.arrived(download, self.neighbours.values(), now)
 
-    def _accept(self, neighbour: Neighbour, download: Download, now: float) -> None:
+    def _accept(self, neighbour: Neighbour, item: Item, data: bytes, now: float) -> None:
         """Nothing is kept, and so nothing is offered to others, before it has been verified."""
-        item, data = download.item, b"".join(download.parts)
         if item.kind == Kind.CHUNK:
             if (patch := self.cache.patches.get(item.version)) and patch.lacking >> item.index & 1:
                 if Ref.of(data) != patch.info.chunk(item.index):

@@ -54,6 +54,7 @@ class Status:
     rate: int = 0  # bytes a second that its uplink has shown
     epoch: int = 0
     tag: _Tag = b""  # of its manifest of `version`
+    turn: int = 0  # to fetch a patch from its mirror, if it has one; the lowest goes first
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,7 @@ class Neighbour:
     settled: int = 0
     rate: int = 0
     epoch: int = 0
+    turn: int = 0
     hoards: bool = False  # what the trainer gives it turns up nowhere else
     told_of_conflict: bool = False
     head: int = 0  # the newest manifest that it is known to have
@@ -71,7 +72,7 @@ class Neighbour:
             bitset.from_bytes(status.missing),
         )
         self.hops, self.shortcuts = status.hops, status.shortcuts
-        self.settled, self.rate = status.settled, status.rate
+        self.settled, self.rate, self.turn = status.settled, status.rate, status.turn
         self.head = max(self.head, status.version)
 
     def claims(self, have: Have) -> None:

@@ -36,6 +36,7 @@ def progress(core: Core) -> Progress:
         done = min(patch.have.bit_count() * patch.info.chunk_size, patch.info.size)
         return Progress("patching", planner.current + 1, done, patch.info.size, patch.have, patch.info.count)
     theirs = max((neighbour.version for neighbour in core.neighbours.values()), default=0)
+    theirs = max(theirs, core.mirror.last if core.mirror else 0)
     if core.is_trainer or planner.synced >= max(head, theirs):
         return Progress("synced" if theirs or core.is_trainer else "waiting", head)
     return Progress("patching", head)

@@ -87,6 +87,7 @@ class Author:
         seen: Announcement | None = None,
         *,
         is_last: bool = False,
+        is_rollback: bool = False,
     ) -> Written:
         """`seen` is the newest manifest in the swarm.
 
@@ -134,7 +135,7 @@ class Author:
             epoch=self.grant.epoch,
             version=version,
             step=step,
-            line=_line(parent, step),
+            line=_line(parent, step, is_rollback),
             parent=parent_id,
             digest=layout.digest(hashes),
             model_bytes=layout.nbytes,
@@ -186,8 +187,8 @@ def _renew(archive: Archive, info: VersionInfo, weights: Source) -> None:
         )
 
 
-def _line(parent: Announcement | None, step: int | None) -> int:
+def _line(parent: Announcement | None, step: int | None, is_rollback: bool) -> int:
     if parent is None:
         return 1
     before = parent.manifest.step
-    return parent.manifest.line + (step is not None and before is not None and step < before)
+    return parent.manifest.line + (is_rollback or (step is not None and before is not None and step < before))

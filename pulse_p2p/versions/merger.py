@@ -64,6 +64,12 @@ class Merger(Generic[T]):
             self._hurry = self._waiting is not None
             self._turn.notify_all()
 
+    def drain(self) -> None:
+        """As `hurry`, and waits for that."""
+        with self._turn:
+            self.hurry()
+            self._turn.wait_for(lambda: not self._hurry)
+
     def close(self) -> None:
         """Writes the step that waits, whatever the pace."""
         with self._turn:

@@ -1,4 +1,4 @@
-"""Makes patch files from two sources, and rebuilds checkpoints from them. Nothing here needs torch."""
+"""Makes patch files from two sources, and rebuilds checkpoints from them. Only a cast needs torch."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -78,6 +78,8 @@ def rebuild(
     files = {name: content for name, content in base.files.items() if name not in header.removed_files}
     files |= {file.name: file.content for file in header.files}
 
+    weights = _cast_for(base, header.layout)
+
     with model_folder(folder, header.layout, files) as writer:
 
         def patch_block(item: tuple[Block, bytes]) -> None:
@@ -85,7 +87,7 @@ def rebuild(
             try:
                 if not segment.needs_base(coded):
                     bits = np.empty(block.count, bits_dtype(block.tensor.width))
-                elif (found := base_of(base, block)) is not None:
+                elif (found := base_of(weights, block)) is not None:
                     bits = found
                 else:
                     wanted, held = block.tensor, base.layout.specs.get(block.tensor.name)
@@ -102,6 +104,17 @@ def rebuild(
         for batch in _batches(header.layout, threads, on_progress):
             pool.run(patch_block, [(block, next(segments)) for block in batch], threads)
     return header.layout
+
+
+def _cast_for(base: Source, layout: Layout) -> Source:
+    """A patch that was made with a dtype applies to the fp32 checkpoint that it was made from, too."""
+    held = base.layout.specs
+    if not any(s.dtype in ("BF16", "F16") and held.get(s.name, s).dtype == "F32" for s in layout.tensors):
+        return base
+
+    from pulse_p2p.checkpoints.tensors import cast_like
+
+    return cast_like(base, layout)
 
 
 def _batches(layout: Layout, threads: int | None, on_progress: OnProgress | None) -> Iterator[list[Block]]:

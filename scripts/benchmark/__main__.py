@@ -21,6 +21,7 @@ PARTS = (
     "spread",
     "joining",
     "shortcut",
+    "mirror",
     "simulated",
     "rollouts",
     "decoding",

@@ -11,7 +11,7 @@ import pulse_p2p
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from tests.support.models import cold_load, logits, tiny_model, tiny_tokenizer, train
 from tests.support.nodes import pulse
-from tests.support.weights import assert_same, noise
+from tests.support.weights import Run, assert_same, noise
 
 pytestmark = pytest.mark.slow
 
@@ -109,3 +109,16 @@ def test_bad_input_gets_one_line_and_changes_nothing(made, tmp_path, command, wo
     assert words in result.stderr
     assert len([line for line in result.stderr.splitlines() if not line.startswith("Compiling")]) == 1
     assert contents(tmp_path) == before
+
+
+def test_a_dtype_gives_the_patch_that_publishing_would(tmp_path):
+    run = Run(dtype=torch.float32)
+    for name in ("old", "new"):
+        save_file(weights := run.step(), tmp_path / f"{name}.safetensors")
+    files = tmp_path / "old.safetensors", tmp_path / "new.safetensors"
+    summary = json.loads(pulse("diff", *files, "--dtype", "bf16", "-o", tmp_path / "patch", "--json").stdout)
+    assert summary["full_bytes"] == 2 * summary["elements"] > 20 * summary["patch_bytes"]
+    assert pulse("apply", files[0], tmp_path / "patch", "-o", tmp_path / "out").returncode == 0
+    assert_same(
+        load_file(tmp_path / "out" / "model.safetensors"), {n: t.bfloat16() for n, t in weights.items()}
+    )

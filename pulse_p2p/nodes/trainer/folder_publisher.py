@@ -130,6 +130,11 @@ class FolderPublisher:
             files = layered(read_files(self._path) if self._path.is_dir() else {}, own_files)
             count = sum(spec.count for spec in checkpoint.layout.specs.values())
             versions.prepare(candidate.step, count, candidate.written)
+            if 0 < candidate.written == versions.runs.current.undone and (same := versions.repeat()):
+                log.info(
+                    "%s was undone by `pulse rollback`, so the weights stay as they are.", candidate.path
+                )
+                return same.result()
             if not is_hurried and self._awaits_tokenizer(candidate, checkpoint, files, now):
                 return None
             signing = (

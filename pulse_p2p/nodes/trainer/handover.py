@@ -19,6 +19,7 @@ from pulse_p2p.store import numbers, this_run
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.home import Home, Network, read_key
 from pulse_p2p.store.roster import Roster
+from pulse_p2p.store.stored import PAST
 from pulse_p2p.store.this_run import ThisRun
 
 log = logging.getLogger(__name__)
@@ -76,6 +77,8 @@ def hand_over(
             heir = stack.enter_context(Home(to).lock())
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
+            if (home.path / PAST).exists():
+                shutil.move(home.path / PAST, heir.path / PAST)
             Roster(home.path).copy_to(Roster(heir.path))
             # The run goes on, from wherever its new trainer has it.
             if run := home.read(this_run.NAME, ThisRun):

@@ -3,20 +3,29 @@
 import math
 import time
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from pulse_p2p.errors import Halted, PulseError
 from pulse_p2p.nodes.node import Node
-from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.nodes.options import WeightsOptions
 from pulse_p2p.nodes.trainer.resume import Resumed
 from pulse_p2p.records.manifest import Announcement, Manifest
 from pulse_p2p.records.peers import TRAINER
 from pulse_p2p.swarm.summary import Summary
 
+if TYPE_CHECKING:
+    from pulse_p2p.nodes.trainer.mirroring import Mirroring
+
 
 class TrainerNode(Node):
-    def __init__(self, own: Resumed, options: NodeOptions) -> None:
+    def __init__(self, own: Resumed, options: WeightsOptions) -> None:
         self._core, self._author, self._tuning = own.core, own.author, own.core.tuning
         self._inherited = math.inf  # the newest version from before this start, once that is known
+        self.mirror: Mirroring | None = None
+        if options.mirror:
+            from pulse_p2p.nodes.trainer import mirroring
+
+            self.mirror = mirroring.Mirroring(own, options.mirror, is_only=options.mirror_only)
         super().__init__(
             own.core,
             Summary(own.core),
@@ -27,6 +36,8 @@ class TrainerNode(Node):
             work=own.work,
             on_head=self._suspect,
             trainer=own.signer,
+            mirror=self.mirror,
+            has_peers=not options.mirror_only,
         )
 
     @property
@@ -42,9 +53,11 @@ class TrainerNode(Node):
             heads = [n.head for n in self._core.neighbours.values() if n.epoch]
             return bool(heads) and max(heads) <= self._core.cache.ledger.head
 
+        if self.mirror:
+            self.mirror.claim()
         known = self.setup.remembered or (self._author.last and self.setup.invite.contacts)
         deadline = time.monotonic() + self._tuning.hearing
-        while known and time.monotonic() < deadline and not self.call(has_heard):
+        while known and self.setup.has_peers and time.monotonic() < deadline and not self.call(has_heard):
             time.sleep(0.05)
         if self.call(has_heard):
             self._inherited = self.last_heard
@@ -70,8 +83,13 @@ class TrainerNode(Node):
             return self.call(lambda: self._core.swarm_is_behind(self.driver.now()))
         return False
 
+    def flush(self, seconds: float = 60.0) -> None:
+        if self.mirror:
+            self.mirror.flush(seconds, lambda: self.error)
+
     def linger(self, seconds: float) -> None:
-        """Until the neighbours have the last version, or stop fetching it."""
+        """Until the mirror and the neighbours have the last version, or stop taking it."""
+        self.flush(seconds)
         core, sent, moved_at, deadline = self._core, -1, 0.0, time.monotonic() + seconds
         version = self._author.last.version if self._author.last else 0
         while (now := time.monotonic()) < deadline:

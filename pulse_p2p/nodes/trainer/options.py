@@ -6,8 +6,9 @@ from dataclasses import field
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pulse_p2p.errors import InputError
-from pulse_p2p.nodes.groups import Group, Option, above_zero, must_be
+from pulse_p2p.nodes.groups import Group, Option, above_zero, check_as, must_be
 from pulse_p2p.nodes.options import HttpOptions, InPython, WeightsOptions
+from pulse_p2p.records.mirror import WRITTEN, check_public, check_url
 from pulse_p2p.records.run import checked_about
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ else:  # for `help` to show; importing torch takes seconds
 
 KEEP = "keep"  # in place of a dtype to cast to
 INT8 = "int8"
+NO_ROLLOUTS = "Rollouts do not go through a mirror, so drop --mirror-only, or ask a node's own --api."
 
 _DType = dtype | str | None
 _CODES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F64"}
@@ -143,6 +145,20 @@ class Pacing(Group):
 
 class PublishOptions(Content, ApiOptions, Guarding, Pacing, WeightsOptions):
     """Of `pulse publish`. The last base comes first by position, which gives `home`, `listen`, `dtype`."""
+
+    public_mirror: Annotated[
+        str | None, Option("URL", "Where anyone can read the mirror, for the invite to name.", check_public)
+    ] = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.mirror:
+            check_as("--mirror, for a trainer,", lambda url: check_url(url, WRITTEN), self.mirror)
+        elif self.mirror_only or self.public_mirror:
+            flag = "--mirror-only" if self.mirror_only else "--public-mirror"
+            raise InputError(f"{flag} needs a mirror to write to. Add --mirror URL.")
+        if self.mirror_only and self.api is not None:
+            raise InputError(f"--api needs volunteers. {NO_ROLLOUTS}")
 
 
 class PublisherOptions(InPython, PublishOptions):

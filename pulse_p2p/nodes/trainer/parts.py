@@ -1,21 +1,25 @@
 """Puts a running trainer together."""
 
+import atexit
 import logging
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.nodes.events import EventThread
 from pulse_p2p.nodes.ports import Ports
+from pulse_p2p.nodes.trainer.history import Wishes, rebuild
 from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.nodes.trainer.options import PublisherOptions
 from pulse_p2p.nodes.trainer.resume import Resumed
 from pulse_p2p.nodes.trainer.rollout_service import RolloutService, audit_device
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.nodes.trainer.versions import VersionMaker
+from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.weights.history import History
+from pulse_p2p.weights.rebuilt import Rebuilt
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,11 @@ class Parts:
         self.node = node = TrainerNode(own, options)
         stack.callback(node.close)
         node.hear_the_swarm()
+        atexit.register(node.flush)  # after the last step is written, and before the node closes
+        stack.callback(atexit.unregister, node.flush)
+        if author.last:
+            own.archive.fit_past(author.last)
+        self._own, self._mirror = own, options.mirror
         history = None if options.audit == 0 else History(author.replica, author.last)
         ledger, roster = node.call(lambda: core.cache.ledger), Roster(home.path)
         self.rollouts = RolloutService(
@@ -54,6 +63,8 @@ class Parts:
         stack.callback(self.versions.close)
         runs.start()
         self.controls = None
+        own.remember(options)
+        Wishes(home, self.roll_back, stack)
         if has_api:
             from pulse_p2p.rollouts.api.prime_rl import Controls
             from pulse_p2p.rollouts.api.routes import make_app
@@ -62,3 +73,10 @@ class Parts:
             backend = gateway.for_api(options.api_timeout, options.max_staleness)
             app = make_app(backend, options.api_key, self.controls)
         self.urls = ports.open(node, app, self.rollouts.metrics)
+
+    def rebuild(self, version: int | None, mirror: str | None = None) -> AbstractContextManager[Rebuilt]:
+        return rebuild(self._own.home.path, self._own.invite, mirror or self._mirror, version)
+
+    def roll_back(self, version: int, mirror: str | None = None) -> Manifest:
+        with self.rebuild(version, mirror) as rebuilt:
+            return self.versions.roll_back(rebuilt)

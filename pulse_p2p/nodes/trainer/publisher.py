@@ -1,11 +1,14 @@
 """`pulse_p2p.Publisher`: the trainer's end of a swarm. Weights go out through it, and rollouts come back."""
 
+import os
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 from pulse_p2p.checkpoints import sharded
+from pulse_p2p.checkpoints.export import check_destination
 from pulse_p2p.checkpoints.live import LiveModel, Naming
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.tensors import Weights
@@ -15,7 +18,7 @@ from pulse_p2p.nodes.groups import above_zero, check_as, takes
 from pulse_p2p.nodes.invitation import for_output
 from pulse_p2p.nodes.node import Node
 from pulse_p2p.nodes.trainer.folder_publisher import FolderPublisher
-from pulse_p2p.nodes.trainer.options import Asking, PublisherOptions
+from pulse_p2p.nodes.trainer.options import NO_ROLLOUTS, Asking, PublisherOptions
 from pulse_p2p.nodes.trainer.parts import Parts
 from pulse_p2p.records.account import Member
 from pulse_p2p.records.files import layered
@@ -169,6 +172,8 @@ class Publisher:
         parts, settings = parts_of(self), vars(asking).copy()
         batch_size, timeout = settings.pop("batch_size"), settings.pop("timeout")
         parts.versions.check()
+        if self.options.mirror_only:
+            raise InputError(NO_ROLLOUTS)
         parts.gateway.raise_failure()
         parts.versions.vetter.check_servable()
         if batch_size is not None and not (isinstance(batch_size, int) and 1 <= batch_size <= MAX_ROWS):
@@ -194,6 +199,25 @@ class Publisher:
         auditor = self._parts and self._parts.rollouts.auditor
         return auditor.rooms.lent() if auditor else nullcontext()
 
+    def export(self, folder: str | os.PathLike[str], version: int | None = None) -> int:
+        """Writes a version as a model folder, from the home or else the mirror. Returns that version.
+
+        By default it is that of the last step published, which it waits for. Training may go on meanwhile.
+        """
+        if not self._parts:
+            return 0
+        if version is not None and (
+            isinstance(version, bool) or not isinstance(version, Integral) or version < 1
+        ):
+            raise InputError("version must be a whole number from 1 up. Of a future, pass its result().")
+        check_destination(path := Path(folder).expanduser())
+        if version is None or version > self.version:
+            self._parts.versions.drain()
+            self._parts.gateway.raise_failure()
+        with self._parts.rebuild(None if version is None else int(version)) as rebuilt:
+            rebuilt.export(path)
+            return rebuilt.manifest.version
+
     def finish(self) -> int:
         """Tells the volunteers that the run is over, with one more version of the last weights.
 
@@ -204,6 +228,7 @@ class Publisher:
     def close(self, linger: float = 60.0) -> None:
         """Finishes the last version, and gives neighbours that are fetching it up to `linger` seconds.
 
+        It waits for a mirror for as long as uploads go on.
         Raises if the last step was not published, and nothing has raised that yet.
         """
         if not (parts := self._parts) or parts.versions.is_closed:

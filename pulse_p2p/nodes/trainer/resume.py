@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from random import Random
 
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
@@ -10,13 +11,16 @@ from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.nodes.trainer.options import PublisherOptions
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
-from pulse_p2p.store.home import Home
+from pulse_p2p.store.home import Home, LastStart
 from pulse_p2p.store.numbers import Numbers
+from pulse_p2p.store.past import Past
 from pulse_p2p.store.restore import restore
+from pulse_p2p.store.stored import Stored
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.commands import Holdings, ReadBlock, ReplicaWrite, Result
 from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.tuning import Tuning
+from pulse_p2p.text import plain
 from pulse_p2p.versions.author import Author
 from pulse_p2p.versions.supplier import OriginWeights, read_block
 
@@ -31,6 +35,10 @@ class Resumed:
         self.invite, credentials, key = home.found(options.name)
         self.signer, swarm = (credentials, key), self.invite.swarm
         self.archive = Archive(home.path / "weights", swarm, keeps_origin=True, quota=options.quota)
+        self.invite = replace(self.invite, mirror=options.public_mirror or "")
+        self.stored, self.past = Stored(home.path, swarm), Past(home.path, swarm)
+        stack.callback(self.past.close)
+        self.archive.past = self.past
         self._origin: OriginWeights | None = None
         self._open_files = stack.enter_context(ExitStack())
         self.author = Author(credentials, key, self.archive, options.gpu_copy)
@@ -50,6 +58,13 @@ class Resumed:
             log.warning(
                 "This home is a copy. So that no number is signed twice, versions go on from %d.", used + 1
             )
+
+    def remember(self, options: PublisherOptions) -> None:
+        """Once this start has got past all that could refuse it."""
+        if (before := self.home.last_start().url) and not options.mirror:
+            log.warning("This start has no --mirror, so %s gets no further version.", plain(before))
+        start = LastStart(url=options.mirror or "", is_only=options.mirror_only, quota=options.quota)
+        self.home.remember_start(start, self.invite.mirror)
 
     def hold(self, info: VersionInfo, chunks: Sequence[bytes], now: float, missing: int = 0) -> None:
         """Has the core offer this version. Once the node runs, it is for the network thread."""

@@ -93,6 +93,11 @@ class Runs:
         self.current = replace(self.current, bookmark=bookmark)
         self._store(self.current)
 
+    def rolled_back(self) -> None:
+        undone = self._stored.bookmark.published
+        self.current = replace(self.current, undone=undone)
+        self._store(replace(self._stored, undone=undone))
+
     def end(self) -> None:
         self._is_over, self.is_settled = True, False
 

@@ -5,7 +5,7 @@ import logging
 import operator
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pulse_p2p.checkpoints.cast import Cast, main_dtype
@@ -26,6 +26,7 @@ from pulse_p2p.rollouts.trainer.gateway import Gateway
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.versions.merger import Merger
 from pulse_p2p.weights.capture import Capture
+from pulse_p2p.weights.rebuilt import Rebuilt
 from pulse_p2p.weights.transitions import measure_digest
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ class _Step:
     number: int | None
     files: dict[str, bytes]
     is_last: bool = False
+    is_rollback: bool = False
     is_outdated: bool = False  # a later step has been refused, and its error stands
 
 
@@ -131,11 +133,7 @@ class VersionMaker:
             self.check()
             capture, is_retry = self._author.capture(source), bool(self._gateway.failure)
             confirm()
-            promised = max(self._author.used + 1, self._node.last_heard + 1, self._author.grant.first_version)
-            if not self.runs.is_settled:
-                self.runs.settle(promised, self.vetter.dtype)
-                self._gateway.first = self._gateway.floor = promised
-            self._gateway.promised = promised
+            promised = self._promise(settles=True)
             if (
                 step is not None and step < self._last_step
             ):  # weights from before a rollback are not just stale
@@ -170,6 +168,37 @@ class VersionMaker:
 
         return self._merger.submit(take, alone=True).result()
 
+    def roll_back(self, earlier: Rebuilt) -> Manifest:
+        """Signs its weights, files and step again, on a new line. A run that is over stays so."""
+
+        def take() -> _Step:
+            self.check()
+            last, step = self.last, earlier.manifest.step
+            capture = Capture.take(earlier, self._author.replica, last.version if last else -1)
+            earlier.confirm()
+            self._gateway.floor, self._last_step = self._promise(settles=False), step or 0
+            if last and not self.runs.is_settled:
+                self._author.about = last.about
+            self.runs.rolled_back()
+            return _Step(capture, step, earlier.files, bool(last and last.is_finished), is_rollback=True)
+
+        version = self._merger.submit(take, alone=True).result()
+        return replace(earlier.manifest, version=version, line=self._gateway.versions[version].line)
+
+    def repeat(self) -> Future[int] | None:
+        """Begins this start with the last version's weights, if it still has them. After `prepare`."""
+        last, replica = self._author.last, self._author.replica
+        if last is None or measure_digest(replica) != last.manifest.digest:
+            return None
+
+        def take() -> _Step:
+            self.check()
+            own = self._author.last or last
+            self._promise(settles=True)
+            return _Step(Capture.take(replica, replica, own.version), own.manifest.step, own.files())
+
+        return self._merger.submit(take, alone=True)
+
     def refuse(self, step: int | None, cause: PulseError, *, is_heard: bool = False) -> PulseError:
         """Until the next version, requests get this error rather than rollouts from the weights before."""
         error = type(cause)(
@@ -177,6 +206,10 @@ class VersionMaker:
         )
         self._gateway.fail(error, is_heard=is_heard)
         return error
+
+    def drain(self) -> None:
+        """Has the step that waits written now."""
+        self._merger.drain()
 
     def forgive(self) -> None:
         """Nothing waits any more that was refused, so the last version is the current one again."""
@@ -194,6 +227,15 @@ class VersionMaker:
         atexit.unregister(self.close)
         self._merger.close()
 
+    def _promise(self, *, settles: bool) -> int:
+        """The version that the step which is being taken will be."""
+        promised = max(self._author.used + 1, self._node.last_heard + 1, self._author.grant.first_version)
+        if settles and not self.runs.is_settled:
+            self.runs.settle(promised, self.vetter.dtype)
+            self._gateway.first = self._gateway.floor = promised
+        self._gateway.promised = promised
+        return promised
+
     def _read(self, error: BaseException | None) -> None:
         self._on_event.catch_up()
         if error is self._gateway.failure:
@@ -206,7 +248,9 @@ class VersionMaker:
             capture.mend()
             seen = node.head_to_follow()
             self._own.numbers.renew()
-            written = self._author.write(capture, step, files, seen, is_last=taken.is_last)
+            written = self._author.write(
+                capture, step, files, seen, is_last=taken.is_last, is_rollback=taken.is_rollback
+            )
         except Exception as cause:
             self._gateway.promised = 0
             raise self.refuse(step, as_pulse_error(cause, self._own.home, "The trainer failed")) from cause
@@ -229,6 +273,8 @@ class VersionMaker:
             total_received=traffic.stream_in,
         )
         node.call(lambda: self._own.hold(written.info, written.chunks, node.driver.now()))
+        if node.mirror:
+            node.post(node.mirror.wake)
         if not taken.is_outdated:
             self._gateway.published()
         self._on_event(published)

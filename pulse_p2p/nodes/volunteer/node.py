@@ -49,8 +49,12 @@ class Volunteer:
         version_timeout: float = 60.0,
         *,
         has_api: bool = False,
+        rollouts: bool = True,
     ) -> None:
-        """If it `has_api` of its own, it goes on serving the last weights once the run is over."""
+        """If it `has_api` of its own, it goes on serving the last weights once the run is over.
+
+        Without `rollouts`, it never calls the trainer.
+        """
         self._has_api = has_api
         self.error: PulseError | None = None
         self._follower, self._engine, self._on_event = follower, engine, guarded(on_event)
@@ -66,7 +70,8 @@ class Volunteer:
         self._client = TrainerClient(
             follower.node, follower.node.setup, follower.node.summary, self.take, self._work
         )
-        follower.node.attach(self._client)
+        if rollouts:
+            follower.node.attach(self._client)
         self._thread = threading.Thread(target=self._run, name="pulse-engine", daemon=True)
         self._thread.start()
 

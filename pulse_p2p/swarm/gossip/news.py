@@ -83,6 +83,6 @@ def _matters(told: tuple[int, int, int], state: tuple[int, int, int], free_ride:
 
 def _differs(status: Status, told: Status, neighbour: Neighbour) -> bool:
     return (
-        (status.version, status.whole, status.hops, status.shortcuts, status.epoch)
-        != (told.version, told.whole, told.hops, told.shortcuts, told.epoch)
+        (status.version, status.whole, status.hops, status.shortcuts, status.epoch, status.turn)
+        != (told.version, told.whole, told.hops, told.shortcuts, told.epoch, told.turn)
     ) or (neighbour.is_trainer and status.settled != told.settled)

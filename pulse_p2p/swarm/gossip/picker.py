@@ -39,6 +39,7 @@ class Wants:
     records: dict[Item, int] = field(default_factory=dict)  # manifests and blobs, with their size limits
     patches: list[int] = field(default_factory=list)
     overdue: list[int] = field(default_factory=list)  # of those, the ones not to await offers for
+    coming: dict[int, int] = field(default_factory=dict)  # their chunks that a mirror is sending
     info: VersionInfo | None = None  # the version whose layout `blocks` counts in
     blocks: int = 0
     based: int = 0  # of those, the ones to fetch as shortcuts
@@ -97,7 +98,7 @@ class Picker:
     def take_offers(
         self, wants: Wants, neighbours: list[Neighbour], offering: list[Neighbour], now: float
     ) -> Iterator[Send]:
-        self.coming = {}
+        self.coming = dict(wants.coming)
         for download in _asked(neighbours):
             if (item := download.item).kind == Kind.CHUNK:
                 self.coming[item.version] = self.coming.get(item.version, 0) | 1 << item.index

@@ -18,6 +18,7 @@ from pulse_p2p.swarm import messages
 from pulse_p2p.swarm.commands import (
     Drop,
     Fail,
+    Fetch,
     Fetched,
     Leave,
     Meet,
@@ -60,6 +61,7 @@ class Host:
     work_seconds: float = 0.02
     tamper: Callable[[str, Message], Message | None] | None = None  # what is sent to a peer instead
     on_fetched: Callable[[int], None] = lambda version: None
+    on_fetch: Callable[[Fetch], None] = lambda fetch: None
     on_meet: Callable[[Meet], None] = lambda meet: None
     address: Endpoint | None = None  # as others see it, if it takes part in introductions
     sent: int = 0  # bytes at the interface
@@ -149,6 +151,8 @@ class Network:
                     raise error
                 case Fetched(version):
                     host.on_fetched(version)
+                case Fetch():
+                    host.on_fetch(command)
                 case _:
                     self.at(self.now + host.work_seconds, partial(self._finish, host, command))
         for peer, batch in outbox.items():

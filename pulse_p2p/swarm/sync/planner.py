@@ -19,6 +19,7 @@ nobody can supply.
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from pulse_p2p.limits import HISTORY
 from pulse_p2p.records.version import VersionInfo
@@ -47,6 +48,16 @@ _SLACK_CHUNKS = 4
 _SLOW_RATE = 125_000  # 1 Mbit/s, for a link that has not shown more
 
 
+@dataclass(frozen=True)
+class Supply:
+    """What a mirror can do for this node."""
+
+    snapshot: int = 0  # the version whose blocks it has
+    is_first: bool = False  # they are to be taken rather than the peers'
+    is_awaited: bool = False  # it is too soon to choose between it and the peers
+    is_sending: bool = False  # records or chunks
+
+
 class Planner:
     def __init__(self, cache: VersionCache, tuning: Tuning, *, prepares: bool = True) -> None:
         self._cache = cache
@@ -62,6 +73,7 @@ class Planner:
         self._voids = 0  # under way; the writes before them no longer count
         self._target = 0  # a version to rebase onto, once its records are here
         self.start = Start(cache, tuning.patience)
+        self.mirror = Supply()
         self._arrivals = Arrivals(cache, tuning.stall)
         self._to_compare: dict[Item, int] = {}  # records that tell whether blocks are cheaper than patches
         self._slack = 0.0
@@ -73,6 +85,11 @@ class Planner:
     @property
     def current(self) -> int:
         return self.info.version if self.info else 0
+
+    @property
+    def _stays(self) -> bool:
+        """At a mirror's snapshot, until it has all of it. A mirror has no block at any later version."""
+        return bool(self.missing) and self.mirror.is_first and self.mirror.snapshot == self.current
 
     def resume(self, info: VersionInfo, holdings: Holdings, now: float) -> None:
         self.info = info
@@ -152,9 +169,10 @@ class Planner:
         elif self.start.unread and self.missing:  # a join that was interrupted
             self._target = self.current
         following = self.current + 1
+        is_held = self._stays or self.mirror.is_sending
         supplied = self._best(neighbours) >= following
         # The ladder starts over when a supplier turns up, since it may well have the patch too.
-        if self._head < following or (supplied and not self._supplied):
+        if self._head < following or (supplied and not self._supplied) or is_held:
             self._patch_moved = now
         self._head, self._supplied = self._cache.ledger.head, supplied
         self._skip_chunks(neighbours)
@@ -163,7 +181,7 @@ class Planner:
         write: Advance | Rebase | None = None
         if (
             patch
-            and not self._target
+            and not (self._target or self._stays)
             and self._applies(following)
             and (not patch.wanted or self._repairs(neighbours, now))
         ):
@@ -201,7 +219,7 @@ class Planner:
         overdue = now - self._patch_moved > self._tuning.patience / 2 + self._slack and not self._busy
         wants.overdue = [self.current + 1] if overdue else []
         room = cache.cache_bytes
-        if cache.ledger.head - self.current < HISTORY:
+        if cache.ledger.head - self.current < HISTORY and not self._stays:
             for version in range(self.current + 1, cache.ledger.head + 1):
                 manifest = cache.manifest(version)
                 if manifest is None or version == self.current + 1:
@@ -249,8 +267,9 @@ class Planner:
         )
 
     def _best(self, neighbours: list[Neighbour]) -> int:
-        """The newest known version for which a neighbour claims every block."""
-        return min(max((n.version for n in neighbours if n.whole), default=0), self._cache.ledger.head)
+        """The newest known version for which a neighbour or the mirror claims every block."""
+        claims = [self.mirror.snapshot, *(n.version for n in neighbours if n.whole)]
+        return min(max(claims), self._cache.ledger.head)
 
     def _gave_up(self, neighbours: list[Neighbour], now: float, patiences: int = 1) -> bool:
         """Whether the next patch has stopped, with no offered chunk still on its way."""
@@ -271,6 +290,10 @@ class Planner:
     def _rebase_target(self, neighbours: list[Neighbour], now: float) -> int:
         best, current, cache = self._best(neighbours), self.current, self._cache
         self._to_compare = {}
+        if self._stays or (self.info is None and self.mirror.is_awaited):
+            return 0
+        if self.info is None and self.mirror.is_first:
+            return self.mirror.snapshot
         if self.info is None:
             return best or min(max((n.version for n in neighbours), default=0), cache.ledger.head)
         if best > current:

@@ -1,0 +1,1 @@
+"""A bucket or a folder that also carries a swarm's versions."""
