@@ -7,13 +7,15 @@ set(CMAKE_C_FLAGS_RELEASE -O1)
 set(CMAKE_CXX_FLAGS_RELEASE "-O0 -fvisibility-inlines-hidden")
 set(CMAKE_SHARED_LINKER_FLAGS_RELEASE -s) # the wheel holds six copies of each library
 
-# Most of the time would go on the same headers and templates again, so libllama is compiled as one file.
+# Most of the time would go on the same headers and templates again, so libllama is compiled as two files.
+# Three sources have private names that others have too: llama-kv-cache-dsv4, glm5-next and modern-bert.
 function(compile_together)
-  file(GLOB_RECURSE together "${PROJECT_SOURCE_DIR}/src/*.cpp")
-  set(apart ${together})
-  list(FILTER apart INCLUDE REGEX "/(llama-kv-cache-dsv4|glm5-next|modern-bert).cpp$") # these repeat private names
-  set_source_files_properties(${together} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF)
-  set_source_files_properties(${apart} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-  set_target_properties(llama PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
+  file(GLOB_RECURSE all "${PROJECT_SOURCE_DIR}/src/*.cpp")
+  set(models ${all})
+  list(FILTER models INCLUDE REGEX "/src/(models/[^/]+|llama-(context|graph|model)).cpp$")
+  list(FILTER models EXCLUDE REGEX "/(glm5-next|modern-bert).cpp$")
+  set_source_files_properties(${all} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF UNITY_GROUP rest)
+  set_source_files_properties(${models} TARGET_DIRECTORY llama PROPERTIES UNITY_GROUP models)
+  set_target_properties(llama PROPERTIES UNITY_BUILD_MODE GROUP)
 endfunction()
 cmake_language(DEFER CALL compile_together)
