@@ -26,7 +26,8 @@ BUILD = Path(__file__).parents[2] / "build" / "llama"
 _LOOPBACK = "127.0.0.1:0"
 _ROWS, _PROMPT, _ROUNDS = 32, 16, 3
 _WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 8}
-_SHAPES = (({}, 128), (_WIDE | {"num_hidden_layers": 28}, 16))  # with the tokens of each rollout
+# Each with the tokens of a rollout.
+_SHAPES: list[tuple[dict[str, int], int]] = [({}, 128), (_WIDE | {"num_hidden_layers": 28}, 16)]
 
 
 def llama_build() -> dict[str, str]:
@@ -52,7 +53,7 @@ def _rates(model: Any, folder: Path, length: int) -> tuple[float, float]:
     """Tokens drawn a second, with the time for their prompts. Each is a median."""
     model.save_pretrained(folder / "model")
     transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "model")
-    converter = [sys.executable, BUILD / "source" / "convert_hf_to_gguf.py", folder / "model"]
+    converter = [sys.executable, f"{BUILD}/source/convert_hf_to_gguf.py", f"{folder}/model"]
     subprocess.run(
         [*converter, "--outtype=q8_0", f"--outfile={folder}/q8.gguf"], check=True, capture_output=True
     )

@@ -39,7 +39,7 @@ class _Fleet(ExitStack):
         self.writing, self.reading = (self.enter_context(Link(port)) for _ in range(2))
         self.events: list[Event] = []
         os.environ.update(credentials(self.writing.port))
-        options = {"mirror_only": True, "mirror": self.url, "merge": False, "audit": 0} | options
+        options = {"mirror_only": True, "mirror": self.url, "merge": False, "audit": 0, **options}
         self.trainer = Publisher(
             self.folder / "trainer", "127.0.0.1:0", on_event=self.events.append, **options
         )

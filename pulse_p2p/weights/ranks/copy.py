@@ -153,8 +153,8 @@ class ShardCopy:
 def _compared(values: torch.Tensor, copy: np.ndarray | torch.Tensor, dtype: str) -> Change:
     """Brings the copy up to date too."""
     if isinstance(copy, torch.Tensor):
-        ((indices, new),) = cuda_ops.diff([(values, copy)])
-        return Change(indices.numpy(), to_numpy(new))
+        ((indices, changed),) = cuda_ops.diff([(values, copy)])
+        return Change(indices.numpy(), to_numpy(changed))
     is_wide = values.is_cpu and (values.dtype, dtype) == (torch.float32, "BF16")
     bits, positions, found = flat_bits(values) if is_wide else bits_of(values, dtype), [], []
     for start in range(0, len(copy), _TILE):

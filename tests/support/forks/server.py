@@ -24,7 +24,7 @@ from pathlib import Path
 # Python or a library reads these variables as it starts. A program that has other values is not forked.
 _READ_EARLY = {"torch": ("HOME", "LANG", "LC_", "OMP_", "PYTHONHASH", "TRITON_", "XDG_")}
 _READ_EARLY["everything"] = (*_READ_EARLY["torch"], "HF_", "NUMBA_")
-_UNWANTED = ("__main__", "integrations", "worker.in_")
+_UNWANTED = ("__main__", "integrations", "worker.in_", "in_vllm.frontend")
 
 
 def import_torch():
