@@ -13,7 +13,7 @@ for part in "$@"; do
     renderers)
       folder=build/clients/renderers
       [ -x $folder/bin/pip ] || .venv/bin/python -m venv $folder
-      $folder/bin/pip install --quiet "renderers[transformers]==0.1.12"
+      $folder/bin/pip install --quiet "renderers[transformers]==0.1.12" httpx # which it imports, and does not declare
       .venv/bin/pytest -q --timeout 1800 tests/clients/check_renderers.py
       ;;
     verifiers)
