@@ -59,6 +59,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
     return sum(letter.isascii() and letter.isalpha() for letter in solution_str) / 8
 """
 LORA = [f"{MODEL}.lora_rank=8", f"{MODEL}.target_modules=[q_proj,v_proj,down_proj]"]
+ASYNC, REPLAYING = "trainer.v1.trainer_mode=pulse_async", f"{ROLLOUT}.enable_rollout_routing_replay=True"
 
 
 def lines(path):
@@ -139,13 +140,8 @@ def test_grpo_learns_with_fsdp2(train):
 
 
 def test_a_mixture_trains_asynchronously_with_fsdp1(train):
-    replaying = (
-        f"{ROLLOUT}.enable_rollout_routing_replay=True",
-        f"{ROLLOUT}.moe_load_balance_metrics_interval=1",
-    )
-    run = train(
-        "qwen3_moe", "trainer.v1.trainer_mode=pulse_async", f"{ACTOR}.strategy=fsdp", *replaying, *SAVING
-    )
+    counting = f"{ROLLOUT}.moe_load_balance_metrics_interval=1"
+    run = train("qwen3_moe", ASYNC, f"{ACTOR}.strategy=fsdp", REPLAYING, counting, *SAVING)
     assert all(step["rollout/moe/routed_experts_found"] for step in run.steps)
     assert max(each["global_steps"] for each in run.rewarded) >= 2
     assert_same(load_file(run.weights / "model.safetensors"), saved_by_verl())
@@ -162,11 +158,15 @@ def test_volunteers_follow_an_adapter(train, is_merged):
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
-        ([*LORA, f"{ACTOR}.strategy=fsdp", "trainer.n_gpus_per_node=1"], "cannot be published by itself"),
+        ([*LORA, f"{ACTOR}.strategy=fsdp"], "cannot be published by itself"),
         ([f"{ROLLOUT}.top_p=0.9"], "would weight them wrongly"),
+        (["trainer.v1.trainer_mode=sync"], "needs trainer.v1.trainer_mode=pulse"),
+        ([ASYNC, REPLAYING, "trainer.val_before_train=False"], "no routed experts to return"),
     ],
-    ids=["adapter", "top_p"],
+    ids=["adapter", "top_p", "its own mode", "every rollout fails"],
 )
 def test_what_would_not_learn_from_the_swarm_is_refused(start, settings, words):
-    assert start("llama", *settings).wait(PATIENCE)
+    assert start(
+        "llama", "trainer.n_gpus_per_node=1", f"{ROLLOUT}.tensor_model_parallel_size=1", *settings
+    ).wait(PATIENCE)
     assert words in Path("verl.log").read_text()

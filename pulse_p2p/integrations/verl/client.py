@@ -25,7 +25,9 @@ class SwarmClient(LLMServerClient):
         self, request_id: str, *, prompt_ids: Any, sampling_params: dict[str, Any], **more: Any
     ) -> TokenOutput:
         if any(more.get(kind) for kind in ("image_data", "video_data", "audio_data")):
-            raise InputError("Volunteers take text alone, and this prompt has images or sound.")
+            error = InputError("Volunteers take text alone. Remove the prompts that have images or sound.")
+            await self._desk.fail.remote(error)
+            raise error
         prompt, given, rollout = normalize_token_ids(prompt_ids), dict(sampling_params), self._rollout
         has_logprobs = given.pop("logprobs", False)
         rest = min(rollout.response_length, rollout.prompt_length + rollout.response_length - len(prompt))

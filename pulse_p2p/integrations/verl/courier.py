@@ -10,7 +10,7 @@ from typing import Any
 import ray
 
 from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.errors import PulseError
+from pulse_p2p.errors import InputError, PulseError
 from pulse_p2p.integrations.verl.settings import Options
 from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.rollouts.rollout import Rollout
@@ -23,7 +23,7 @@ class Courier:
         self, publisher: Publisher, desk: Any, options: Options, step_of: Callable[[int], int]
     ) -> None:
         self._publisher, self._desk, self._options, self._step_of = publisher, desk, options, step_of
-        self._context = ModelConfig(publisher.files).context
+        self._model = ModelConfig(publisher.files)
         self.is_validating = self.is_closed = False
         threading.Thread(target=self._run, name="pulse-courier", daemon=True).start()
 
@@ -34,11 +34,17 @@ class Courier:
                     try:
                         self._submit(request).add_done_callback(partial(self._finish, number))
                     except (PulseError, TypeError) as error:  # the latter for a setting that it lacks
+                        self._desk.fail.remote(error)
                         self._answer(number, error)
 
     def _submit(self, request: dict[str, Any]) -> Future[list[Rollout]]:
-        """As on vLLM, a rollout ends with the context."""
-        request["max_tokens"] = max(min(request["max_tokens"], self._context - len(request["prompts"])), 1)
+        """It raises what no other prompt would avoid, and leaves a prompt's own errors to the future."""
+        if request["routed_experts"] and not self._model.mixture:
+            raise InputError(
+                "This model has no routed experts to return. Set rollout.enable_rollout_routing_replay=False."
+            )
+        room = self._model.context - len(request["prompts"])  # as on vLLM, a rollout ends with the context
+        request["max_tokens"] = max(min(request["max_tokens"], room), 1)
         return self._publisher.submit(
             **request,
             max_staleness=None if self.is_validating else self._options.max_staleness,

@@ -19,6 +19,7 @@ class _Desk:
         self._numbers = itertools.count()
         self._answers: dict[int, asyncio.Future[Any]] = {}
         self._new = asyncio.Queue[tuple[int, Any]]()
+        self._failure: Exception | None = None
 
     async def ask(self, request: Any) -> Any:
         number = next(self._numbers)
@@ -33,6 +34,13 @@ class _Desk:
 
     async def answer(self, number: int, outcome: Any) -> None:
         self._answers.pop(number).set_result(outcome)
+
+    async def fail(self, error: Exception) -> None:
+        """For an error that must end training. verl would log it, and try other prompts for ever."""
+        self._failure = self._failure or error
+
+    async def failure(self) -> Exception | None:
+        return self._failure
 
 
 def open_desk() -> Any:

@@ -10,9 +10,22 @@ from verl.trainer.ppo.utils import Role
 from verl.trainer.ppo.v1.trainer_base import PPOTrainer, register_trainer
 from verl.trainer.ppo.v1.trainer_colocate_async import PPOTrainerColocateAsync
 from verl.trainer.ppo.v1.trainer_sync import PPOTrainerSync
+from verl.workers.rollout.base import _ROLLOUT_REGISTRY
 from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry
 
+from pulse_p2p.errors import InputError
+
 _CLOSING_SECONDS = 30
+
+
+def _as_engine(**_: object) -> None:
+    """What verl's own modes get when they ask for the engine `pulse`."""
+    raise InputError(
+        "rollout.name=pulse needs trainer.v1.trainer_mode=pulse or pulse_async, and trainer.use_v1=True."
+    )
+
+
+_ROLLOUT_REGISTRY["pulse", "async"] = f"{__name__}.{_as_engine.__name__}"
 
 
 class _OnSwarm(PPOTrainer):
@@ -52,6 +65,7 @@ class _OnSwarm(PPOTrainer):
             super().fit(agent_loop_manager)
         except BaseException:  # the ranks may be stuck, and the first error is the one to see
             ray.wait(self.actor_rollout_wg.close_swarm(is_finished=False)[:1], timeout=_CLOSING_SECONDS)
+            self._raise_failure()  # verl's own error would only say that a batch is empty
             raise
         ray.get(self.actor_rollout_wg.close_swarm(is_finished=True))
 
@@ -60,16 +74,25 @@ class _OnSwarm(PPOTrainer):
 
     def on_sample_end(self) -> None:
         self.actor_rollout_wg.end_wait()
+        self._raise_failure()
 
     def on_validate_begin(self) -> None:
         self.actor_rollout_wg.begin_wait(is_validation=True)
 
-    def on_validate_end(self) -> None:
-        self.actor_rollout_wg.end_wait()
+    on_validate_end = on_sample_end
 
     def on_step_end(self) -> None:
         self._pending_sync_metrics = self.actor_rollout_wg.swarm_metrics()[0]
         super().on_step_end()
+
+    def _add_prompts_to_generate(self, num_prompts: int) -> int:
+        """In place of those whose rollouts have failed."""
+        self._raise_failure()
+        return super()._add_prompts_to_generate(num_prompts)
+
+    def _raise_failure(self) -> None:
+        if error := ray.get(self._desk.failure.remote()):
+            raise error from None
 
 
 @register_trainer("pulse")

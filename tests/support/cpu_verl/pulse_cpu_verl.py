@@ -61,5 +61,7 @@ torch.distributed.init_process_group = functools.wraps(initialise)(
 )
 # FSDP1 would refuse to broadcast the first weights from a CPU.
 _init_utils._check_module_states_for_sync_module_states = nothing
+# The reference policy is kept in pinned memory, which torch has only beside a GPU.
+torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
 # Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
 ray._private.node.Node.start_api_server = nothing
