@@ -24,6 +24,19 @@ def own_rank() -> int:
     return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else 0
 
 
+def check_sender(rank: object) -> None:
+    """With a rank that the run lacks, nobody would send, and nobody would say so."""
+    if dist.is_available() and dist.is_initialized():
+        size = dist.get_world_size()
+    else:
+        size = int(given) if (given := os.environ.get("WORLD_SIZE", "")).isdecimal() else 1
+    if rank not in range(size):
+        raise InputError(
+            f"rank must be below {size}, the number of ranks in this run, not {plain(repr(rank), 40)}."
+            " With rank=None, this process sends."
+        )
+
+
 def is_only_rank() -> bool:
     return not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1
 

@@ -1,7 +1,7 @@
 """The trainer's side of a version: what differs from the replica, taken while training waits."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,7 +38,7 @@ class Capture:
 
     layout: Layout
     replica: Replica
-    changes: dict[bytes, Change]  # by block key
+    changes: MutableMapping[bytes, Change]  # by block key
     fresh: frozenset[bytes]  # blocks that the replica does not hold
     added: dict[TensorSpec, np.ndarray]  # tensors that it does not have; it takes these over
     version: int | None = None  # once it is committed

@@ -33,9 +33,6 @@ _RANKS, _STEPS = 4, 5
 _SHARED = {"vocab_size": 32000, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
 _MODELS: dict[str, dict[str, Any]] = {
     "tiny": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64},
-    "135M": {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
-    | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64, "tie_word_embeddings": True},
-    "0.13B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 2, "vocab_size": 8000},
     "0.5B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 8},
     "0.4B mixture": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 2}
     | {"model_type": "qwen3_moe", "num_experts": 24},
@@ -53,12 +50,7 @@ _CASES = [
     Case("0.5B", "FSDP2", torch.bfloat16, "none"),
     Case("0.5B", "FSDP2", torch.bfloat16, "int8"),
     Case("0.5B", "ZeRO-3", torch.bfloat16, "none"),
-    Case("0.5B", "ZeRO-3", torch.bfloat16, "int8"),
     Case("0.4B mixture", "FSDP2", torch.float32, "none"),
-    Case("135M", "FSDP2", torch.float32, "none"),
-    Case("0.13B", "FSDP2", torch.bfloat16, "none"),
-    Case("0.13B", "FSDP2", torch.float32, "none"),
-    Case("0.13B", "FSDP2", torch.float32, "int8"),
 ]
 
 

@@ -74,9 +74,10 @@ class Versions:
             self.author._grid_for = lambda own: own.with_codes(codes_of(on_grid(own)), 0)
 
     def take(self, weights):
+        model = self.ranks.read(weights)
         if not self.is_sender:
-            return self.ranks.assist(LiveModel(weights))
-        with self.ranks.leading(model := LiveModel(weights)) as source_of:
+            return self.ranks.assist(model)
+        with self.ranks.leading(model) as source_of:
             self._naming = model.name(Vetter(), self._naming)
             return self.author.capture(source_of(self._naming, Cast("BF16")))
 
@@ -190,7 +191,7 @@ def patches(rank, _):
             assert_as_one_process(whole, shard, grid, **options)
 
 
-def mishaps(rank, _):
+def mishaps(rank, folder):
     mesh = DeviceMesh("cpu", [0, 1, 2, 3])
     with mock.patch.object(link, "_has_gloo", lambda: False):  # as in a run on NCCL alone
         sharded, single = Versions("groups", gpu_copy=True), Versions("groups")
@@ -211,6 +212,13 @@ def mishaps(rank, _):
     with broken if rank == 1 else ExitStack(), pytest.raises(MachineError, match=r"Rank 1 failed.*its disk"):
         step(5)
     step(6)
+    with pytest.raises(InputError if rank == 2 else MachineError, match="Expected a torch module"):
+        sharded.take(None if rank == 2 else on_mesh(mesh, 0)(whole))
+    with pytest.raises(InputError, match="Expected a torch module") if rank == 0 else ExitStack():
+        sharded.take(on_mesh(mesh, 0)(whole) if rank else None)
+    step(7)
+    with pytest.raises(InputError, match="rank must be below 4"):
+        pulse_p2p.Publisher(folder / "unused", LOOPBACK, rank=RANKS)
     with pytest.raises(
         MachineError if rank else InputError, match=r"a\.weight is sharded in a way that cannot be read"
     ):

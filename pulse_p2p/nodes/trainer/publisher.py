@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from pulse_p2p.checkpoints import sharded
 from pulse_p2p.checkpoints.export import check_destination
-from pulse_p2p.checkpoints.live import LiveModel, Naming
+from pulse_p2p.checkpoints.live import Naming
 from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.tensors import Weights
 from pulse_p2p.errors import BadCheckpoint, InputError, PulseError
@@ -41,6 +41,8 @@ class Publisher:
     @takes(PublisherOptions)
     def __init__(self, options: PublisherOptions) -> None:
         self.options, self.rank = options, sharded.own_rank() if options.rank is None else options.rank
+        if options.rank is not None:
+            sharded.check_sender(options.rank)
         self._naming: Naming | None = None
         self._ranks = Ranks(self.rank, options.gpu_copy)
         with ExitStack() as stack:
@@ -142,7 +144,7 @@ class Publisher:
         If later steps merge with this one, the version has the last one's weights. With sharded weights,
         every rank must call it. After a step has failed, it waits for this one, and raises if that fails too.
         """
-        model = LiveModel(weights)
+        model = self._ranks.read(weights)
         if self._parts is None:
             self._ranks.assist(model)
             nothing: Future[int] = Future()

@@ -4,9 +4,10 @@ That needs their copies to hold the last step. Where they do not, as at the firs
 model from them, and they then copy it. A step that merges with such a one does the same.
 """
 
-from collections import defaultdict
+from collections import UserDict, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -45,15 +46,27 @@ def capture(source: ShardedSource, published: Source, replica: Replica, last: Ve
     return taken
 
 
+class _Changes(UserDict[bytes, Any]):
+    """A block's change may be a list of the ranks' parts. The encoder joins those, while training goes on."""
+
+    def __getitem__(self, key: bytes) -> Change:
+        if isinstance(found := self.data[key], list):
+            self.data[key] = found = joined(found)
+        return found
+
+
 def _changes(
     source: ShardedSource, layout: Layout, replica: Replica, merging: Capture | None
-) -> dict[bytes, Change] | None:
-    """None if a rank has lost its copy. Blocks are finished as they come, so that few are held in parts."""
-    team, blocks, changes = source.team, layout.blocks, dict[bytes, Change]()
+) -> _Changes | None:
+    """None if a rank has lost its copy. Blocks are finished as they come, so that none outgrows its bits."""
+    team, blocks, changes = source.team, layout.blocks, _Changes()
     parts = defaultdict[int, list[Change]](list)
 
     def finish(place: int) -> None:
         block, own = blocks[place], parts.pop(place, None)
+        if own and not merging and sum(each.nbytes for each in own) <= block.nbytes:
+            changes[block.key] = own
+            return
         change = joined(own) if own else no_change(block.tensor.width)
         if merging and not (block.tensor.is_codes or block.tensor.name == SCALES):
             change = merging.changes[block.key].then(change, replica.read(block))

@@ -22,8 +22,6 @@ from pulse_p2p.limits import BLOCK_BYTES
 from pulse_p2p.records.layout import SCALES, Block, Layout, TensorSpec
 from pulse_p2p.weights.ranks.batches import Found, Places
 
-_TILE = 1 << 18  # elements that are compared and then written, while they are still in the cache
-
 Local = Mapping[str, torch.Tensor]
 Rounded = tuple[np.ndarray, np.ndarray]  # the codes and the scales of a region's whole groups
 
@@ -156,14 +154,9 @@ def _compared(values: torch.Tensor, copy: np.ndarray | torch.Tensor, dtype: str)
         ((indices, changed),) = cuda_ops.diff([(values, copy)])
         return Change(indices.numpy(), to_numpy(changed))
     is_wide = values.is_cpu and (values.dtype, dtype) == (torch.float32, "BF16")
-    bits, positions, found = flat_bits(values) if is_wide else bits_of(values, dtype), [], []
-    for start in range(0, len(copy), _TILE):
-        old, new = copy[(tile := slice(start, start + _TILE))], bits[tile]
-        change = compare_rounded(old, new) if is_wide else compare(old, new)
-        (change := change or compare(old, bits_of(values[tile], dtype))).write(old)
-        positions.append(change.all_positions() + start)
-        found.append(change.values)
-    return Change(np.concatenate(positions), np.concatenate(found))
+    change = (is_wide and compare_rounded(copy, flat_bits(values))) or compare(copy, bits_of(values, dtype))
+    change.write(copy)
+    return change
 
 
 def _rounded(values: torch.Tensor, copy: np.ndarray | torch.Tensor, scales: np.ndarray, dtype: str) -> Change:

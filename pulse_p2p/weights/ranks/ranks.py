@@ -8,7 +8,7 @@ from pulse_p2p.checkpoints.cast import Cast
 from pulse_p2p.checkpoints.live import LiveModel, Naming
 from pulse_p2p.checkpoints.sharded import Shard
 from pulse_p2p.checkpoints.source import Source
-from pulse_p2p.checkpoints.tensors import find_ties
+from pulse_p2p.checkpoints.tensors import Weights, find_ties
 from pulse_p2p.records.layout import TensorSpec
 from pulse_p2p.weights.ranks.source import Plan, ShardedSource
 from pulse_p2p.weights.ranks.team import Team
@@ -18,7 +18,19 @@ class Ranks:
     def __init__(self, sender: int, gpu_copy: bool | None) -> None:
         self._team = Team(sender, gpu_copy)
         self._plan: Plan | None = None
+        self._is_spread = False  # at the last step
         self._cast: tuple[Naming, Cast, list[TensorSpec]] | None = None
+
+    def read(self, weights: Weights) -> LiveModel:
+        """If that fails in a run that has been sharded so far, the other ranks are not left waiting."""
+        try:
+            model = LiveModel(weights)
+        except Exception as error:
+            if self._is_spread:
+                self._team.withdraw(error)
+            raise
+        self._is_spread = model.is_spread
+        return model
 
     def assist(self, model: LiveModel) -> None:
         """On any rank but the sender, for as long as that needs it."""

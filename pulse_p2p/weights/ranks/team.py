@@ -47,7 +47,7 @@ class Team:
     @contextmanager
     def leading(self, tensors: Mapping[str, Any]) -> Iterator[tuple[Shard, list[int]]]:
         """On the sender. Gives its shard, and the plan that each rank follows."""
-        self._owed = {rank: partial(self._link.receive, rank) for rank in self.ranks[1:]}
+        self._expect_all()
         try:
             plan = self._holder.enter(shard := Shard(tensors))
             yield shard, [plan, *map(self.answer, self.ranks[1:])]
@@ -55,6 +55,16 @@ class Team:
             self._release(error if isinstance(error, RankLost) else None)
             raise
         self._release(None)
+
+    def withdraw(self, error: Exception) -> None:
+        """In place of `assist` or `leading`, on a rank that has no tensors to give them."""
+        if own_rank() == self.sender:
+            self._expect_all()
+            self._release(None)
+        else:
+            with suppress(RankLost):
+                self._link.send(self.sender, _failure(error))
+                self._link.receive(self.sender)
 
     def ask(self, rank: int, method: Callable[..., Any], *arguments: object) -> None:
         """Of `Holder`. Another rank begins at once, and the sender when its answer is wanted."""
@@ -79,6 +89,9 @@ class Team:
     def call_all(self, method: Callable[..., Any], *arguments: object) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.ranks, arguments))
 
+    def _expect_all(self) -> None:
+        self._owed = {rank: partial(self._link.receive, rank) for rank in self.ranks[1:]}
+
     def _release(self, failure: PulseError | None) -> None:
         self._owed.pop(self.sender, None)
         self._holder.leave()
@@ -96,5 +109,9 @@ def _outcome(call: Callable[[], Any]) -> Any:
     try:
         return call()
     except Exception as error:  # noqa: BLE001 - every rank raises it
-        reason = str(error) if isinstance(error, PulseError) else repr(error)
-        return RankLost(f"Rank {own_rank()} failed: {plain(reason, 400)}")
+        return _failure(error)
+
+
+def _failure(error: Exception) -> RankLost:
+    reason = str(error) if isinstance(error, PulseError) else repr(error)
+    return RankLost(f"Rank {own_rank()} failed: {plain(reason, 400)}")
