@@ -71,7 +71,7 @@ def start(nodes, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def start(family, *settings):
-        for part in (family_model(family), tiny_tokenizer()):
+        for part in (family_model(family), tiny_tokenizer("<|im_end|>")):  # which verl asks of a Qwen
             part.save_pretrained("model")
         rows = [
             {"prompt": [{"role": "user", "content": str(n)}], "data_source": "letters"}

@@ -7,15 +7,13 @@ import transformers
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(end="<end>"):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocabulary = {token: number for number, token in enumerate([*alphabet, "<end>"])}
+    vocabulary = {token: number for number, token in enumerate([*alphabet, end])}
     inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     inner.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=inner, eos_token="<end>", chat_template=TEMPLATE
-    )
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, eos_token=end, chat_template=TEMPLATE)
 
 
 def fallback_tokenizer():

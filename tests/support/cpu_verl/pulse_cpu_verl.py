@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import ray._private.node
 import torch
-from torch.distributed.fsdp import _init_utils
+from torch.distributed.fsdp import FullStateDictConfig, _init_utils
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import PlatformRegistry
 
@@ -61,7 +61,7 @@ torch.distributed.init_process_group = functools.wraps(initialise)(
 )
 # FSDP1 would refuse to broadcast the first weights from a CPU.
 _init_utils._check_module_states_for_sync_module_states = nothing
-# The reference policy is kept in pinned memory, which torch has only beside a GPU.
-torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor
+# To save a model it would "move" the weights to the CPU, and then free what it has moved.
+FullStateDictConfig.offload_to_cpu = property(lambda _: False, nothing)
 # Ray's API server asks the clouds' metadata addresses where it runs, even with usage statistics off.
 ray._private.node.Node.start_api_server = nothing
