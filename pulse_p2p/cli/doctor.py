@@ -33,14 +33,26 @@ def doctor(
 
     from pulse_p2p.doctor import connection, resources
     from pulse_p2p.doctor.finding import FAIL
+    from pulse_p2p.nodes.node import choose_mirror
+    from pulse_p2p.store.signals import SERVING, Signals
 
     folder = options.folder(parsed)
     events, width = Events(json), min(shutil.get_terminal_size().columns, 100)
     contacts = options.contacts
     with suppress(HomeError):  # the disk's check has more to say
         contacts = entry_points(parsed, options) if parsed else []
+    url = parsed and choose_mirror(parsed, options, is_only=options.mirror_only)
     events(event("ready"))
-    link = connection.examine(parsed, contacts, options, folder.network())
+    if options.mirror_only:
+        link = connection.Link(is_running=Signals(folder.path).is_held(SERVING))
+    else:
+        link = connection.examine(parsed, contacts, options, folder.network())
+    if parsed and url:
+        from pulse_p2p.doctor import mirror
+
+        found, newest = mirror.examine(url, parsed, is_only=options.mirror_only)
+        link.findings.append(found)
+        link.manifest = link.manifest or newest
     home = folder.path if options.home or parsed else folder.path.parent
     findings = [*link.findings, *resources.examine(link.manifest, link.is_running, wanted, options, home)]
     for finding in findings:

@@ -76,8 +76,8 @@ def _sentence(event: Event) -> str:
             return f"Published version {version}{label}: {patch if event['patch_bytes'] else full}"
         case {"event": "synced", "version": version, "via": via}:
             fetched = sum(event[f"bytes_from_{source}"] for source in ("trainer", "peers", "mirror"))
-            how = f"via {via}, {size(fetched)} fetched" if fetched else "with nothing to fetch"
-            return f"Synced version {version} {how}, digest {event['digest'][:12]}"
+            how = f" via {via}, {size(fetched)} fetched" if fetched else ""  # or it came with an earlier one
+            return f"Synced version {version}{how}, digest {event['digest'][:12]}"
         case {"event": "fetched", "version": version}:
             return f"Fetched the patch of version {version}"
         case {"event": "banned", "name": name, "rollouts": rollouts}:

@@ -85,7 +85,9 @@ class Following:
             self._stopping.wait(_LOOK_SECONDS)
 
     def _follow(self, follower: Follower) -> None:
-        updater = Updater(self._engine, follower.writer, make_way=lambda: None)
+        updater = Updater(
+            self._engine, follower.writer, lambda: None, lambda: follower.node.summary.latest.goal
+        )
         work = follower.node.telemetry.work
         while True:
             self._check_running(follower)

@@ -15,9 +15,9 @@ from urllib.parse import unquote, urlsplit
 
 import obstore
 from obstore import exceptions
-from obstore.store import LocalStore, from_url
+from obstore.store import HTTPStore, LocalStore, from_url
 
-from pulse_p2p.errors import Malformed, NetworkError
+from pulse_p2p.errors import InputError, Malformed, NetworkError
 from pulse_p2p.limits import KIB
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.text import plain, size
@@ -26,11 +26,31 @@ _SLICE_BYTES = 64 * KIB  # of a limited link at a time, so that neighbours get t
 _SILENT_SECONDS, _LISTING_SECONDS = 15.0, 120.0
 _FIRST_RATE, _LEAST_RATE = 100_000, 3000  # bytes a second, below which an upload counts as stalled
 _LOCK = "pulse-lock"
-_CAUSES = re.compile(
-    r"connection refused|connection reset|timed out|dns error|invalid peer certificate|tunnel"
-    r"|no space left on device|disk quota exceeded|permission denied|read-only file system|not a directory",
-    re.IGNORECASE,
+_ENDPOINTS = "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"
+_ENDPOINT = r"https?://([\w.-]+|\[[0-9A-Fa-f:.]+\])(:[0-9]{1,5})?(/[\w./~%-]*)?"
+_IN_HEADERS = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
 )
+_REFUSALS = {
+    r"(Permission denied|Read-only file system)(: | \(os error)": "access is denied; check the permissions",
+    "Not a directory|File exists": "a file is in the way; name a folder",
+}
+_CAUSES = {
+    "/api/token|computeMetadata": "there are no credentials in the environment",
+    "redirect without LOCATION": "it is in another region; set AWS_REGION",
+    "UnknownIssuer": "its certificate is from an unknown authority; name that in SSL_CERT_FILE",
+    "InvalidCertificate": "its certificate has expired, or is for another host",
+    "Tunnel|ProxyAuthRequired|unsupported scheme": "the proxy refuses the request; check HTTPS_PROXY",
+    "dns error": "its host name, or the proxy's, is not found",
+    "Connection refused": "the connection is refused",
+    "Connection reset|UnexpectedEof|IncompleteMessage|Broken pipe": "the connection is cut",
+    "timed out": "it does not answer",
+    "No space left on device|Disk quota exceeded": "its disk is full",
+}
 
 
 class BucketError(NetworkError):
@@ -60,12 +80,14 @@ class Stamp:
 class Bucket:
     """Each call tries once."""
 
-    def __init__(self, url: str, throttle: Throttle | None = None, *, writes: bool = False) -> None:
-        self.url, self._writes, self.throttle = plain(url, 200), writes, throttle or Throttle(None)
+    def __init__(self, url: str, *, writes: bool = False) -> None:
+        self.url, self._writes, self.throttle = plain(url, 200), writes, Throttle(None)
         self.received = self.sent = 0
         self._slowest: float = _FIRST_RATE
         self._address, parts = url, urlsplit(url)
         self._folder = Path(unquote(parts.path)) if parts.scheme == "file" else None
+        if parts.scheme == "s3":
+            _check_environment()
 
     async def get(self, name: str, limit: int, unless: Stamp | None = None) -> tuple[bytes, Stamp] | None:
         """None if it still has that stamp."""
@@ -137,9 +159,12 @@ class Bucket:
                 raise Absent("its folder does not exist")
             return LocalStore(self._folder, mkdir=self._writes, automatic_cleanup=True)
         # The timeouts are ours. Plain HTTP is used only where the user has written it.
-        named = self._address, os.environ.get("AWS_ENDPOINT_URL", ""), os.environ.get("AWS_ENDPOINT", "")
+        is_web = urlsplit(self._address).scheme in ("https", "http")
+        named = [self._address] if is_web else [os.environ.get(name, "") for name in _ENDPOINTS]
         client: Any = {"timeout": "1d", "allow_http": any(url.startswith("http://") for url in named)}
-        return from_url(self._address, client_options=client, retry_config={"max_retries": 0})
+        # `from_url` would know a cloud by its host name, and sign requests with this machine's credentials.
+        make: Any = HTTPStore.from_url if is_web else from_url
+        return make(self._address, client_options=client, retry_config={"max_retries": 0})
 
     def _replace_file(self, folder: Path, name: str, data: bytes, stamp: Stamp | None) -> Any:
         """A folder has no conditional write, so writers take turns."""
@@ -157,6 +182,15 @@ class Bucket:
     async def _pay(self, count: int) -> None:
         for start in range(0, count, _SLICE_BYTES):
             await self.throttle.take(min(count - start, _SLICE_BYTES))
+
+
+def _check_environment() -> None:
+    """The library panics on these."""
+    for name in (*_IN_HEADERS, *_ENDPOINTS):
+        if not re.fullmatch(r"[!-~]*", value := os.environ.get(name, "")):
+            raise InputError(f"{name} has a space, a line break or another stray character. Remove it.")
+        if name in _ENDPOINTS and name in os.environ and not re.fullmatch(_ENDPOINT, value):
+            raise InputError(f"{name} must be like https://HOST or https://HOST:PORT. Correct or unset it.")
 
 
 @contextmanager
@@ -186,10 +220,8 @@ def _failure(error: Exception, name: str) -> BucketError:
         return Absent(f"{name} is missing")
     if isinstance(error, TimeoutError):
         return BucketError("it does not answer")
-    if "/api/token" in text or "computeMetadata" in text:
-        return BucketError("there are no credentials in the environment")
-    if "redirect" in text.lower():
-        return BucketError("it is in another region; set AWS_REGION")
-    if answer:
-        return BucketError(f"it answers {answer}")
-    return BucketError(cause[0].lower() if (cause := _CAUSES.search(text)) else "the request failed")
+    for kind, causes in ((Denied, _REFUSALS), (BucketError, _CAUSES)):
+        for pattern, words in causes.items():
+            if re.search(pattern, text):
+                return kind(words)
+    return BucketError(f"it answers {answer}" if answer else "the request failed")

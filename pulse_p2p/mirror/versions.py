@@ -52,6 +52,13 @@ class Mirrored(AbstractContextManager["Mirrored"]):
         self._loop.submit(cancel()).result()
         self._loop.close()
 
+    def newest(self) -> Manifest | None:
+        async def read() -> Manifest | None:
+            head = await self._head()
+            return Announcement.verify(head.announcement, self._swarm).manifest if head.chains else None
+
+        return self._run(read())
+
     def manifests(self) -> list[Manifest]:
         async def read() -> list[Manifest]:
             chains = (await self._head()).chains
@@ -162,9 +169,9 @@ class Mirrored(AbstractContextManager["Mirrored"]):
         try:
             return self._loop.submit(routine).result()
         except (BucketError, PeerError) as error:
-            url = self._reader.bucket.url
+            remedy = "" if ";" in str(error) else " Check it, and try again."
             raise NetworkError(
-                f"The mirror {url} cannot be read: {error}. Check it, and try again."
+                f"The mirror {self._reader.bucket.url} cannot be read: {error}.{remedy}"
             ) from None
 
 

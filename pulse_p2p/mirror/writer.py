@@ -64,7 +64,8 @@ class Writer:
         self.on_heard: Callable[[Announcement], None] = lambda _: None  # of the head that it finds
         self.on_moved: Callable[[], None] = lambda: None
         self._head, self._stamp = Head(secrets.token_bytes(16), 0, epoch), Stamp(None, None)
-        self._is_claimed, self._said_at = False, -_SAY_AGAIN_SECONDS
+        self._is_claimed = self._is_said_down = False
+        self._said_at = -_SAY_AGAIN_SECONDS
         self._damaged: set[int] = set()  # snapshots in the home
         self._renewal: asyncio.Task[None] | None = None
         self._woken, self._committing = asyncio.Event(), asyncio.Lock()
@@ -79,7 +80,7 @@ class Writer:
     async def run(self) -> None:
         """Returns only if the mirror is not this trainer's to write to, and `error` then says why."""
         try:
-            await self._insist(self._claim)
+            await self._insist(self._start)
             self.has_tried = True
             self._renew_beside(self._tidy)
             while True:
@@ -92,6 +93,15 @@ class Writer:
         finally:
             self.has_tried = True
             await self._stop_renewal()
+
+    async def _start(self) -> None:
+        """Once training is under way, a refusal is waited out like any other failure."""
+        try:
+            await self._claim()
+        except Denied as error:
+            if self.has_tried:
+                raise
+            raise InputError(f"The mirror {self.bucket.url} cannot be used: {error}.") from None
 
     async def _claim(self) -> None:
         own, (found, stamp) = self._head, await self._look()
@@ -117,10 +127,6 @@ class Writer:
             return open_head(raw, self._membership), stamp
         except Absent:
             return None, None
-        except Denied as error:
-            if self.has_tried:
-                raise
-            raise InputError(f"The mirror {url} cannot be used: {error}.") from None
         except PeerError as error:
             is_theirs = isinstance(error, Foreign | NewerFormat) or stamp is None
             if is_theirs or (isinstance(error, NotAHead) and not self._is_claimed):
@@ -331,7 +337,7 @@ class Writer:
                 self.failing_since = self.failing_since or now
                 is_lasting = now - began > _QUIET_SECONDS or not self._is_claimed
                 if is_lasting and now - self._said_at > _SAY_AGAIN_SECONDS:
-                    self._said_at = now
+                    self._said_at, self._is_said_down = now, True
                     log.warning(
                         "The mirror %s cannot be written to: %s. Training goes on, and it will catch up.",
                         self.bucket.url,
@@ -340,7 +346,8 @@ class Writer:
                 await asyncio.sleep(min(2 ** min(tries, 16) / 8, _LONGEST_WAIT))
             else:
                 self.failing_since = None
-                if tries and self._said_at > began:
+                if tries and self._is_said_down:
+                    self._is_said_down = False
                     log.info("The mirror %s can be written to again.", self.bucket.url)
                 return result
 

@@ -120,6 +120,7 @@ def _node(activity: Activity) -> Iterator[Metric]:
     for name, text, value in (
         ("node_version", "The last version that it held whole.", activity.version),
         ("node_head_version", "The newest version that it knows of.", activity.head),
+        ("node_mirror_version", "The newest in its mirror; 0 while it cannot read that.", activity.mirrored),
         ("node_serving_version", "The version in its engine.", work.serving),
         ("node_neighbours", "Peers that it has a stream to.", activity.neighbours),
         ("node_remaining_bytes", "What is left of the transfer under way.", now.total - now.done),

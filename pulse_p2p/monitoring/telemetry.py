@@ -34,6 +34,7 @@ class Activity:
     progress: Progress
     version: int  # the last that was whole
     head: int
+    mirrored: int | None  # the newest version in its mirror, if it has one
     neighbours: int
     is_finished: bool
     traffic: Traffic
@@ -47,6 +48,7 @@ class Telemetry:
     def __init__(self, core: Core) -> None:
         self.work = Work()
         self.account: Callable[[float, float], Account | None] = lambda now, unix: None  # a trainer's
+        self.mirrored: Callable[[], int | None] = lambda: core.mirror.last if core.mirror else None
         self._core = core
         self._samples: deque[tuple[float, int, int, int]] = deque(maxlen=_RATE_SECONDS + 1)
         self._heard: dict[int, float] = {}  # when, of the versions that are not here yet
@@ -90,9 +92,9 @@ class Telemetry:
         )
         rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
         traffic, work = replace(core.traffic), replace(self.work)
-        head, neighbours = core.cache.ledger.head, len(core.neighbours)
+        versions = core.planner.synced, core.cache.ledger.head, self.mirrored()
         return Activity(
-            progress(core), core.planner.synced, head, neighbours, core.is_finished, traffic, work, *rates
+            progress(core), *versions, len(core.neighbours), core.is_finished, traffic, work, *rates
         )
 
     def report(self) -> Report:

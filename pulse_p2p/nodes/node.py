@@ -55,18 +55,22 @@ def as_pulse_error(error: BaseException, home: Home, what: str = "The node stopp
     return wrapped
 
 
-def link_mirror(
-    core: Core, invite: Invite, options: NodeOptions, *, is_only: bool = False
-) -> MirrorTask | None:
-    """To the one that the user gave, or else to the invite's."""
+def choose_mirror(invite: Invite, options: NodeOptions, *, is_only: bool) -> str | None:
+    """The one that the user gave, or else the invite's."""
     url = options.mirror or invite.mirror
     if url and not (options.mirror or is_only or is_loopback(url)) and options.endpoint.is_loopback:
         log.info("This node listens on loopback, so it leaves the invite's mirror alone.")
         return None
     if not url and is_only:
         raise InputError("--mirror-only needs a mirror, and the invite names none. Add --mirror URL.")
-    if not url:
-        if not invite.contacts:
+    return url or None
+
+
+def link_mirror(
+    core: Core, invite: Invite, options: NodeOptions, *, is_only: bool = False
+) -> MirrorTask | None:
+    if not (url := choose_mirror(invite, options, is_only=is_only)):
+        if not (invite.contacts or invite.mirror):
             log.warning("The invite names no entry point and no mirror. Give --mirror URL, or --peer.")
         return None
 

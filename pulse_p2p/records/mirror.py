@@ -45,6 +45,10 @@ def check_url(url: object, schemes: tuple[str, ...] = READ) -> None:
         raise InputError("must name a folder by its full path, with three slashes: file:///FOLDER.")
     if parts.scheme != "file" and not parts.hostname:
         raise InputError("names no bucket or host.")
+    if parts.scheme in ("s3", "gs") and not re.fullmatch(r"[A-Za-z0-9._-]+", parts.netloc):
+        raise InputError("must name a bucket, without a port. A server goes into AWS_ENDPOINT_URL.")
+    if parts.scheme != "file" and "//" in parts.path:
+        raise InputError("must have single slashes between its folders.")
 
 
 def check_public(url: object) -> None:

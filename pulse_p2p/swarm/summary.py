@@ -14,6 +14,7 @@ class Facts:
     halt: str | None  # why, if there are two manifests for one version
     traffic: Traffic
     rate: int  # bytes a second that the uplink has shown
+    goal: int  # a version before this one is only a step on the way from a mirror's snapshot
 
 
 class Summary:
@@ -26,4 +27,5 @@ class Summary:
     def refresh(self) -> None:
         core, ledger = self._core, self._core.cache.ledger
         halt = describe(ledger.conflict) if ledger.conflict else None
-        self.latest = Facts(core.head, ledger.epoch, halt, replace(core.traffic), core.uplink.rate)
+        goal = core.mirror.goal if core.mirror else 0
+        self.latest = Facts(core.head, ledger.epoch, halt, replace(core.traffic), core.uplink.rate, goal)

@@ -16,7 +16,9 @@ import psutil
 import pytest
 import torch
 
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests.support.engines import NOISE, PROMPT, adapted, adapter_step, model, real_engine, step
+from tests.support.mirrors import web_server
 from tests.support.models import logprobs_of, tiny_tokenizer
 from tests.support.nodes import LONG, LOOPBACK, Nodes, eventually
 
@@ -41,10 +43,11 @@ def assert_gone(processes):
 class Stock:
     """A trainer, and a server that starts on other weights than any of the trainer's."""
 
-    def __init__(self, nodes, real, trainer, arguments="", **variables):
+    def __init__(self, nodes, real, trainer, arguments="", *, publishing=None, earlier=(), **variables):
         self.folder, self.models = nodes.folder, {}
-        self.publisher = nodes.publisher(files=tiny_tokenizer(), merge=False)
-        self.send(trainer)
+        self.publisher = nodes.publisher(files=tiny_tokenizer(), merge=False, **publishing or {})
+        for each in (*earlier, trainer):
+            self.send(each)
         step(long_model(), 99).save_pretrained(self.folder / "model")
         tiny_tokenizer().save_pretrained(self.folder / "model")
         with socket.create_server(("127.0.0.1", 0)) as free:
@@ -234,6 +237,37 @@ class TestOneServer:
         stock.process.terminate()
         assert stock.process.wait(LONG) == 0
         assert_gone(children)
+
+
+def test_it_follows_a_mirror_alone_from_its_newest_version_and_through_a_rollback(nodes, real):
+    port, _ = nodes.enter_context(web_server(bucket := nodes.folder / "bucket"))
+    mirror = {"mirror": bucket.as_uri(), "mirror_only": True, "public_mirror": f"http://127.0.0.1:{port}"}
+    *earlier, trainer = (step(long_model(), seed) for seed in range(4))
+    stock = Stock(nodes, real, trainer, publishing=mirror, earlier=earlier, PULSE_MIRROR_ONLY="1")
+    eventually(lambda: stock.process.poll() is not None or stock.health(), 5 * LONG)
+    stock.assert_right(4)  # its very first reply
+    children = psutil.Process(stock.process.pid).children(recursive=True)
+    assert not any("p2pd" in child.name() for child in children)
+    assert stock.publish(step(trainer, 5)) == "sparse"
+    before = stock.assert_right()
+    stock.models[parts_of(stock.publisher).roll_back(2).version] = stock.models[2]
+    assert stock.serving() == "sparse"
+    stock.assert_right(6)
+    assert stock.gap(before, 6) > 2 * NOISE
+
+
+def test_an_adapter_is_followed_through_a_mirror(nodes, real):
+    url, arguments = (nodes.folder / "bucket").as_uri(), "--enable-lora --max-lora-rank 32"
+    mirror, variables = {"mirror": url, "mirror_only": True}, {"PULSE_MIRROR": url, "PULSE_MIRROR_ONLY": "1"}
+    stock = Stock(nodes, real, adapted(long_model()), arguments, publishing=mirror, **variables)
+    stock.serving()
+    before = stock.assert_right()
+    assert stock.publish(adapter_step(stock.trainer, 1)) == "sparse"
+    assert stock.gap(before, 2) > 2 * NOISE
+    stock.assert_right(2)
+    stock.models[parts_of(stock.publisher).roll_back(1).version] = stock.models[1]
+    assert stock.serving() == "sparse"
+    assert stock.assert_right(3)["token_ids"] == before["token_ids"]
 
 
 @pytest.mark.parametrize(

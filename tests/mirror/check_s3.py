@@ -12,7 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from pulse_p2p import Halted, InputError
+from pulse_p2p import Halted, InputError, NetworkError
 from pulse_p2p.mirror.versions import Mirrored
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records.invite import Invite
@@ -155,6 +155,21 @@ def test_https_alone_through_a_proxy(server, nodes, tmp_path, monkeypatch):
         assert proxy.tunnels >= 2
     homes = [path for name in ("trainer", "node") for path in (tmp_path / name).rglob("*") if path.is_file()]
     assert not [path for path in homes if SECRET.encode() in path.read_bytes()]
+
+
+def test_an_unknown_authority_is_named(server, tmp_path):
+    with (
+        Link(server, tls=certified(tmp_path)) as secure,
+        Mirrored(f"https://127.0.0.1:{secure.port}/{BUCKET}", Invite(bytes(32), bytes(16), ())) as mirrored,
+        pytest.raises(NetworkError, match="SSL_CERT_FILE"),
+    ):
+        mirrored.newest()
+
+
+def test_a_trainer_that_may_only_read_does_not_start(nodes, alone, monkeypatch):
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", "true")
+    with pytest.raises(InputError, match="access is denied"):
+        nodes.publisher(**alone)
 
 
 def certified(folder):

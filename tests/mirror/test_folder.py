@@ -4,12 +4,15 @@ import json
 import shutil
 from dataclasses import replace
 
+import httpx2
 import psutil
 import pytest
 import torch
+from obstore.store import HTTPStore
 
 from pulse_p2p import BadInvite, Halted, InputError, NetworkError, Publisher
 from pulse_p2p.limits import MIRROR_MODELS
+from pulse_p2p.mirror.bucket import Bucket
 from pulse_p2p.mirror.versions import Mirrored
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records import wire
@@ -57,6 +60,7 @@ def test_nodes_follow_a_mirror_with_no_port_and_no_daemon(nodes, alone, bucket):
     run.reaches(nodes, early)
     run.reaches(nodes, nodes.follower(run.publisher.invite, "late", **alone))
     assert sockets() == before and not Invite.parse(run.publisher.invite).contacts
+    assert early.node.activity().mirrored == run.publisher.node.activity().mirrored == 3
     assert nodes.vias("early") == [(1, "full"), (2, "patch"), (3, "patch")]
     assert nodes.events["early"][-1]["bytes_from_mirror"] == run.publisher.patch_bytes
     held = b"".join(path.read_bytes() for path in bucket.rglob("*") if path.is_file())
@@ -225,6 +229,21 @@ def test_a_fleet_from_the_command_line(nodes, bucket, tmp_path):
     assert trainer.wait("published")["digest"] == first["digest"]  # and not checkpoint-2 again
     server.wait("synced", 4)
 
+    # The snapshot is of version 1, and version 2 was rolled back. A new node serves neither.
+    (last,) = bucket.glob("*/4.patch-0")
+    last.rename(aside := tmp_path / "aside")
+    only = invite, *mirror, "--mirror-only", "--device", "cpu"
+    late = nodes.process("late", "serve", *only, "--api", 0, "--metrics", 0)
+    late.wait("synced", 3)
+    eventually(lambda: "4.patch-0 is missing" in late.log)
+    aside.rename(last)
+    assert late.wait("serving")["version"] == 4
+    assert "pulse_node_mirror_version 4" in httpx2.get(f"{late.wait('ready')['metrics']}/metrics").text
+    checks = pulse("doctor", *only, "--home", tmp_path / "late", "--json").stdout.splitlines()[1:]
+    found = {each["check"]: each for each in map(json.loads, checks)}
+    assert list(found) == ["mirror", "memory", "disk", "gpu"] and "version 4" in found["mirror"]["text"]
+    assert "Prompts go to" not in trainer.log
+
     listed = pulse("versions", *mirror, "--invite", invite, "--json").stdout.splitlines()
     assert [(v["version"], v["step"], v["line"]) for v in map(json.loads, listed)][-2:] == [
         (3, 1, 2),
@@ -252,6 +271,8 @@ def test_a_node_without_rollouts_answers_its_own_api_alone(nodes):
     [
         ({"mirror": "s3://key:hunter2@bucket/run"}, "must have no password"),
         ({"mirror": "s3://bucket/run?token=hunter2"}, "must have no password"),
+        ({"mirror": "s3://127.0.0.1:9000/bucket"}, "AWS_ENDPOINT_URL"),
+        ({"mirror": "s3://bucket/a//run"}, "single slashes"),
         ({"mirror": "/a/folder"}, "file:///FOLDER"),
         ({"mirror": "file://a/folder"}, "three slashes"),
         ({"mirror": "https://127.0.0.1/run"}, "for a trainer, must be like s3://"),
@@ -265,6 +286,30 @@ def test_bad_options_are_refused_without_repeating_a_secret(tmp_path, options, w
     with pytest.raises(InputError, match=words) as raised:
         Publisher(tmp_path / "home", "127.0.0.1:0", **options)
     assert "hunter2" not in str(raised.value) and not (tmp_path / "home").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("AWS_ENDPOINT_URL", "127.0.0.1:9"), ("AWS_ENDPOINT_URL", ""), ("AWS_SESSION_TOKEN", "hunter2\n")],
+)
+def test_a_variable_that_the_library_would_panic_on_is_named(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(InputError, match=name) as raised:
+        Bucket("s3://bucket/run")
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_trainer_does_not_start_on_a_folder_that_cannot_be_made(nodes, alone, bucket):
+    bucket.write_text("a file")
+    with pytest.raises(InputError, match="a file is in the way"):
+        nodes.publisher(**alone)
+
+
+@pytest.mark.parametrize(
+    "host", ["b.s3.us-east-1.amazonaws.com", "a.r2.cloudflarestorage.com", "a.blob.core.windows.net"]
+)
+def test_a_web_address_on_a_clouds_own_host_is_read_without_credentials(host):
+    assert isinstance(Bucket(f"https://{host}/bucket/run")._store, HTTPStore)  # which sends nothing yet
 
 
 def test_an_invite_cannot_name_a_folder_and_is_as_before_without_a_mirror():

@@ -20,7 +20,7 @@ _CLAIM_SECONDS, _FAILING_SECONDS = 5.0, 10.0
 
 class Mirroring:
     def __init__(self, own: Resumed, url: str, *, is_only: bool) -> None:
-        self._own, self._url, self._is_only = own, url, is_only
+        self._own, self._bucket, self._is_only = own, Bucket(url, writes=True), is_only
         self._writer: Writer | None = None
         self._has_begun = self._is_flushed = False
         own.past.awaited = self._awaited
@@ -36,7 +36,8 @@ class Mirroring:
 
     async def run(self, driver: Driver) -> None:
         """On the network thread, where an error stops the node."""
-        own, bucket = self._own, Bucket(self._url, driver.upload, writes=True)
+        own, bucket = self._own, self._bucket
+        bucket.throttle = driver.upload
         self._writer = writer = Writer(
             bucket, own.invite.membership, own.stored, own.author.grant.epoch, lambda: self._newest
         )

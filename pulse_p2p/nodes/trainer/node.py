@@ -39,6 +39,7 @@ class TrainerNode(Node):
             mirror=self.mirror,
             has_peers=not options.mirror_only,
         )
+        self.telemetry.mirrored = lambda: self.mirror.last if self.mirror else None
 
     @property
     def last_heard(self) -> int:

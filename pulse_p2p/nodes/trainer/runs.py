@@ -153,10 +153,8 @@ class Runs:
             f"at least {100 * rules.audit:g}% of rollouts are audited" if rules.audit else "the audit is on"
         )
         audit = "nothing is audited" if self._asked.audit == 0 else audit
-        line = (
-            f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
-            f" Prompts go to {who}, and {audit}."
-        )
+        line = f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
+        line += "" if self._asked.mirror_only else f" Prompts go to {who}, and {audit}."
         if line != self._said:
             print(line, file=sys.stderr, flush=True)
             self._said = line

@@ -64,7 +64,9 @@ class Volunteer:
         self._work = follower.node.telemetry.work
         self._note_engine()
         self._runner = Runner(engine, self._work)
-        self._updater = Updater(engine, follower.writer, self._make_way)
+        self._updater = Updater(
+            engine, follower.writer, self._make_way, lambda: follower.node.summary.latest.goal
+        )
         self._waiting = Waiting(self._updater, self._runner, version_timeout)
         self.take = self._waiting.put
         self._client = TrainerClient(

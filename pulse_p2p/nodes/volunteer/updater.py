@@ -29,8 +29,15 @@ _RETRY_SECONDS = 120.0  # after a load that this machine failed at, since a game
 class Updater:
     """For the engine's thread. `make_way` is called before a load, and must take all rows off the engine."""
 
-    def __init__(self, engine: Updatable, writer: ReplicaWriter, make_way: Callable[[], None]) -> None:
-        self._engine, self._writer, self._make_way = engine, writer, make_way
+    def __init__(
+        self,
+        engine: Updatable,
+        writer: ReplicaWriter,
+        make_way: Callable[[], None],
+        goal: Callable[[], int] = lambda: 0,
+    ) -> None:
+        """The first load waits for the version `goal`, since one before it may have been rolled back."""
+        self._engine, self._writer, self._make_way, self._goal = engine, writer, make_way, goal
         self.info: VersionInfo | None = None  # the version that the engine took last
         self.refusal, self._refused = "", 0  # why the last version was passed over, and which
         self._refused_until = math.inf
@@ -44,6 +51,8 @@ class Updater:
     @property
     def due(self) -> VersionInfo | None:
         newest, refused = self._writer.synced, self._refused if time.monotonic() < self._refused_until else 0
+        if newest and not self.info and newest.version < self._goal():
+            return None
         return newest if newest and newest.version > max(self.version, refused) else None
 
     @property

@@ -55,10 +55,16 @@ class Mirror:
         self._idle_since = self._deferred_at = self._delivered_at = self._fresh_at = 0.0
         self._said: set[str] = set()
         self._told: Announcement | None = None
+        self._first_seen = 0
 
     @property
     def last(self) -> int:
         return self.stock.newest.version if self.stock else 0
+
+    @property
+    def goal(self) -> int:
+        """The version at which a joiner has caught up: the newest when it first looked."""
+        return min(self._first_seen, self.last)
 
     @property
     def turn(self) -> int:
@@ -82,6 +88,7 @@ class Mirror:
         if stock and stock.newest.version > self.last:
             self._fresh_at = now
         self.stock, self._has_answered = stock, True
+        self._first_seen = self._first_seen or self.last
 
     def peers_moved(self, now: float) -> None:
         self._idle_since = now
