@@ -56,6 +56,7 @@ class Stock:
             "VLLM_PLUGINS": "pulse_p2p,pulse_cpu",
             "PULSE_INVITE": self.publisher.invite,
             "PULSE_JSON": "1",
+            "VLLM_CPU_SIM_MULTI_NUMA": "0",  # with any value, replicas may share a NUMA node
             "XDG_DATA_HOME": str(self.folder / "data"),
             "PYTHONPATH": str(Path(__file__).parents[1] / "support" / "standins" / "beside"),
             "FAULT": str(self.folder / "fault"),

@@ -188,7 +188,7 @@ def test_it_renews_its_snapshot_and_deletes_only_its_own(nodes, alone, bucket):
             assert_same(exported(mirrored, version, nodes.folder), run[version])
         with pytest.raises(InputError, match=f"The oldest that is left is {oldest}."):
             exported(mirrored, 1, nodes.folder)
-    run.reaches(nodes, nodes.follower(run.publisher.invite, "away", tuning={"patience": 0.5}, **alone))
+    run.reaches(nodes, nodes.follower(run.publisher.invite, "away", **alone))
 
 
 def test_another_model_and_the_grid_go_through_it(nodes, alone):
@@ -235,14 +235,14 @@ def test_a_fleet_from_the_command_line(nodes, bucket, tmp_path):
     only = invite, *mirror, "--mirror-only", "--device", "cpu"
     late = nodes.process("late", "serve", *only, "--api", 0, "--metrics", 0)
     late.wait("synced", 3)
-    eventually(lambda: "4.patch-0 is missing" in late.log)
+    eventually(lambda: "4.patch-0 is missing" in str(late.log))
     aside.rename(last)
     assert late.wait("serving")["version"] == 4
     assert "pulse_node_mirror_version 4" in httpx2.get(f"{late.wait('ready')['metrics']}/metrics").text
     checks = pulse("doctor", *only, "--home", tmp_path / "late", "--json").stdout.splitlines()[1:]
     found = {each["check"]: each for each in map(json.loads, checks)}
     assert list(found) == ["mirror", "memory", "disk", "gpu"] and "version 4" in found["mirror"]["text"]
-    assert "Prompts go to" not in trainer.log
+    assert "Prompts go to" not in str(trainer.log)
 
     listed = pulse("versions", *mirror, "--invite", invite, "--json").stdout.splitlines()
     assert [(v["version"], v["step"], v["line"]) for v in map(json.loads, listed)][-2:] == [

@@ -1,6 +1,7 @@
 """What nodes take from a mirror and what from peers, on the simulated network."""
 
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from random import Random
 
@@ -38,9 +39,9 @@ class Mirror:
         self.stock = Stock(info.announcement, self._snapshots, frozenset(self._blobs))
         return patch.info.size if patch else 0
 
-    def reader(self, name, *neighbours, **options):
+    def reader(self, name, *neighbours, is_only=False, **options):
         peer = self.swarm.add(name, *neighbours, **options)
-        peer.core.use_mirror(self._random, is_only=False)
+        peer.core.use_mirror(self._random, is_only=is_only)
         peer.on_fetch = partial(self._fetch, peer)
         self.swarm.at(self.swarm.now + self._random.random(), partial(self._look, peer))
         return peer
@@ -127,6 +128,16 @@ def test_a_snapshot_that_is_further_back_than_the_ledger_reaches():
         mirror.publish()
     mirror.reader("joiner")
     mirror.swarm.settle()
+
+
+def test_a_node_that_has_only_the_mirror_does_not_wait_for_patches_that_it_has_dropped():
+    mirror = Mirror(Run())
+    away = mirror.reader("away", is_only=True)
+    mirror.swarm.settle()
+    for is_snapshot in (False, False, True):
+        mirror.publish(is_snapshot)
+    mirror.stock = replace(mirror.stock, snapshots=(4,))
+    assert mirror.swarm.settle() < away.core.tuning.patience / 2
 
 
 @pytest.mark.parametrize("fault", ["down", "slow", "altered", "stale"])

@@ -132,6 +132,7 @@ class Mirror:
             is_first=peers < snapshot or (is_fit and not (prefers_peers and planner.info is None)),
             is_awaited=is_awaited,
             is_sending=any(item.kind != Kind.BLOCK and not self.failures(item) for item in self._asked),
+            is_past=self._is_only and planner.current < self.stock.snapshots[0],
         )
 
     def pick(self, wants: Wants, neighbours: list[Neighbour], now: float) -> Iterator[Fetch | Say]:

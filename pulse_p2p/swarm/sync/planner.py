@@ -56,6 +56,7 @@ class Supply:
     is_first: bool = False  # they are to be taken rather than the peers'
     is_awaited: bool = False  # it is too soon to choose between it and the peers
     is_sending: bool = False  # records or chunks
+    is_past: bool = False  # it is the only source, and no longer has the next patch
 
 
 class Planner:
@@ -301,7 +302,7 @@ class Planner:
             # A patch that has begun is left to repair, unless the records for that cannot be had either.
             stuck = self._gave_up(neighbours, now, 3 if patch and patch.have else 1)
             cheaper, self._to_compare = costs.blocks_are_cheaper(cache, self.info, best)
-            return best if stuck or cheaper else 0
+            return best if stuck or cheaper or self.mirror.is_past else 0
         # Whoever supplied the current version, or the blocks ahead of it, has gone: settle for what is left.
         stalled = now - self._rest_moved > self._tuning.patience and not (
             self._arrivals.by_key or self._installing
