@@ -23,6 +23,7 @@ from pulse_p2p.cli import (
     nodes,
     patches,
     publish,
+    report,
     versions,
     volunteers,
 )
@@ -52,6 +53,7 @@ for command in (
     monitor.monitor,
     doctor.doctor,
     volunteers.volunteers,
+    report.report,
     handover.handover,
     patches.diff,
     patches.apply,

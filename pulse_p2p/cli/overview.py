@@ -63,6 +63,8 @@ def _title(state: State) -> str:
 def _run(state: State) -> list[str]:
     lines = [f"It has {state['model']}."] if state["model"] else []
     lines += [f"The trainer says: {state['about']}"] if state["about"] else []
+    is_current = state["lately"] and state["lately"]["seconds"] and not (state["stale"] or state["finished"])
+    lines += [state["lately"]["advice"]] if is_current else []
     return lines + ["The run is over."] * state["finished"]
 
 

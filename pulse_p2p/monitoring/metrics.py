@@ -83,6 +83,18 @@ def of_volunteers(members: Sequence[Member]) -> Iterator[Metric]:
     yield _gauge("volunteer_last_contact_seconds", "Unix time.", ("id",), seen)
 
 
+def of_pace(lately: State, shares: Mapping[str, float]) -> Iterator[Metric]:
+    """Where the latest rollouts have spent their time."""
+    stages = [([stage], seconds) for stage, seconds in (lately["seconds"] or {}).items()]
+    yield _gauge("rollout_seconds", "The mean of the latest rollouts, by stage.", ("stage",), stages)
+    yield _gauge("rollouts_waiting", "At the trainer.", (), [((), lately["waiting"])])
+    yield _gauge("rollouts_running", "That volunteers have.", (), [((), lately["running"])])
+    advice = [([lately["remedy"] or "none"], 1)]
+    yield _gauge("advice_info", "What would make rollouts faster.", ("remedy",), advice)
+    by_id = [([peer], share) for peer, share in shares.items()]
+    yield _gauge("volunteer_share_ratio", "Of the latest tokens.", ("id",), by_id)
+
+
 def of_audit(
     thresholds: Mapping[str, float], margins: Mapping[float, float], total: float, doubted: int
 ) -> Iterator[Metric]:
@@ -100,6 +112,8 @@ def _swarm(state: State) -> Iterator[Metric]:
     for key, name, text in _SWARM:
         yield _gauge(name, text, (), [((), state[key])])
     yield _gauge("swarm_warnings", "How many warnings the monitor shows.", (), [((), len(state["warnings"]))])
+    if state["lately"] and not state["stale"]:
+        yield from of_pace(state["lately"], {v["id"]: v["share"] for v in state["volunteers"] if v["share"]})
     counts = Counter((peer["role"], peer["state"]) for peer in state["peers"])
     yield _gauge("swarm_peers", "Peers by role and state.", ("role", "state"), counts.items())
     for key, name, text in _PATCH:

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from pulse_p2p.monitoring.remembered import SAMPLES
-from pulse_p2p.records.account import Account, Period
+from pulse_p2p.records.account import Account, Lately, Period
+from pulse_p2p.records.figures import STAGES
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.text import plain
 
@@ -36,6 +37,7 @@ class RunView:
             "about": head.about or None if head else None,
             "finished": bool(head and head.is_finished),
             "rollouts": list(map(_rates, self.periods)),
+            "lately": _pace(account.lately) if account and account.lately else None,
             "volunteer_count": account.volunteers if account else 0,
             "volunteers": [
                 {
@@ -43,12 +45,24 @@ class RunView:
                     "name": plain(total.name),
                     "tokens": total.tokens,
                     "rollouts": total.rollouts,
+                    "share": total.share / 1e6,
                     "last_contact": total.last_contact or None,
                     "banned": plain(total.banned) or None,
                 }
                 for total in totals
             ],
         }
+
+
+def _pace(lately: Lately) -> dict[str, Any]:
+    return {
+        "seconds": {stage: n / 1000 for stage, n in zip(STAGES, lately.milliseconds, strict=False)} or None,
+        "queue": lately.queue / 1000,
+        "waiting": lately.waiting,
+        "running": lately.running,
+        "advice": plain(lately.advice),
+        "remedy": plain(lately.remedy) or None,
+    }
 
 
 def _rates(period: Period) -> dict[str, float | None]:

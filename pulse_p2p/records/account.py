@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from pulse_p2p.limits import MAX_ACCOUNTED, MAX_NAME
+from pulse_p2p.records.figures import STAGES
 from pulse_p2p.records.wire import Length
 
-PERIODS, REASON_CHARS = 60, 120
+PERIODS, REASON_CHARS, ADVICE_CHARS = 60, 120, 300
 
 
 @dataclass
@@ -43,6 +44,19 @@ class Total:
     rollouts: int
     last_contact: int  # Unix seconds, or 0
     banned: Annotated[str, Length(REASON_CHARS)]  # why, or empty
+    share: int = 0  # of the latest tokens, in millionths
+
+
+@dataclass(frozen=True)
+class Lately:
+    """Of the latest rollouts."""
+
+    milliseconds: Annotated[tuple[int, ...], Length(len(STAGES))]  # in each stage; empty if there are none
+    queue: int  # its mean depth, in thousandths
+    waiting: int
+    running: int
+    advice: Annotated[str, Length(ADVICE_CHARS)]
+    remedy: Annotated[str, Length(MAX_NAME)]
 
 
 @dataclass(frozen=True)
@@ -52,3 +66,4 @@ class Account:
     periods: Annotated[tuple[Period, ...], Length(PERIODS)]
     totals: Annotated[tuple[Total, ...], Length(MAX_ACCOUNTED)]
     volunteers: int  # in the whole roster
+    lately: Lately | None = None

@@ -81,6 +81,7 @@ class Ready:
     abilities: Annotated[tuple[_Ability, ...], Length(limits.MAX_ABILITIES)] = ()
     context: int = limits.MAX_CONTEXT  # the most tokens, prompt and rollout, that a row may reach
     engine: Annotated[str, Length(limits.MAX_NAME)] = ""
+    is_resting: bool = False  # it has no version, and is not getting one
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,23 @@ class TurnedAway:
 
 
 @dataclass(frozen=True)
+class Timing:
+    """Of a row that has ended, in milliseconds. What its task took beyond these was spent on the way."""
+
+    task: int
+    row: int
+    waited: int  # for a place in the engine
+    ran: int
+
+
+@dataclass(frozen=True)
 class Results:
     """Each part comes with the task that it is for, and with the signature of its row's `Receipt`."""
 
     tasks: Annotated[tuple[int, ...], _PARTS]
     parts: Annotated[tuple[Part, ...], _PARTS]
     receipts: Annotated[tuple[Annotated[bytes, Length(64, 64)], ...], _PARTS]
+    timings: Annotated[tuple[Timing, ...], Length(limits.MAX_RESULT_TOKENS)] = ()
 
     def __post_init__(self) -> None:
         if not len(self.tasks) == len(self.parts) == len(self.receipts):

@@ -32,6 +32,7 @@ class Rollout:
     stretches: list[dict[str, Any]] = field(default_factory=list, repr=False)
     signatures: list[dict[str, Any]] = field(default_factory=list, repr=False)
     packed_experts: str = field(default="", repr=False)  # `routed_experts` in base64
+    seconds: dict[str, float] = field(default_factory=dict, repr=False, compare=False)  # in each stage
 
     @property
     def routed_experts(self) -> np.ndarray | None:

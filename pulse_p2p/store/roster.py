@@ -1,42 +1,23 @@
 """The trainer's record of its volunteers, over the life of the swarm.
 
-It is an SQLite file, so that `pulse volunteers` can read and change it beside a running trainer. Only the
-trainer writes the counts, and both write verdicts.
+Only the trainer writes the counts. `pulse volunteers` writes verdicts too.
 """
 
-import sqlite3
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterable
 from dataclasses import astuple
-from pathlib import Path
 
-from pulse_p2p.errors import HomeError, InputError, Malformed
+from pulse_p2p.errors import InputError, Malformed
 from pulse_p2p.records.account import Member
 from pulse_p2p.records.address import public_key_of
+from pulse_p2p.store.database import Database
 from pulse_p2p.text import plain
 
-FORMAT = 1
 BY_HAND = "the trainer's operator has banned it"
 
 _SHORTEST_ID = 4
-_TABLES = f"""
-    BEGIN IMMEDIATE;
-    CREATE TABLE IF NOT EXISTS volunteers (
-        id TEXT PRIMARY KEY, name TEXT DEFAULT '', tokens INTEGER DEFAULT 0, rollouts INTEGER DEFAULT 0,
-        audits INTEGER DEFAULT 0, withheld INTEGER DEFAULT 0, last_contact REAL,
-        approved INTEGER DEFAULT 0, banned TEXT
-    );
-    PRAGMA user_version = {FORMAT};
-    COMMIT;
-"""
 
 
-class Roster:
-    """Each call is one transaction, from any thread or process."""
-
-    def __init__(self, home: Path) -> None:
-        self.path = home / "volunteers.sqlite"
-
+class Roster(Database):
     def members(self) -> dict[str, Member]:
         with self._open() as database:
             rows = database.execute("SELECT * FROM volunteers ORDER BY tokens DESC, id").fetchall()
@@ -66,26 +47,6 @@ class Roster:
                 f" ON CONFLICT (id) DO UPDATE SET ({columns}) = (?2, ?3, ?4, ?5, ?6, ?7)",
                 (astuple(member)[:7] for member in members),
             )
-
-    def copy_to(self, other: "Roster") -> None:
-        with self._open() as own, other._open() as theirs:
-            own.backup(theirs)
-
-    @contextmanager
-    def _open(self) -> Iterator[sqlite3.Connection]:
-        try:
-            with closing(sqlite3.connect(self.path, timeout=10)) as database, database:
-                (found,) = database.execute("PRAGMA user_version").fetchone()
-                if found > FORMAT:
-                    raise HomeError(f"{self.path} is from a later release. Upgrade pulse-p2p.")
-                if not found:
-                    database.executescript(_TABLES)
-                yield database
-        except sqlite3.Error as error:
-            raise HomeError(
-                f"{self.path}, which holds the volunteers' totals and bans, cannot be used: {error}."
-                " See that its folder can be written, or restore it."
-            ) from None
 
 
 def find(text: str, known: Collection[str]) -> str:

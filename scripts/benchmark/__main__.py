@@ -27,6 +27,7 @@ PARTS = (
     "decoding",
     "streaming",
     "scheduling",
+    "slowed",
     "audit",
     "audit_cost",
     "routing",
@@ -46,7 +47,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     metavar="PART",
-    help=f"any of {', '.join(PARTS)}; by default, all. `spread` and `joining` need root",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining` and `slowed` need root",
 )
 parser.add_argument(
     "--work",

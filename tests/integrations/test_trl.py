@@ -79,6 +79,11 @@ def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
     log = trainer.state.log_history[1]
     assert (log["swarm/volunteers"], log["swarm/staleness"]) == (1, 0)
     assert log["swarm/seconds_waited"] > 0 and log["swarm/patch_bytes"] > 0
+    stages = [log[f"swarm/seconds/{each}"] for each in ("version", "place", "generating", "return", "audit")]
+    assert (
+        min(stages) >= 0 and 0 < log["swarm/seconds/generating"] < sum(stages) < log["swarm/seconds_waited"]
+    )
+    assert log["swarm/queue"] > 0 and log[f"swarm/share/{volunteer.id[-6:]}"] == 1
     assert 0 < log["swarm/logprob_gap"] < 0.1  # rounding, at the same temperature
     assert log["swarm/importance_weight"] == pytest.approx(1, abs=0.05)
 

@@ -10,7 +10,7 @@ from benchmark import fleet
 from benchmark.fleet import END
 
 from pulse_p2p.errors import Malformed
-from pulse_p2p.records import wire
+from pulse_p2p.records import figures, wire
 from pulse_p2p.records.work import Part, PromptScores
 from pulse_p2p.rollouts.protocol import MESSAGES, Ended, HandedBack, Ready, Results
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, GaveUp, More, Withheld
@@ -299,6 +299,9 @@ def test_under_any_churn_each_bundle_is_answered_once_and_whole(seed):
     world.run(5)
     assert len(world.answers(bundles)) == len(bundles)
     assert not any(standing.banned for standing in world.standings.values())
+    counts = figures.totals(world.scheduler.take_counts())
+    kept = sum(draft.count for bundle in bundles for draft in bundle.drafts)
+    assert counts["received"] == kept + counts["stale"] + counts["moved"]
 
 
 @pytest.mark.parametrize("how", ["silently", "with an error"])

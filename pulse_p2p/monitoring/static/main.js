@@ -4,6 +4,7 @@ import { chart } from "./chart.js";
 import { element, setText } from "./dom.js";
 import { showDetails } from "./details.js";
 import { clock, count, folded, moment, percent, progress, rate, seconds, size, text } from "./format.js";
+import { showPace } from "./pace.js";
 import { drawPieces } from "./pieces.js";
 import { Table } from "./table.js";
 
@@ -49,6 +50,7 @@ const volunteers = new Table($("volunteers"), [
   column("Name*", "name", { open: showDetails }),
   number("Tokens", "tokens", count),
   number("Rollouts", "rollouts", count),
+  number("Share lately", "share", percent),
   number("Last contact", "last_contact", moment),
   column("Standing", "banned", { format: (reason) => (reason ? `banned: ${reason}` : "good"), tone: ({ banned }) => (banned ? "bad" : "") }),
   idColumn,
@@ -123,6 +125,7 @@ function show() {
   showTotals(present);
   showPeers();
   showCharts();
+  showPace($("pace"), state.lately);
   drawPieces($("pieces"), $("pointed"), present.filter((peer) => peer.role !== "seed")); // it holds no weights
   versions.show([...state.versions].reverse());
 }

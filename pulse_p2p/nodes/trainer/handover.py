@@ -17,8 +17,8 @@ from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Announcement, Credentials, Grant
 from pulse_p2p.store import numbers, this_run
 from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.database import Database
 from pulse_p2p.store.home import Home, Network, read_key
-from pulse_p2p.store.roster import Roster
 from pulse_p2p.store.stored import PAST
 from pulse_p2p.store.this_run import ThisRun
 
@@ -79,7 +79,7 @@ def hand_over(
                 shutil.copytree(home.path / "weights", heir.path / "weights")
             if (home.path / PAST).exists():
                 shutil.move(home.path / PAST, heir.path / PAST)
-            Roster(home.path).copy_to(Roster(heir.path))
+            Database(home.path).copy_to(Database(heir.path))
             # The run goes on, from wherever its new trainer has it.
             if run := home.read(this_run.NAME, ThisRun):
                 heir.write(this_run.NAME, replace(run, source=b"", weights=0))

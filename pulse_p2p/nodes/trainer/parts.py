@@ -8,6 +8,7 @@ from pulse_p2p.checkpoints.model_files import files_from
 from pulse_p2p.checkpoints.vetting import Vetter
 from pulse_p2p.nodes.events import EventThread
 from pulse_p2p.nodes.ports import Ports
+from pulse_p2p.nodes.trainer.bookkeeper import Bookkeeper
 from pulse_p2p.nodes.trainer.history import Wishes, rebuild
 from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.nodes.trainer.options import PublisherOptions
@@ -16,6 +17,7 @@ from pulse_p2p.nodes.trainer.rollout_service import RolloutService, audit_device
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.nodes.trainer.versions import VersionMaker
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.store.logbook import Logbook
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm.sync.pace import Pace
 from pulse_p2p.weights.history import History
@@ -52,14 +54,21 @@ class Parts:
         self._own, self._mirror = own, options.mirror
         history = None if options.audit == 0 else History(author.replica, author.last)
         ledger, roster = node.call(lambda: core.cache.ledger), Roster(home.path)
+        self.books = books = Bookkeeper(Logbook(home.path), lambda: node.summary.latest.traffic)
+        books.start(runs.number, author.last)
+        stack.callback(books.close)
+        atexit.register(books.save)
+        stack.callback(atexit.unregister, books.save)
         self.rollouts = RolloutService(
-            node, ledger, lambda: author.last, own.signer, roster, runs.protections, history, on_event
+            node, ledger, lambda: author.last, own.signer, roster, runs.protections, history, books, on_event
         )
         self.gateway = gateway = self.rollouts.gateway
         stack.callback(self.rollouts.close)
         stack.callback(node.close)  # first, which ends the requests that the gateway waits for
         vetter, pace, app = Vetter(given=given, generates=has_api), Pace(*options.intervals), None
-        self.versions = VersionMaker(own, node, runs, vetter, gateway, self.rollouts.auditor, pace, on_event)
+        self.versions = VersionMaker(
+            own, node, runs, vetter, gateway, self.rollouts.auditor, books, pace, on_event
+        )
         stack.callback(self.versions.close)
         runs.start()
         self.controls = None

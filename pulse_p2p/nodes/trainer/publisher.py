@@ -105,6 +105,11 @@ class Publisher:
         """Every volunteer's record over the life of the swarm, as `pulse volunteers` lists it."""
         return self._parts.rollouts.members.all() if self._parts else []
 
+    @property
+    def lately(self) -> dict[str, Any]:
+        """Where the latest rollouts have spent their time, and what would help. See docs/report.md."""
+        return parts_of(self).books.lately()
+
     def print_invite(self) -> None:
         """Prints how volunteers join. Unless that is to a terminal, it names `pulse invite` instead."""
         if self._parts:

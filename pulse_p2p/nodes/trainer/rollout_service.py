@@ -10,6 +10,7 @@ import torch
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from pulse_p2p.nodes.events import OnEvent, event
 from pulse_p2p.nodes.node import Node
+from pulse_p2p.nodes.trainer.bookkeeper import Bookkeeper
 from pulse_p2p.nodes.trainer.tally import Tally
 from pulse_p2p.records.account import Member
 from pulse_p2p.records.keys import SigningKey
@@ -44,6 +45,7 @@ class RolloutService:
         roster: Roster,
         rules: Protections,
         history: History | None,
+        books: Bookkeeper,
         on_event: OnEvent,
     ) -> None:
         """Without a history there is no audit."""
@@ -54,19 +56,21 @@ class RolloutService:
         dtype = TORCH_DTYPES[rules.audit_dtype] if rules.audit_dtype else None
         audit = Audit(rules.audit or None, rules.audit_tolerance, rules.audit_margin, device, dtype)
         self.auditor = Auditor(audit, history, members) if history else None
-        self._returns = Returns(members, self.auditor, node.telemetry.work, PastVersions(last))
-        self._on_event = on_event
+        self._returns = Returns(members, self.auditor, node.telemetry.work, PastVersions(last), books.count)
+        self._books, self._on_event = books, on_event
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
         self.gateway.dispatcher.turnout.on_change = lambda counts: on_event(event("turned_away", **counts))
+        books.queue = self.gateway.queue
         members.start()
-        node.telemetry.account = Tally(members, node.telemetry.work).close_period
+        node.telemetry.account = Tally(members, node.telemetry.work, books.lately).close_period
         node.attach(self.gateway.dispatcher)
 
     def metrics(self) -> Iterator[Any]:
         from pulse_p2p.monitoring import metrics
 
         yield from metrics.of_volunteers(self.members.all())
+        yield from metrics.of_pace(lately := self._books.lately(), lately["shares"])
         if self.auditor:
             verdicts = self.auditor.verdicts
             yield from metrics.of_audit(asdict(verdicts.thresholds), *verdicts.histogram(), verdicts.doubted)

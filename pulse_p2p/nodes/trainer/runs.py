@@ -48,6 +48,11 @@ class Runs:
         return bool(self._last and self._last.version >= self.current.first_version)
 
     @property
+    def number(self) -> int:
+        """Of the last run that has begun. `current` may be one that is only proposed."""
+        return self._stored.number
+
+    @property
     def is_on_grid(self) -> bool:
         return self._asked.quantize == INT8
 

@@ -15,6 +15,7 @@ from pulse_p2p.errors import Closed, HomeError, InputError, PulseError
 from pulse_p2p.limits import MAX_TENSORS
 from pulse_p2p.nodes.events import EventThread, event
 from pulse_p2p.nodes.node import as_pulse_error
+from pulse_p2p.nodes.trainer.bookkeeper import Bookkeeper
 from pulse_p2p.nodes.trainer.node import TrainerNode
 from pulse_p2p.nodes.trainer.options import KEEP
 from pulse_p2p.nodes.trainer.resume import Resumed
@@ -67,12 +68,14 @@ class VersionMaker:
         vetter: Vetter,
         gateway: Gateway,
         auditor: Auditor | None,
+        books: Bookkeeper,
         pace: Pace,
         on_event: EventThread,
     ) -> None:
         self.runs, self.vetter, self.is_closed = runs, vetter, False
         self._own, self._author, self._node, self._gateway = own, own.author, node, gateway
         self._auditor, self._on_event, self._last_step, self._warned = auditor, on_event, 0, False
+        self._books = books
         self._merger = Merger(pace, node.swarm_is_behind, self._announce, lambda: _Outcome(self._read))
         atexit.register(self.close)  # before the node closes, so that the last step is not lost
 
@@ -275,6 +278,7 @@ class VersionMaker:
         node.call(lambda: self._own.hold(written.info, written.chunks, node.driver.now()))
         if node.mirror:
             node.post(node.mirror.wake)
+        self._books.published(self.runs.number, written.info)
         if not taken.is_outdated:
             self._gateway.published()
         self._on_event(published)

@@ -172,6 +172,7 @@ class Volunteer:
 
     def _rest(self) -> None:
         """Until there is no reason to. Meanwhile the engine holds nothing, and the replica lies on disk."""
+        self._offer(0)
         while not self._stopping and (reason := self._why_resting()):
             if reason != self._work.rests:
                 self._follower.rest(True)
@@ -180,6 +181,7 @@ class Volunteer:
         if not self._stopping:
             self._follower.rest(False)
             self._note_rest("")
+            self._offer(0)
 
     def _note_rest(self, reason: str) -> None:
         before, self._work.rests = self._work.rests, reason
@@ -219,6 +221,8 @@ class Volunteer:
             self._note_engine()
         abilities = tuple(sorted(engine.abilities))
         places = engine.places if version else 0
+        is_resting = not version and (self._stopping or bool(self._why_resting()))
+        draining = self._waiting.is_draining
         self._client.offer(
-            Ready(version, places, self._waiting.is_draining, abilities, self._context, engine.name)
+            Ready(version, places, draining, abilities, self._context, engine.name, is_resting)
         )

@@ -13,6 +13,7 @@ from pulse_p2p.net.loop import NetworkThread
 from pulse_p2p.net.stream import Stream
 from pulse_p2p.net.switchboard import Switchboard
 from pulse_p2p.records.address import peer_id_of
+from pulse_p2p.records.figures import SERVED, Count
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.manifest import Credentials
 from pulse_p2p.rollouts.channel import Channel
@@ -42,10 +43,12 @@ class Dispatcher:
         members: Members,
         credentials: Credentials,
         key: SigningKey,
+        count: Count,
     ) -> None:
         self.scheduler, self.turnout = scheduler, Turnout()
         self.other_obstacle: Callable[[], str | None] = lambda: None
-        self._members = members
+        self._members, self._count = members, count
+        self._serving: dict[str, float] = {}  # the time up to which each one's hours are counted
         self._node, self._credentials, self._key = node, credentials, key
         self._channels: dict[str, Channel] = {}
         self._changes: deque[tuple[Callable[[], None], int]] = deque()  # with their bundles
@@ -92,6 +95,8 @@ class Dispatcher:
                     self._members.count(peer, withheld=rollouts)
                 case _:
                     output.bundle.owner(output)
+        if counts := self.scheduler.take_counts():
+            self._count(counts)
         while self._round and self._round[0][0] <= now and (room := room - 1) > 0:
             _, peer, channel = self._round.popleft()
             if self._channels.get(peer) is channel:
@@ -130,6 +135,7 @@ class Dispatcher:
                 del self._channels[peer], self._told[peer]
                 self._members.count(peer, name)
                 self.scheduler.disconnected(peer, _now())
+                self._count_hours(peer, is_serving=False)
                 self._wake.set()
                 log.info("Volunteer %s left.", name)
 
@@ -158,6 +164,7 @@ class Dispatcher:
         replays = bool(worker.noise or not worker.version)  # what its engine can do is known once that serves
         standing.waits = None if standing.banned else self._members.why_waiting(peer, replays=replays)
         self.scheduler.review(standing, _now())
+        self._count_hours(peer, is_serving=worker.works and bool(worker.version))
         reason, told = plain(standing.banned or standing.waits or "", MAX_REASON), self._told.get(peer)
         notice = Notice(standing.tokens, reason, bool(standing.banned))
         if notice != told and (channel := self._channels.get(peer)):
@@ -165,6 +172,12 @@ class Dispatcher:
                 log.info("Volunteer %s gets no work, since %s.", standing.name, reason)
             self._told[peer] = notice
             channel.send(notice)
+
+    def _count_hours(self, peer: str, *, is_serving: bool) -> None:
+        if (since := self._serving.pop(peer, None)) is not None:
+            self._count({(peer, SERVED): _now() - since})
+        if is_serving:
+            self._serving[peer] = _now()
 
     def _receive(self, peer: str, message: FromVolunteer) -> None:
         """A record that fails its seal never gets here, since a peer in between may have spoilt it."""

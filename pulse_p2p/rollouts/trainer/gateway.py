@@ -7,9 +7,10 @@ request when a step cannot be published or the node stops.
 import asyncio
 import copy
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import replace
 from typing import Self
 
@@ -57,7 +58,9 @@ class Gateway:
         self.is_failure_heard = False
         self._node, self._ledger, self.last = node, ledger, last
         self._returns, self.versions = returns, returns.versions
-        self.dispatcher = Dispatcher(node, Scheduler(self._versions), members, credentials, key)
+        self.dispatcher = Dispatcher(
+            node, Scheduler(self._versions), members, credentials, key, returns.count
+        )
         self.dispatcher.other_obstacle = self._unpublished
         self._waiting: set[PendingRequest] = set()  # on any loop
         self._early: dict[PendingRequest, str] = {}  # those that wait for a version, and how to say so
@@ -96,6 +99,10 @@ class Gateway:
         """The API's open requests, and the places of the volunteers that work."""
         workers = self.dispatcher.scheduler.workers.values()
         return self._api_requests, self._node.call(lambda: sum(w.places for w in workers if w.works))
+
+    def queue(self) -> tuple[int, int]:
+        """Rollouts that wait here, and those that volunteers have."""
+        return self.dispatcher.scheduler.state.lanes.rows, self.dispatcher.scheduler.state.running
 
     def volunteers(self) -> list[VolunteerInfo]:
         def described(worker: Worker) -> VolunteerInfo:
@@ -143,11 +150,12 @@ class Gateway:
             gathering = Gathering(self._returns, [bundle], language, pending)
             if request.stream:
                 unfinished = len(rows)
-                async for item in gathering.stream():
-                    unfinished -= isinstance(item, Token) and bool(item.finish_reason)
-                    if not unfinished:  # now, since a client may act on the last token at once
-                        self._remember(request, [gathering.all[0].bundle])
-                    yield item
+                async with aclosing(gathering.stream()) as items:
+                    async for item in items:
+                        unfinished -= isinstance(item, Token) and bool(item.finish_reason)
+                        if not unfinished:  # now, since a client may act on the last token at once
+                            self._remember(request, [gathering.all[0].bundle])
+                        yield item
                 return
             (wanted,) = await gathering.finish()
         self._remember(request, [bundle := wanted.bundle])
@@ -206,7 +214,9 @@ class Gateway:
             self._early[pending] = obstacle = f"{needed} has not been published"
         try:
             while not is_published():
+                began = time.monotonic()
                 await pending.wait(lambda: obstacle)
+                pending.unpublished += time.monotonic() - began
         finally:
             with self._lock:
                 del self._early[pending]

@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from pulse_p2p.errors import EngineError
+from pulse_p2p.records import figures
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.request import Started, Token
 from pulse_p2p.rollouts.rollout import Rollout
@@ -33,6 +36,18 @@ class Wanted:
     rollouts: dict[int, Rollout] = field(default_factory=dict)  # by their rows, once they have passed
     trusted: list[int] = field(default_factory=list)  # those of the rows that were not checked
     peer: str = ""  # that finished it
+    returned: list[int] = field(default_factory=list)  # the rows that have been accepted
+
+    def count_returned(self, counts: figures.Counts) -> None:
+        seconds = dict(self.bundle.seconds)
+        for place in self.returned:
+            rollout, self.bundle.drafts[place].is_counted = self.rollouts[place], True
+            rollout.seconds.update(figures.by_stage(seconds))
+            counts[rollout.volunteer, figures.ROLLOUTS] += 1
+            for peer, tokens in rollout.tokens_by_volunteer().items():
+                counts[peer, figures.TOKENS] += tokens
+        for cause, value in seconds.items():
+            counts[figures.NOBODY, cause] += value * len(self.returned)
 
 
 class Gathering:
@@ -46,7 +61,7 @@ class Gathering:
     async def finish(self) -> list[Wanted]:
         """Until all of it is returned, a ban or a doubt also touches what its volunteer has added before."""
         left = len(self.all)
-        with self._returns.keeping(self.all[0].bundle):
+        with self._open():
             self._pending.add(list(self._running))
             while left:
                 if isinstance(news := await self._pending.next(), Answer):
@@ -56,16 +71,19 @@ class Gathering:
                 assert isinstance(news, asyncio.Task)
                 left -= news.result()
                 if not left and not (left := self._look_again()):
-                    rollouts = (each for wanted in self.all for each in wanted.rollouts.values())
-                    left = 0 if self._returns.accept(rollouts) else self._look_again()
+                    if self._returns.accept(each for wanted in self.all for each in wanted.rollouts.values()):
+                        break
+                    left = self._look_again()
+            for wanted in self.all:
+                wanted.returned += wanted.rollouts
         return self.all
 
-    async def stream(self) -> AsyncIterator[Started | Token]:
+    async def stream(self) -> AsyncGenerator[Started | Token, None]:
         """Of one bundle. From a watched volunteer's first token on, all is held back until it has passed."""
         (wanted,), held, has_begun = self.all, list[More](), False
         narrators = [Narrator(self._language, row) for row in wanted.bundle.rows]
         teller = _Teller(self._returns, self._language, wanted, narrators)
-        with self._returns.keeping(wanted.bundle):
+        with self._open():
             self._pending.add([wanted.bundle])
             while not all(narrator.reason for narrator in narrators):
                 news = await self._pending.next()
@@ -86,11 +104,29 @@ class Gathering:
                     for item in teller.tell(news):
                         yield item
 
+    @contextmanager
+    def _open(self) -> Iterator[None]:
+        for wanted in self.all:
+            wanted.bundle.seconds[figures.PUBLISHING] = self._pending.unpublished
+        try:
+            with self._returns.keeping(self.all[0].bundle):
+                yield
+        finally:
+            counts = figures.counts()
+            for wanted in self.all:
+                wanted.count_returned(counts)
+                if not self._pending.is_open(wanted.bundle):  # the scheduler counts the others
+                    wanted.bundle.throw_away(self._loss_of(wanted.bundle, figures.WITHDRAWN), counts)
+            self._returns.count(counts)
+
+    def _loss_of(self, bundle: Bundle, otherwise: str) -> str:
+        return figures.BANNED if self._returns.why_banned(bundle.peers) else otherwise
+
     async def _check(
         self, wanted: Wanted, places: list[int] | None = None, *, may_repeat: bool = True
     ) -> bool:
         """Whether these rows have passed; by default, all that have not yet. If not, it is drawn again."""
-        bundle = wanted.bundle
+        bundle, began = wanted.bundle, time.monotonic()
         places = places or [n for n in range(len(bundle.rows)) if n not in wanted.rollouts]
         made = [self._returns.make(wanted.ids[n], bundle, n, self._language) for n in places]
         findings = [Finding.UNPROVED]
@@ -98,6 +134,7 @@ class Gathering:
             findings = await asyncio.gather(
                 *(self._returns.audit(bundle, n, wanted.doubts[n]) for n in places)
             )
+        bundle.seconds[figures.AUDIT] += time.monotonic() - began
         if {Finding.DOUBTED, Finding.UNPROVED}.isdisjoint(findings):
             for place, rollout, finding in zip(places, filter(None, made), findings, strict=True):
                 wanted.rollouts[place] = replace(rollout, audited=finding is Finding.REPLAYED)
@@ -131,7 +168,8 @@ class Gathering:
             if 2 in Counter(doubt.peer for doubt in doubts if doubt.seed == rows[place].seed).values():
                 rows[place] = replace(rows[place], seed=derive_seed(rows[place].seed))
         bundle = replace(old, rows=tuple(rows), failed_on=(), prefers=None, withheld_by=frozenset())
-        bundle.start_again()
+        bundle.start_again(self._loss_of(old, figures.DOUBTED), lost := figures.counts())
+        self._returns.count(lost)
         bundle.min_version = max(old.min_version, self._returns.oldest_version())
         bundle.avoid = bundle.doubted = frozenset(doubted)
         if any(count >= _MOST_FAILURES and self._returns.has_passed(peer) for peer, count in doubted.items()):
@@ -167,6 +205,7 @@ class _Teller:
         if more.part.last != bool(narrator.reason):
             self._returns.ban(more.peer, "a result ends in the wrong place")
         is_whole = more.part.last and self._returns.accept([wanted.rollouts[more.place]])
+        wanted.returned += [more.place] * is_whole
         if (more.part.last or narrator.reason) and not is_whole:
             reason = self._returns.why_banned(wanted.bundle.peers)
             raise EngineError(f"The volunteer behind this reply was set aside: {reason}.")

@@ -21,6 +21,7 @@ class PendingRequest:
     ) -> None:
         """If it `is_patient`, its time starts again whenever it has more tokens than ever before."""
         self.mailbox = Mailbox[_News]()
+        self.unpublished = 0.0  # seconds that it has waited for the trainer's own step
         self._is_patient, self._most_tokens = is_patient, 0
         self._node, self._dispatcher, self._timeout = node, dispatcher, timeout
         self._deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
@@ -32,6 +33,10 @@ class PendingRequest:
         for bundle in bundles:
             bundle.owner, self._open[bundle] = deliver, None
         self._dispatcher.add(bundles)
+
+    def is_open(self, bundle: Bundle) -> bool:
+        """Whether the scheduler may still have it."""
+        return bundle in self._open
 
     def expect(self, check: Coroutine[Any, Any, Any]) -> None:
         """Its task is news, once it is done."""

@@ -15,6 +15,7 @@ from dataclasses import asdict
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import RECALLED_ROLLOUTS
+from pulse_p2p.records import figures
 from pulse_p2p.records.work import Row
 from pulse_p2p.rollouts.counts import Counts
 from pulse_p2p.rollouts.request import Started
@@ -31,9 +32,14 @@ from pulse_p2p.weights.replica import Forgotten
 
 class Returns:
     def __init__(
-        self, members: Members, auditor: Auditor | None, counts: Counts, versions: PastVersions
+        self,
+        members: Members,
+        auditor: Auditor | None,
+        counts: Counts,
+        versions: PastVersions,
+        count: figures.Count,
     ) -> None:
-        self.versions, self.ban = versions, members.ban
+        self.versions, self.ban, self.count = versions, members.ban, count
         self._members, self._auditor, self._counts = members, auditor, counts
         self._ids = itertools.count(time.time_ns() // 1000)  # above those of any earlier start
         self._returned: deque[tuple[int, tuple[str, ...]]] = deque(maxlen=RECALLED_ROLLOUTS)

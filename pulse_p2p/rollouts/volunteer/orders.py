@@ -33,6 +33,7 @@ class Order:
     hands_back: bool = False  # the trainer's: it finds another place for a row that has no room here
     min_step: int | None = None
     dropped: set[int] = field(default_factory=set)  # any thread may add to it
+    placed_at: dict[int, float] = field(default_factory=dict)  # when the engine had a place for each row
     info: VersionInfo = field(init=False)  # these three once it has started
     language: Language = field(init=False)
     rows: list[Row] = field(init=False)

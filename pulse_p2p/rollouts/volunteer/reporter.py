@@ -16,7 +16,7 @@ from pulse_p2p import limits
 from pulse_p2p.errors import Closed, InputError, PulseError, Returned
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.work import Part, Row
-from pulse_p2p.rollouts.protocol import Ended, HandedBack, Message, PromptExperts, Results, Task
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, Message, PromptExperts, Results, Task, Timing
 from pulse_p2p.rollouts.receipts import Receipt
 from pulse_p2p.rollouts.text.language import Language
 from pulse_p2p.rollouts.volunteer.orders import NoRoomFor, Order, Report
@@ -35,6 +35,8 @@ class TaskOrder(Order):
         self.task, self.is_fixed, self.spans, self.pinned = task, task.alone, task.spans, task.pinned
         self.rows = task.rows()
         self.left = set(range(len(self.rows)))
+        self.timings: list[Timing] = []  # that have not been sent
+        self._received_at = time.monotonic()
         self._receipts: dict[int, Receipt] = {}
         self._unsent: list[list[Part]] = []  # each list is sent as one part
         self._growing: dict[int, list[Part]] = {}  # the last of those for each row
@@ -49,6 +51,9 @@ class TaskOrder(Order):
             self._unsent.append(parts)
         if part.last:
             self.left.discard(part.row)
+            placed = self.placed_at.get(part.row, self._received_at)
+            seconds = placed - self._received_at, time.monotonic() - placed
+            self.timings.append(Timing(self.task.id, part.row, *(round(1000 * each) for each in seconds)))
 
     def is_first(self, part: Part) -> bool:
         """Of a rollout that has experts."""
@@ -132,7 +137,10 @@ class Reporter:
         if orders := [order for order in orders if order in self._holding]:
             self._tokens -= sum(map(self._holding.pop, orders))
             signed = [each for order in orders for each in order.take(self._key)]
-            self._send(Results(*zip(*signed, strict=True)))
+            tasks, parts, receipts = zip(*signed, strict=True)
+            self._send(Results(tasks, parts, receipts, tuple(t for order in orders for t in order.timings)))
+            for order in orders:
+                order.timings = []
 
     def _hand_back(self, order: TaskOrder, rows: tuple[int, ...]) -> None:
         self._flush([order])

@@ -5,6 +5,7 @@ trainer's rows are then handed back. One from the node's own API waits for the c
 """
 
 import itertools
+import time
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
@@ -119,6 +120,7 @@ class Runner:
             while self._put_back and self.load - len(self._put_back) < max(self._engine.places, 1):
                 self._put_back.remove(number := min(self._put_back))
                 self._add(self._rows[number].order, [number])
+            self._note_places()
             news: dict[Order, list[Part | Failure]] = defaultdict(list)
             for each in self._engine.step() if self._rows else ():
                 if (going := self._rows.get(each.row)) and not going.is_dropped:
@@ -134,6 +136,12 @@ class Runner:
         for order in self._orders:
             order.fail(error)
         self._retire()
+
+    def _note_places(self) -> None:
+        """An engine takes rows in order, and those beyond its places wait inside it."""
+        now = time.monotonic()
+        for going in itertools.islice(self._rows.values(), self._engine.places):
+            going.order.placed_at.setdefault(going.place, now)
 
     def _add(self, order: Order, numbers: list[int]) -> None:
         rows, context = {number: self._rows[number] for number in numbers}, self._engine.context

@@ -1,13 +1,15 @@
 """What the scheduler deals in: bundles, the assignments that they go out in, and the volunteers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from pulse_p2p.limits import MAX_CONTEXT
+from pulse_p2p.records.figures import MOVED, Counts
 from pulse_p2p.records.work import NOISE_NAMES, Part, Row
-from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft
+from pulse_p2p.rollouts.trainer.scheduling.drafts import Draft, with_ends
 from pulse_p2p.rollouts.trainer.standing import Standing
 
 _SPEED_SECONDS, _PACE_SECONDS = 20.0, 4.0  # of work, over which a volunteer's figures are averaged
@@ -83,6 +85,8 @@ class Bundle:
     drops: dict[str, int] = field(default_factory=dict)  # how often each volunteer has let go of it
     crowded: frozenset[str] = frozenset()  # those that have done so twice
     owed_by: str | None = None  # the one that handed its tokens back, until somebody has gone on from them
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by their cause
+    entered: dict[str, float] | None = None  # its lane's clock, when it began to wait there
 
     def __post_init__(self) -> None:
         self.abilities = self.abilities.union(*(row.sampling.needs for row in self.rows))
@@ -136,7 +140,15 @@ class Bundle:
         )
         self.owed_by = None
 
-    def start_again(self) -> None:
+    def throw_away(self, reason: str, counts: Counts) -> None:
+        """Counts its tokens as lost, but for those that have been returned."""
+        for draft in self.drafts:
+            for stretch, stop in () if draft.is_counted else with_ends(draft.stretches, draft.count):
+                counts[stretch.peer, reason] += stop - stretch.start
+            draft.is_counted = True
+
+    def start_again(self, reason: str, counts: Counts) -> None:
+        self.throw_away(reason, counts)
         self.drafts, self.oldest, self.latest, self.owed_by = (), 0, 0, None
 
 
@@ -152,6 +164,7 @@ class Slot:
     version: int = 0  # of the last that this volunteer sent
     last: bool = False  # nothing more may come for it
     is_handed_back: bool = False
+    loss: str = MOVED  # why tokens that come once its bundle has left are of no use
     experts: bytearray | None = None  # of its prompt, as far as they have come ahead of its first token
 
 
@@ -206,6 +219,7 @@ class Worker:
     version: int = 0
     offered: int = 0  # places
     draining: bool = False
+    is_resting: bool = False
     abilities: frozenset[str] = frozenset()
     context: int = MAX_CONTEXT  # as it last said
     served: int = 0  # the last version that it had, whose model that context is for

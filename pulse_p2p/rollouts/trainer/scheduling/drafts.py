@@ -38,6 +38,7 @@ class Draft:
     stretches: list[Stretch] = field(default_factory=list)
     stints: list[Stint] = field(default_factory=list)
     prompt: PromptScores | None = None
+    is_counted: bool = False  # as returned, or as thrown away
     _drawn: bytearray = field(default_factory=bytearray)
     _others: bytearray = field(default_factory=bytearray)
     _experts: bytearray = field(default_factory=bytearray)

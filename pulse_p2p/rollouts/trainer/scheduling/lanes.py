@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from pulse_p2p.records.figures import PLACE
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Terms
 
 
@@ -14,6 +15,17 @@ class Lane:
     count: int = 0
     rows: int = 0
     too_long_since: float | None = None  # for every volunteer that serves
+    causes: dict[str, float] = field(default_factory=lambda: {PLACE: 1.0})  # of its wait, in shares
+    _clock: dict[str, float] = field(default_factory=dict)
+    _read_at: float | None = None
+
+    def clock(self, now: float) -> dict[str, float]:
+        """The seconds that it has waited so far, by cause. A bundle's wait is the difference of two."""
+        if self._read_at is not None and (seconds := now - self._read_at) > 0:
+            before = self._clock
+            self._clock = before | {c: before.get(c, 0) + share * seconds for c, share in self.causes.items()}
+        self._read_at = now
+        return self._clock
 
     @property
     def head(self) -> Bundle:
@@ -22,7 +34,7 @@ class Lane:
 
 class Lanes:
     def __init__(self) -> None:
-        self.rows = 0
+        self.rows, self.now = 0, 0.0
         self._lanes: dict[Terms, Lane] = {}
 
     def __iter__(self) -> Iterator[Lane]:
@@ -32,6 +44,7 @@ class Lanes:
     def add(self, bundle: Bundle, *, first: bool = False) -> None:
         terms = bundle.terms
         bundle.lane = lane = self._lanes.get(terms) or self._lanes.setdefault(terms, Lane(terms))
+        bundle.entered = lane.clock(self.now)
         (lane.bundles.appendleft if first else lane.bundles.append)(bundle)
         lane.count, lane.rows, self.rows = (
             lane.count + 1,
@@ -42,6 +55,8 @@ class Lanes:
     def remove(self, bundle: Bundle) -> None:
         """Only a lane's head may be added again later."""
         lane, bundle.lane = bundle.lane, None
+        for cause, seconds in lane.clock(self.now).items():
+            bundle.seconds[cause] += seconds - (bundle.entered or {}).get(cause, 0)
         lane.count, lane.rows, self.rows = (
             lane.count - 1,
             lane.rows - len(bundle.rows),

@@ -57,7 +57,7 @@ def unblock(state: State, lane: Lane, versions: Versions) -> None:
             reason = f"Its volunteer was lost, and no other still serves version {lane.terms.begun_on}."
             state.out.append(GaveUp(bundle, reason))
         else:
-            bundle.start_again()
+            bundle.start_again(state.loss_of(bundle), state.counts)
             state.lanes.add(bundle, first=True)
 
 

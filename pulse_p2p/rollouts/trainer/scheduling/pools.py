@@ -42,6 +42,8 @@ class Pool:
     members: set[str] = field(default_factory=set)
     clogged: set[str] = field(default_factory=set)  # full of rows that were withdrawn, and may stay so
     ranks: SortedList = field(default_factory=SortedList)  # of those that take more
+    places: int = 0
+    free: int = 0
     speed: float = 0.0  # of those with a free place, in tokens a second for one row each
     idle_speed: float = 0.0  # the same, of those that have nothing to do
 
@@ -53,7 +55,7 @@ class Pools:
         self.with_newcomers = 0  # rows
         self._pools: dict[Kind, Pool] = {}
         self._contexts = SortedList()  # of each pool
-        self._filed: dict[str, tuple[Kind, Rank | None, float, float, int, int]] = {}
+        self._filed: dict[str, tuple[Kind, Rank | None, float, float, int, int, int]] = {}
 
     def __iter__(self) -> Iterator[tuple[Kind, Pool]]:
         return iter(self._pools.items())
@@ -84,7 +86,8 @@ class Pools:
             self._pools[kind] = Pool(kind.context, is_new)
             self._contexts.add(kind.context)
         pool, idle_speed = self._pools[kind], 0.0 if worker.load else speed
-        self._filed[worker.id] = kind, rank, speed, idle_speed, ahead, worker.load
+        self._filed[worker.id] = kind, rank, speed, idle_speed, ahead, worker.load, places
+        pool.places, pool.free = pool.places + places, pool.free + max(places - worker.load, 0)
         self.with_newcomers += is_new * worker.load
         pool.idle_speed += idle_speed
         pool.members.add(worker.id)
@@ -104,10 +107,11 @@ class Pools:
 
     def _unfile(self, peer: str) -> None:
         if filed := self._filed.pop(peer, None):
-            kind, rank, speed, idle_speed, ahead, load = filed
+            kind, rank, speed, idle_speed, ahead, load, places = filed
             self.with_newcomers -= kind.is_new * load
             pool = self._pools[kind]
             pool.members.remove(peer)
+            pool.places, pool.free = pool.places - places, pool.free - max(places - load, 0)
             pool.clogged.discard(peer)
             pool.idle_speed = max(pool.idle_speed - idle_speed, 0.0)
             pool.speed, self.ahead = max(pool.speed - speed, 0.0), self.ahead - ahead

@@ -8,8 +8,9 @@ from itertools import groupby
 
 from pulse_p2p.errors import Malformed
 from pulse_p2p.limits import MAX_CONTEXT, MAX_ROWS
+from pulse_p2p.records import figures
 from pulse_p2p.records.work import COUNTS_DRAWN, NOISE_NAMES, ROUTED_EXPERTS, SETTINGS, Part
-from pulse_p2p.rollouts.protocol import Ended, HandedBack, PromptExperts, Ready, Results
+from pulse_p2p.rollouts.protocol import Ended, HandedBack, PromptExperts, Ready, Results, Timing
 from pulse_p2p.rollouts.trainer.scheduling import checks, pools
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Assignment, Bundle, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.outputs import Answer, GaveUp, More
@@ -23,6 +24,7 @@ _ABILITIES = frozenset({*SETTINGS, *NOISE_NAMES, COUNTS_DRAWN, ROUTED_EXPERTS})
 def ready(state: State, worker: Worker, message: Ready) -> None:
     worker.version, worker.offered = message.version, min(message.places, MAX_ROWS)
     worker.draining, worker.abilities = message.draining, _ABILITIES.intersection(message.abilities)
+    worker.is_resting = message.is_resting
     worker.context = min(max(message.context, 1), MAX_CONTEXT)
     worker.standing.record.runs(message.engine or worker.standing.record.engine)
     worker.served = message.version or worker.served
@@ -34,12 +36,13 @@ def ready(state: State, worker: Worker, message: Ready) -> None:
 def results(state: State, worker: Worker, message: Results, now: float) -> None:
     versions, tokens, steps, seconds = state.versions(), 0, 0, 0.0
     signed = zip(message.tasks, message.parts, message.receipts, strict=True)
+    timings = {(each.task, each.row): each for each in message.timings}
     for (task, _), group in groupby(signed, lambda each: (each[0], each[1].version)):
         if not (assignment := _assignment(worker, task)):
             continue
         longest = 0
         for _, part, receipt in group:
-            _add(state, assignment, part, receipt, versions, now)
+            _add(state, assignment, part, receipt, timings.get((task, part.row)), versions, now)
             tokens, longest = tokens + len(part.drawn), max(longest, len(part.drawn))
         if assignment.steps or not assignment.was_queued:
             steps, seconds = steps + longest, seconds + now - assignment.moved_at
@@ -139,7 +142,13 @@ def _assignment(worker: Worker, task: int) -> Assignment | None:
 
 
 def _add(
-    state: State, assignment: Assignment, part: Part, receipt: bytes, versions: Versions, now: float
+    state: State,
+    assignment: Assignment,
+    part: Part,
+    receipt: bytes,
+    timing: Timing | None,
+    versions: Versions,
+    now: float,
 ) -> None:
     slot, version = checks.slot_for(assignment, part, versions.head), part.version
     if (bundle := slot.bundle).assignment is assignment:
@@ -152,23 +161,26 @@ def _add(
         elif bundle.latest:
             state.drop(assignment, bundle)
         else:  # the version has turned stale meanwhile
-            state.requeue(bundle)
+            state.requeue(bundle, loss=figures.STALE)
+    state.counts[assignment.worker.id, figures.RECEIVED] += len(part.drawn)
+    if bundle.assignment is not assignment:
+        state.counts[assignment.worker.id, slot.loss] += len(part.drawn)
     slot.count, slot.version, slot.moved_at = slot.count + len(part.drawn), version, now
     assignment.version = assignment.version or version
     if not part.last:
         return
     state.end_row(assignment, slot)
     if bundle.assignment is assignment and not bundle.unfinished:
-        _finish(state, assignment.worker, bundle, versions)
+        _finish(state, assignment.worker, bundle, timing, versions)
     elif bundle.assignment is assignment and assignment.has_handed_back:
         take_back(state, assignment, bundle)
 
 
-def _finish(state: State, worker: Worker, bundle: Bundle, versions: Versions) -> None:
+def _finish(state: State, worker: Worker, bundle: Bundle, timing: Timing | None, versions: Versions) -> None:
     if bundle.is_stale(versions):
         state.requeue(bundle, again=True)
         return
-    state.withdraw(bundle)
+    state.withdraw(bundle, timing=timing)
     state.out.append(Answer(bundle, worker.id))
     worker.standing.finish(len(bundle.rows))
     # Only now is it plain that the work could be done.

@@ -16,8 +16,9 @@ from dataclasses import replace
 from itertools import islice
 
 from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.records import figures
 from pulse_p2p.rollouts.protocol import Ended, FromVolunteer, HandedBack, PromptExperts, Ready, Results
-from pulse_p2p.rollouts.trainer.scheduling import lateness, obstacles, reports
+from pulse_p2p.rollouts.trainer.scheduling import lateness, obstacles, reports, waits
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Bundle, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.dealer import Dealer
 from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Output, Tell
@@ -35,6 +36,7 @@ class Scheduler:
         self._round: deque[Worker] = deque()  # the one that was checked longest ago first
 
     def add(self, bundles: Iterable[Bundle], now: float) -> None:
+        self._pass_time(now)
         for bundle in bundles:
             # One that is drawn again keeps its place.
             bundle.since, bundle.context = bundle.since or now, self.state.pools.least_context(bundle)
@@ -56,6 +58,7 @@ class Scheduler:
                 self.state.lanes.remove(bundle)
             elif bundle.assignment:
                 self.state.withdraw(bundle)
+            bundle.throw_away(figures.WITHDRAWN, self.state.counts)
 
     def connected(self, standing: Standing, now: float) -> None:
         self.disconnected(peer := standing.id, now)
@@ -90,6 +93,7 @@ class Scheduler:
     def received(self, peer: str, message: FromVolunteer, now: float) -> None:
         """Raises `PeerError` if the volunteer is to be banned for it."""
         state, worker = self.state, self.workers[peer]
+        self._pass_time(now)
         match message:
             case Results():
                 reports.results(state, worker, message, now)
@@ -106,17 +110,25 @@ class Scheduler:
 
     def poll(self, now: float) -> list[Output]:
         state = self.state
+        self._pass_time(now)
         state.work, versions = _POLL_WORK, state.versions()
         is_behind = self._sweep(versions, now)
         for lane in state.lanes:
             obstacles.unblock(state, lane, versions)
             obstacles.refuse_too_long(state, lane, versions, now)
             self._dealer.deal(lane, versions, now)
+            if lane.count:
+                lane.clock(now)  # up to here, under the causes that it had
+                lane.causes = waits.causes(state, lane.terms, versions)
             if state.work <= 0:
                 break
         self.tick = 0 if is_behind or state.work <= 0 else _TICK if state.lanes.rows or state.running else 1
         out, state.out = state.out, []
         return out
+
+    def take_counts(self) -> figures.Counts:
+        counts, self.state.counts = self.state.counts, figures.counts()
+        return counts
 
     def obstacles(self) -> set[str]:
         """Of the bundles that have waited longest."""
@@ -125,6 +137,13 @@ class Scheduler:
     def obstacle(self, bundle: Bundle) -> str | None:
         """Why no volunteer can take a bundle, if none can."""
         return obstacles.describe(self.state, bundle)
+
+    def _pass_time(self, now: float) -> None:
+        state, lanes = self.state, self.state.lanes
+        seconds, lanes.now = now - lanes.now, now
+        if seconds and (lanes.rows or state.running):
+            state.counts[figures.NOBODY, figures.ASKED] += seconds
+            state.counts[figures.NOBODY, figures.QUEUED] += seconds * lanes.rows
 
     def _sweep(self, versions: Versions, now: float) -> bool:
         """Looks at each volunteer in turn, about as often as it reports. Returns whether it was cut short."""
@@ -140,6 +159,7 @@ class Scheduler:
         return state.work <= most
 
     def _release(self, worker: Worker, now: float) -> None:
+        self._pass_time(now)
         state, held = self.state, worker.latest_first()
         worker.forgotten = state.tasks
         for assignment in list(worker.assignments.values()):

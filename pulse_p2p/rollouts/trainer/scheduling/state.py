@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from pulse_p2p.limits import MAX_REPORT_SECONDS, MAX_TASK_TOKENS
+from pulse_p2p.records import figures
 from pulse_p2p.records.work import COUNTS_DRAWN
-from pulse_p2p.rollouts.protocol import Task, Withdraw
+from pulse_p2p.rollouts.protocol import Task, Timing, Withdraw
 from pulse_p2p.rollouts.trainer.scheduling.bundles import Assignment, Bundle, Slot, Versions, Worker
 from pulse_p2p.rollouts.trainer.scheduling.lanes import Lanes
 from pulse_p2p.rollouts.trainer.scheduling.outputs import GaveUp, Output, Tell, Withheld
@@ -21,6 +22,7 @@ class State:
         self.workers: dict[str, Worker] = {}
         self.lanes, self.pools = Lanes(), Pools()
         self.out: list[Output] = []
+        self.counts = figures.counts()  # until the driver takes them
         self.tasks = self.running = 0  # that have been sent; places that are taken
         self.work = 0.0  # that this poll may still do, in rows that are dealt
 
@@ -34,7 +36,7 @@ class State:
         for bundle in bundles:
             counts = bundle.drafts and any(row.sampling.counts_tokens for row in bundle.rows)
             if counts and COUNTS_DRAWN not in worker.abilities and not bundle.streamed:
-                bundle.start_again()
+                bundle.start_again(figures.MOVED, self.counts)
             if worker.id in bundle.avoid:  # so is every other, and a new round gives each its turn again
                 bundle.avoid = frozenset()
             for place in (places := bundle.unfinished):
@@ -72,21 +74,33 @@ class State:
         del assignment.worker.assignments[assignment.id]
         self._carry(assignment, -assignment.load)
 
-    def withdraw(self, bundle: Bundle) -> None:
+    def withdraw(self, bundle: Bundle, loss: str = figures.WITHDRAWN, timing: Timing | None = None) -> None:
+        """`timing` is of its last row, if that has ended."""
         assignment, bundle.assignment = bundle.assignment, None
         assert assignment is not None
+        slots, left = assignment.slots_of(bundle), self.lanes.now - assignment.sent_at
+        for slot in slots:
+            slot.loss = loss
+        # The volunteer's word only divides a time that was measured here.
+        for cause, said in (
+            ((figures.GENERATING, timing.ran), (figures.PLACE, timing.waited)) if timing else ()
+        ):
+            bundle.seconds[cause] += (seconds := min(said / 1000, left))
+            left -= seconds
+        has_run = any(slot.version for slot in slots)
+        bundle.seconds[figures.RETURN if timing else figures.GENERATING if has_run else figures.PLACE] += left
         rows = tuple(n for n in assignment.wanted.pop(bundle) if not assignment.slots[n].last)
         if rows and assignment.id in assignment.worker.assignments:
             self.out.append(Tell(assignment.worker.id, Withdraw(assignment.id, rows)))
 
-    def requeue(self, bundle: Bundle, *, again: bool = False) -> None:
-        self.withdraw(bundle)
+    def requeue(self, bundle: Bundle, *, again: bool = False, loss: str | None = None) -> None:
+        self.withdraw(bundle, loss := loss or self.loss_of(bundle))
         is_too_long = bundle.task_tokens > MAX_TASK_TOKENS
         if is_too_long and bundle.streamed:
             self.out.append(GaveUp(bundle, "Its volunteer was lost, and it is too long to move to another."))
             return
         if again or bundle.alone or is_too_long:
-            bundle.start_again()
+            bundle.start_again(loss, self.counts)
         bundle.context = self.pools.least_context(bundle)
         self.lanes.add(bundle, first=True)
 
@@ -106,6 +120,12 @@ class State:
             bundle.avoid |= {peer}
             bundle.withheld_by |= set() if kept else {peer}
         self.requeue(bundle)
+
+    def loss_of(self, bundle: Bundle) -> str:
+        """Why it would lose its tokens, if it started again now."""
+        if bundle.assignment and bundle.assignment.worker.standing.banned:
+            return figures.BANNED
+        return figures.STALE if bundle.is_stale(self.versions()) else figures.MOVED
 
     def blame(self, worker: Worker, bundle: Bundle) -> None:
         worker.standing.withhold()
