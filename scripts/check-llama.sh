@@ -15,7 +15,8 @@ fi
 ln -sfn "${wanted/==/-}/vendor/llama.cpp" source
 cmake -S "$(realpath source)" -B fast -DCMAKE_BUILD_TYPE=Release -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF \
   -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF > /dev/null
-cmake --build fast --target llama-batched-bench --parallel "${JOBS:-2}" > /dev/null
+cmake --build fast --target llama-batched-bench --parallel "${JOBS:-2}" > build.log 2>&1 ||
+  { tail -n 30 build.log >&2 && exit 1; }
 
 cd "$root"
 export OMP_NUM_THREADS=1 LLAMA_CPP_LIB_PATH=$root/build/llama/fast/bin

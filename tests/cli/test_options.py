@@ -27,7 +27,7 @@ def parsed(name, *arguments):
 @pytest.mark.parametrize("name", GROUP.commands)
 def test_every_option_is_a_flag_a_variable_and_a_key(name, tmp_path, monkeypatch):
     parameters = GROUP.commands[name].params
-    words = ["x" for each in parameters if each.param_type_name == "argument"]
+    words = ["1" for each in parameters if each.param_type_name == "argument"]
     options = [each for each in parameters if each.param_type_name == "option" and each.name != "config"]
     for option in options:
         base = [

@@ -2,6 +2,7 @@
 
 import copy
 import platform
+from dataclasses import replace
 
 import peft
 import pytest
@@ -58,8 +59,8 @@ def short_pieces(monkeypatch):
 def with_room(monkeypatch, batcher, rows, length):
     room_bytes = rows * batcher.reader.store.cost(0, length, 1)
     monkeypatch.setattr(room, "free_memory", lambda: 1e12)
-    monkeypatch.setattr(batcher._room, "bytes", lambda *_: room_bytes)
-    monkeypatch.setattr(batcher, "_row_bytes", 1)
+    monkeypatch.setattr(batcher.reader.store._room, "bytes", lambda *_: room_bytes)
+    monkeypatch.setattr(batcher, "_backend", replace(batcher._backend, row_cost=1))
 
 
 @pytest.mark.parametrize(

@@ -115,8 +115,8 @@ def test_a_corrupt_chunk_is_refused_and_fetched_elsewhere(nodes, run, caplog):
     tamper(liar, lambda item, data: data and data[:-1] + bytes([data[-1] ^ 1]))
     # The trainer holds back from the victim until the liar has been caught, so that the liar is asked.
     make, caught = parts_of(publisher).core._offers.make, lambda: "fails its hash" in caplog.text
-    parts_of(publisher).core._offers.make = lambda neighbours, now: make(
-        [n for n in neighbours if n.id == peer_id(liar) or caught()], now
+    parts_of(publisher).core._offers.make = lambda neighbours, *more: make(
+        [n for n in neighbours if n.id == peer_id(liar) or caught()], *more
     )
     spread(publisher, run.step(), victim)
     assert f"Dropped peer {peer_id(liar)}: chunk" in caplog.text

@@ -13,7 +13,7 @@ from pulse_p2p.engines.hf.engine import TransformersEngine
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.net.stream import Hello, Stream, framed
 from pulse_p2p.net.switchboard import Switchboard
-from pulse_p2p.nodes.options import NodeOptions
+from pulse_p2p.nodes.options import GuestOptions
 from pulse_p2p.nodes.seed import start_seed
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records import wire
@@ -313,7 +313,7 @@ def test_where_neither_can_be_dialled_a_seed_passes_on_what_it_cannot_read(nodes
     first = nodes.publisher()
     first.close(0)
     seed = start_seed(
-        first.invite, NodeOptions(nodes.folder / "seed", LOOPBACK), nodes, pulse_p2p.Tuning(**hidden)
+        first.invite, GuestOptions(nodes.folder / "seed", LOOPBACK), nodes, pulse_p2p.Tuning(**hidden)
     )
     publisher, _ = trainer(nodes, peers=seed.addresses, tuning=hidden)
     volunteer = nodes.volunteer(only_through(seed), "a", tuning=hidden)

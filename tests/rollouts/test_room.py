@@ -168,6 +168,8 @@ def test_a_context_that_was_for_the_last_model_refuses_nothing(world, monkeypatc
 class Cramped:
     """Draws each row's length as its next token, and has cache for so many tokens in all."""
 
+    abilities = frozenset()
+
     def __init__(self, cache, context):
         self.cache, self.context, self.places, self.rows, self.added = cache, context, 8, {}, []
 
@@ -214,7 +216,7 @@ def rows(*lengths, ends=(END,)):
 
 def for_the_trainer(run, engine, asked, *, is_fixed=False):
     said, task = [], Task.of(1, 1, asked, 10.0, alone=is_fixed)
-    reporter = Reporter(SigningKey(bytes(32)), said.append)
+    reporter = Reporter(SigningKey(bytes(32)), said.append, lambda: None)
     order = TaskOrder(task, reporter.report)
     run(engine, order)
     assert not order.left

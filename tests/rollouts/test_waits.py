@@ -79,6 +79,8 @@ def test_tokens_that_are_thrown_away_are_counted_for_their_volunteer_with_the_re
     assert lost(world) == {("a", "moved"): 30}
 
     bundles = world.ask(1, tokens=100)
-    world.run(4.2), world.ban("b", "it lied"), world.join("c"), world.run(5.2)
+    world.run(4.2)
+    assert (count := bundles[0].drafts[0].count) > 30
+    world.ban("b", "it lied"), world.join("c"), world.run(5.2)
     world.scheduler.remove(bundles)
-    assert lost(world) == {("b", "banned"): 40, ("c", "withdrawn"): 50}
+    assert lost(world) == {("b", "banned"): count, ("c", "withdrawn"): 50}

@@ -19,7 +19,7 @@ from tests.support.liars import LIARS
 from tests.support.memory import Swarm
 from tests.support.weights import Run
 
-_MOST_PEERS, _NEIGHBOURS, _SHAPE = 6, 3, (100, 120)
+_MOST_PEERS, _NEIGHBOURS, _SHAPE = 6, 3, (100, 128)
 _FAULTS = ("cut", "partition", "heal", "join", "leave", "restart", "lose", "reshape", "flip", "lie", "slow")
 _FAULTS += ("regrid", "finish")
 _RARE = ("hand_over", "steal")

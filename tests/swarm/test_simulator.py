@@ -127,7 +127,7 @@ def test_a_join_beside_patches_is_near_the_formula_and_delays_them_little():
     assert statistics.median(busy) < 1.2 * calm
 
 
-def join_beside_endless_patches(seed=0, versions=45):
+def join_beside_endless_patches(seed=0):
     """The blocks that a joiner keeps, and the share of the four followers' uplinks that blocks get.
 
     Four blocks are on their way at any time, and about as many have arrived, so the parts count too.
@@ -138,10 +138,10 @@ def join_beside_endless_patches(seed=0, versions=45):
         swarm.followers[0].host.core.cache,
         swarm.network.now,
     )
-    for _ in range(versions):
+    for _ in range(45):
         version = swarm.publish(MB // 2)
         # The next version comes while the last chunks of this one are still moving.
-        swarm.network.run(5, lambda v=version: v in cache.patches and cache.patches[v].have.bit_count() > 28)
+        swarm.network.run(5, lambda v=version: v in cache.patches and cache.patches[v].have.bit_count() > 25)
     planner, layout = joiner.planner, joiner.planner.info.layout
     begun = (each for n in joiner.neighbours.values() for each in n.downloads.open.values())
     fetched = PACKED * (layout.nbytes - planner.missing_bytes) + sum(d.size for d in begun if d.item.is_block)
@@ -154,7 +154,7 @@ def test_patches_that_never_pause_do_not_starve_a_joiner(monkeypatch):
     kept, share = join_beside_endless_patches()
     assert kept and share > 2 / 3 / 8
     monkeypatch.setattr(uplink, "_BLOCK_SHARE", 0)
-    assert join_beside_endless_patches(versions=15)[1] < 0.1 / 8  # so it is not pauses that let it through
+    assert join_beside_endless_patches()[1] < 0.1 / 8  # so it is not pauses that let it through
 
 
 def test_the_trainer_sees_when_most_of_the_swarm_is_behind():

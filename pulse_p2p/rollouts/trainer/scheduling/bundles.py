@@ -142,8 +142,8 @@ class Bundle:
 
     def throw_away(self, reason: str, counts: Counts) -> None:
         """Counts its tokens as lost, but for those that have been returned."""
-        for draft in self.drafts:
-            for stretch, stop in () if draft.is_counted else with_ends(draft.stretches, draft.count):
+        for draft in (each for each in self.drafts if each.count and not each.is_counted):
+            for stretch, stop in with_ends(draft.stretches, draft.count):
                 counts[stretch.peer, reason] += stop - stretch.start
             draft.is_counted = True
 
