@@ -174,6 +174,7 @@ def test_every_flag_key_and_metric_is_listed():
     state = Scene().state
     exposed = metrics.of_swarm(state)
     trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0, 0)]
+    trainers += metrics.of_pace({"seconds": None, "waiting": 0, "running": 0, "remedy": None}, {})
     exposed += metrics.of_node(Telemetry(Swarm().trainer.core).activity(), trainers)
     names = [
         *state,
