@@ -59,11 +59,13 @@ def report(work: Path) -> None:
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     table.heading("slowed by", "the sentence", "a rollout takes", "with the remedy", "the sentence then")
+    wrong: list[str] = []
     for remedy, (title, swarm, change) in _CASES.items():
         (before, said), (after, then) = _measure(swarm, work), _measure(replace(swarm, **change), work)
         table.row(title, said["advice"], f"{before:.2f} s", f"**{after:.2f} s**", then["advice"])
-        if said["remedy"] != remedy or after >= before:
-            raise SystemExit(f"The advice should have been '{remedy}', and should have helped.")
+        wrong += [remedy] * (said["remedy"] != remedy or after >= before)
+    if wrong:
+        raise SystemExit(f"These were not advised, or did not help: {', '.join(wrong)}.")
 
 
 def _measure(swarm: Swarm, work: Path) -> tuple[float, dict[str, Any]]:
