@@ -74,10 +74,11 @@ MAX_MEETINGS = 8  # introductions that a node acts on at a time
 MAX_UNANSWERED_DIALS, UNANSWERED_SECONDS = 2, 120.0
 MAX_LOCAL_ADDRESSES = 4  # of an introduced peer, that are dialled
 MAX_GUESTS, GUEST_SECONDS = 8, 30.0  # newcomers that a full node takes in, only to introduce them
-MAX_KNOWN_PEERS = 2500  # their records make one DHT value, which hivemind caps at 4 MiB
+MAX_KNOWN_PEERS = 2500  # a keeper may hold the records of all, which come to 4 MB at most
 
 MAX_DHT_VALUE_BYTES = MAX_MANIFEST_BYTES + KIB
 MAX_DHT_PEER_BYTES = KIB + 512  # a name, a report, two signatures, and 12 numeric addresses or more
+MAX_DHT_PAGE = 32  # records in one reply: usually 19 kB, which takes 0.15 s at 1 Mbit/s
 MAX_DHT_JOURNAL_BYTES = 8 * KIB  # 64 entries of eight numbers
 MAX_ACCOUNTED, MAX_DHT_ACCOUNT_BYTES = 2048, 256 * KIB  # volunteers whose totals monitors get
 MAX_FOREIGN_DHT_BYTES = MAX_KNOWN_PEERS * MAX_DHT_PEER_BYTES  # kept for other swarms that share the DHT

@@ -50,17 +50,22 @@ def finish(where: Dialling, json: Json = False) -> None:
 
 
 def stopped_trainer(home: "Home", where: Dialling, on_event: OnEvent = ignore) -> "Publisher":
-    """Starts it as it last ran: with its mirror, and on one machine if it was there."""
+    """Starts it as it last ran: with its name, addresses and mirror, and on one machine if it was there."""
     from pulse_p2p.nodes.trainer.publisher import Publisher
 
     listen, last = where.listen, home.last_start()
     if listen is None and (own := home.network().own) and all(at.is_loopback for at in own.endpoints):
         listen = str(own.endpoints[0])
     swarm = home.swarm()
+    name = last.name
+    if name is None and swarm and swarm.credentials:  # an older home has only the name that it began with
+        name = swarm.credentials.verify(swarm.invite.swarm)[0].name
     return Publisher(
         home.path,
         listen,
         peers=where.peers,
+        name=name,
+        announce=last.announce,
         max_disk=last.quota,
         mirror=last.url or None,
         mirror_only=last.is_only,

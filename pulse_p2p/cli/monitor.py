@@ -34,16 +34,16 @@ def monitor(
     json: Json = False,
 ) -> None:
     """Watch a swarm's peers and versions, live."""
-    from pulse_p2p.monitoring.monitor import watch
+    from pulse_p2p.monitoring.monitor import Monitor
     from pulse_p2p.monitoring.routes import monitor_app
-    from pulse_p2p.monitoring.swarm_view import SwarmView
     from pulse_p2p.net.http import HttpServer
     from pulse_p2p.records.invite import Invite
 
     start_logging()
     parsed, events = Invite.parse(invite), Events(json)
     contacts, opened, notes = entry_points(parsed, where), {}, []
-    latest = SwarmView(time.time()).state(time.time())
+    watching = Monitor(parsed, where.folder(parsed))
+    latest = watching.view.state(time.time())
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if endpoint := http_endpoint(web):
             server = stack.enter_context(HttpServer(endpoint))
@@ -60,7 +60,7 @@ def monitor(
             nonlocal latest
             show(latest := state)
 
-        watch(parsed, contacts, where.endpoint, where.folder(parsed), seen)
+        watching.watch(contacts, where.endpoint, seen)
 
 
 def _live(stack: ExitStack, notes: list[str]) -> Callable[["State"], None]:
@@ -96,6 +96,6 @@ def _lines(events: Events | None) -> Callable[["State"], None]:
             print(overview(state, 80).plain + "\n", flush=True)
         else:
             return
-        told, told_at, was_empty = gist, state["time"], not state["peers"]
+        told, told_at, was_empty = gist, state["time"], state["connecting"] or not state["peers"]
 
     return show

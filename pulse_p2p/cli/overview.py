@@ -8,12 +8,18 @@ from rich.cells import cell_len, set_cell_size
 from rich.text import Text
 
 from pulse_p2p.monitoring.swarm_view import FETCHING, State
+from pulse_p2p.records.account import BANNED
 from pulse_p2p.records.peers import GONE, TRAINER
 from pulse_p2p.text import counted, size
 
 _VERSIONS = 5
 _LEAST_NAME = 8
-_STYLES = {"serving": "green", "synced": "green", GONE: "dim", "stale": "red", "halted": "red"}
+_STYLES = {
+    "serving": "green",
+    "synced": "green",
+    GONE: "dim",
+}
+_STYLES |= dict.fromkeys(["stale", "halted", BANNED], "red")
 _FOOTNOTE = "* As peers report it. DIAL is whether this machine could dial the peer."
 
 
@@ -50,7 +56,7 @@ def _title(state: State) -> str:
     present = [peer for peer in online if peer["role"] != TRAINER]
     peers = counted(len(present), "peer")
     if state["connecting"]:
-        return "Looking for the swarm."
+        return "Looking for the swarm." + " This is what the monitor last knew." * bool(state["peers"])
     if not state["version"]:
         return f"Nothing has been published yet. {peers}." if online else "Looking for the swarm."
     step = "" if state["step"] is None else f", step {state['step']}"
@@ -118,7 +124,7 @@ def _cells(peer: State) -> list[str]:
         share = f" {int(100 * peer['target_progress'])}%"
     return [
         _shortened(peer["role"], 9),
-        _shortened(peer["state"], 9) + share,
+        _shortened(peer["state"], 12) + share,
         {True: "yes", False: "no", None: "?"}[peer["reachable"]],
         peer["reach"] or "?",
         _shortened(str(peer["version"] or "-"), 7),

@@ -13,7 +13,8 @@ from pulse_p2p.doctor import nat
 from pulse_p2p.doctor.finding import FAIL, OK, SKIP, WARN, Finding
 from pulse_p2p.errors import NetworkError, PulseError
 from pulse_p2p.monitoring.observer import Observer, first_look, observing
-from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
+from pulse_p2p.monitoring.swarm_view import SwarmView
+from pulse_p2p.monitoring.warnings import NOBODY_GENERATES, SLOW
 from pulse_p2p.net import clock, dialback, hivemind_api, interfaces, loop, upnp
 from pulse_p2p.net.daemon import claim, is_open, run_daemon
 from pulse_p2p.nodes.options import NodeOptions
@@ -60,6 +61,7 @@ async def _examine(
             if not link.is_running:
                 problem, _, remedy = str(error).rpartition(". ")
                 reach = Finding("reachability", FAIL, f"{problem}.", f"{remedy.rstrip('.')} with --listen.")
+        public = None
         if options.upnp and reach.verdict != FAIL and not link.is_running:
             forwarded, public = await _upnp(listen, stack)
             link.findings.append(forwarded)
@@ -75,6 +77,9 @@ async def _examine(
                 others = sorted(observer.met - {known.own.id if known.own else ""})
                 answer = _most_telling(await _dial_back(observer, invite, others, port), listen)
                 reach = _reachability(answer, listen, port)
+                if public and answer and not answer[1] and _is_elsewhere(answer[0], public):
+                    seen = f"the router has the address {public.host}, but peers see {answer[0].host}"
+                    link.findings[link.findings.index(forwarded)] = _behind_another_nat(seen)
                 records = [r for r in observer.view.present(clock.now()) if r.contact.id in others]
                 router = await nat.examine(invite.membership, listen, _as_dialled(records, invite, contacts))
                 if router.verdict == WARN and answer and answer[1] and _is_from_outside(answer[0], listen):
@@ -96,10 +101,20 @@ async def _daemon() -> Finding:
 async def _upnp(listen: Endpoint, stack: AsyncExitStack) -> tuple[Finding, Endpoint | None]:
     try:
         public = await stack.enter_async_context(upnp.forwarded(listen))
+    except upnp.BehindAnotherNat as error:
+        return _behind_another_nat(str(error)), None
     except NetworkError as error:
         remedy = "Turn UPnP on in the router's settings, or drop --upnp. A volunteer works without it."
         return Finding("upnp", WARN, f"No port was opened: {error}.", remedy), None
     return Finding("upnp", OK, f"The router forwards {public} when it is asked to."), public
+
+
+def _behind_another_nat(evidence: str) -> Finding:
+    remedy = (
+        "Drop --upnp; a volunteer works without it. A trainer needs a public address from its provider,"
+        " or a `pulse seed` that has one."
+    )
+    return Finding("upnp", WARN, f"No port is open to the internet: {evidence}.", remedy)
 
 
 def _as_dialled(records: list[PeerRecord], invite: Invite, contacts: list[Contact]) -> list[PeerRecord]:
@@ -132,8 +147,9 @@ async def _swarm(observer: Observer) -> Finding:
     if head.manifest.files is None:
         remedy = "Use `pulse join`, or ask the trainer to publish with --files."
         return Finding("swarm", WARN, f"{text} It has no config, so it cannot be served.", remedy)
-    if warnings := [each for each in state["warnings"] if each != NO_VOLUNTEERS]:
-        return Finding("swarm", WARN, " ".join([text, *warnings]), "Tell the trainer.")
+    if warnings := [each for each in state["warnings"] if not each.startswith(NOBODY_GENERATES)]:
+        remedy = "Try again later." if warnings[0].startswith(SLOW) else "Tell the trainer."
+        return Finding("swarm", WARN, " ".join([text, *warnings]), remedy)
     return Finding("swarm", OK, text)
 
 
@@ -159,6 +175,11 @@ def _own_clock() -> Finding:
 def _most_telling(answers: list[tuple[Endpoint, bool]], listen: Endpoint) -> tuple[Endpoint, bool] | None:
     """A peer on the same network says little about the rest."""
     return max(answers, key=lambda a: (_is_public(a[0]), _is_from_outside(a[0], listen), a[1]), default=None)
+
+
+def _is_elsewhere(seen: Endpoint, router: Endpoint) -> bool:
+    """Some providers give routers addresses that look public, and put a NAT in front all the same."""
+    return _is_public(seen) and seen.host != router.host and ":" not in seen.host
 
 
 def _is_from_outside(seen: Endpoint, listen: Endpoint) -> bool:

@@ -18,40 +18,49 @@ from pulse_p2p.store.home import Home
 log = logging.getLogger(__name__)
 
 _SLEPT_SECONDS, _REMEMBER_SECONDS = 4.0, 10.0
+_REMEMBERED_A_SECOND = 10  # peers; the file of a large swarm is written less often
 _ENTER_SECONDS = 10.0  # an entry point that has restarted is a stranger until it is dialled again
 
 
-def watch(
-    invite: Invite, more: list[Contact], listen: Endpoint, home: Home, show: Callable[[State], None]
-) -> None:
-    """Until it is interrupted. A daemon that dies is replaced.
+class Monitor:
+    """What it has seen is kept in `home`. That takes no lock, so a monitor can share a node's home."""
 
-    What it has seen is kept in `home`. That takes no lock, so a monitor can share a node's home.
-    """
-    hivemind_api.load()
-    name, kept, view = f"monitor-{invite.swarm.hex()[:16]}", Remembered(), SwarmView(clock.now())
-    with suppress(HomeError):  # the swarm will tell most of it again
-        kept = home.read(name, Remembered) or kept
-    view.recall(kept, invite.swarm)
+    def __init__(self, invite: Invite, home: Home) -> None:
+        self._invite, self._home, self._name = invite, home, f"monitor-{invite.swarm.hex()[:16]}"
+        self._kept, self.view = Remembered(), SwarmView(clock.now())
+        with suppress(HomeError):  # the swarm will tell most of it again
+            self._kept = home.read(self._name, Remembered) or self._kept
+        self.view.recall(self._kept, invite.swarm)
 
-    def keep() -> None:
-        nonlocal kept
-        if (remembered := view.remembered(clock.now())) != kept:
-            with suppress(OSError):  # the write says what is wrong
-                home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            home.write_if_room(name, kept := remembered)
+    def watch(self, more: list[Contact], listen: Endpoint, show: Callable[[State], None]) -> None:
+        """Until it is interrupted. A daemon that dies is replaced."""
 
-    async def run() -> None:
+        async def run() -> None:
+            while True:
+                async with observing(self._invite, [*more, *self._kept.peers], listen, self.view) as observer:
+                    routines = _enter(observer), _look(observer), _show(self.view, show)
+                    try:
+                        await loop.first(observer.daemon.ended(), *routines, self._remember())
+                    finally:
+                        self._keep()
+                log.warning("The libp2p daemon died or hung; starting another.")
+
+        if self._kept.seen:
+            show(self.view.state(clock.now()))
+        hivemind_api.load()
+        loop.run(run())
+
+    async def _remember(self) -> None:
         while True:
-            async with observing(invite, [*more, *kept.peers], listen, view) as observer:
-                routines = observer.daemon.ended(), _enter(observer), _look(observer), _show(view, show)
-                try:
-                    await loop.first(*routines, _remember(keep))
-                finally:
-                    keep()
-            log.warning("The libp2p daemon died or hung; starting another.")
+            await asyncio.sleep(_REMEMBER_SECONDS + len(self._kept.seen) / _REMEMBERED_A_SECOND)
+            self._keep()
 
-    loop.run(run())
+    def _keep(self) -> None:
+        if (remembered := self.view.remembered(clock.now())) != self._kept:
+            with suppress(OSError):  # the write says what is wrong
+                self._home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._home.write_if_room(self._name, remembered)
+            self._kept = remembered
 
 
 async def _enter(observer: Observer) -> None:
@@ -61,11 +70,11 @@ async def _enter(observer: Observer) -> None:
 
 async def _look(observer: Observer) -> None:
     while True:
+        began = time.monotonic()
         await observer.look()
         observer.try_peers()
-        # Each look fetches every peer's record.
-        count = len(observer.view.present(clock.now()))
-        await asyncio.sleep(min(2 + count / 250, 4) if count else 0.5)
+        count = len(observer.view.present(clock.now()))  # each look lists every peer
+        await asyncio.sleep(max(began + min(2 + count / 250, 4) * bool(count) - time.monotonic(), 0.5))
 
 
 async def _show(view: SwarmView, show: Callable[[State], None]) -> None:
@@ -76,9 +85,3 @@ async def _show(view: SwarmView, show: Callable[[State], None]) -> None:
         if (late := time.time() - before - 1) > _SLEPT_SECONDS:
             view.slept(late, clock.now())
         show(view.state(clock.now()))
-
-
-async def _remember(keep: Callable[[], None]) -> None:
-    while True:
-        await asyncio.sleep(_REMEMBER_SECONDS)
-        keep()

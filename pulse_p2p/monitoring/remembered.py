@@ -1,16 +1,18 @@
-"""What a monitor keeps between starts: the peers that it can enter through, and the run's history."""
+"""What a monitor keeps between starts: the peers that it can enter through, and all that it last showed."""
 
 from dataclasses import dataclass
 from typing import Annotated
 
-from pulse_p2p.limits import MAX_KNOWN_PEERS
-from pulse_p2p.records.account import Period
+from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_NAME
+from pulse_p2p.records.account import Account, Period
 from pulse_p2p.records.address import Contact
 from pulse_p2p.records.journal import ENTRIES, Entry
 from pulse_p2p.records.wire import Length
 
 FORMAT = 1
 VERSIONS, SAMPLES = 2 * ENTRIES, 360
+
+_Words = Annotated[str, Length(MAX_NAME)]
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,26 @@ class Spread:
 
 
 @dataclass(frozen=True)
+class Seen:
+    """A peer, as it last described itself."""
+
+    id: _Words
+    name: _Words
+    role: _Words
+    version: int
+    engine: _Words
+    device: _Words
+    at: int  # Unix seconds
+
+
+@dataclass(frozen=True)
+class Lag:
+    time: int
+    median: float | None
+    most: int | None
+
+
+@dataclass(frozen=True)
 class Remembered:
     format: int = FORMAT
     head: bytes = b""
@@ -31,3 +53,6 @@ class Remembered:
     entries: Annotated[tuple[Entry, ...], Length(VERSIONS)] = ()
     spreads: Annotated[tuple[Spread, ...], Length(VERSIONS)] = ()
     periods: Annotated[tuple[Period, ...], Length(SAMPLES)] = ()
+    account: Account | None = None
+    seen: Annotated[tuple[Seen, ...], Length(2 * MAX_KNOWN_PEERS)] = ()
+    lags: Annotated[tuple[Lag, ...], Length(SAMPLES)] = ()

@@ -5,6 +5,7 @@ from typing import Any
 
 from pulse_p2p.monitoring.remembered import SAMPLES
 from pulse_p2p.records.account import Account, Period
+from pulse_p2p.records.journal import LIFETIME
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.text import plain
 
@@ -13,6 +14,10 @@ class RunView:
     def __init__(self) -> None:
         self.periods: tuple[Period, ...] = ()
         self._account: Account | None = None
+
+    @property
+    def account(self) -> Account | None:
+        return self._account
 
     def add(self, periods: Iterable[Period]) -> None:
         by_end = {period.end: period for period in (*self.periods, *periods)}
@@ -37,6 +42,7 @@ class RunView:
             "finished": bool(head and head.is_finished),
             "rollouts": list(map(_rates, self.periods)),
             "volunteer_count": account.volunteers if account else 0,
+            "volunteers_time": account.expiry - LIFETIME if account and 0 < account.expiry < 1e12 else None,
             "volunteers": [
                 {
                     "id": plain(total.id),
@@ -45,6 +51,7 @@ class RunView:
                     "rollouts": total.rollouts,
                     "last_contact": total.last_contact or None,
                     "banned": plain(total.banned) or None,
+                    "waits": plain(total.waits) or None,
                 }
                 for total in totals
             ],

@@ -8,16 +8,18 @@ peer has been silent, which is the only way to learn that a peer has died.
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from pulse_p2p.errors import PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS
-from pulse_p2p.monitoring.remembered import FORMAT, SAMPLES, VERSIONS, Remembered, Spread
+from pulse_p2p.monitoring import gaps
+from pulse_p2p.monitoring.remembered import FORMAT, SAMPLES, VERSIONS, Lag, Remembered, Seen, Spread
 from pulse_p2p.monitoring.run_view import RunView
+from pulse_p2p.monitoring.warnings import warnings
 from pulse_p2p.records import journal, peers
+from pulse_p2p.records.account import BANNED
 from pulse_p2p.records.address import Contact, merge
 from pulse_p2p.records.journal import Journal
 from pulse_p2p.records.manifest import Announcement
@@ -33,17 +35,16 @@ _CLOCK_SECONDS = 6  # that two peers' clocks may differ by
 _CONNECTING_SECONDS = 30  # an entry point that is down takes 20 to say so
 _REMEMBERED_PEERS = 64
 _SAMPLE_SECONDS = 5
-_DENSE_SHARE = 0.2  # of the full size; an RL step takes under 0.02
-_BEHIND = 3  # versions
-_CARRYING = 2.5  # times a patch that the trainer has sent; with peers that reach each other it is under 1.7
+# Since the last look that was answered began. Past the first, silence may be the answer's and not a peer's.
+_LOOK_SECONDS, _SLOW_SECONDS = 5, 9
+_IN_TOUCH_SECONDS = 12  # a trainer notes its volunteers every 5 s, and signs that every 5 s
 _REACHES = (peers.OPEN, peers.PUNCHED, peers.CLOSED)
 
-NO_VOLUNTEERS = "No volunteer is online. Each runs `pulse serve` with the invite."
 FETCHING = ("joining", "resyncing", "patching")
 SELF_REPORTED = (
     *("name", "role", "version", "serving", "lag", "state", "progress", "pieces"),
     *("engine", "device", "up", "down", "tokens_per_second", "addresses", "reach"),
-    *("target", "target_progress"),
+    *("target", "target_progress", "takes_prompts"),
 )
 
 
@@ -52,24 +53,32 @@ class _Peer:
     record: PeerRecord
     stamp: float  # when it wrote the record, by its own clock
     heard_at: float
+    is_recalled: bool = False  # from the monitor's last start, and not heard since
     arrivals: dict[int, Arrived] = field(default_factory=dict)
 
     @property
     def report(self) -> Report:
         return self.record.report or Report()
 
+    def as_seen(self) -> Seen:
+        record, report, at = self.record, self.report, max(int(self.heard_at), 0)
+        return Seen(
+            record.contact.id, record.name, record.role, record.version, report.engine, report.device, at
+        )
+
 
 class SwarmView:
     def __init__(self, began: float = -math.inf) -> None:
         """For a while after `began`, finding nobody means only that the monitor is still connecting."""
         self.run, self._began = RunView(), began
+        self.looked_at = math.inf  # when the last look that has ended began
         self._spreads: dict[int, Spread] = {}
         self._contacts: tuple[Contact, ...] = ()
         self.head: Announcement | None = None
         self.reachable: dict[str, bool] = {}  # as the monitor has found by dialling
         self._peers: dict[str, _Peer] = {}
         self._entries: dict[int, journal.Entry] = {}
-        self._lags: deque[tuple[int, float | None, int | None]] = deque(maxlen=SAMPLES)
+        self._lags: deque[Lag] = deque(maxlen=SAMPLES)
 
     def announced(self, head: Announcement) -> None:
         if self.head is None or head.order > self.head.order:
@@ -86,7 +95,7 @@ class SwarmView:
     def heard(self, record: PeerRecord, stamp: float, now: float) -> None:
         """Silence is timed by this clock alone, once a peer has been seen to write."""
         peer = self._peers.get(record.contact.id)
-        if peer is None:
+        if peer is None or peer.is_recalled:
             heard_at = min(stamp + _CLOCK_SECONDS - 1, now)
             self._peers[record.contact.id] = peer = _Peer(record, stamp, heard_at)
         elif stamp > peer.stamp:
@@ -98,8 +107,9 @@ class SwarmView:
 
     def slept(self, seconds: float, now: float) -> None:
         """This process did not run for so long, so it cannot have heard anyone."""
-        self._began = now
-        for peer in self._peers.values():
+        present = [peer for peer in self._peers.values() if self._silence(peer, now - seconds) != GONE]
+        self._began, self.looked_at = now, self.looked_at + seconds
+        for peer in present:
             peer.heard_at = min(peer.heard_at + seconds, now)
 
     def recall(self, remembered: Remembered, swarm: bytes) -> None:
@@ -108,6 +118,13 @@ class SwarmView:
         self._contacts, self._entries = remembered.peers, {each.version: each for each in remembered.entries}
         self._spreads = {each.version: each for each in remembered.spreads}
         self.run.add(remembered.periods)
+        self._lags.extend(lag for lag in remembered.lags if math.isfinite(lag.median or 0))
+        if remembered.account:
+            self.run.read(remembered.account)
+        for seen in remembered.seen:
+            report = Report(engine=seen.engine, device=seen.device)
+            record = PeerRecord(Contact(seen.id, ()), seen.name, seen.role, seen.version, GONE, report)
+            self._peers[seen.id] = _Peer(record, seen.at, seen.at, is_recalled=True)
 
     def remembered(self, now: float) -> Remembered:
         dialable = [record.contact for record in self.present(now) if self.reachable.get(record.contact.id)]
@@ -115,20 +132,27 @@ class SwarmView:
             :_REMEMBERED_PEERS
         ]
         history = tuple(self._entries.values()), tuple(self._spreads.values()), self.run.periods
-        return Remembered(FORMAT, self.head.raw if self.head else b"", self._contacts, *history)
+        account = self.run.account and replace(self.run.account, periods=())
+        self._forget()
+        shown = account, tuple(each.as_seen() for each in self._peers.values()), tuple(self._lags)
+        return Remembered(FORMAT, self.head.raw if self.head else b"", self._contacts, *history, *shown)
 
     def present(self, now: float) -> list[PeerRecord]:
         return [peer.record for peer in self._peers.values() if self._silence(peer, now) != GONE]
 
     def state(self, now: float) -> State:
-        self._forget(now)
-        manifest = self.head.manifest if self.head else None
-        listed = [self._describe(peer, now) for peer in self._peers.values()]
+        self._forget()
+        run = self.run.state(manifest := self.head.manifest if self.head else None)
+        totals = {total["id"]: total for total in run["volunteers"]}
+        listed = [self._describe(peer, totals.get(key), now) for key, peer in self._peers.items()]
         listed.sort(key=lambda p: (p["state"] == GONE, p["role"] != TRAINER, p["name"], p["id"]))
         present = [peer for peer in listed if peer["state"] != GONE]
         lags = [p["lag"] for p in present if p["lag"] is not None and p["role"] != TRAINER]
-        if now - self._lags[-1][0] >= _SAMPLE_SECONDS if self._lags else lags:
-            self._lags.append((int(now), statistics.median(lags) if lags else None, max(lags, default=None)))
+        is_slow = now - self.looked_at > _SLOW_SECONDS
+        self._sample([] if is_slow else lags, now)
+        is_stale = all(peer["role"] != TRAINER for peer in present)
+        run["rollouts"] = rows = gaps.with_gaps(self.run.periods, run["rollouts"])
+        rows += gaps.ending(rows[-1], now, is_finished=run["finished"]) if rows and is_stale else []
         others = [
             (p, self._silence(p, now) == GONE) for p in self._peers.values() if p.record.role != TRAINER
         ]
@@ -139,17 +163,39 @@ class SwarmView:
             "epoch": manifest.epoch if manifest else None,
             "name": plain(self.head.swarm_name) if self.head else None,
             "full_bytes": manifest.model_bytes if manifest else None,
-            "stale": all(peer["role"] != TRAINER for peer in present),
+            "stale": is_stale,
+            "slow": is_slow,
             "halted": any(peer["state"] == "halted" for peer in present),
             "time": now,
             "self_reported": SELF_REPORTED,
             "peers": listed,
             "versions": self._versions(others),
             "connecting": not present and now - self._began < _CONNECTING_SECONDS,
-            **self.run.state(manifest),
-            "lag": [{"time": at, "median": median, "most": most} for at, median, most in self._lags],
+            **run,
+            "lag": [vars(lag) for lag in self._lags],
         }
-        return state | {"warnings": list(_warnings(state, present, lags))}
+        unheard = sum(self._is_unheard(total, now) for total in totals.values())
+        return state | {"warnings": list(warnings(state, present, lags, unheard))}
+
+    def _sample(self, lags: list[int], now: float) -> None:
+        last = self._lags[-1] if self._lags else None
+        if last and now - last.time < _SAMPLE_SECONDS:
+            return
+        if last and last.most is not None and now - last.time > 3 * _SAMPLE_SECONDS:
+            self._lags.append(last := Lag(last.time + 1, None, None))  # the monitor did not run
+        if lags:
+            self._lags.append(Lag(int(now), float(statistics.median(lags)), max(lags)))
+        elif last and last.most is not None:  # one is enough for a gap, and more would push the rest out
+            self._lags.append(Lag(int(now), None, None))
+
+    def _is_unheard(self, total: State, now: float) -> bool:
+        """Whether the trainer is in touch with a volunteer that would seem to be gone."""
+        if total["banned"] or total["waits"] or abs(now - (total["last_contact"] or 0)) > _IN_TOUCH_SECONDS:
+            return False
+        peer = self._peers.get(total["id"])
+        return not peer or (
+            self._silence(peer, now) == GONE and (peer.is_recalled or peer.record.state != GONE)
+        )
 
     def _versions(self, others: list[tuple[_Peer, bool]]) -> list[State]:
         """Peers forget how long a version took, and are forgotten, so the best figures are kept."""
@@ -164,16 +210,19 @@ class SwarmView:
         return versions
 
     def _silence(self, peer: _Peer, now: float) -> str | None:
-        if peer.record.state == GONE or now - peer.heard_at > _GONE_SECONDS:
+        seconds = min(now, self.looked_at + _LOOK_SECONDS) - peer.heard_at
+        if peer.record.state == GONE or seconds > _GONE_SECONDS:
             return GONE
-        return "stale" if now - peer.heard_at > _STALE_SECONDS else None
+        return "stale" if seconds > _STALE_SECONDS else None
 
-    def _forget(self, now: float) -> None:
+    def _forget(self) -> None:
+        """Time counts only while somebody is heard, so the last of a swarm stay listed."""
         recent = sorted(self._peers.items(), key=lambda item: item[1].heard_at)[-2 * MAX_KNOWN_PEERS :]
-        self._peers = {key: peer for key, peer in recent if now - peer.heard_at < _FORGOTTEN_SECONDS}
+        last = recent[-1][1].heard_at if recent else 0
+        self._peers = {key: peer for key, peer in recent if last - peer.heard_at < _FORGOTTEN_SECONDS}
         self.reachable = {key: answer for key, answer in self.reachable.items() if key in self._peers}
 
-    def _describe(self, peer: _Peer, now: float) -> State:
+    def _describe(self, peer: _Peer, total: State | None, now: float) -> State:
         record, report, head = peer.record, peer.report, self.head.version if self.head else 0
         silence, version = self._silence(peer, now), report.serving or record.version
         state = "serving" if record.state == "synced" and report.serving else plain(record.state)
@@ -182,7 +231,10 @@ class SwarmView:
         pieces = bitset.full(peers.PIECES) if is_whole else bitset.from_bytes(report.pieces) * is_fetching
         if record.state == "synced" and record.version < head:
             state = "patching" if is_fetching else "behind"
-        state = plain(report.rests) if report.rests and state in ("synced", "waiting") else state
+        total = total if record.role == peers.VOLUNTEER or report.engine or report.serving else None
+        barred = total and (BANNED if total["banned"] else total["waits"])
+        hindered = barred or plain(report.rests) or None
+        state = hindered if hindered and state != "halted" else state
         is_quiet = silence == GONE
         return {
             "id": record.contact.id,
@@ -192,6 +244,9 @@ class SwarmView:
             "serving": report.serving or None,
             "lag": max(head - version, 0) if version else None,
             "state": silence or state,
+            "hindered": hindered,
+            "banned": total and total["banned"],
+            "takes_prompts": report.takes_prompts,
             "progress": 1.0 if is_whole else min(report.done / report.total, 1.0) if is_fetching else 0.0,
             "target": report.target if report.total else None,
             "target_progress": min(report.done / report.total, 1.0) if report.total else None,
@@ -235,47 +290,3 @@ def _spread(entry: journal.Entry, others: list[tuple[_Peer, bool]]) -> State:
         "all_seconds": times[-1] if times and not waiting else None,
         "trainer_upload_bytes": entry.uploaded if entry.patch_bytes else None,
     }
-
-
-def _warnings(state: State, present: list[State], lags: list[int]) -> Iterator[str]:
-    if state["connecting"] or state["finished"]:
-        return
-    if not present:
-        yield "No peer answers. The swarm's entry points may be down, or this machine offline."
-    elif state["stale"]:
-        yield "Stale: the trainer is silent. Peers go on seeding."
-    if present and all(peer["role"] in (TRAINER, peers.SEED) for peer in present):
-        yield NO_VOLUNTEERS
-    if state["halted"]:
-        yield "Halted: peers have seen two manifests for one version. Their logs have the proof."
-    banned = {each["id"] for each in state["volunteers"] if each["banned"]}
-    if (serving := {peer["id"] for peer in present if peer["engine"]}) and serving <= banned:
-        yield "Every volunteer that is online is banned. See `pulse volunteers`."
-    before, last = [None, None, *state["versions"]][-2:]
-    is_step = not (before and last and _is_another_run(before, last))
-    if last and is_step and (share := last["patch_bytes"] / max(last["full_bytes"], 1)) >= _DENSE_SHARE:
-        yield (
-            f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
-            " A lower learning rate helps, and for fp32 weights --dtype bf16."
-        )
-    if (times := _trainer_load(state["versions"])) >= _CARRYING:
-        yield (
-            f"The trainer is carrying the swarm: it sends each patch {times:.1f} times, because too few peers"
-            " reach each other. Ask volunteers to run `pulse doctor`, or add a `pulse seed`."
-        )
-    if lags and (lag := statistics.median_low(lags)) >= _BEHIND:
-        yield (
-            f"The swarm is falling behind: most peers lack {lag} versions."
-            " Raise the trainer's --min-interval."
-        )
-
-
-def _is_another_run(before: State, after: State) -> bool:
-    return before["full_bytes"] != after["full_bytes"] or (after["step"] or 0) < (before["step"] or 0)
-
-
-def _trainer_load(versions: list[State]) -> float:
-    """The times that it sent each of the last patches. The newest may still be on its way."""
-    patched = [version for version in versions[-3:] if version["patch_bytes"]]
-    loads = [version["trainer_upload_bytes"] / version["patch_bytes"] for version in patched]
-    return statistics.median_high(loads) if loads else 0.0

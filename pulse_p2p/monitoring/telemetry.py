@@ -27,6 +27,7 @@ class Work:
     accepted: int | None = None  # tokens over the life of the swarm, as the trainer says
     behind: int = 0  # on a trainer, the versions by which each rollout was stale, added up
     rests: str = ""  # why a volunteer does
+    takes_prompts: bool = True  # from the trainer
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,7 @@ class Telemetry:
             round(activity.tokens, 1),
             tuple(self._arrivals),
             work.rests,
+            work.takes_prompts,
         )
 
     def entries(self) -> tuple[journal.Entry, ...]:

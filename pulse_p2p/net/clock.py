@@ -22,13 +22,18 @@ class Setter:
     def __init__(self) -> None:
         self._offsets: dict[str, float] = {}
 
-    def heard(self, peer: str, theirs: float) -> bool:
-        """Whether the clock was moved. It goes to the median, so a minority of liars cannot move it."""
+    def heard(self, peer: str, theirs: float, seconds: float = 0.0) -> bool:
+        """Whether the clock was moved. It goes to the median, so a minority of liars cannot move it.
+
+        The answer took `seconds`, and the peer may have read its clock at any moment of those.
+        """
         global _offset
         if not math.isfinite(theirs):
             return False
+        least = theirs - time.time()
+        offset = min(max(_offset, least), least + seconds)
         self._offsets.pop(peer, None)
-        self._offsets = dict([*self._offsets.items(), (peer, theirs - time.time())][-_SAMPLES:])
+        self._offsets = dict([*self._offsets.items(), (peer, offset)][-_SAMPLES:])
         ordered = sorted(self._offsets.values())
         middle = min(
             ordered[(len(ordered) - 1) // 2 : len(ordered) // 2 + 1], key=lambda each: abs(each - _offset)

@@ -48,10 +48,11 @@ class Value:
 class Records:
     def __init__(self, membership: Membership, key_id: Callable[[bytes], bytes]) -> None:
         self._membership, self._key, self._key_id = membership, membership.dht_signer(), key_id
+        self.public_key = self._key.public
         self._peers = _Room(limits.MAX_KNOWN_PEERS)
         self._foreign = _Room(limits.MAX_FOREIGN_DHT_BYTES)
         self._newest = (0, 0)  # the epoch and version of the best head so far
-        # Each lookup brings every peer's record several times over.
+        # Each look goes through every peer's record.
         self._peer = functools.lru_cache(limits.MAX_KNOWN_PEERS)(self._read_peer)
 
     def key(self, topic: str) -> bytes:
@@ -82,23 +83,16 @@ class Records:
         return self._peer(wire.convert(str, subkey), value, expiry)
 
     def validate(self, record: Any) -> bool:
-        """Takes hivemind's `DHTRecord`, whose subkey and value are msgpack."""
+        """Takes hivemind's `DHTRecord`, whose subkey and value are msgpack. hivemind holds only heads."""
         expiry = record.expiration_time
         try:
             subkey, raw = wire.parse(record.subkey), wire.convert(bytes, wire.parse(record.value))
             value = wire.unpack(Value, raw, format=FORMAT)
-            is_in_place = record.key == self._key_id(value.public_key + value.topic.encode())
-            if not is_in_place or value.topic not in (
-                (HEAD, JOURNAL, ACCOUNT) if subkey is None else (PEERS,)
-            ):
+            is_in_place = record.key == self._key_id(value.public_key + HEAD.encode())
+            if not is_in_place or value.topic != HEAD or subkey is not None:
                 return False
             if value.public_key != self._key.public:
-                return self._keeps_foreign(value, subkey, raw, expiry)
-            if value.topic == PEERS:
-                return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
-            if value.topic != HEAD:
-                kind: Any = Journal if value.topic == JOURNAL else Account
-                return self.statement(kind, raw, expiry).epoch >= self._newest[0]
+                return self._keeps_foreign(value, None, raw, expiry)
             # A member could otherwise put an old head back, with a later expiry.
             self._newest = max(self._newest, order := self.head(raw, expiry).order)
             return order == self._newest
@@ -107,15 +101,29 @@ class Records:
         except PeerError:
             return False
 
-    def _keeps_foreign(self, value: Value, subkey: object, raw: bytes, expiry: float) -> bool:
-        _check(value.topic, raw, expiry)
-        if subkey is not None and len(wire.convert(str, subkey)) > limits.MAX_NAME:
+    def takes(self, key: bytes, subkey: str, raw: bytes, expiry: float) -> bool:
+        """For the shelf. `subkey` is a peer's id or a statement's topic."""
+        topic = subkey if subkey in (JOURNAL, ACCOUNT) else PEERS
+        try:
+            value = wire.unpack(Value, raw, format=FORMAT)
+            if (value.public_key, value.topic) != (key, topic):
+                return False
+            if key != self._key.public:
+                return self._keeps_foreign(value, subkey if topic == PEERS else None, raw, expiry)
+            if topic == PEERS:
+                return self._peers.takes(self.peer(subkey, raw, expiry).contact.id, 1, expiry)
+            kind: Any = Journal if topic == JOURNAL else Account
+            return self.statement(kind, raw, expiry).epoch >= self._newest[0]
+        except (PeerError, NeedsUpgrade):
             return False
+
+    def _keeps_foreign(self, value: Value, subkey: str | None, raw: bytes, expiry: float) -> bool:
+        _check(value.topic, raw, expiry)
         signed = Signed(wire.pack((value.topic, subkey, expiry)) + value.sealed, value.signature)
         signed.open(value.public_key, "dht")
-        # Each counts as a full peer's record at least, which also keeps any one key under hivemind's 4 MiB.
+        # Each counts as a full peer's record at least, which also caps how many there are.
         return self._foreign.takes(
-            (value.public_key, subkey), max(len(raw), limits.MAX_DHT_PEER_BYTES), expiry
+            (value.public_key, value.topic, subkey), max(len(raw), limits.MAX_DHT_PEER_BYTES), expiry
         )
 
     def _read_peer(self, subkey: str, value: object, expiry: float) -> PeerRecord:

@@ -115,7 +115,7 @@ class Driver:
 
     @property
     def uploaded(self) -> int:
-        """About, at the network interface. What the DHT sends is not counted."""
+        """About, at the network interface."""
         return int(self.upload.total + _ACKNOWLEDGED * self.download.total)
 
     async def run(self, on_ready: Callable[[Contact], None]) -> None:
@@ -180,11 +180,11 @@ class Driver:
 
     async def _session(self, daemon: Daemon, on_ready: Callable[[Contact], None]) -> None:
         membership, tuning = self._setup.invite.membership, self.core.tuning
-        self.dht = await Dht.start(daemon, membership)
+        throttles = self.upload, self.download
+        self.dht = await Dht.start(daemon, membership, *throttles, client=False)
         presence = Presence(
             self.dht, self.book, self.core, self.record, self.wake, self._telemetry, self._setup.trainer
         )
-        throttles = self.upload, self.download
         mesh = Mesh(
             daemon, membership, self.book, self.core, self.record, self.wake, presence.reached, *throttles
         )

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from pulse_p2p.errors import NetworkError
-from pulse_p2p.limits import MAX_KNOWN_PEERS
+from pulse_p2p.limits import MAX_KNOWN_PEERS, MAX_NAME
 from pulse_p2p.net import clock
+from pulse_p2p.net.dht_calls import Calls, Handler
 
 
 @functools.cache
@@ -28,9 +29,9 @@ def load() -> SimpleNamespace:
         from hivemind.dht.node import DHTNode
         from hivemind.dht.routing import DHTID
         from hivemind.dht.validation import RecordValidatorBase
-        from hivemind.p2p import P2P, P2PDaemonError, PeerID
+        from hivemind.p2p import P2P, P2PDaemonError, P2PHandlerError, PeerID
         from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
-        from hivemind.proto.dht_pb2 import PingRequest
+        from hivemind.proto.dht_pb2 import FindRequest, FindResponse, PingRequest
         from hivemind.utils.multiaddr import Multiaddr
     finally:
         multiprocessing.set_start_method(start_method, force=True)
@@ -42,8 +43,11 @@ def load() -> SimpleNamespace:
         daemon=Path(hivemind.__file__).parent / "hivemind_cli" / "p2pd",
         DHTID=DHTID,
         DHTNode=DHTNode,
+        FindRequest=FindRequest,
+        FindResponse=FindResponse,
         Multiaddr=Multiaddr,
         P2P=P2P,
+        P2PHandlerError=P2PHandlerError,
         PeerID=PeerID,
         PingRequest=PingRequest,
         RecordValidatorBase=RecordValidatorBase,
@@ -102,19 +106,42 @@ async def open_stream(
         raise NetworkError("it takes no such stream") from error
 
 
+async def call(p2p: Any, peer: str, name: str, request: bytes) -> bytes:
+    api = load()
+    try:
+        return await p2p._client.control.call_unary_handler(api.PeerID.from_base58(peer), name, request)
+    except (api.P2PHandlerError, *api.errors) as error:
+        raise NetworkError("no answer") from error
+
+
+def route_calls(p2p: Any, calls: Calls) -> None:
+    """Has hivemind's own calls, and its answers, pass through `calls`. A lookup cannot wait for everyone."""
+    client = p2p._client
+
+    async def ask(peer: Any, name: str, request: bytes) -> bytes:
+        return await calls.ask(peer.to_base58(), name, request, is_patient=name.endswith("rpc_ping"))
+
+    async def add(name: str, handler: Any, balanced: bool = False) -> None:
+        await client.control.add_unary_handler(
+            name, lambda request, peer: calls.answer(lambda data: handler(data, peer), request)
+        )
+
+    client.call_unary_handler, client.add_unary_handler = ask, add
+
+
+async def serve(p2p: Any, name: str, handler: Handler) -> None:
+    await p2p._client.add_unary_handler(name, lambda request, _: handler(request))
+
+
 def guard(protocol: Any) -> None:
-    """Keeps a peer out of the routing table until this node has called it, and refuses empty dictionaries.
+    """Keeps a peer out of the routing table until this node has called it, and refuses dictionaries.
 
     A peer that only calls in may be behind a NAT, where keys would be lost, or a stranger. hivemind's
     `client_mode` would need each node to know whether it can be dialled. An empty dictionary passes any
     validator, and with a late expiry it would hide the real value.
     """
     called: dict[Any, None] = {}
-    get_stub, update, validate = (
-        protocol.get_stub,
-        protocol.update_routing_table,
-        protocol._validate_dictionary,
-    )
+    get_stub, update = protocol.get_stub, protocol.update_routing_table
 
     def calling(peer: Any) -> Any:
         called[peer] = called.pop(peer, None)
@@ -127,43 +154,47 @@ def guard(protocol: Any) -> None:
             await update(node_id, peer_id, responded)
 
     protocol.get_stub, protocol.update_routing_table = calling, update_if_called
-    protocol._validate_dictionary = lambda key, values: len(values.data) > 0 and validate(key, values)
+    protocol._validate_dictionary = lambda key, values: False
 
 
 async def time_at(node: Any, peer: Any) -> float | None:
     """hivemind's own ping keeps the answer to itself, or raises over it."""
     try:
-        request = load().PingRequest()
-        return (
-            await node.protocol.get_stub(peer).rpc_ping(request, timeout=node.protocol.wait_timeout)
-        ).dht_time
+        return (await node.protocol.get_stub(peer).rpc_ping(load().PingRequest())).dht_time
     except Exception:  # noqa: BLE001 - as hivemind does; what a failed call raises has no common class
         return None
 
 
-async def find_keepers(node: Any, key: bytes) -> dict[Any, Any]:
-    """The DHT nodes nearest to a key. The search is for the id next to it, so that no value comes back."""
-    beside = load().DHTID(load().DHTID.generate(key) ^ 1)
-    found = await node.find_nearest_nodes([beside], node.num_replicas, beam_size=2 * node.num_replicas)
-    return dict(found[beside])
+class Routes:
+    """A DHT node's routing, towards one key. A node's place is the hash of its peer id."""
 
+    def __init__(self, node: Any, calls: Calls, key: bytes) -> None:
+        self._node, self._calls, self._api = node, calls, load()
+        self._place = self._api.DHTID.generate(key)
 
-async def store_on(
-    node: Any, keepers: dict[Any, Any], key: bytes, subkey: str, value: bytes, expiry: float
-) -> bool:
-    """On those nodes, or nearer ones that have turned up since. Returns whether all of them answered."""
-    key_id, protocol = load().DHTID.generate(key), node.protocol
-    known = dict(
-        protocol.routing_table.get_nearest_neighbors(key_id, node.num_replicas, exclude=node.node_id)
-    )
-    known = keepers | {other: peer for other, peer in known.items() if peer not in node.blacklist}
-    nearest = sorted({*known, node.node_id}, key=key_id.xor_distance)[: node.num_replicas]
-    packed = protocol.serializer.dumps(value)
-    if node.node_id in nearest:
-        protocol.storage.store(key_id, packed, expiry, subkey=subkey)
-    calls = (
-        protocol.call_store(known[other], [key_id], [packed], expiry, [subkey])
-        for other in nearest
-        if other != node.node_id
-    )
-    return None not in await asyncio.gather(*calls)
+    def distance(self, peer: str) -> int:
+        return self._place.xor_distance(self._api.DHTID.generate(peer))
+
+    def known(self, count: int) -> list[str]:
+        nearest = self._node.protocol.routing_table.get_nearest_neighbors(self._place, count)
+        return [peer.to_base58() for _, peer in nearest]
+
+    def admit(self, peer: str) -> None:
+        """It has answered, so it is off the blacklist and in the routing table."""
+        protocol, place = self._node.protocol, self._api.DHTID.generate(peer)
+        self._node.blacklist.register_success(peer_id := self._api.PeerID.from_base58(peer))
+        if place not in protocol.routing_table:
+            protocol.get_stub(peer_id)  # for `guard`
+            self._calls.spawn(protocol.update_routing_table(place, peer_id))
+
+    async def told_by(self, peer: str) -> list[str]:
+        """The nodes nearest to the key that this one knows."""
+        protocol = self._node.protocol
+        request = self._api.FindRequest(keys=[self._place.to_bytes()], peer=protocol.node_info)
+        reply = await self._calls.ask(peer, "DHTProtocol.rpc_find", request.SerializeToString())
+        try:
+            (result,) = self._api.FindResponse.FromString(reply).results
+        except Exception as error:
+            raise NetworkError("its answer cannot be read") from error
+        named = result.nearest_peer_ids[: protocol.bucket_size]
+        return [self._api.PeerID(each).to_base58() for each in named if len(each) <= MAX_NAME]

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from pulse_p2p.errors import NeedsUpgrade
 from pulse_p2p.net import clock
-from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, Dht
+from pulse_p2p.net.dht import HEAD_TTL, PEER_TTL, SAMPLE, SMALL_SWARM, Dht
 from pulse_p2p.net.loop import tick
 from pulse_p2p.records import journal
 from pulse_p2p.records.account import Account
@@ -23,7 +23,9 @@ _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the h
 _FAREWELL_SECONDS = 1.0
 _TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
 _ACCOUNT_SECONDS, _ACCOUNT_RATE = 5.0, 2000  # bytes a second, to each of the few nodes that keep it
-_STORES_A_SECOND = 100  # from the whole swarm, beyond the one that each peer makes every 10 s
+# A few nodes answer for everyone, so these are from the whole swarm, however large it is.
+_STORES_A_SECOND = 100  # at most, or one from each peer every 10 s
+_SAMPLES_A_SECOND, _HEADS_A_SECOND = 5, 1
 
 Signer = tuple[Credentials, SigningKey]
 
@@ -76,10 +78,11 @@ class Presence:
     async def leave(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(_FAREWELL_SECONDS):
-                await self._store_own_head()
-                await self._dht.put_peer(replace(self._reported(), state=GONE))
-                if self._trainer:
-                    await self._store_account(*self._trainer)
+                await asyncio.gather(
+                    self._store_own_head(),
+                    self._dht.put_peer(replace(self._reported(), state=GONE)),
+                    *([self._store_account(*self._trainer)] if self._trainer else []),
+                )
 
     async def _meet(self, peer: str) -> None:
         await self._dht.meet(peer)
@@ -104,12 +107,12 @@ class Presence:
             waited = self._now() - told_at
             if waited >= PEER_TTL / 3:  # however long the last store took
                 return True
-            if waited < len(self._book.entries) / _STORES_A_SECOND:
+            if waited < gap:
                 return False
             return news() != told or (waited > _TRANSFER_SECONDS and self._telemetry.report().total > 0)
 
         async for _ in self._rounds(PEER_TTL / 3, is_due):
-            told, told_at = news(), self._now()
+            told, told_at, gap = news(), self._now(), self._dht.crowd() / _STORES_A_SECOND
             await self._dht.put_peer(self._reported())
 
     def _reported(self) -> PeerRecord:
@@ -135,8 +138,11 @@ class Presence:
         return await self._dht.put_statement(account, credentials, key) if account else 0
 
     async def _discover(self, needs_peers: Callable[[], bool]) -> None:
+        looked_at = -math.inf
         async for _ in self._rounds(self._poll_seconds):
-            if needs_peers():
+            has_choice = len(self._book.entries) >= SAMPLE
+            if needs_peers() and not (has_choice and self._is_too_soon(looked_at, _SAMPLES_A_SECOND)):
+                looked_at = self._now()
                 found, own_id = await self._dht.peers(), self._record().contact.id
                 for each in found:
                     if self._core.tuning.discover and each.state != GONE and each.contact.id != own_id:
@@ -154,11 +160,8 @@ class Presence:
 
         async for _ in self._rounds(self._poll_seconds, is_due):
             await self._store_own_head()
-            if (
-                head
-                and self._is_informed()
-                and self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
-            ):
+            is_recent = self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
+            if head and self._is_informed() and (is_recent or self._is_too_soon(looked_at, _HEADS_A_SECOND)):
                 continue
             looked_at = self._now()
             try:
@@ -173,6 +176,9 @@ class Presence:
             head = self._core.head
             if head and (not found or found[0].order < head.order or found[1] < HEAD_TTL / 2):
                 await self._dht.put_head(head, found[1] if found else 0.0)
+
+    def _is_too_soon(self, last: float, swarms_rate: float) -> bool:
+        return (crowd := self._dht.crowd()) > SMALL_SWARM and self._now() - last < crowd / swarms_rate
 
     def _is_informed(self) -> bool:
         """Whether manifests are being pushed here: there are neighbours, and none knows a newer one."""

@@ -20,6 +20,10 @@ class Throttle:
         self.total += (charged := _OVERHEAD * size + _PACKET_BYTES)
         return charged
 
+    def backlog(self) -> float:
+        """Seconds until all that has been taken has passed."""
+        return self._free_at - asyncio.get_running_loop().time()
+
     async def take(self, size: int) -> None:
         """Waits as long as these bytes would take, after those that were taken before."""
         charged = self.count(size)

@@ -7,6 +7,7 @@ from pulse_p2p.limits import MAX_ACCOUNTED, MAX_NAME
 from pulse_p2p.records.wire import Length
 
 PERIODS, REASON_CHARS = 60, 120
+BANNED, UNAPPROVED, UNREPLAYABLE = "banned", "unapproved", "unreplayable"  # why a volunteer gets no work
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Total:
     rollouts: int
     last_contact: int  # Unix seconds, or 0
     banned: Annotated[str, Length(REASON_CHARS)]  # why, or empty
+    waits: Annotated[str, Length(16)] = ""  # UNAPPROVED, UNREPLAYABLE, or empty
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from pulse_p2p.records.keys import Signed, SigningKey
 from pulse_p2p.records.manifest import Credentials
 
 ENTRIES = 64
+LIFETIME = 600.0  # seconds from when a statement is signed to its expiry
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Report:
     tokens: float = 0.0  # a second
     arrivals: Annotated[tuple[Arrived, ...], Length(ARRIVALS)] = ()
     rests: _Word = ""
+    takes_prompts: bool = True  # from the trainer
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,8 @@ class LastStart:
     url: str = ""  # of its mirror
     is_only: bool = False
     quota: int | None = None
+    name: Annotated[str, wire.Length(MAX_NAME)] | None = None
+    announce: Annotated[tuple[str, ...], wire.Length(MAX_KNOWN_PEERS)] = ()
 
 
 def default_home(invite: Invite | None) -> Path:

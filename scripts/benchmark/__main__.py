@@ -23,6 +23,7 @@ PARTS = (
     "shortcut",
     "mirror",
     "simulated",
+    "crowd",
     "rollouts",
     "decoding",
     "streaming",
@@ -46,7 +47,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     metavar="PART",
-    help=f"any of {', '.join(PARTS)}; by default, all. `spread` and `joining` need root",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining` and `crowd` need root",
 )
 parser.add_argument(
     "--work",

@@ -11,8 +11,8 @@ from rich.console import Console
 from pulse_p2p.cli.overview import overview
 from pulse_p2p.errors import Untrusted
 from pulse_p2p.monitoring import metrics
-from pulse_p2p.monitoring.swarm_view import NO_VOLUNTEERS, SwarmView
-from pulse_p2p.records.account import Account, Total
+from pulse_p2p.monitoring.swarm_view import SwarmView
+from pulse_p2p.records.account import Account, Period, Total
 from pulse_p2p.records.journal import Entry, Journal, sign, verify
 from pulse_p2p.records.keys import SigningKey
 from pulse_p2p.records.peers import Arrived
@@ -79,14 +79,14 @@ def test_warnings(scene):
     def warnings():
         return [warning.partition(":")[0] for warning in scene.state["warnings"]]
 
-    scene.hear("a", 3)
+    scene.hear("a", 3, serving=3, engine="vllm")
     assert warnings() == []
     scene.journal(*[1] * 4, 3 * 10**8)
     scene.hear("b", 2), scene.hear("c", 1)
     assert warnings() == ["Patches are dense", "The swarm is falling behind"]
     scene.journal(*[1] * 5)
     scene.now += 30
-    scene.hear("a", 5, "halted")
+    scene.hear("a", 5, "halted", serving=5, engine="vllm")
     assert warnings() == ["Stale", "Halted"]
 
 
@@ -151,9 +151,20 @@ def test_it_shows_who_is_open_punched_or_neither(scene):
     assert "punched" in overview(scene.state, 120).plain
 
 
-@pytest.mark.parametrize(("times", "is_warned"), [(2, False), (8, True)])
-def test_it_warns_when_the_trainer_carries_the_swarm(scene, times, is_warned):
-    scene.journal(*[7_000_000] * 5, times_sent=times)
+@pytest.mark.parametrize(
+    ("patches", "times", "reach", "is_warned"),
+    [
+        ([7_000_000] * 5, 8, "closed", True),
+        ([7_000_000] * 5, 2, "closed", False),
+        ([7_000_000] * 5, 8, "open", False),
+        ([0] * 4 + [7_000_000], 8, "closed", False),
+        ([9000] * 5, 3, "closed", False),
+    ],
+)
+def test_it_warns_when_the_trainer_carries_the_swarm(scene, patches, times, reach, is_warned):
+    scene.journal(*patches, times_sent=times)
+    for name in "abc":
+        scene.hear(name, 5, reach=reach)
     assert any("carrying the swarm" in warning for warning in scene.state["warnings"]) == is_warned
 
 
@@ -166,11 +177,12 @@ def test_a_peer_that_is_behind_never_counts_as_synced(scene):
 
 
 def test_when_every_volunteer_has_left_the_count_is_zero_and_the_lag_unknown(scene):
-    scene.hear("a", 4)
+    scene.hear("a", 4, serving=4, engine="vllm")
     assert (scene.state["warnings"], scene.state["lag"][-1]["most"]) == ([], 1)
     scene.now += 30
     scene.hear("trainer", 5, role="trainer")
-    assert (scene.state["warnings"], scene.state["lag"][-1]["most"]) == ([NO_VOLUNTEERS], None)
+    assert scene.state["warnings"][0].startswith("Nobody can generate: no volunteer is online.")
+    assert scene.state["lag"][-1]["most"] is None
     assert scene.peer("a")["last_seen"] == scene.now - 30
     assert "0 peers" in overview(scene.state, 120).plain
 
@@ -198,5 +210,51 @@ def test_it_warns_if_all_volunteers_are_banned_and_not_of_the_patch_that_brings_
     total = Total(scene.peer("a")["id"], "a", 0, 0, 0, "it lied")
     scene.view.run.read(Account(1, 0.0, (), (total,), 1))
     scene.view.read(Journal(1, 0.0, (Entry(6, 0, 0, 9, 9, 600, 1000, 0),)))
-    assert scene.peer("a")["state"] == "finished"
-    assert [warning[:15] for warning in scene.state["warnings"]] == ["Every volunteer"]
+    assert scene.peer("a")["state"] == "banned"
+    assert [each[:43] for each in scene.state["warnings"]] == ["Nobody can generate: 1 volunteer is banned."]
+
+
+@pytest.mark.parametrize(
+    ("state", "report", "waits", "shown", "why"),
+    [
+        ("synced", {"serving": 4}, "unreplayable", "unreplayable", "that the audit cannot replay"),
+        ("synced", {"serving": 4, "takes_prompts": False}, "", "behind", "--no-rollouts"),
+        ("joining", {}, "", "joining", "still getting the model ready"),
+        ("synced", {"rests": "paused", "target": 5, "done": 1, "total": 2}, "", "paused", "is paused"),
+        ("resyncing", {"rests": "paused"}, "", "paused", "is paused"),
+    ],
+)
+def test_it_says_what_keeps_the_only_volunteer_from_generating(scene, state, report, waits, shown, why):
+    scene.hear("a", 4, state, "volunteer", **report)
+    scene.view.run.read(Account(1, 0.0, (), (Total(scene.peer("a")["id"], "a", 0, 0, 0, "", waits),), 1))
+    assert scene.peer("a")["state"] == shown and why in scene.state["warnings"][0]
+    scene.hear("b", 5, role="volunteer", serving=5)
+    assert scene.state["warnings"] == []
+
+
+def test_while_an_answer_is_slow_no_peer_is_blamed(scene):
+    scene.hear("a", 5, role="volunteer", serving=5)
+    scene.view.looked_at, scene.now = scene.now, scene.now + 30
+    assert [peer["state"] for peer in scene.state["peers"]] == ["synced", "serving"]
+    assert [each[:24] for each in scene.state["warnings"]] == ["The swarm answers slowly"]
+    scene.view.looked_at = scene.now
+    scene.hear("trainer", 5, role="trainer")
+    assert scene.peer("a")["state"] == "gone" and "no volunteer" in scene.state["warnings"][0]
+    total = Total(scene.peer("a")["id"], "a", 0, 0, int(scene.now), "")  # but the trainer still hears from it
+    scene.view.run.read(Account(1, 0.0, (), (total,), 1))
+    assert [each[:24] for each in scene.state["warnings"]] == ["The swarm answers slowly"]
+
+
+def test_a_chart_has_a_gap_where_nothing_is_known_and_a_long_period_is_a_step(scene):
+    start = int(scene.now) - 400
+    scene.view.run.add(
+        Period(start + end, 1000 * seconds, 1, tokens, 0)
+        for end, seconds, tokens in ((5, 5, 50), (105, 5, 100), (205, 100, 300))
+    )
+    charted = [(row["time"] - start, row["tokens_per_second"]) for row in scene.state["rollouts"]]
+    assert charted == [(5, 10), (6, None), (100, 20), (105, 20), (106, 3), (205, 3)]
+    for _ in range(2):  # the monitor does not run in between
+        scene.now += 100
+        scene.hear("a", 4)
+        lags = [row["most"] for row in scene.state["lag"]]
+    assert lags == [1, None, 1] and scene.state["rollouts"][-1]["tokens_per_second"] is None

@@ -12,8 +12,10 @@ import pytest
 
 from pulse_p2p import limits
 from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.errors import NetworkError
 from pulse_p2p.monitoring.observer import observe
 from pulse_p2p.net import clock, hivemind_api
+from pulse_p2p.net.dht_calls import Calls
 from pulse_p2p.net.dht_records import HEAD, PEERS, Records
 from pulse_p2p.records import wire
 from pulse_p2p.records.address import Contact, Endpoint, peer_id_of
@@ -47,15 +49,24 @@ def test_only_members_write_and_only_under_the_key_and_expiry_that_they_signed(h
     writer, member, outsider = (Records(each, bytes) for each in (kept_by, MEMBERS, Membership(b"", b"")))
     expiry, head, peers, peer = time.time() + 30, member.key(HEAD), member.key(PEERS), RECORD.contact.id
     assert accepted(writer, head, None, member.seal(HEAD, None, heads[0], expiry), expiry)
-    assert accepted(writer, peers, peer, member.seal_peer(RECORD, IDENTITY, expiry), expiry)
+    record = member.seal_peer(RECORD, IDENTITY, expiry)
+    assert writer.takes(member.public_key, peer, record, expiry)
+    for key, subkey, value, until in [
+        (outsider.public_key, peer, record, expiry),
+        (member.public_key, "other", record, expiry),
+        (member.public_key, "account", record, expiry),
+        (member.public_key, peer, record, expiry + 1),
+        (member.public_key, peer, outsider.seal_peer(RECORD, IDENTITY, expiry), expiry),
+        (member.public_key, peer, member.seal(PEERS, peer, bytes(limits.MAX_DHT_PEER_BYTES), expiry), expiry),
+    ]:
+        assert not writer.takes(key, subkey, value, until)
     for key, subkey, value, until in [
         (head, None, heads[0], expiry),
         (head, None, outsider.seal(HEAD, None, heads[0], expiry), expiry),
         (head, None, member.seal(HEAD, None, heads[0], expiry), expiry + 1),
         (head, "subkey", member.seal(HEAD, "subkey", heads[0], expiry), expiry),
         (peers, None, member.seal(PEERS, None, b"", expiry), expiry),
-        (peers, "other", member.seal_peer(RECORD, IDENTITY, expiry), expiry),
-        (peers, peer, member.seal(PEERS, peer, bytes(limits.MAX_DHT_PEER_BYTES), expiry), expiry),
+        (peers, peer, record, expiry),
         *(
             (head, None, member.seal(HEAD, None, heads[0], far), far)
             for far in (expiry + limits.MAX_DHT_TTL, float("inf"), float("nan"))
@@ -70,7 +81,7 @@ def test_a_member_can_neither_overwrite_anothers_record_nor_put_an_old_head_back
     renewed = records.seal(
         PEERS, peer, wire.pack(IDENTITY.sign("peer", wire.pack((RECORD, expiry - 9)))), expiry
     )
-    assert not any(accepted(records, records.key(PEERS), peer, value, expiry) for value in (forged, renewed))
+    assert not any(records.takes(records.public_key, peer, value, expiry) for value in (forged, renewed))
     values = [
         records.seal(HEAD, None, raw, expiry) for raw in (heads[0], heads[1], heads[0], heads[1][:-1] + b"?!")
     ]
@@ -138,6 +149,32 @@ def test_a_minority_cannot_move_the_clock(monkeypatch):
     assert moves == [True, False, False, False]
     assert clock.now() - time.time() == pytest.approx(300, abs=5)
     assert hivemind_api.load() and sys.modules["hivemind.dht.node"].get_dht_time() > now + 290
+
+
+def test_a_slow_answer_is_waited_for_and_moves_no_clock(nodes, monkeypatch):
+    async def late(calls, handler, request):
+        reply = await answer(calls, handler, request)
+        await asyncio.sleep(0.4)
+        return reply
+
+    invite, answer, where = Invite.parse(nodes.publisher().invite), Calls.answer, Endpoint("127.0.0.1", 0)
+    monkeypatch.setattr(Calls, "answer", late)
+    monkeypatch.setattr(clock, "_offset", 0.0)
+    for name in ("net.clock.TOLERANCE", "net.dht_calls.QUICK", "monitoring.observer.QUICK"):
+        monkeypatch.setattr(f"pulse_p2p.{name}_SECONDS", 0.1)
+    assert [peer.name for peer in observe(invite, [], where).present(time.time())] == ["trainer"]
+    assert clock._offset == 0
+    monkeypatch.setattr("pulse_p2p.net.dht_calls.PATIENT_SECONDS", 0.2)
+    with pytest.raises(NetworkError, match="answers too slowly"):
+        observe(invite, [], where)
+
+
+def test_what_a_node_answers_on_the_dht_counts_as_its_upload(nodes):
+    publisher = nodes.publisher()
+    publisher.publish(Run().weights).result(LONG)
+    head = observe(Invite.parse(publisher.invite), [], Endpoint("127.0.0.1", 0)).head
+    assert publisher.node.activity().traffic.stream_out == 0
+    assert publisher.node.driver.uploaded > len(head.raw) + 2000
 
 
 def test_nodes_whose_clocks_are_minutes_off_are_seen_find_others_and_sync(nodes, tmp_path):

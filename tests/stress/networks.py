@@ -20,11 +20,9 @@ print(json.load(http.build_opener(http.ProxyHandler({})).open(request))["volunte
 # The DHT's handlers are there, and never answer.
 _NO_DHT = """
 import asyncio
-from pulse_p2p.net import hivemind_api
-hivemind_api.load()
-from hivemind.dht.protocol import DHTProtocol
+from pulse_p2p.net.dht_calls import Calls
 async def never(*_, **__): await asyncio.sleep(1e9)
-DHTProtocol.call_ping = DHTProtocol.call_store = DHTProtocol.call_find = never
+Calls.ask = never
 """
 
 

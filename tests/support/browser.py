@@ -22,7 +22,7 @@ def browser():
 
 
 @contextmanager
-def visit(chromium, url, **options):
+def visit(chromium, url, is_hasty=False, **options):
     """Fails if the page has an error, opens a dialog, or asks another host for anything."""
     page, trouble = chromium.new_page(**options), []
     page.set_default_timeout(1000 * LONG)
@@ -30,6 +30,8 @@ def visit(chromium, url, **options):
     page.on("dialog", trouble.append)
     page.on("console", lambda said: "net::ERR_CONNECTION" in said.text or trouble.append(said.text))
     page.on("request", lambda request: request.url.startswith(url) or trouble.append(request.url))
+    if is_hasty:  # it polls four times as often
+        page.add_init_script("{ const real = setTimeout; setTimeout = (run, ms) => real(run, ms / 4) }")
     page.goto(url)
     yield page
     page.close()

@@ -7,8 +7,8 @@ import { clock, count, folded, moment, percent, progress, rate, seconds, size, t
 import { drawPieces } from "./pieces.js";
 import { Table } from "./table.js";
 
-const POLL_MS = 2000, TIMEOUT_MS = 10000, FIRST_ROWS = 100, WHOLE_ID = 8;
-const TONES = { serving: "good", synced: "good", gone: "faint", stale: "bad", halted: "bad" };
+const POLL_MS = 2000, TIMEOUT_MS = 10000, FIRST_ROWS = 100, WHOLE_ID = 8, FRESH_SECONDS = 20;
+const TONES = { serving: "good", synced: "good", gone: "faint", stale: "bad", halted: "bad", banned: "bad" };
 
 const $ = (id) => document.getElementById(id);
 const column = (title, key, more) => ({ title, value: (row) => row[key], ...more });
@@ -16,10 +16,11 @@ const number = (title, key, format) => column(title, key, { format, isNumber: tr
 const isFetching = (peer) => ["joining", "resyncing", "patching"].includes(peer.state);
 
 const isGone = (peer) => peer.state === "gone";
+const isConnecting = () => state.connecting;
 const idColumn = column("Id", "id", { format: (id) => `…${id.slice(-6)}`, tone: () => "faint", open: showDetails });
 
 function stateWords(state, peer) {
-  if (isGone(peer)) return `gone, last seen ${moment(peer.last_seen)}`;
+  if (isGone(peer)) return `${isConnecting() ? "" : "gone, "}last seen ${moment(peer.last_seen)}`;
   if (state === "behind" && peer.target) return `behind, ${progress(peer.target_progress)} of v${peer.target}`;
   return isFetching(peer) ? `${state} ${progress(peer.progress)}` : state;
 }
@@ -29,9 +30,11 @@ function stateTone({ state, lag }) {
   return tone === "good" && lag ? "busy" : tone;
 }
 
+const standing = ({ banned, waits }) => (banned ? `banned: ${banned}` : (waits ?? "good"));
+
 const peers = new Table($("peers"), [
   column("Name*", "name", { open: showDetails }),
-  column("State*", "state", { format: stateWords, tone: stateTone }),
+  column("State*", "state", { format: stateWords, tone: stateTone, wraps: true }),
   number("Version*", "version", (version) => text(version || null)),
   { ...number("Lag*", "lag", text), rank: (peer) => peer.lag ?? Number.MAX_SAFE_INTEGER }, // a joiner lacks all
   column("Role*", "role"),
@@ -47,10 +50,10 @@ const peers = new Table($("peers"), [
 
 const volunteers = new Table($("volunteers"), [
   column("Name*", "name", { open: showDetails }),
+  { title: "Standing", value: standing, tone: ({ banned, waits }) => (banned ? "bad" : waits ? "busy" : ""), wraps: true },
   number("Tokens", "tokens", count),
   number("Rollouts", "rollouts", count),
   number("Last contact", "last_contact", moment),
-  column("Standing", "banned", { format: (reason) => (reason ? `banned: ${reason}` : "good"), tone: ({ banned }) => (banned ? "bad" : "") }),
   idColumn,
 ]);
 
@@ -75,8 +78,8 @@ function showTotals(present) {
     Model: size(state.full_bytes),
     Peers: count(known(others.length)),
     "Up to date*": count(known(others.filter((peer) => peer.lag === 0).length)),
-    "Upload*": rate(sum("up")),
-    "Tokens a second*": count(sum("tokens_per_second", others)),
+    "Upload*": rate(known(sum("up"))),
+    "Tokens a second*": count(known(sum("tokens_per_second", others))),
   };
   const card = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
   $("totals").replaceChildren(...Object.entries(totals).map(card));
@@ -91,6 +94,9 @@ function showPeers() {
   volunteers.show(counted, limit);
   const bans = state.volunteers.filter(({ banned }) => banned).length;
   setText($("counted"), `${count(Math.min(counted.length, limit))} of ${count(state.volunteer_count)} shown, ${count(bans)} banned`);
+  const isOld = state.volunteers_time != null && (state.stale || state.time - state.volunteers_time > FRESH_SECONDS);
+  setText($("as-of"), isOld ? `As of ${moment(state.volunteers_time)}, when the trainer last signed them.` : "");
+  $("volunteers").classList.toggle("old", isOld && state.stale);
   setText($("shown"), `${count(Math.min(found.length, limit))} of ${count(state.peers.length)} shown.`);
   $("more").hidden = Math.max(found.length, counted.length) <= limit;
 }
@@ -116,7 +122,8 @@ function show() {
   setText($("pieces-of"), state.version ? `of version ${state.version}*` : "");
   setText($("about"), [state.model && `It has ${state.model}.`, state.about && `The trainer says: ${state.about}`].filter(Boolean).join(" "));
   $("run").hidden = !state.volunteer_count && !state.rollouts.length;
-  const notices = [state.connecting && "Connecting to the swarm.", state.finished && "The run is over.", ...state.warnings].filter(Boolean);
+  const connecting = `Connecting to the swarm.${state.peers.length ? " This is what the monitor last knew." : ""}`;
+  const notices = [state.connecting && connecting, state.finished && "The run is over.", ...state.warnings].filter(Boolean);
   if ($("warnings").textContent !== notices.join("")) {
     $("warnings").replaceChildren(...notices.map((warning) => element("p", { className: "warning" }, warning)));
   }

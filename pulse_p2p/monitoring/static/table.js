@@ -11,12 +11,13 @@ export class Table {
   #rows = [];
   #limit = Infinity;
   #order = null;
-  #shown = [];
+  #lines = new Map();
   #isLast;
+  #holder;
 
-  /** A column has a title and `value(row)`, and may have `format(value, row)`, `tone(row)`, `isNumber`, `rank(row)` to sort by, and `open(row)`. */
+  /** A column has a title and `value(row)`, and may have `format(value, row)`, `tone(row)`, `isNumber`, `wraps`, `rank(row)` to sort by, and `open(row)`. */
   constructor(table, columns, isLast = () => false) {
-    [this.#columns, this.#isLast] = [columns, isLast];
+    [this.#columns, this.#isLast, this.#holder] = [columns, isLast, table.parentElement];
     const headings = columns.map((column) => {
       const button = element("button", {}, column.title);
       const heading = element("th", { scope: "col", className: column.isNumber ? "number" : "" }, button);
@@ -34,13 +35,23 @@ export class Table {
     table.append(element("thead", {}, element("tr", {}, ...headings)), this.#body);
   }
 
+  /** A line belongs to one row's `id` or `version` for good, so the focus and a selection stay with it. */
   show(rows, limit = Infinity) {
     [this.#rows, this.#limit] = [rows, limit];
-    const shown = (this.#order ? [...rows].sort((a, b) => this.#compare(a, b)) : rows).slice(0, limit);
-    this.#shown = shown;
-    const lines = [...this.#body.rows];
-    for (const line of lines.slice(shown.length)) line.remove();
-    shown.forEach((row, place) => this.#fill(lines[place] ?? this.#body.insertRow(), row));
+    const keyOf = (row) => row.id ?? row.version ?? row, before = this.#lines;
+    const focused = this.#body.contains(document.activeElement) ? document.activeElement.closest("tr") : null;
+    const sorted = this.#order ? [...rows].sort((a, b) => this.#compare(a, b)) : rows;
+    const shown = sorted.filter((row, place) => place < limit || (focused && before.get(keyOf(row)) === focused));
+    this.#lines = new Map(shown.map((row) => [keyOf(row), this.#fill(before.get(keyOf(row)) ?? element("tr"), row)]));
+    const wanted = new Set(this.#lines.values());
+    if (focused && !wanted.has(focused)) this.#holder.focus({ preventScroll: true });
+    for (const line of before.values()) if (!wanted.has(line)) line.remove();
+    // Moving a line would take the focus from it, so the others move around that one.
+    let next = this.#body.firstChild;
+    for (const line of wanted) {
+      if (line === next || line === focused) next = line.nextSibling;
+      else this.#body.insertBefore(line, next);
+    }
   }
 
   /** All that a row shows in words. */
@@ -49,14 +60,16 @@ export class Table {
   }
 
   #fill(line, row) {
-    this.#columns.forEach(({ value, format = text, tone, isNumber, open }, place) => {
+    this.#columns.forEach(({ value, format = text, tone, isNumber, wraps, open }, place) => {
       const cell = line.cells[place] ?? line.insertCell();
-      if (open && !cell.firstChild) cell.append(element("button", { dir: "auto", onclick: () => open(this.#shown[line.sectionRowIndex]) }));
-      const className = `${isNumber ? "number" : ""} ${tone?.(row) ?? ""}`;
+      if (open && !cell.firstChild) cell.append(element("button", { dir: "auto" }));
+      if (open) cell.firstChild.onclick = () => open(row);
+      const className = `${isNumber ? "number" : wraps ? "wraps" : ""} ${tone?.(row) ?? ""}`;
       setText(open ? cell.firstChild : cell, format(value(row), row));
       if (!isNumber) cell.title = cell.textContent;
       if (cell.className !== className) cell.className = className;
     });
+    return line;
   }
 
   /** The unknown comes last either way. */

@@ -9,9 +9,10 @@ from random import Random
 from pulse_p2p.checkpoints.checkpoint import Checkpoint
 from pulse_p2p.errors import BadCheckpoint
 from pulse_p2p.nodes.trainer.options import PublisherOptions
+from pulse_p2p.records.address import parse_announce
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.archive import Archive
-from pulse_p2p.store.home import Home, LastStart
+from pulse_p2p.store.home import FORMAT, Home, LastStart
 from pulse_p2p.store.numbers import Numbers
 from pulse_p2p.store.past import Past
 from pulse_p2p.store.restore import restore
@@ -63,7 +64,8 @@ class Resumed:
         """Once this start has got past all that could refuse it."""
         if (before := self.home.last_start().url) and not options.mirror:
             log.warning("This start has no --mirror, so %s gets no further version.", plain(before))
-        start = LastStart(url=options.mirror or "", is_only=options.mirror_only, quota=options.quota)
+        name, announce = self.home.name(options.name), tuple(map(str, parse_announce(options.announce)))
+        start = LastStart(FORMAT, options.mirror or "", options.mirror_only, options.quota, name, announce)
         self.home.remember_start(start, self.invite.mirror)
 
     def hold(self, info: VersionInfo, chunks: Sequence[bytes], now: float, missing: int = 0) -> None:

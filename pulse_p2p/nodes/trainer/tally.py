@@ -31,7 +31,9 @@ class Tally:
         members, totals, room = self._members.all(), [], MAX_DHT_ACCOUNT_BYTES - _AROUND_BYTES
         for each in sorted(members, key=lambda member: -(member.last_contact or 0))[:MAX_ACCOUNTED]:
             seen, reason = int(each.last_contact or 0), plain(each.banned or "", account.REASON_CHARS)
-            total = Total(each.id, each.name, each.tokens, each.rollouts, seen, reason)
+            total = Total(
+                each.id, each.name, each.tokens, each.rollouts, seen, reason, self._members.waits(each.id)
+            )
             if (room := room - len(wire.pack(total))) >= 0:
                 totals.append(total)
         return Account(0, 0.0, (*self._periods,), (*totals,), len(members)) if members else None

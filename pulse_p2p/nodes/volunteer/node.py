@@ -62,6 +62,7 @@ class Volunteer:
         self._offered_at = 0.0
         self._context = MAX_CONTEXT  # the engine's when it last had a version
         self._work = follower.node.telemetry.work
+        self._work.takes_prompts = rollouts
         self._note_engine()
         self._runner = Runner(engine, self._work)
         self._updater = Updater(engine, follower.writer, self._make_way)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from pulse_p2p.errors import HomeError
 from pulse_p2p.limits import MAX_MEMBERS, MAX_REASON
-from pulse_p2p.records.account import Member
+from pulse_p2p.records.account import UNAPPROVED, UNREPLAYABLE, Member
 from pulse_p2p.rollouts.trainer.audit.record import Record
 from pulse_p2p.rollouts.trainer.standing import Standing
 from pulse_p2p.store import roster
@@ -56,16 +56,18 @@ class Members:
 
     def why_waiting(self, peer: str, *, replays: bool) -> str | None:
         """In words for the volunteer and for the trainer's user alike."""
-        is_approved, remedy = (
-            self.get(peer).approved,
-            f"the trainer's operator can run `pulse volunteers approve {peer}`",
-        )
-        if self._needs_approval and not is_approved:
+        remedy = f"the trainer's operator can run `pulse volunteers approve {peer}`"
+        self.get(peer).replays = replays
+        if (why := self._why_waiting(self.get(peer))) == UNAPPROVED:
             return f"the trainer takes only approved volunteers; {remedy}"
-        if not replays and (self._needs_replay or (self._is_audited and not is_approved)):
+        if why:
             remedy = "" if self._needs_replay else f", or {remedy}"
             return f"the trainer takes only tokens that it can replay; change the engine{remedy}"
         return None
+
+    def waits(self, peer: str) -> str:
+        """In a word, for monitors."""
+        return self._why_waiting(member) if (member := self._members.get(peer)) and not member.banned else ""
 
     def count(self, peer: str, name: str | None = None, **more: int) -> None:
         """With `name`, it has just been heard from."""
@@ -104,6 +106,12 @@ class Members:
         self._wake.set()
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
+
+    def _why_waiting(self, member: Standing) -> str:
+        if self._needs_approval and not member.approved:
+            return UNAPPROVED
+        must_replay = self._needs_replay or (self._is_audited and not member.approved)
+        return UNREPLAYABLE if must_replay and not member.replays else ""
 
     def _entered(self, peer: str) -> Standing:
         if peer not in self._members and len(self._members) >= MAX_MEMBERS:

@@ -13,6 +13,7 @@ class Standing(Member):
     """`Members` alone writes a `Member`'s fields, and stores them. The rest last while the trainer runs."""
 
     waits: str | None = None  # why it gets no work, although it is not banned
+    replays: bool = True  # whether its engine's tokens can be replayed, as far as is known
     finished: int = 0  # rollouts, accepted or not
     withholding: float = 0.0  # the share of its latest bundles that others had to finish
     record: Record = field(default_factory=Record)
