@@ -112,8 +112,10 @@ class Dht:
 
     async def peers(self) -> list[PeerRecord]:
         """For finding neighbours. On loopback, newcomers can ask only their entry point, so it reads all."""
-        keepers, most = self._keepers.nearest(KEEPERS), MAX_KNOWN_PEERS
-        if keepers and self.crowd() > SMALL_SWARM and not self._daemon.loopback_only:
+        keepers, most = self._keepers.nearest(KEEPERS), SMALL_SWARM
+        if self._daemon.loopback_only:
+            most = MAX_KNOWN_PEERS
+        elif keepers and self.crowd() > SMALL_SWARM:
             keepers, most = [secrets.choice(keepers)], SAMPLE
         await self._reader.read(keepers, List(self._shelf.key, most, has_statements=False))
         return [record for record, _ in self.reports()]

@@ -16,8 +16,19 @@ QUICK_SECONDS, PATIENT_SECONDS = 3.0, 20.0
 SLOWEST_RATE = 12_500  # bytes a second, of a link that a node may have
 
 _AROUND_BYTES = 400  # each call opens a stream of its own, in several small packets each way
-_SERVING_SHARE = 0.5  # of a limit. Others decide how much they ask, and must not crowd the weights out.
+_SHARE = 0.5  # of a limit, for this node's calls and again for its answers, so neither crowds the weights out
 _SHUNNED_SECONDS = 30.0
+
+
+class _Share:
+    """Calls wait for their own share of a limit, and not behind the chunks that fill the rest."""
+
+    def __init__(self, whole: Throttle) -> None:
+        self.whole, self.own = whole, Throttle(whole.rate and whole.rate * _SHARE)
+
+    async def take(self, size: int) -> None:
+        await self.own.take(size + _AROUND_BYTES)
+        self.whole.charge(size + _AROUND_BYTES)
 
 
 class Calls:
@@ -25,8 +36,8 @@ class Calls:
         self.seconds: dict[str, float] = {}  # that the last call took, for each peer that answers
         self.silent: dict[str, float] = {}  # since when, of those that did and may only be slow
         self._failed: dict[str, float] = {}
-        self._send, self._upload, self._download = send, upload, download
-        self._shares = {way: Throttle(way.rate and way.rate * _SERVING_SHARE) for way in (upload, download)}
+        self._send, self._asking, self._replied = send, _Share(upload), _Share(download)
+        self._asked, self._replying = _Share(download), _Share(upload)
         self._tasks: set[asyncio.Task[Any]] = set()
         self.now = asyncio.get_running_loop().time
 
@@ -43,7 +54,7 @@ class Calls:
         """A call that is not patient allows for how slow that peer has been. Raises `NetworkError`."""
         usual = PATIENT_SECONDS if peer in self.silent else QUICK_SECONDS + 2 * self.seconds.get(peer, 0)
         patience = PATIENT_SECONDS if is_patient else min(usual, PATIENT_SECONDS)
-        await self._upload.take(len(request) + _AROUND_BYTES)
+        await self._asking.take(len(request))
         began = self.now()
         try:
             async with asyncio.timeout(patience + len(request) / SLOWEST_RATE):
@@ -56,24 +67,20 @@ class Calls:
             self._note(peer, self._failed)
             raise
         self._note(peer, self.seconds, self.now() - began)
-        await self._download.take(len(reply) + _AROUND_BYTES)
+        await self._replied.take(len(reply))
         return reply
 
     async def answer(self, handler: Handler, request: bytes) -> bytes:
-        if any(share.backlog() > PATIENT_SECONDS for share in self._shares.values()):
-            self._download.count(len(request) + _AROUND_BYTES)
-            self._upload.count(_AROUND_BYTES)
+        if max(self._asked.own.backlog(), self._replying.own.backlog()) > PATIENT_SECONDS:
+            self._asked.whole.count(len(request) + _AROUND_BYTES)
+            self._replying.whole.count(_AROUND_BYTES)
             raise NetworkError("it is busy")
-        await self._pass(self._download, len(request))
+        await self._asked.take(len(request))
         reply = b""
         try:
             return (reply := await handler(request))
         finally:  # a refusal takes packets too
-            await self._pass(self._upload, len(reply))
-
-    async def _pass(self, way: Throttle, size: int) -> None:
-        await self._shares[way].take(size + _AROUND_BYTES)
-        await way.take(size + _AROUND_BYTES)
+            await self._replying.take(len(reply))
 
     def _note(self, peer: str, kind: dict[str, float], value: float | None = None) -> None:
         for each in (self.seconds, self.silent, self._failed):

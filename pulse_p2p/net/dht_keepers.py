@@ -54,7 +54,7 @@ class Keepers:
         keepers = self.nearest(KEEPERS)
         self._writers = {peer: self._writers[peer] for peer in keepers if peer in self._writers}
         counts = [count for count in (*self._writers.values(), self._shelf.writers(self._shelf.key)) if count]
-        return int(min(statistics.median_low(counts or [0]) * max(len(keepers) / COPIES, 1), MAX_KNOWN_PEERS))
+        return int(min(statistics.fmean(counts or [0]) * max(len(keepers) / COPIES, 1), MAX_KNOWN_PEERS))
 
     def met(self) -> None:
         """A new peer may know of nearer ones."""
@@ -64,7 +64,7 @@ class Keepers:
         with suppress(NetworkError, PeerError):
             reply = wire.unpack(Reply, await self._calls.ask(peer, CALL, REQUESTS.encode(request)))
             self._routes.admit(peer)  # hivemind may have given up on it
-            self._writers[peer] = reply.writers
+            self._writers[peer] = min(reply.writers, MAX_KNOWN_PEERS)
             return reply
         return None
 
@@ -90,19 +90,23 @@ class Keepers:
         """Begins one if it is due. It runs by itself, since dead peers make it slow."""
 
         async def run() -> None:
-            before = self.nearest(KEEPERS)
-            await self._look_for_nearer(before)
+            await self._look_for_nearer(before, heard)
             if on_change and self.nearest(KEEPERS) != before:
                 await on_change()
 
-        gap = min(self.crowd() / _SEARCHES_A_SECOND if self._has_met else math.inf, _SEARCH_SECONDS)
+        # A node that has only called in is in no routing table, so the keepers take its word that it is open.
+        held = (each for each in self._shelf.own().values() if each.subkey not in STATEMENTS)
+        heard = {each.subkey for each in held if self._shelf.record(each).reach == OPEN}
+        before = self.nearest(KEEPERS)
+        has_news = self._has_met or self.nearest(KEEPERS, heard) != before
+        gap = min(self.crowd() / _SEARCHES_A_SECOND if has_news else math.inf, _SEARCH_SECONDS)
         if (self._search and not self._search.done()) or self._calls.now() - self._searched_at < gap:
             return None
         self._searched_at, self._has_met = self._calls.now(), False
         self._search = self._calls.spawn(run())
         return self._search
 
-    async def _look_for_nearer(self, before: list[str]) -> None:
+    async def _look_for_nearer(self, before: list[str], heard: set[str]) -> None:
         """A keeper asks all of its fellows. Any other node asks one keeper, and then only strangers."""
 
         async def hear(peer: str) -> None:
@@ -110,11 +114,8 @@ class Keepers:
                 heard.update(await self._routes.told_by(peer))
                 self._routes.admit(peer)
 
-        # A node that has only called in is in no routing table, so the keepers take its word that it is open.
-        held = (each for each in self._shelf.own().values() if each.subkey not in STATEMENTS)
-        heard = {each.subkey for each in held if self._shelf.record(each).reach == OPEN}
-        is_keeper = len(before) < KEEPERS or self._distance(self._own_id) < self._distance(before[-1])
-        asked = set() if is_keeper else set(before) - {secrets.choice(before)}
+        is_keeper = self._shelf.writers(self._shelf.key) > 0
+        asked = set(before) - {secrets.choice(before)} if before and not is_keeper else set()
         for _ in range(_HOPS):
             if not (peers := set(self.nearest(KEEPERS, heard)) - asked):
                 return

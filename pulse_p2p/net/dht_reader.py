@@ -1,13 +1,14 @@
 """Brings what the keepers hold onto this node's shelf. A record comes once, from whichever is free."""
 
 import asyncio
+from contextlib import suppress
 
 from pulse_p2p.limits import MAX_DHT_PAGE
 from pulse_p2p.net.dht_calls import Calls
 from pulse_p2p.net.dht_keepers import Keepers
 from pulse_p2p.net.dht_shelf import Get, List, Listed, Shelf
 
-_STRAGGLER_SECONDS = 1.0
+_STRAGGLER_SECONDS, _READ_SECONDS = 1.0, 30.0
 _CLAIM_SECONDS = 2.0  # for which a record that is on its way is asked of nobody else
 _POLL_SECONDS = 0.05
 _MOST_LATE = 0.25  # of the keepers; few records have all their copies among so few
@@ -22,11 +23,13 @@ class Reader:
     async def read(self, peers: list[str], request: List) -> None:
         """A few keepers may be left to finish later, and so are all that had gone silent."""
         self._reading = {peer: task for peer, task in self._reading.items() if not task.done()}
-        for peer in set(peers) - set(self._reading):
+        for peer in (fresh := set(peers) - set(self._reading)):
             self._reading[peer] = self._calls.spawn(self._read_from(peer, request))
-        pending = {self._reading[peer] for peer in peers if peer not in self._calls.silent}
-        while len(pending) > _MOST_LATE * len(peers):
-            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+        pending = {self._reading[peer] for peer in fresh or peers if peer not in self._calls.silent}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_READ_SECONDS):
+                while len(pending) > _MOST_LATE * len(peers):
+                    _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
         if pending:
             await asyncio.wait(pending, timeout=_STRAGGLER_SECONDS)
 

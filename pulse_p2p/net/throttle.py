@@ -24,15 +24,18 @@ class Throttle:
         """Seconds until all that has been taken has passed."""
         return self._free_at - asyncio.get_running_loop().time()
 
-    async def take(self, size: int) -> None:
-        """Waits as long as these bytes would take, after those that were taken before."""
+    def charge(self, size: int) -> None:
+        """For bytes that pass at once. Those that are taken next wait the longer."""
         charged = self.count(size)
         if self.rate:
-            now = asyncio.get_running_loop().time()
-            start = max(self._free_at, now - _CATCH_UP_SECONDS)
+            start = max(self._free_at, asyncio.get_running_loop().time() - _CATCH_UP_SECONDS)
             self._free_at = start + charged / self.rate
-            if self._free_at > now:
-                await asyncio.sleep(self._free_at - now)
+
+    async def take(self, size: int) -> None:
+        """Waits as long as these bytes would take, after those that were taken before."""
+        self.charge(size)
+        if self.rate and (seconds := self.backlog()) > 0:
+            await asyncio.sleep(seconds)
 
 
 class Pacer:

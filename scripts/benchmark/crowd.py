@@ -14,9 +14,11 @@ from pathlib import Path
 
 from benchmark.lab import Host, lab
 from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.errors import NetworkError
 from pulse_p2p.net import clock, hivemind_api, loop
 from pulse_p2p.net.daemon import run_daemon
 from pulse_p2p.net.dht import PEER_TTL, Dht
+from pulse_p2p.net.dht_keepers import KEEPERS
 from pulse_p2p.net.dht_shelf import Held
 from pulse_p2p.net.throttle import Throttle
 from pulse_p2p.nodes.allowance import _Uploaded
@@ -47,6 +49,7 @@ def _measure(folder: Path, hosts: list[Host]) -> None:
     ]
     for seed in seeds:
         seed.wait("ready")
+    time.sleep(PEER_TTL / 2)  # until they have reported that they are open
     joiner = joining.python("crowd", "join", invite, joining.address)
     crowd = homes.python("crowd", "write", invite, homes.address)
     assert crowd.stdout and crowd.stdout.readline() and joiner.stdin and joiner.stdout
@@ -97,6 +100,10 @@ async def _act(part: str, invite: Invite, host: str) -> None:
 
 
 async def _write(dht: Dht) -> None:
+    async def ask_for_nearer() -> None:
+        with suppress(NetworkError):
+            await dht._routes.told_by(secrets.choice(dht._keepers.nearest(KEEPERS)))
+
     keys, began = [SigningKey(secrets.token_bytes(32)) for _ in range(PEERS)], time.monotonic()
     arrivals = tuple(Arrived(number, 2000, int(time.time())) for number in range(8))
     said = Report(8, "transformers", "NVIDIA GeForce RTX 4090", 8, 0, 0, b"", 9000, 9000, 99.0, arrivals)
@@ -108,6 +115,9 @@ async def _write(dht: Dht) -> None:
             record = PeerRecord(contact, f"home-{turn % PEERS}", VOLUNTEER, 8, "synced", said, CLOSED)
             held = Held(contact.id, dht._records.seal_peer(record, key, expiry), expiry)
             tasks.create_task(dht._keepers.store(held))
+            dht._keepers.search()
+            if turn % 6 == 0:  # each of them asks one keeper for nearer ones once a minute
+                tasks.create_task(ask_for_nearer())
             if turn == PEERS:
                 print("All have written.", flush=True)
 

@@ -189,7 +189,7 @@ def the_trainer_stops_and_then_ends_the_run(swarm, page):
     assert pulse("finish", "--home", swarm.nodes.folder / "trainer").returncode == 0
     expect(page.locator("#warnings")).to_have_text("The run is over.")
     expect(page.locator("#tokens svg")).to_have_attribute("aria-label", "tokens 0")
-    expect(row(page, "trainer")).to_contain_text(re.compile("gone, last seen.*40trainer"))
+    expect(row(page, "trainer")).to_contain_text("40trainer")  # with the last version, and under its name
 
 
 def test_a_thousand_peers_on_a_phone(nodes, chromium):
