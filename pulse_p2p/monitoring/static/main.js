@@ -20,7 +20,7 @@ const isConnecting = () => state.connecting;
 const idColumn = column("Id", "id", { format: (id) => `…${id.slice(-6)}`, tone: () => "faint", open: showDetails });
 
 function stateWords(state, peer) {
-  if (isGone(peer)) return `${isConnecting() ? "" : "gone, "}last seen ${moment(peer.last_seen)}`;
+  if (isGone(peer)) return isConnecting() ? "unknown" : "gone";
   if (state === "behind" && peer.target) return `behind, ${progress(peer.target_progress)} of v${peer.target}`;
   return isFetching(peer) ? `${state} ${progress(peer.progress)}` : state;
 }
@@ -30,11 +30,16 @@ function stateTone({ state, lag }) {
   return tone === "good" && lag ? "busy" : tone;
 }
 
-const standing = ({ banned, waits }) => (banned ? `banned: ${banned}` : (waits ?? "good"));
+const standing = {
+  title: "Standing",
+  value: ({ banned, waits }) => (banned ? "banned" : (waits ?? "good")),
+  note: ({ banned }) => (banned ? `: ${banned}` : ""),
+  tone: ({ banned, waits }) => (banned ? "bad" : waits ? "busy" : ""),
+};
 
 const peers = new Table($("peers"), [
   column("Name*", "name", { open: showDetails }),
-  column("State*", "state", { format: stateWords, tone: stateTone, wraps: true }),
+  column("State*", "state", { format: stateWords, tone: stateTone, note: (peer) => (isGone(peer) ? `, last seen ${moment(peer.last_seen)}` : "") }),
   number("Version*", "version", (version) => text(version || null)),
   { ...number("Lag*", "lag", text), rank: (peer) => peer.lag ?? Number.MAX_SAFE_INTEGER }, // a joiner lacks all
   column("Role*", "role"),
@@ -50,7 +55,7 @@ const peers = new Table($("peers"), [
 
 const volunteers = new Table($("volunteers"), [
   column("Name*", "name", { open: showDetails }),
-  { title: "Standing", value: standing, tone: ({ banned, waits }) => (banned ? "bad" : waits ? "busy" : ""), wraps: true },
+  standing,
   number("Tokens", "tokens", count),
   number("Rollouts", "rollouts", count),
   number("Last contact", "last_contact", moment),

@@ -15,7 +15,7 @@ export class Table {
   #isLast;
   #holder;
 
-  /** A column has a title and `value(row)`, and may have `format(value, row)`, `tone(row)`, `isNumber`, `wraps`, `rank(row)` to sort by, and `open(row)`. */
+  /** A column has a title and `value(row)`, and may have `format(value, row)`, `tone(row)`, `isNumber`, `rank(row)` to sort by, `note(row)` for wide screens, and `open(row)`. */
   constructor(table, columns, isLast = () => false) {
     [this.#columns, this.#isLast, this.#holder] = [columns, isLast, table.parentElement];
     const headings = columns.map((column) => {
@@ -56,16 +56,18 @@ export class Table {
 
   /** All that a row shows in words. */
   words(row) {
-    return this.#columns.filter(({ isNumber }) => !isNumber).map(({ value, format = text }) => format(value(row), row)).join(" ");
+    return this.#columns.filter(({ isNumber }) => !isNumber).map(({ value, format = text, note }) => format(value(row), row) + (note?.(row) ?? "")).join(" ");
   }
 
   #fill(line, row) {
-    this.#columns.forEach(({ value, format = text, tone, isNumber, wraps, open }, place) => {
+    this.#columns.forEach(({ value, format = text, tone, isNumber, note, open }, place) => {
       const cell = line.cells[place] ?? line.insertCell();
       if (open && !cell.firstChild) cell.append(element("button", { dir: "auto" }));
       if (open) cell.firstChild.onclick = () => open(row);
-      const className = `${isNumber ? "number" : wraps ? "wraps" : ""} ${tone?.(row) ?? ""}`;
-      setText(open ? cell.firstChild : cell, format(value(row), row));
+      const className = `${isNumber ? "number" : ""} ${tone?.(row) ?? ""}`;
+      if (note && !cell.firstChild) cell.append(element("span"), element("small", { className: "note" }));
+      setText(open || note ? cell.firstChild : cell, format(value(row), row));
+      if (note) setText(cell.lastChild, note(row));
       if (!isNumber) cell.title = cell.textContent;
       if (cell.className !== className) cell.className = className;
     });
