@@ -151,6 +151,7 @@ class SwarmView:
         is_slow = now - self.looked_at > _SLOW_SECONDS
         self._sample([] if is_slow else lags, now)
         is_stale = all(peer["role"] != TRAINER for peer in present)
+        run["lately"] = None if is_stale else run["lately"]  # it speaks of the present
         run["rollouts"] = rows = gaps.with_gaps(self.run.periods, run["rollouts"])
         rows += gaps.ending(rows[-1], now, is_finished=run["finished"]) if rows and is_stale else []
         others = [

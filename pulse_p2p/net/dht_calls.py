@@ -15,7 +15,7 @@ Handler = Callable[[bytes], Awaitable[bytes]]
 QUICK_SECONDS, PATIENT_SECONDS = 3.0, 20.0
 SLOWEST_RATE = 12_500  # bytes a second, of a link that a node may have
 
-_AROUND_BYTES = 400  # each call opens a stream of its own, in several small packets each way
+_AROUND_BYTES = 500  # each call opens a stream of its own, in small packets: 530 to 670 bytes each way
 _SHARE = 0.5  # of a limit, for this node's calls and again for its answers, so neither crowds the weights out
 _SHUNNED_SECONDS = 30.0
 

@@ -28,6 +28,7 @@ PARTS = (
     "decoding",
     "streaming",
     "scheduling",
+    "slowed",
     "audit",
     "audit_cost",
     "routing",
@@ -47,7 +48,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     metavar="PART",
-    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining` and `crowd` need root",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining`, `crowd` and `slowed` need root",
 )
 parser.add_argument(
     "--work",

@@ -70,7 +70,9 @@ def _measure(folder: Path, hosts: list[Host]) -> None:
     if seeds:
         share = (_counted(folder / "1") - counted) / (rates[1] * SECONDS * 1000)
         print(f"  --max-monthly-upload counts {share:.0%} of what a seed sends")
-    print(f"  {joiner.stdout.readline()}", end="", flush=True)
+    print(f"  {joiner.stdout.readline()}", end="")
+    crowd.kill()
+    print(f"  the records were written up to {crowd.stdout.read().split()[-1]} s late", flush=True)
 
 
 def _present(monitor: NodeProcess, since: float) -> list[int]:
@@ -105,6 +107,7 @@ async def _write(dht: Dht) -> None:
             await dht._routes.told_by(secrets.choice(dht._keepers.nearest(KEEPERS)))
 
     keys, began = [SigningKey(secrets.token_bytes(32)) for _ in range(PEERS)], time.monotonic()
+    late = 0.0  # seconds, at worst; it shows whether this machine has kept up
     arrivals = tuple(Arrived(number, 2000, int(time.time())) for number in range(8))
     said = Report(8, "transformers", "NVIDIA GeForce RTX 4090", 8, 0, 0, b"", 9000, 9000, 99.0, arrivals)
     async with asyncio.TaskGroup() as tasks:
@@ -115,11 +118,13 @@ async def _write(dht: Dht) -> None:
             record = PeerRecord(contact, f"home-{turn % PEERS}", VOLUNTEER, 8, "synced", said, CLOSED)
             held = Held(contact.id, dht._records.seal_peer(record, key, expiry), expiry)
             tasks.create_task(dht._keepers.store(held))
-            dht._keepers.search()
+            if turn % 100 == 0:
+                dht._keepers.search()
             if turn % 6 == 0:  # each of them asks one keeper for nearer ones once a minute
                 tasks.create_task(ask_for_nearer())
-            if turn == PEERS:
-                print("All have written.", flush=True)
+            late = max(late, time.monotonic() - began - turn * PEER_TTL / 3 / PEERS)
+            if turn and turn % PEERS == 0:
+                print(f"{late:.1f}", flush=True)
 
 
 if __name__ == "__main__":

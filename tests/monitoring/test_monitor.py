@@ -178,12 +178,14 @@ def the_other_leaves(swarm, page):
     expect(state_of(page, HOSTILE[0])).to_contain_text("gone, last seen")
     assert is_on_a_phone(row(page, HOSTILE[0]).locator("td").nth(2))
     expect(page.locator("#as-of")).to_be_hidden()
+    expect(page.locator("#pace")).to_be_visible()
 
 
 def the_trainer_stops_and_then_ends_the_run(swarm, page):
     swarm.publisher.close(0)
     expect(page.locator("#as-of")).to_contain_text("As of")
     expect(page.locator("#tokens svg")).to_have_attribute("aria-label", "tokens \u2013")
+    expect(page.locator("#pace")).to_be_hidden()
     expect(state_of(page, "joiner")).to_contain_text("gone, last seen")  # which was killed
     expect(page.locator("#warnings")).to_contain_text("no volunteer is online, only 1 follower.")
     assert pulse("finish", "--home", swarm.nodes.folder / "trainer").returncode == 0

@@ -226,7 +226,9 @@ def test_it_warns_if_all_volunteers_are_banned_and_not_of_the_patch_that_brings_
 )
 def test_it_says_what_keeps_the_only_volunteer_from_generating(scene, state, report, waits, shown, why):
     scene.hear("a", 4, state, "volunteer", **report)
-    scene.view.run.read(Account(1, 0.0, (), (Total(scene.peer("a")["id"], "a", 0, 0, 0, "", waits),), 1))
+    scene.view.run.read(
+        Account(1, 0.0, (), (Total(scene.peer("a")["id"], "a", 0, 0, 0, "", waits=waits),), 1)
+    )
     assert scene.peer("a")["state"] == shown and why in scene.state["warnings"][0]
     scene.hear("b", 5, role="volunteer", serving=5)
     assert scene.state["warnings"] == []

@@ -4,6 +4,7 @@ import { chart } from "./chart.js";
 import { element, setText } from "./dom.js";
 import { showDetails } from "./details.js";
 import { clock, count, folded, moment, percent, progress, rate, seconds, size, text } from "./format.js";
+import { showPace } from "./pace.js";
 import { drawPieces } from "./pieces.js";
 import { Table } from "./table.js";
 
@@ -58,6 +59,7 @@ const volunteers = new Table($("volunteers"), [
   standing,
   number("Tokens", "tokens", count),
   number("Rollouts", "rollouts", count),
+  number("Share lately", "share", percent),
   number("Last contact", "last_contact", moment),
   idColumn,
 ]);
@@ -135,6 +137,7 @@ function show() {
   showTotals(present);
   showPeers();
   showCharts();
+  showPace($("pace"), state.lately);
   drawPieces($("pieces"), $("pointed"), present.filter((peer) => peer.role !== "seed")); // it holds no weights
   versions.show([...state.versions].reverse());
 }
