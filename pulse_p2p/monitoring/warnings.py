@@ -23,7 +23,7 @@ _SMALL_PATCH_BYTES = 32_000  # a chunk or two, which the trainer gives to every 
 _LOADING, _OWN_API = "loading", "own API"
 # What keeps a volunteer from generating: in words, and the remedy.
 _HINDRANCES = {
-    BANNED: ("banned", "`pulse volunteers` says why."),
+    BANNED: ("banned", "`pulse volunteers` lists the bans."),
     UNAPPROVED: ("not approved", "Let one in with `pulse volunteers approve ID`."),
     UNREPLAYABLE: ("on an engine that the audit cannot replay", "`pulse volunteers approve ID` trusts one."),
     peers.PAUSED: ("paused", "`pulse resume` on its machine ends a pause."),

@@ -15,10 +15,9 @@ from typing import Protocol
 from pulse_p2p.errors import NetworkError, PeerError
 from pulse_p2p.limits import MAX_KNOWN_PEERS
 from pulse_p2p.net.dht_calls import QUICK_SECONDS, SLOWEST_RATE, Calls
-from pulse_p2p.net.dht_shelf import CALL, REQUESTS, STATEMENTS, Get, Held, List, Put, Reply, Shelf
+from pulse_p2p.net.dht_shelf import CALL, REQUESTS, Get, Held, List, Put, Reply, Shelf
 from pulse_p2p.records import wire
 from pulse_p2p.records.blobs import hash_of
-from pulse_p2p.records.peers import OPEN
 
 KEEPERS, COPIES = 16, 3
 READ = KEEPERS + 4  # a writer may not know yet of the very nearest
@@ -95,9 +94,7 @@ class Keepers:
                 await on_change()
 
         # A node that has only called in is in no routing table, so the keepers take its word that it is open.
-        held = (each for each in self._shelf.own().values() if each.subkey not in STATEMENTS)
-        heard = {each.subkey for each in held if self._shelf.record(each).reach == OPEN}
-        before = self.nearest(KEEPERS)
+        heard, before = self._shelf.open_peers(), self.nearest(KEEPERS)
         has_news = self._has_met or self.nearest(KEEPERS, heard) != before
         gap = min(self.crowd() / _SEARCHES_A_SECOND if has_news else math.inf, _SEARCH_SECONDS)
         if (self._search and not self._search.done()) or self._calls.now() - self._searched_at < gap:

@@ -12,7 +12,7 @@ from pulse_p2p.limits import MAX_DHT_PAGE, MAX_DHT_TTL, MAX_KNOWN_PEERS, MAX_NAM
 from pulse_p2p.net import clock
 from pulse_p2p.net.dht_records import ACCOUNT, JOURNAL, Records
 from pulse_p2p.records import wire
-from pulse_p2p.records.peers import GONE, PeerRecord
+from pulse_p2p.records.peers import GONE, OPEN, PeerRecord
 
 CALL = "pulse-p2p.shelf"
 STATEMENTS = (JOURNAL, ACCOUNT)
@@ -102,6 +102,16 @@ class Shelf:
 
     def writers(self, key: bytes) -> int:
         return len(self._writers.get(key, ()))
+
+    def open_peers(self) -> set[str]:
+        """Those that say so. One on loopback says nothing, but is on this machine if it writes here."""
+        said = ((name, self.record(each)) for name, each in self.own().items() if name not in STATEMENTS)
+        near = self._writers.get(self.key, {})
+        return {
+            record.contact.id
+            for name, record in said
+            if record.reach == OPEN or (not record.reach and record.contact.endpoints and name in near)
+        }
 
     def record(self, held: Held) -> PeerRecord:
         return self._records.peer(held.subkey, held.value, held.expiry)

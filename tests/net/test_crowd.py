@@ -55,7 +55,7 @@ class Node:
         crowd[name] = self
 
     def read(self, peer, *_):
-        return PeerRecord(None, "", "", 1, "", None, OPEN if "open" in peer else CLOSED)
+        return PeerRecord(SimpleNamespace(id=peer), "", "", 1, "", None, OPEN if "open" in peer else CLOSED)
 
     def known(self, count):
         return sorted(self.table, key=distance)[:count]
