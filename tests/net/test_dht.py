@@ -172,7 +172,7 @@ def test_a_slow_answer_is_waited_for_and_moves_no_clock(nodes, monkeypatch):
 def test_what_a_node_answers_on_the_dht_counts_as_its_upload(nodes):
     publisher = nodes.publisher()
     publisher.publish(Run().weights).result(LONG)
-    head = observe(Invite.parse(publisher.invite), [], Endpoint("127.0.0.1", 0)).head
+    head = eventually(lambda: observe(Invite.parse(publisher.invite), [], Endpoint("127.0.0.1", 0)).head)
     assert publisher.node.activity().traffic.stream_out == 0
     assert publisher.node.driver.uploaded > len(head.raw) + 2000
 
