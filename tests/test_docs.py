@@ -53,8 +53,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
     others = dict.fromkeys(line for lines in commands.values() for line in lines if line not in last)
     for line in [*others, *last]:
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
-        rest += ["--home", "publish" if name in ("invite", "volunteers") else name]
-        rest += [] if name == "volunteers" else ["--listen", LOOPBACK]
+        rest += ["--home", "publish" if name in ("invite", "volunteers", "report") else name]
+        rest += [] if name in ("volunteers", "report") else ["--listen", LOOPBACK]
         rest += ["--device", "cpu"] if name == "serve" else []
         if name == "publish" and "--quantize" not in rest:  # every page's trainer has the same home
             rest += ["--quantize", "none"]

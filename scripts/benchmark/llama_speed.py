@@ -7,7 +7,6 @@ import json
 import os
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -18,11 +17,11 @@ import transformers
 
 import pulse_p2p
 from benchmark import table
+from benchmark.converter import BUILD, converted
 from benchmark.runs import SMOL
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.text import size
 
-BUILD = Path(__file__).parents[2] / "build" / "llama"
 _LOOPBACK = "127.0.0.1:0"
 _ROWS, _PROMPT, _ROUNDS = 32, 16, 3
 _WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -52,11 +51,7 @@ def report(work: Path) -> None:
 def _rates(model: Any, folder: Path, length: int) -> tuple[float, float]:
     """Tokens drawn a second, with the time for their prompts. Each is a median."""
     model.save_pretrained(folder / "model")
-    transformers.AutoTokenizer.from_pretrained(SMOL).save_pretrained(folder / "model")
-    converter = [sys.executable, f"{BUILD}/source/convert_hf_to_gguf.py", f"{folder}/model"]
-    subprocess.run(
-        [*converter, "--outtype=q8_0", f"--outfile={folder}/q8.gguf"], check=True, capture_output=True
-    )
+    file = converted(folder / "model", model, "MOSTLY_Q8_0")
     pinned, own, through = ["taskset", "-c", str(max(os.sched_getaffinity(0)))], [], []
     with pulse_p2p.Publisher(
         folder / "trainer", _LOOPBACK, files=SMOL, quantize="int8", audit=0
@@ -70,11 +65,10 @@ def _rates(model: Any, folder: Path, length: int) -> tuple[float, float]:
             publisher.generate([1, 2, 3], n=_ROWS, max_tokens=2)
             prompts = [[*range(100 * row, 100 * row + _PROMPT)] for row in range(1, _ROWS + 1)]
             for _ in range(_ROUNDS):
-                own.append(_bench(pinned, folder / "q8.gguf", length))
+                own.append(_bench(pinned, file, length))
                 began = time.monotonic()
-                rollouts = publisher.generate(
-                    prompts, max_tokens=length + 1
-                )  # the first comes with the prompt
+                # The first token comes with the prompt.
+                rollouts = publisher.generate(prompts, max_tokens=length + 1, ignore_eos=True)
                 through.append(sum(len(each.token_ids) - 1 for each in rollouts) / (time.monotonic() - began))
         finally:
             node.stop()

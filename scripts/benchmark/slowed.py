@@ -80,7 +80,7 @@ def _measure(swarm: Swarm, work: Path) -> tuple[float, dict[str, Any]]:
         *[home(1000, SYMMETRIC) if swarm.are_apart else link(1000)] * swarm.volunteers,
     ]
     with tempfile.TemporaryDirectory(dir=work) as name, lab(links) as (own, seed, *hosts), _inside(own):
-        options = {"dtype": "bf16", "files": tokenizer, "quantize": swarm.quantize}
+        options: dict[str, Any] = {"dtype": "bf16", "files": tokenizer, "quantize": swarm.quantize}
         with pulse_p2p.Publisher(f"{name}/trainer", f"{own.address}:0", **options) as publisher:
             publisher.publish(model, 0).result()
             if swarm.has_seed:
@@ -91,7 +91,7 @@ def _measure(swarm: Swarm, work: Path) -> tuple[float, dict[str, Any]]:
             publisher.generate([1, 2, 3], n=swarm.volunteers, max_tokens=2)
             time.sleep(25 * swarm.are_apart)  # to meet whom they can
             own.limit(swarm.mbit * MBIT)
-            asked = {"ignore_eos": True, "span_versions": swarm.spans}
+            asked: dict[str, Any] = {"ignore_eos": True, "span_versions": swarm.spans}
             for step in range(1, _STEPS + 1):
                 for weights in model.parameters():
                     weights.data += _DRIFT * torch.randn_like(weights)

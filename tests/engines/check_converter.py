@@ -1,38 +1,19 @@
 """Our model in llama.cpp against a file from its own converter. scripts/check-llama.sh runs this."""
 
-import sys
-
 import llama_cpp
 import numpy as np
 import pytest
 import torch
+from benchmark.converter import converted, from_source
 
 from pulse_p2p.engines.batching.backend import Piece
 from pulse_p2p.engines.llama.plan import plan_for
-from tests import ROOT
 from tests.support.llama import KINDS, Followed, model_of
-
-SOURCE = ROOT / "build" / "llama" / "source"
-sys.path[:0] = str(SOURCE), str(SOURCE / "gguf-py")
-
-import conversion  # noqa: E402
-import gguf  # noqa: E402
 
 pytestmark = pytest.mark.slow
 
+gguf = from_source("gguf")
 TOKENS = list(range(40, 140))
-
-
-def converted(folder, model):
-    class WithoutTokenizer(kind := conversion.get_model_class(type(model).__name__)):
-        model_arch = kind.model_arch
-
-        def set_vocab(self):
-            self.gguf_writer.add_tokenizer_model("none")
-            self.gguf_writer.add_vocab_size(model.config.vocab_size)
-
-    WithoutTokenizer(folder, gguf.LlamaFileType.ALL_F32, path := folder / "model.gguf").write()
-    return path
 
 
 def logits_from(path, vocabulary):

@@ -113,6 +113,6 @@ def test_a_trainer_does_not_start_without_its_bans(nodes, fault):
     if fault == "damaged":
         path.write_bytes(b"x" * 4096)
     else:
-        sqlite3.connect(path).execute("PRAGMA user_version = 2").connection.close()
+        sqlite3.connect(path).execute("PRAGMA user_version = 99").connection.close()
     with pytest.raises(pulse_p2p.HomeError, match=r"volunteers\.sqlite"):
         nodes.publisher()
