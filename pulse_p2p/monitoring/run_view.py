@@ -6,6 +6,7 @@ from typing import Any
 from pulse_p2p.monitoring.remembered import SAMPLES
 from pulse_p2p.records.account import Account, Lately, Period
 from pulse_p2p.records.figures import STAGES
+from pulse_p2p.records.journal import LIFETIME
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.text import plain
 
@@ -14,6 +15,10 @@ class RunView:
     def __init__(self) -> None:
         self.periods: tuple[Period, ...] = ()
         self._account: Account | None = None
+
+    @property
+    def account(self) -> Account | None:
+        return self._account
 
     def add(self, periods: Iterable[Period]) -> None:
         by_end = {period.end: period for period in (*self.periods, *periods)}
@@ -39,6 +44,7 @@ class RunView:
             "rollouts": list(map(_rates, self.periods)),
             "lately": _pace(account.lately) if account and account.lately else None,
             "volunteer_count": account.volunteers if account else 0,
+            "volunteers_time": account.expiry - LIFETIME if account and 0 < account.expiry < 1e12 else None,
             "volunteers": [
                 {
                     "id": plain(total.id),
@@ -48,6 +54,7 @@ class RunView:
                     "share": total.share / 1e6,
                     "last_contact": total.last_contact or None,
                     "banned": plain(total.banned) or None,
+                    "waits": plain(total.waits) or None,
                 }
                 for total in totals
             ],

@@ -8,6 +8,7 @@ from pulse_p2p.records.figures import STAGES
 from pulse_p2p.records.wire import Length
 
 PERIODS, REASON_CHARS, ADVICE_CHARS = 60, 120, 300
+BANNED, UNAPPROVED, UNREPLAYABLE = "banned", "unapproved", "unreplayable"  # why a volunteer gets no work
 
 
 @dataclass
@@ -45,6 +46,7 @@ class Total:
     last_contact: int  # Unix seconds, or 0
     banned: Annotated[str, Length(REASON_CHARS)]  # why, or empty
     share: int = 0  # of the latest tokens, in millionths
+    waits: Annotated[str, Length(16)] = ""  # UNAPPROVED, UNREPLAYABLE, or empty
 
 
 @dataclass(frozen=True)

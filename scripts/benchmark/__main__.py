@@ -23,6 +23,7 @@ PARTS = (
     "shortcut",
     "mirror",
     "simulated",
+    "crowd",
     "rollouts",
     "decoding",
     "streaming",
@@ -47,7 +48,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     metavar="PART",
-    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining` and `slowed` need root",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining`, `crowd` and `slowed` need root",
 )
 parser.add_argument(
     "--work",

@@ -35,7 +35,8 @@ class Tally:
         for each in sorted(members, key=lambda member: -(member.last_contact or 0))[:MAX_ACCOUNTED]:
             seen, reason = int(each.last_contact or 0), plain(each.banned or "", account.REASON_CHARS)
             total = Total(each.id, each.name, each.tokens, each.rollouts, seen, reason)
-            total = replace(total, share=round(1e6 * lately["shares"].get(each.id, 0)))
+            share = round(1e6 * lately["shares"].get(each.id, 0))
+            total = replace(total, share=share, waits=self._members.waits(each.id))
             if (room := room - len(wire.pack(total))) >= 0:
                 totals.append(total)
         return (
