@@ -52,9 +52,10 @@ def _rates(model: Any, folder: Path, length: int) -> tuple[float, float]:
     """Tokens drawn a second, with the time for their prompts. Each is a median."""
     model.save_pretrained(folder / "model")
     file = converted(folder / "model", model, "MOSTLY_Q8_0")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
     pinned, own, through = ["taskset", "-c", str(max(os.sched_getaffinity(0)))], [], []
     with pulse_p2p.Publisher(
-        folder / "trainer", _LOOPBACK, files=SMOL, quantize="int8", audit=0
+        folder / "trainer", _LOOPBACK, files=tokenizer, quantize="int8", audit=0
     ) as publisher:
         publisher.publish(model)
         arguments = ["serve", publisher.invite, "--home", f"{folder}/v", "--listen", _LOOPBACK]
