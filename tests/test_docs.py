@@ -53,8 +53,8 @@ def test_the_commands(nodes, tmp_path, monkeypatch):
     others = dict.fromkeys(line for lines in commands.values() for line in lines if line not in last)
     for line in [*others, *last]:
         name, *rest = (words.get(word, word) for word in shlex.split(line, comments=True))
-        rest += ["--home", "publish" if name in ("invite", "volunteers") else name]
-        rest += [] if name == "volunteers" else ["--listen", LOOPBACK]
+        rest += ["--home", "publish" if name in ("invite", "volunteers", "report") else name]
+        rest += [] if name in ("volunteers", "report") else ["--listen", LOOPBACK]
         rest += ["--device", "cpu"] if name == "serve" else []
         if name == "publish" and "--quantize" not in rest:  # every page's trainer has the same home
             rest += ["--quantize", "none"]
@@ -174,6 +174,7 @@ def test_every_flag_key_and_metric_is_listed():
     state = Scene().state
     exposed = metrics.of_swarm(state)
     trainers = [*metrics.of_volunteers([]), *metrics.of_audit({}, {math.inf: 0}, 0, 0)]
+    trainers += metrics.of_pace({"seconds": None, "waiting": 0, "running": 0, "remedy": None}, {})
     exposed += metrics.of_node(Telemetry(Swarm().trainer.core).activity(), trainers)
     names = [
         *state,

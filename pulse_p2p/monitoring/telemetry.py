@@ -27,6 +27,7 @@ class Work:
     accepted: int | None = None  # tokens over the life of the swarm, as the trainer says
     behind: int = 0  # on a trainer, the versions by which each rollout was stale, added up
     rests: str = ""  # why a volunteer does
+    takes_prompts: bool = True  # from the trainer
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Activity:
     progress: Progress
     version: int  # the last that was whole
     head: int
+    mirrored: int | None  # the newest version in its mirror, if it has one
     neighbours: int
     is_finished: bool
     traffic: Traffic
@@ -47,6 +49,7 @@ class Telemetry:
     def __init__(self, core: Core) -> None:
         self.work = Work()
         self.account: Callable[[float, float], Account | None] = lambda now, unix: None  # a trainer's
+        self.mirrored: Callable[[], int | None] = lambda: core.mirror.last if core.mirror else None
         self._core = core
         self._samples: deque[tuple[float, int, int, int]] = deque(maxlen=_RATE_SECONDS + 1)
         self._heard: dict[int, float] = {}  # when, of the versions that are not here yet
@@ -90,9 +93,9 @@ class Telemetry:
         )
         rates = [(new - old) / max(now - began, 1) for old, new in zip(before, after, strict=True)]
         traffic, work = replace(core.traffic), replace(self.work)
-        head, neighbours = core.cache.ledger.head, len(core.neighbours)
+        versions = core.planner.synced, core.cache.ledger.head, self.mirrored()
         return Activity(
-            progress(core), core.planner.synced, head, neighbours, core.is_finished, traffic, work, *rates
+            progress(core), *versions, len(core.neighbours), core.is_finished, traffic, work, *rates
         )
 
     def report(self) -> Report:
@@ -110,6 +113,7 @@ class Telemetry:
             round(activity.tokens, 1),
             tuple(self._arrivals),
             work.rests,
+            work.takes_prompts,
         )
 
     def entries(self) -> tuple[journal.Entry, ...]:

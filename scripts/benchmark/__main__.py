@@ -23,10 +23,12 @@ PARTS = (
     "shortcut",
     "mirror",
     "simulated",
+    "crowd",
     "rollouts",
     "decoding",
     "streaming",
     "scheduling",
+    "slowed",
     "audit",
     "audit_cost",
     "routing",
@@ -46,7 +48,7 @@ parser.add_argument(
     "parts",
     nargs="*",
     metavar="PART",
-    help=f"any of {', '.join(PARTS)}; by default, all. `spread` and `joining` need root",
+    help=f"any of {', '.join(PARTS)}; by default, all. `spread`, `joining`, `crowd` and `slowed` need root",
 )
 parser.add_argument(
     "--work",

@@ -48,6 +48,11 @@ class Runs:
         return bool(self._last and self._last.version >= self.current.first_version)
 
     @property
+    def number(self) -> int:
+        """Of the last run that has begun. `current` may be one that is only proposed."""
+        return self._stored.number
+
+    @property
     def is_on_grid(self) -> bool:
         return self._asked.quantize == INT8
 
@@ -153,10 +158,8 @@ class Runs:
             f"at least {100 * rules.audit:g}% of rollouts are audited" if rules.audit else "the audit is on"
         )
         audit = "nothing is audited" if self._asked.audit == 0 else audit
-        line = (
-            f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
-            f" Prompts go to {who}, and {audit}."
-        )
+        line = f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
+        line += "" if self._asked.mirror_only else f" Prompts go to {who}, and {audit}."
         if line != self._said:
             print(line, file=sys.stderr, flush=True)
             self._said = line
