@@ -27,7 +27,7 @@ with Path(sys.argv[1], "direct.txt").open("w") as file:
             if bound.operator == ">=" and Version(bound.version) != Version(chosen[needed.name]):
                 print(f"{needed} cannot be had below {chosen[needed.name]}.", file=sys.stderr)
 END
-uv install --constraint $folder/direct.txt --editable '.[dev]'
+uv install --constraint $folder/direct.txt --editable '.[dev]' jmespath # which TRL asks for beside an old transformers
 
 unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=1

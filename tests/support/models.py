@@ -53,7 +53,7 @@ def train(model, seed, rate=3e-5):
     """One real optimizer step."""
     tokens = torch.randint(0, 256, (2, 16), generator=torch.Generator().manual_seed(seed))
     optimizer = torch.optim.Adam(model.parameters(), rate)
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    model(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 
