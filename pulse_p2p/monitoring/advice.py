@@ -65,7 +65,8 @@ def advise(totals: Mapping[str, float], *, is_on_grid: bool) -> Advice:
         if again == f.MOVED:
             why, remedy = "could not be continued by another volunteer", "span_versions"
         return Advice(remedy, f"{start}, and {wasted:.0%} of tokens {why}; {_REMEDIES[remedy]}.")
-    if share < _WORTH_SHARE or totals[cause] < _WORTH_SECONDS * rollouts:
+    is_minor = share < _WORTH_SHARE and totals[f.GENERATING] >= whole / 2  # several small waits add up
+    if is_minor or totals[cause] < _WORTH_SECONDS * rollouts:
         return Advice(None, f"{start}, and no wait holds them back; only faster volunteers would help.")
     copies = totals[f.CHUNKS] / (totals[f.PATCHES] or float("inf"))
     otherwise = "max_upload" if cause == f.RETURN else "max_staleness" if is_on_grid else "int8"

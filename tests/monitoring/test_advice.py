@@ -14,6 +14,7 @@ BUSY = {"rollouts": 10, "tokens": 1000, "generating": 20, "patches": 100, "chunk
         ({"rollouts": 0}, None, "No rollout has been returned"),
         ({"place": 5}, None, "take 2.5 s, and no wait holds them back"),
         ({"place": 0.9, "generating": 0.1}, None, "no wait"),
+        ({"spreading": 22, "draining": 20, "place": 20, "audit": 18}, "int8", "22% is waiting for their"),
         ({"place": 60}, "volunteers", "take 8.0 s, of which 75% is waiting for a free place"),
         ({"draining": 30, "place": 10}, "span_versions", "50% is waiting for volunteers to finish"),
         ({"spreading": 20}, "int8", "50% is waiting for their version"),
