@@ -93,6 +93,11 @@ def choose_device(name: str, flag: str = "--device") -> torch.device:
     """In torch's own numbering."""
     try:
         device = torch.device(name)
+    except RuntimeError:
+        raise EngineError(
+            f"torch has no device '{plain(name, 40)}'. Give {flag} cpu, or one like cuda:0."
+        ) from None
+    try:
         torch.ones(1, device=device).item()  # which runs a kernel
     except (RuntimeError, AssertionError, ImportError) as error:
         reason = plain(str(error).partition("\n")[0], 160)

@@ -158,6 +158,11 @@ def test_llama_cpp_needs_no_cuda_build_of_torch_and_says_what_other_families_nee
         Chosen("llama.cpp", "gpu:2")
 
 
+def test_a_device_that_torch_does_not_know_is_refused_with_one_that_it_does():
+    with pytest.raises(EngineError, match=r"no device 'gpu:1'. Give --device cpu, or one like cuda:0"):
+        cards.engine_device("gpu:1")
+
+
 def test_without_a_card_the_hosts_memory_decides(machine, monkeypatch):
     machine()
     for free, engine in [(30, "transformers"), (13, "llama.cpp")]:
