@@ -131,3 +131,11 @@ def test_each_copy_of_a_home_skips_what_may_have_been_signed_and_a_moved_one_not
         shutil.copytree(tmp_path / "moved", tmp_path / name)
     assert used("first", 5) == used("first", 6) == 2004
     assert used("second", 7) == 4004
+
+
+def test_a_cast_that_the_first_weights_bring_does_not_begin_the_run_again(trainer, capsys):
+    runs = trainer.start("/a", quantize="int8").runs
+    runs.propose(1, 100, 7)
+    runs.settle(1, "BF16")
+    begins, cast = capsys.readouterr().err.splitlines()
+    assert begins.startswith("Run 1 begins.") and cast == "Weights are cast to bfloat16 and rounded to int8."

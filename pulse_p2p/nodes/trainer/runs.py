@@ -30,7 +30,8 @@ class Runs:
         self._source, self._is_folder = _source_of(asked.source), asked.source is not None
         self._stored = stored = read_run(home, last)
         self._is_over = bool(last and last.manifest.is_finished and last.version >= stored.first_version)
-        self._is_first, self._said = True, ""
+        self._is_first = True
+        self._said: tuple[str, ...] = ()
         self.is_settled = False
         kept = stored.protections
         if asked.protections.get("audit") == 0:
@@ -159,12 +160,13 @@ class Runs:
         )
         audit = "nothing is audited" if self._asked.audit == 0 else audit
         line = (
-            f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}. Weights are {precision}."
-            f" Prompts go to {who}, and {audit}."
+            f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}.",
+            f"Weights are {precision}.",
+            f"Prompts go to {who}, and {audit}.",
         )
-        if line != self._said:
-            print(line, file=sys.stderr, flush=True)
-            self._said = line
+        if news := line if line[0] not in self._said else [each for each in line if each not in self._said]:
+            print(*news, file=sys.stderr, flush=True)
+        self._said = line
 
 
 def _source_of(folder: str | os.PathLike[str] | None) -> bytes:
