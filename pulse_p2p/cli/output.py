@@ -83,7 +83,7 @@ def _sentence(event: Event) -> str:
         case {"event": "banned", "name": name, "rollouts": rollouts}:
             return f"Banned {plain(name)}, which had a part in {counted(len(rollouts), 'returned rollout')}"
         case {"event": "finished", "version": version}:
-            given = [f"sent {size(event['total_sent'])}"] if "total_sent" in event else []
+            given = [f"sent {size(event['total_sent'])} of weights"] if "total_sent" in event else []
             if "tokens" in event:
                 given.append(
                     f"made {counted(event['rollouts'], 'rollout')} of {counted(event['tokens'], 'token')}"

@@ -63,7 +63,7 @@ def _lines(run: dict[str, Any]) -> Iterator[str]:
         yield from ("", *_volunteers(run))
     yield from ("", f"  {run['advice']}")
     if lately := run["lately"]:
-        if lately["seconds"]:
+        if lately["seconds"] and lately["advice"] != run["advice"]:
             yield f"  Lately: {plain(lately['advice'])}"
         yield "  Rollouts now: {waiting:,} in the queue, and {running:,} with volunteers.".format_map(lately)
 

@@ -77,4 +77,4 @@ def _given(activity: "Activity") -> str:
     )
     if work.accepted:
         made += f"; in all its runs, the trainer has accepted {counted(work.accepted, 'token')} from it"
-    return f"sent {size(traffic.stream_out)} and received {size(traffic.stream_in)}{made}"
+    return f"sent {size(traffic.stream_out)} and received {size(traffic.stream_in)} of weights{made}"

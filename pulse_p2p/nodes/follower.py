@@ -220,15 +220,15 @@ class Follower:
         patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
         patch = "" if told or held else patch  # the one that brings another model says nothing of the next
         log.info(
-            "This swarm %s %s. The node will fetch up to that much%s. It will take up to %s of"
-            " memory%s, and keep the model in %s, which will take up to %s of disk. %s",
+            "This swarm %s %s. The node will fetch up to that much%s. Weights and patches will take up"
+            " to %s of memory%s, and up to %s of disk in %s. %s",
             "now has" if told or held else "has",
             manifest.model_words,
             patch,
             size(budget.total),
             " by reading the weights from disk" * budget.is_on_disk,
-            self._home.path,
             size(disk if max_disk is None else min(disk, max_disk)),
+            self._home.path,
             daily_writes(manifest, budget),
         )
 
