@@ -53,7 +53,9 @@ def test_free_places_count_for_what_rules_them_out_and_taken_ones_as_taken(world
 def test_a_volunteer_without_a_version_is_waited_for_unless_it_rests(world, is_resting, cause):
     world.join("a"), world.run(0.1), world.hear("a", Ready(0, 0, is_resting=is_resting))
     (bundle,) = world.ask(1)
-    world.run(3), world.hear("a", Ready(1, 8)), world.finish([bundle], 2)
+    world.run(3)
+    assert ("is paused" if is_resting else "none has loaded") in world.scheduler.obstacle(bundle)
+    world.hear("a", Ready(1, 8)), world.finish([bundle], 2)
     assert spent(bundle) == {cause: 3, "generating": 1}
 
 

@@ -31,6 +31,8 @@ def describe(state: State, bundle: Bundle) -> str | None:
         lacking = min((terms.abilities - kind.abilities for kind in kinds), key=len)
         return f"no volunteer can follow {' and '.join(sorted(lacking))} with its engine"
     if trusted := sum(worker.works for worker in workers):
+        if all(worker.is_resting for worker in workers if worker.works):
+            return f"each volunteer is paused, or waits for the next run ({trusted} connected)"
         held = max((kind.version for kind in kinds), default=0)
         best = f"the newest that one serves is {held}" if held else "none has loaded the model yet"
         why = "; rollouts that are running can hold up an update" if state.running else ""
