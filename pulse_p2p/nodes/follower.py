@@ -217,14 +217,14 @@ class Follower:
                 log.info("This swarm has %s.", manifest.model_words)
             return
         disk = disk_needed(manifest, budget := self._housing.plan(manifest.model_bytes))
-        patch = f", then about {size(manifest.patch.size)} a version" if manifest.patch else ""
-        patch = "" if told or held else patch  # the one that brings another model says nothing of the next
+        # One that brings another model or precision says nothing of the next, so it is no forecast.
+        last = f" (the last had {size(manifest.patch.size)})" if manifest.patch and not (told or held) else ""
         log.info(
-            "This swarm %s %s. The node will fetch up to that much%s. Weights and patches will take up"
-            " to %s of memory%s, and up to %s of disk in %s. %s",
+            "This swarm %s %s. The node will fetch up to that much, and then a patch for each version%s."
+            " Weights and patches will take up to %s of memory%s, and up to %s of disk in %s. %s",
             "now has" if told or held else "has",
             manifest.model_words,
-            patch,
+            last,
             size(budget.total),
             " by reading the weights from disk" * budget.is_on_disk,
             size(disk if max_disk is None else min(disk, max_disk)),
