@@ -72,6 +72,7 @@ def advise(totals: Mapping[str, float], *, is_on_grid: bool) -> Advice:
     otherwise = "max_upload" if cause == f.RETURN else "max_staleness" if is_on_grid else "int8"
     remedy = _BY_CAUSE.get(cause) or ("seed" if copies >= _CARRYING else otherwise)
     words = _REMEDIES[remedy].format(copies=copies)
+    words += ", unless min_step or min_version rules them out" * (cause == f.PUBLISHING)
     return Advice(remedy, f"{start}, of which {share:.0%} is {_WAITS[cause]}; {words}.")
 
 

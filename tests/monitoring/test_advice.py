@@ -22,6 +22,7 @@ BUSY = {"rollouts": 10, "tokens": 1000, "generating": 20, "patches": 100, "chunk
         ({"spreading": 20, "chunks": 400}, "seed", "each patch 4.0 times"),
         ({"loading": 20}, "time", "the whole model"),
         ({"publishing": 20}, "max_staleness", "for the trainer to publish"),
+        ({"publishing": 20}, "max_staleness", "unless min_step"),
         ({"return": 20}, "max_upload", "on the network"),
         ({"return": 20, "chunks": 400}, "seed", "on the network"),
         ({"audit": 20}, "audit", "--audit-device"),
