@@ -6,7 +6,7 @@ const rounded = (value) => Number(value.toPrecision(3)).toLocaleString("en");
 export const text = known(String);
 export const count = known((value) => (value < 100 ? rounded(value) : Math.round(value).toLocaleString("en")));
 export const percent = known((share) => `${rounded(100 * share)}%`);
-export const seconds = known((value) => `${value < 10 ? Number(value.toFixed(2)) : Math.round(value)} s`);
+export const seconds = known((value) => `${Number(value.toFixed(value < 1 ? 2 : value < 100 ? 1 : 0))} s`);
 export const clock = (time) => new Date(1000 * time).toLocaleTimeString();
 export const moment = known((time) => (Date.now() / 1000 - time < 43200 ? clock(time) : new Date(1000 * time).toLocaleString()));
 export const rate = known((value) => `${size(value)}/s`);

@@ -16,7 +16,7 @@ export function showPace(section, lately) {
   if (!lately) return;
   const [advice, queue] = section.querySelectorAll("p"), table = section.querySelector("table");
   setText(advice, lately.advice);
-  setText(queue, `Rollouts now: ${count(lately.waiting)} in the queue, and ${count(lately.running)} with volunteers. The queue held ${count(lately.queue)} on average.`);
+  setText(queue, `Rollouts now: ${count(lately.waiting)} in the queue, and ${count(lately.running)} with volunteers. The queue held ${lately.queue.toFixed(1)} on average.`);
   table.hidden = !lately.seconds;
   const max = Object.values(lately.seconds ?? {}).reduce((sum, value) => sum + value, 0) || 1;
   Object.entries(STAGES).forEach(([stage, words], place) => {
