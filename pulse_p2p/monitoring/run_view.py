@@ -53,6 +53,7 @@ class RunView:
                     "rollouts": total.rollouts,
                     "share": total.share / 1e6,
                     "last_contact": total.last_contact or None,
+                    "connected": total.is_connected,
                     "banned": plain(total.banned) or None,
                     "waits": plain(total.waits) or None,
                 }

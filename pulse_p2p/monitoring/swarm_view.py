@@ -191,7 +191,8 @@ class SwarmView:
 
     def _is_unheard(self, total: State, now: float) -> bool:
         """Whether the trainer is in touch with a volunteer that would seem to be gone."""
-        if total["banned"] or total["waits"] or abs(now - (total["last_contact"] or 0)) > _IN_TOUCH_SECONDS:
+        is_in_touch = total["connected"] and abs(now - (total["last_contact"] or 0)) <= _IN_TOUCH_SECONDS
+        if total["banned"] or total["waits"] or not is_in_touch:
             return False
         peer = self._peers.get(total["id"])
         return not peer or (

@@ -47,6 +47,7 @@ class Total:
     banned: Annotated[str, Length(REASON_CHARS)]  # why, or empty
     share: int = 0  # of the latest tokens, in millionths
     waits: Annotated[str, Length(16)] = ""  # UNAPPROVED, UNREPLAYABLE, or empty
+    is_connected: bool = False
 
 
 @dataclass(frozen=True)

@@ -242,9 +242,10 @@ def test_while_an_answer_is_slow_no_peer_is_blamed(scene):
     scene.view.looked_at = scene.now
     scene.hear("trainer", 5, role="trainer")
     assert scene.peer("a")["state"] == "gone" and "no volunteer" in scene.state["warnings"][0]
-    total = Total(scene.peer("a")["id"], "a", 0, 0, int(scene.now), "")  # but the trainer still hears from it
-    scene.view.run.read(Account(1, 0.0, (), (total,), 1))
-    assert [each[:24] for each in scene.state["warnings"]] == ["The swarm answers slowly"]
+    for is_connected, warning in (False, "Nobody can generate: no "), (True, "The swarm answers slowly"):
+        total = Total(scene.peer("a")["id"], "a", 0, 0, int(scene.now), "", is_connected=is_connected)
+        scene.view.run.read(Account(1, float(is_connected), (), (total,), 1))
+        assert [each[:24] for each in scene.state["warnings"]] == [warning]
 
 
 def test_a_chart_has_a_gap_where_nothing_is_known_and_a_long_period_is_a_step(scene):

@@ -9,6 +9,7 @@ from pulse_p2p.engines.cards import LEAST_SPARE
 from pulse_p2p.engines.fit import TooLarge
 from pulse_p2p.errors import NetworkError
 from pulse_p2p.nodes import allowance
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.nodes.volunteer.serving import start_volunteer
 from pulse_p2p.records.budget import LEAST_MEMORY
 from pulse_p2p.store.signals import PAUSE, Signals
@@ -94,3 +95,6 @@ def test_a_volunteer_that_is_too_small_downloads_nothing_and_the_trainer_hears_w
     told = eventually(lambda: [each for each in events if each["event"] == "turned_away"])
     assert [(each["count"], each["volunteers"], each["fit_with_int8"]) for each in told] == [(1, 2, 1)]
     assert "1 of 2 volunteers (50%)" in caplog.text and "int8 would admit 1" in caplog.text
+    account = parts_of(publisher).node.telemetry.account
+    follower.close()
+    eventually(lambda: sorted(total.is_connected for total in account(0, 0).totals) == [False, True])

@@ -36,7 +36,8 @@ class Tally:
             seen, reason = int(each.last_contact or 0), plain(each.banned or "", account.REASON_CHARS)
             total = Total(each.id, each.name, each.tokens, each.rollouts, seen, reason)
             share = round(1e6 * lately["shares"].get(each.id, 0))
-            total = replace(total, share=share, waits=self._members.waits(each.id))
+            is_connected = each.id in self._members.connected
+            total = replace(total, share=share, waits=self._members.waits(each.id), is_connected=is_connected)
             if (room := room - len(wire.pack(total))) >= 0:
                 totals.append(total)
         return (

@@ -116,6 +116,7 @@ class Dispatcher:
             earlier.close()
         self._channels[peer] = channel = Channel(stream, board, handshake, MAX_RESULT_BYTES)
         self._members.count(peer, name)
+        self._members.connected.add(peer)
         self.scheduler.connected(self._members.get(peer), _now())
         self._told.pop(peer, None)
         self._round.append((_now() + _STANDING_SECONDS, peer, channel))
@@ -134,6 +135,7 @@ class Dispatcher:
             if self._channels.get(peer) is channel:
                 del self._channels[peer], self._told[peer]
                 self._members.count(peer, name)
+                self._members.connected.discard(peer)
                 self.scheduler.disconnected(peer, _now())
                 self._count_hours(peer, is_serving=False)
                 self._wake.set()

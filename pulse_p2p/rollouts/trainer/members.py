@@ -29,6 +29,7 @@ class Members:
         self._roster, self._needs_approval, self._needs_replay = stored, needs_approval, needs_replay
         self._members = {peer: Standing(**vars(member)) for peer, member in stored.members().items()}
         self._stored = stored.verdicts()
+        self.connected: set[str] = set()  # kept by the dispatcher
         self._counted: set[str] = set()  # since the last save
         self._dropped: set[str] = set()
         self._caught: set[str] = set()  # whose bans are not on disk yet
