@@ -162,7 +162,7 @@ class Runs:
         line = (
             f"Run {run.number} {'resumes' if self.is_resumed else 'begins'}.",
             f"Weights are {precision}.",
-            f"Prompts go to {who}, and {audit}.",
+            *[f"Prompts go to {who}, and {audit}."] * (not self._asked.mirror_only),
         )
         if news := line if line[0] not in self._said else [each for each in line if each not in self._said]:
             print(*news, file=sys.stderr, flush=True)
