@@ -24,6 +24,7 @@ MAX_FILES_BYTES = 128 * MIB
 # Below 8 KiB the hashes and requests outweigh the data; above 1 MiB a chunk is forwarded too late.
 MIN_CHUNK_BYTES = 8 * KIB
 MAX_CHUNK_BYTES = MIB
+SLOW_RATE = 250_000  # bytes a second; an uplink below 2 Mbit/s gains from the smallest
 # Keeps a manifest well below the DHT's 4 MiB. A version with a larger patch travels as blocks.
 MAX_CHUNKS = 1 << 14
 MAX_MANIFEST_BYTES = 32 * MAX_CHUNKS + 4 * KIB

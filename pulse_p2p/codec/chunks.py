@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
 
-from pulse_p2p.limits import KIB, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES
+from pulse_p2p.limits import KIB, MAX_CHUNK_BYTES, MIN_CHUNK_BYTES, SLOW_RATE
 from pulse_p2p.records.blobs import hash_of
 from pulse_p2p.records.layout import Block
 from pulse_p2p.records.manifest import PatchInfo
@@ -14,7 +14,7 @@ from pulse_p2p.records.version import VersionInfo
 # A chunk takes a few times its own sending time for each hop, so many small ones spread sooner. But each
 # costs four messages and a hash in the manifest.
 _FEWEST, _MOST, _LARGE = 128, 1024, 192 * KIB
-_SMALL, _SLOW_RATE = 16 * KIB, 250_000  # only an uplink below 2 Mbit/s gains from smaller ones
+_SMALL = 16 * KIB
 
 
 def cut(base: bytes, opening: bytes, segments: Sequence[bytes], rate: int) -> tuple[PatchInfo, list[bytes]]:
@@ -24,7 +24,7 @@ def cut(base: bytes, opening: bytes, segments: Sequence[bytes], rate: int) -> tu
     """
     total = sum(map(len, parts := [opening, *segments]))
     size = max(min(-(-total // _FEWEST), _LARGE), -(-total // _MOST))
-    is_slow = 0 < rate < _SLOW_RATE < total  # smaller patches are out too soon to show the rate
+    is_slow = 0 < rate < SLOW_RATE < total  # smaller patches are out too soon to show the rate
     size = min(max(size, MIN_CHUNK_BYTES if is_slow else _SMALL), MAX_CHUNK_BYTES)
     chunks = list(split(parts, size))
     return PatchInfo(base, total, size, b"".join(map(hash_of, chunks)), len(opening)), chunks

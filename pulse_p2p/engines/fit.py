@@ -110,12 +110,16 @@ def _too_large(
         now, then = (
             _weights(LLAMA, manifest, is_on_host, with_int8=each)[0] + LEAST_SPARE for each in (False, True)
         )
+        own = LEAST_MEMORY * is_on_host  # the node's, as in the cause
         if engine.name != LLAMA and now <= room:
-            cause += f" With llama.cpp it would need {size(now)}."
+            cause += f" With llama.cpp it would need {size(now + own)}."
             remedies = [f"{INSTALL[0].lower()}{INSTALL[1:]}, and give --engine llama.cpp", *remedies]
         elif fits_with_int8 := not run.group and then <= room:
             how = "a new swarm with --quantize int8" if manifest.served_bytes else "--quantize int8"
-            remedies = [*remedies, f"ask the trainer for {how}, with which llama.cpp needs {size(then)}"]
+            remedies = [
+                *remedies,
+                f"ask the trainer for {how}, with which llama.cpp needs {size(then + own)}",
+            ]
     remedy = "; or ".join([*remedies, _JOIN])
     error = TooLarge(f"{cause} {remedy[0].upper()}{remedy[1:]}.")
     error.fits_with_int8 = fits_with_int8

@@ -22,6 +22,8 @@ from pulse_p2p.swarm.mesh.book import AddressBook
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
 _FAREWELL_SECONDS = 1.0
 _TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
+# Storing a manifest and the journal takes tens of kilobytes, so that waits until a small patch has left.
+_SMALL_PATCH_BYTES, _LULL_SECONDS, _YIELDING_SECONDS = 2_500_000, 0.3, 10.0
 _ACCOUNT_SECONDS, _ACCOUNT_RATE = 5.0, 2000  # bytes a second, to each of the few nodes that keep it
 # A few nodes answer for everyone, so these are from the whole swarm, however large it is.
 _STORES_A_SECOND = 100  # at most, or one from each peer every 10 s
@@ -123,6 +125,7 @@ class Presence:
             return self._now() - stored_at > _JOURNAL_SECONDS and self._telemetry.entries() != stored
 
         async for _ in self._rounds(HEAD_TTL / 10, is_due):
+            await self._let_patch_leave()
             stored, stored_at = self._telemetry.entries(), self._now()
             if stored:
                 await self._dht.put_statement(journal.Journal(0, 0.0, stored), credentials, key)
@@ -159,6 +162,8 @@ class Presence:
             return self._unstored() is not None or (head is None and self._core.head is not None)
 
         async for _ in self._rounds(self._poll_seconds, is_due):
+            if self._unstored():
+                await self._let_patch_leave()
             await self._store_own_head()
             is_recent = self._now() - looked_at < _INFORMED_ROUNDS * self._poll_seconds
             if head and self._is_informed() and (is_recent or self._is_too_soon(looked_at, _HEADS_A_SECOND)):
@@ -176,6 +181,15 @@ class Presence:
             head = self._core.head
             if head and (not found or found[0].order < head.order or found[1] < HEAD_TTL / 2):
                 await self._dht.put_head(head, found[1] if found else 0.0)
+
+    async def _let_patch_leave(self) -> None:
+        """Neighbours are told of a version directly, so the DHT can wait."""
+        core, began = self._core, self._now()
+        patch = core.head.manifest.patch if core.head and core.tuning.push else None
+        while patch and patch.size < _SMALL_PATCH_BYTES and self._now() < began + _YIELDING_SECONDS:
+            if not core.neighbours or self._now() > max(core.uplink.chunks_until, began) + _LULL_SECONDS:
+                return
+            await tick()
 
     def _is_too_soon(self, last: float, swarms_rate: float) -> bool:
         return (crowd := self._dht.crowd()) > SMALL_SWARM and self._now() - last < crowd / swarms_rate

@@ -18,6 +18,7 @@ import statistics
 from collections.abc import Iterator
 from random import Random
 
+from pulse_p2p.limits import SLOW_RATE
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import Send
@@ -25,6 +26,7 @@ from pulse_p2p.swarm.gossip.uplink import Uplink
 from pulse_p2p.swarm.neighbour import Neighbour
 
 _HOARD = 4  # chunks
+_MANIFEST_CHUNKS = 3  # that a neighbour counts as having had while it lacks the manifest
 _UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 _JOINER_SHARE = 1 / 2  # its downlink is full of blocks, so what goes through it spreads late
@@ -86,6 +88,8 @@ class Offers:
                 return rarity, neighbour.hoards, not neighbour.whole, -lacking, self._random.random()
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
+            # A slow uplink leaves the manifest to its neighbours, which pass it on with their first chunk.
+            given += _MANIFEST_CHUNKS * (0 < self._uplink.rate < SLOW_RATE and neighbour.head < version)
             return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
 
         neighbour, version, chunks = min(useful, key=rank)

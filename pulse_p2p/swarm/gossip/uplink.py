@@ -39,7 +39,7 @@ class Uplink:
         self._samples: deque[_Sample] = deque(maxlen=8)
         self._horizon = 4 * QUEUE_SECONDS
         self._heard_at = 0.0
-        self._chunks_until = 0.0
+        self.chunks_until = 0.0  # a moment after the last one has left, or has been asked for
         self._block_sent_at, self._block_piece = 0.0, 0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
 
@@ -94,13 +94,13 @@ class Uplink:
 
     def expect_chunks(self, now: float) -> None:
         """Blocks keep to their share for a moment, so that the next chunk does not wait behind them."""
-        self._chunks_until = now + _CHUNK_LULL_SECONDS
+        self.chunks_until = now + _CHUNK_LULL_SECONDS
 
     def _next(self, waiting: list[tuple[Neighbour, Upload]], now: float) -> tuple[Neighbour, Upload] | None:
         ready = [entry for entry in waiting if entry[0].uploads.in_flight < entry[0].uploads.window.size]
         block = next((entry for entry in ready if entry[1].yields), None)
         other = next((entry for entry in ready if not entry[1].yields), None)
-        if now >= self._chunks_until:
+        if now >= self.chunks_until:
             return other or block
         is_due = (now - self._block_sent_at) * self.rate * _BLOCK_SHARE >= self._block_piece
         return block if block and is_due else other
