@@ -26,7 +26,7 @@ _LOOPBACK = "127.0.0.1:0"
 _ROWS, _PROMPT, _ROUNDS = 32, 16, 3
 _WIDE = {"hidden_size": 2048, "intermediate_size": 5632, "num_attention_heads": 32, "num_key_value_heads": 8}
 # Each with the tokens of a rollout.
-_SHAPES: list[tuple[dict[str, int], int]] = [({}, 128), (_WIDE | {"num_hidden_layers": 28}, 16)]
+_SHAPES: list[tuple[dict[str, int], int]] = [({}, 128), (_WIDE | {"num_hidden_layers": 10}, 16)]
 
 
 def llama_build() -> dict[str, str]:

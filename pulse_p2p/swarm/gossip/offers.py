@@ -26,7 +26,7 @@ from pulse_p2p.swarm.gossip.uplink import Uplink
 from pulse_p2p.swarm.neighbour import Neighbour
 
 _HOARD = 4  # chunks
-_MANIFEST_CHUNKS = 3  # that a neighbour counts as having had while it lacks the manifest
+_MANIFEST_CHUNKS = 6  # that a neighbour counts as having had while it lacks the manifest
 _UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 _JOINER_SHARE = 1 / 2  # its downlink is full of blocks, so what goes through it spreads late

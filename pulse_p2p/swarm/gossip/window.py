@@ -10,7 +10,8 @@ from pulse_p2p.limits import KIB, MIB
 
 QUEUE_SECONDS = 0.05  # what a node lets build up in its own uplink
 LEAST_PIECE = 8 * KIB  # each piece costs an acknowledgement of about 190 bytes, with TCP's share
-_LEAST, _FIRST, _MOST = 2 * LEAST_PIECE, 4 * LEAST_PIECE, 8 * MIB
+# At least three pieces, since on a slow link an acknowledgement waits behind two of the other side's.
+_LEAST, _FIRST, _MOST = 3 * LEAST_PIECE, 4 * LEAST_PIECE, 8 * MIB
 _AFTER_A_PAUSE, _LONG_TRIP_SECONDS = 128 * KIB, 0.05
 _DRIFT = 2e-4  # two clocks that nobody corrects drift apart by less
 
