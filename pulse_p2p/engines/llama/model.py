@@ -1,6 +1,7 @@
 """A model in llama.cpp that has no file: it allocates the tensors, and we fill them. For the worker alone."""
 
 import ctypes
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -42,6 +43,12 @@ class Model:
                 raise EngineError(f"it has no {name} of that shape")
         for name, tensors in made.items():
             for tensor in () if name.startswith(_UNUSED) else tensors:
+                if (
+                    name.endswith(".scale")
+                    and "_exps" not in name
+                    and (weight := self._tensors.get(f"{name[:-5]}weight"))
+                ):
+                    _widen(Tensor.from_address(tensor), Tensor.from_address(weight))
                 _neutralise(name, tensor, plan)
         self._addresses = {
             name: ggml.ggml_get_data(tensor)
@@ -75,6 +82,16 @@ def _metadata(plan: Plan) -> int:
         tensor = ggml.ggml_new_tensor_1d(arena, TYPES[target.kind], GROUP)
         ggml.gguf_add_tensor(metadata, ggml.ggml_set_name(tensor, target.name.encode()))
     return metadata
+
+
+def _widen(scale: Tensor, weight: Tensor) -> None:
+    """A CPU multiplies by a single number one element at a time, which is an eighth of a small model's step.
+
+    So a matrix's scale becomes a short row, in the padding that its buffer gives every tensor.
+    """
+    if math.prod(scale.shape) == 1 and ggml.ggml_backend_buffer_is_host(scale.buffer):
+        count = math.gcd(ggml.ggml_backend_buffer_get_alignment(scale.buffer) // 4, weight.shape[1])
+        scale.shape[0], scale.strides[1:] = count, [4 * count] * 3
 
 
 def _neutralise(name: str, tensor: int, plan: Plan) -> None:

@@ -20,7 +20,7 @@ class Arena(ctypes.Structure):
 class Tensor(ctypes.Structure):
     """The start of `ggml_tensor`."""
 
-    _fields_ = (("type", c_int), ("buffer", c_void_p))
+    _fields_ = (("type", c_int), ("buffer", c_void_p), ("shape", c_int64 * 4), ("strides", c_size_t * 4))
 
 
 _SPAN = c_void_p, c_void_p, c_size_t, c_size_t
@@ -33,6 +33,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, and then the argument
     "ggml_get_data": (c_void_p, c_void_p),
     "ggml_nbytes": (c_size_t, c_void_p),
     "ggml_backend_buffer_is_host": (c_bool, c_void_p),
+    "ggml_backend_buffer_get_alignment": (c_size_t, c_void_p),
     "ggml_backend_tensor_get": (None, *_SPAN),
     "ggml_backend_tensor_set": (None, *_SPAN),
     "ggml_backend_dev_count": (c_size_t,),
