@@ -61,7 +61,7 @@ class RolloutService:
         self.gateway = Gateway(node, ledger, last, *signer, members, self._returns)
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
         self.gateway.dispatcher.turnout.on_change = lambda counts: on_event(event("turned_away", **counts))
-        books.queue = self.gateway.queue
+        books.queue = lambda: self.gateway.dispatcher.queue
         members.start()
         node.telemetry.account = Tally(members, node.telemetry.work, books.lately).close_period
         node.attach(self.gateway.dispatcher)

@@ -46,6 +46,7 @@ class Dispatcher:
         count: Count,
     ) -> None:
         self.scheduler, self.turnout = scheduler, Turnout()
+        self.queue = 0, 0  # rollouts that wait here, and those that volunteers have; for any thread
         self.other_obstacle: Callable[[], str | None] = lambda: None
         self._members, self._count = members, count
         self._serving: dict[str, float] = {}  # the time up to which each one's hours are counted
@@ -95,6 +96,7 @@ class Dispatcher:
                     self._members.count(peer, withheld=rollouts)
                 case _:
                     output.bundle.owner(output)
+        self.queue = self.scheduler.state.lanes.rows, self.scheduler.state.running
         if counts := self.scheduler.take_counts():
             self._count(counts)
         while self._round and self._round[0][0] <= now and (room := room - 1) > 0:

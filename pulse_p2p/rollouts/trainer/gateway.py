@@ -100,10 +100,6 @@ class Gateway:
         workers = self.dispatcher.scheduler.workers.values()
         return self._api_requests, self._node.call(lambda: sum(w.places for w in workers if w.works))
 
-    def queue(self) -> tuple[int, int]:
-        """Rollouts that wait here, and those that volunteers have."""
-        return self.dispatcher.scheduler.state.lanes.rows, self.dispatcher.scheduler.state.running
-
     def volunteers(self) -> list[VolunteerInfo]:
         def described(worker: Worker) -> VolunteerInfo:
             own = worker.standing
