@@ -2,8 +2,11 @@
 
 import ctypes
 import os
+import signal
 import statistics
+import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +25,8 @@ from benchmark.runs import SMOL
 from pulse_p2p.swarm.sim.network import SYMMETRIC
 from pulse_p2p.swarm.sim.swarm import MBIT
 
-_STEPS = 5
+_STEPS, _HELPED = 5, 0.8
+_RUNNING_SECONDS, _STOPPED_SECONDS = 0.01, 0.04
 _SHAPE = {"hidden_size": 192, "intermediate_size": 512, "num_hidden_layers": 2}
 _HEADS = {"num_attention_heads": 3, "num_key_value_heads": 3}
 _DRIFT = 1e-5  # of each weight in a step
@@ -40,12 +44,13 @@ class Swarm:
     quantize: str = "none"
     straggler: int = 0  # the tokens of one more rollout, which the step does not wait for
     spans: bool = False
+    are_slow: bool = False  # so that their own speed limits them, and not the cores that they share
 
 
 _CASES: dict[str, tuple[str, Swarm, dict[str, Any]]] = {
     "volunteers": (
-        "one volunteer with two places",
-        Swarm(places=2, rollouts=32, tokens=32),
+        "one slow volunteer with two places",
+        Swarm(places=2, rollouts=32, tokens=16, are_slow=True),
         {"volunteers": 2},
     ),
     "span_versions": ("a long rollout beside each step", Swarm(straggler=1000), {"spans": True}),
@@ -63,7 +68,7 @@ def report(work: Path) -> None:
     for remedy, (title, swarm, change) in _CASES.items():
         (before, said), (after, then) = _measure(swarm, work), _measure(replace(swarm, **change), work)
         table.row(title, said["advice"], f"{before:.2f} s", f"**{after:.2f} s**", then["advice"])
-        wrong += [remedy] * (said["remedy"] != remedy or after >= before)
+        wrong += [remedy] * (said["remedy"] != remedy or after > _HELPED * before)
     if wrong:
         raise SystemExit(f"These were not advised, or did not help: {', '.join(wrong)}.")
 
@@ -86,11 +91,14 @@ def _measure(swarm: Swarm, work: Path) -> tuple[float, dict[str, Any]]:
             if swarm.has_seed:
                 seed.pulse(Path(name, "seed"), "seed", publisher.invite).wait("ready")
             serve = "serve", publisher.invite, "--device", "cpu", "--batch-size", swarm.places
-            for node in [host.pulse(Path(name, host.namespace), *serve) for host in hosts]:
+            nodes = [host.pulse(Path(name, host.namespace), *serve) for host in hosts]
+            for node in nodes:
                 node.wait("serving")
             publisher.generate([1, 2, 3], n=swarm.volunteers, max_tokens=2)
             time.sleep(25 * swarm.are_apart)  # to meet whom they can
             own.limit(swarm.mbit * MBIT)
+            for node in nodes if swarm.are_slow else ():
+                threading.Thread(target=_hold_back, args=[node.process], daemon=True).start()
             asked: dict[str, Any] = {"ignore_eos": True, "span_versions": swarm.spans}
             for step in range(1, _STEPS + 1):
                 for weights in model.parameters():
@@ -101,6 +109,13 @@ def _measure(swarm: Swarm, work: Path) -> tuple[float, dict[str, Any]]:
                 rollouts = publisher.generate([1, 2, 3], n=swarm.rollouts, max_tokens=swarm.tokens, **asked)
                 seconds += [sum(rollout.seconds.values()) for rollout in rollouts]
             return statistics.mean(seconds), publisher.lately
+
+
+def _hold_back(process: subprocess.Popen[str]) -> None:
+    while process.poll() is None:
+        for number, seconds in ((signal.SIGSTOP, _STOPPED_SECONDS), (signal.SIGCONT, _RUNNING_SECONDS)):
+            process.send_signal(number)
+            time.sleep(seconds)
 
 
 @contextmanager
