@@ -1,5 +1,6 @@
 """What a mirror keeps: its last two snapshots with the versions since, and older ones while they fit."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,14 +10,16 @@ from pulse_p2p.records.mirror import Head
 _LEAST_SNAPSHOTS = 2  # a joiner may still be reading the one before the newest
 
 
+def room(head: Head, sizes: Mapping[str, int], model_bytes: int) -> float:
+    """The bytes that may be added before a version has to go. `sizes` has every object, by its name."""
+    if _count(head) <= _LEAST_SNAPSHOTS:
+        return math.inf
+    spare = sum(sizes[name] for name in unneeded(head, sizes))
+    return MIRROR_MODELS * model_bytes - sum(sizes.values()) + spare
+
+
 def within_limit(head: Head, sizes: Mapping[str, int], model_bytes: int) -> Head:
-    """`sizes` has every object, by its name."""
-    while _count(head) > _LEAST_SNAPSHOTS:
-        if (
-            sum(sizes.values()) - sum(sizes[name] for name in unneeded(head, sizes))
-            <= MIRROR_MODELS * model_bytes
-        ):
-            break
+    while room(head, sizes, model_bytes) < 0:
         head = _without_oldest(head)
     return head
 

@@ -7,6 +7,7 @@ that this trainer wrote, so the last trainer to start is the only one that can a
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
@@ -67,22 +68,25 @@ class Writer:
         self._is_claimed = self._is_said_down = False
         self._said_at = -_SAY_AGAIN_SECONDS
         self._damaged: set[int] = set()  # snapshots in the home
-        self._renewal: asyncio.Task[None] | None = None
-        self._woken, self._committing = asyncio.Event(), asyncio.Lock()
+        self._upkeep: asyncio.Task[None] | None = None
+        self._full_at = 0.0  # the bytes sent by which there may be something to delete
+        self._woken, self._upkeep_due, self._committing = asyncio.Event(), asyncio.Event(), asyncio.Lock()
 
     @property
     def last(self) -> int:
         return self._head.last
 
     def wake(self) -> None:
+        """The home has a new version or a new snapshot."""
         self._woken.set()
+        self._upkeep_due.set()
 
     async def run(self) -> None:
         """Returns only if the mirror is not this trainer's to write to, and `error` then says why."""
         try:
             await self._insist(self._start)
             self.has_tried = True
-            self._renew_beside(self._tidy)
+            self._start_upkeep()
             while True:
                 self._woken.clear()
                 with suppress(_Reset):
@@ -92,7 +96,7 @@ class Writer:
             self.error = error
         finally:
             self.has_tried = True
-            await self._stop_renewal()
+            await self._stop_upkeep()
 
     async def _start(self) -> None:
         """Once training is under way, a refusal is waited out like any other failure."""
@@ -165,15 +169,17 @@ class Writer:
             await self._insist(attempt)
 
     async def _catch_up(self) -> None:
-        while self.last < self._newest():
-            self._renew_if_due()
+        while True:
+            if self._upkeep and self._upkeep.done():
+                self._upkeep.result()
+            if self.last >= self._newest():
+                return
             if not (await self._add_patches() or await self._begin_chain()):
                 if not self.is_stuck:
                     log.warning("The mirror waits for the next snapshot, since the home lacks a version.")
                 self.is_stuck = True
                 return
             self.is_stuck = False
-        self._renew_if_due()
 
     async def _add_patches(self) -> bool:
         """As many as follow on from the mirror's last version, for a moment. Whether there was any."""
@@ -205,6 +211,7 @@ class Writer:
             return _announcing(replace(head, chains=(*head.chains[:-1], longer)), added)
 
         await self._commit(extend)
+        self._upkeep_due.set()
         return True
 
     async def _begin_chain(self) -> bool:
@@ -212,7 +219,7 @@ class Writer:
         later = [v for v in await asyncio.to_thread(self._snapshots) if v > self.last]
         if not later:
             return False
-        await self._stop_renewal()
+        await self._stop_upkeep()
         folder, first = f"pulse-{secrets.token_hex(8)}", later[-1 if self.last else 0]
         await self._commit(lambda head: replace(head, spare=(*head.spare, folder)))
         if uploaded := await self._upload_snapshot(folder, (), first):
@@ -224,36 +231,29 @@ class Writer:
                 return _announcing(replace(head, chains=(*head.chains, chain), spare=spare), announcement)
 
             await self._commit(begin)
-        self._renew_beside(self._tidy)
+        self._start_upkeep()
         return True
 
-    def _renew_if_due(self) -> None:
-        """Patches go on meanwhile."""
-        if self._renewal and self._renewal.done():
-            self._renewal.result()
-            self._renewal = None
-        if self._renewal is None and self._head.chains:
-            self._renew_beside(self._renew)
+    def _start_upkeep(self) -> None:
+        """It adds snapshots and deletes old versions, while patches go on."""
 
-    def _renew_beside(self, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
-            last = self.last
-            try:
+            while True:
+                self._upkeep_due.clear()
                 with suppress(_Reset):
-                    await work()
-            except BaseException:
-                self.wake()
-                raise
-            if work != self._renew or self.last != last:
-                self.wake()
+                    if self.bucket.sent >= self._full_at:
+                        await self._tidy()
+                    await self._renew()
+                await self._upkeep_due.wait()
 
-        self._renewal = asyncio.create_task(run())
+        self._upkeep, self._full_at = asyncio.create_task(run()), 0
+        self._upkeep.add_done_callback(lambda _: self._woken.set())
 
-    async def _stop_renewal(self) -> None:
-        if renewal := self._renewal:
-            self._renewal = None
-            renewal.cancel()
-            await asyncio.gather(renewal, return_exceptions=True)
+    async def _stop_upkeep(self) -> None:
+        if upkeep := self._upkeep:
+            self._upkeep = None
+            upkeep.cancel()
+            await asyncio.gather(upkeep, return_exceptions=True)
 
     async def _renew(self) -> None:
         snapshots = await asyncio.to_thread(self._snapshots)
@@ -295,7 +295,7 @@ class Writer:
 
     async def _tidy(self) -> None:
         """Only in folders that the head names, and only objects that are named as a trainer names them."""
-        sizes: dict[str, int] = {}
+        sizes, sent, room = dict[str, int](), self.bucket.sent, math.inf
         for folder in (folders := _folders(self._head)):
             sizes |= await self._insist(partial(self.bucket.sizes, folder))
         sizes = {name: size for name, size in sizes.items() if parse_name(name)}
@@ -303,11 +303,13 @@ class Writer:
             model = Announcement.verify(self._head.announcement, self._membership.swarm).manifest.model_bytes
             if retention.within_limit(self._head, sizes, model) != self._head:
                 await self._commit(lambda head: retention.within_limit(head, sizes, model))
+            room = retention.room(self._head, sizes, model)
         spare = retention.unneeded(self._head, sizes)
         for start in range(0, len(spare), _DELETED_AT_ONCE):
             await self._insist(partial(self.bucket.delete, spare[start : start + _DELETED_AT_ONCE]))
         if emptied := set(self._head.spare) & set(folders):
             await self._commit(lambda head: replace(head, spare=tuple(set(head.spare) - emptied)))
+        self._full_at = sent + room
 
     async def _upload(self, objects: _Objects) -> None:
         def prepare() -> tuple[str, bytes] | None:

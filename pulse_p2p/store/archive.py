@@ -68,6 +68,7 @@ class Archive:
         self.aside = 0  # bytes of the quota that others may use
         self.shelf = Shelf(folder)  # of a replica on disk, which reads from the snapshot
         self.past: Keeper | None = None
+        self.on_renewed: Callable[[], None] = lambda: None  # on the thread that has written the snapshot
         self._keeps_origin = keeps_origin
         self._folder, self._quota = folder, quota
         self._swarm = swarm
@@ -174,6 +175,7 @@ class Archive:
             self._lean(info)
         finally:
             self._later = None
+        self.on_renewed()
 
     def fit_past(self, info: VersionInfo, needed: int = 0) -> None:
         """Before `needed` more bytes are written."""

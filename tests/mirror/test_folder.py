@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import threading
 from dataclasses import replace
 
 import httpx2
@@ -17,7 +18,8 @@ from pulse_p2p.mirror.versions import Mirrored
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records import wire
 from pulse_p2p.records.invite import Invite, _spell
-from pulse_p2p.records.mirror import HEAD
+from pulse_p2p.records.mirror import HEAD, open_head
+from pulse_p2p.store.archive import Archive
 from tests.support.mirrors import Published, disk, exported, web_server
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, client_of, eventually, neighbours, pulse
@@ -49,6 +51,11 @@ def run(nodes, alone):
 def sockets():
     own = psutil.Process()
     return {each.laddr for each in own.net_connections() if each.status == "LISTEN"}, own.children()
+
+
+def snapshot_in(bucket, run):
+    head = open_head((bucket / HEAD).read_bytes(), Invite.parse(run.publisher.invite).membership)
+    return head.chains[-1].snapshots[-1]
 
 
 def test_nodes_follow_a_mirror_with_no_port_and_no_daemon(nodes, alone, bucket):
@@ -166,8 +173,11 @@ def test_a_new_key_takes_the_mirror_over(nodes, run, alone, tmp_path):
         nodes.publisher("stolen", **alone)
 
 
-def test_it_renews_its_snapshot_and_deletes_only_its_own(nodes, alone, bucket):
+def test_it_renews_its_snapshot_and_deletes_only_its_own(nodes, alone, bucket, monkeypatch):
+    turn, renew = threading.Semaphore(0), Archive.renew
+    monkeypatch.setattr(Archive, "renew", lambda *given: turn.acquire(timeout=LONG) and renew(*given))
     run = Published(nodes.publisher(merge=False, **alone), Run(rate=1e-3))
+    archive, snapshots = parts_of(run.publisher)._own.archive, 1
     run.add()
     away = nodes.follower(run.publisher.invite, "away", **alone)
     run.reaches(nodes, away)
@@ -177,8 +187,14 @@ def test_it_renews_its_snapshot_and_deletes_only_its_own(nodes, alone, bucket):
     for path in theirs:
         path.write_text("not the trainer's")
     for _ in range(24):
-        run.add()
-    eventually(lambda: not (folder / "1.index").exists() and disk(bucket) <= MIRROR_MODELS * MODEL + 2000)
+        version = run.add()
+        eventually(lambda: disk(bucket) <= MIRROR_MODELS * MODEL + 2000)
+        if archive.is_renewal_due:  # the disk is slow, so the home's snapshot comes after its version
+            turn.release()
+            eventually(lambda version=version: snapshot_in(bucket, run) == version)
+            snapshots += 1
+    eventually(lambda: disk(bucket) <= MIRROR_MODELS * MODEL + 2000)
+    assert snapshots > 5 and not (folder / "1.index").exists()
     run.publisher.close()
     assert all(path.exists() for path in theirs)
     with Mirrored(alone["mirror"], Invite.parse(run.publisher.invite)) as mirrored:

@@ -1,7 +1,8 @@
 """What the tests of mirrors and of earlier versions share."""
 
+import os
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -39,9 +40,14 @@ def exported(source, version, folder):
 
 
 def disk(folder):
-    return sum(
-        {(s := path.stat()).st_ino: s.st_size for path in folder.rglob("*") if path.is_file()}.values()
-    )
+    """Files may come and go meanwhile."""
+    sizes = {}
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                status = os.stat(os.path.join(parent, name))
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 @contextmanager

@@ -40,6 +40,11 @@ class TrainerNode(Node):
             has_peers=not options.mirror_only,
         )
         self.telemetry.mirrored = lambda: self.mirror.last if self.mirror else None
+        own.archive.on_renewed = self.wake_mirror
+
+    def wake_mirror(self) -> None:
+        if self.mirror:
+            self.post(self.mirror.wake)
 
     @property
     def last_heard(self) -> int:

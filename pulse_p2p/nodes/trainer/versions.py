@@ -276,8 +276,7 @@ class VersionMaker:
             total_received=traffic.stream_in,
         )
         node.call(lambda: self._own.hold(written.info, written.chunks, node.driver.now()))
-        if node.mirror:
-            node.post(node.mirror.wake)
+        node.wake_mirror()
         self._books.published(self.runs.number, written.info)
         if not taken.is_outdated:
             self._gateway.published()
