@@ -9,6 +9,8 @@ from numpy import uint64 as at
 from pulse_p2p.codec.intrinsics import WORD, differing, differing_rounded, popcount, trailing_zeros
 from pulse_p2p.codec.jit import kernel
 
+_TILE = 1 << 16  # elements, which are still in the processor's cache when they are written
+
 
 @dataclass(frozen=True)
 class Change:
@@ -76,6 +78,11 @@ def no_change(width: int) -> Change:
 def compare(old: np.ndarray, new: np.ndarray) -> Change:
     """The elements of `new` that differ, in ascending order."""
     return Change(*_compare(old, new))
+
+
+def catch_up(old: np.ndarray, new: np.ndarray) -> Change:
+    """As `compare`, but it also writes the change into `old`."""
+    return Change(*_catch_up(old, new))
 
 
 def compare_rounded(old: np.ndarray, new: np.ndarray) -> Change | None:
@@ -146,6 +153,19 @@ def _compare(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     for index in range(len(positions)):
         values[index] = new[at(positions[index])]
     return positions, values
+
+
+@kernel
+def _catch_up(old: np.ndarray, new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    positions, values, count = np.empty(len(old), np.int32), np.empty(len(old), new.dtype), 0
+    for start in range(0, len(old), _TILE):
+        tile = old[start : start + _TILE]
+        found, bits = _compare(tile, new[start : start + _TILE])
+        for index in range(len(found)):
+            tile[at(found[index])] = values[at(count + index)] = bits[index]
+            positions[at(count + index)] = found[index] + start
+        count += len(found)
+    return positions[:count].copy(), values[:count].copy()
 
 
 @kernel

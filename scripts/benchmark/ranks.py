@@ -1,5 +1,8 @@
 """What `publish` costs each of four ranks on a CPU, beside one process that has the whole model.
 
+All five are on one core, where no thread interrupts another as it wakes: gloo's would spin on a lock that the
+interrupted one holds. The one process and the ranks take turns, since the speed of memory drifts.
+
 The rows for ZeRO-3 need DeepSpeed to be installed.
 """
 
@@ -29,11 +32,13 @@ from pulse_p2p.machine import release_free_memory
 from pulse_p2p.nodes.events import Event
 from pulse_p2p.text import size
 
-_RANKS, _STEPS = 4, 5
+_RANKS, _STEPS = 4, 11
 _SHARED = {"vocab_size": 32000, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128}
 _MODELS: dict[str, dict[str, Any]] = {
     "tiny": {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "vocab_size": 64},
     "0.5B": {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 8},
+    "1.4B": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 6}  # Qwen3-8B's layers
+    | {"num_attention_heads": 32, "num_key_value_heads": 8},
     "0.4B mixture": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 2}
     | {"model_type": "qwen3_moe", "num_experts": 24},
 }
@@ -51,6 +56,7 @@ _CASES = [
     Case("0.5B", "FSDP2", torch.bfloat16, "int8"),
     Case("0.5B", "ZeRO-3", torch.bfloat16, "none"),
     Case("0.4B mixture", "FSDP2", torch.float32, "none"),
+    Case("1.4B", "FSDP2", torch.bfloat16, "none"),
 ]
 
 
@@ -68,7 +74,7 @@ def report(work: Path) -> None:
     memories = "another rank's memory", "the sender's, beyond one process's", "libraries"
     table.heading("model", "changed", "sent between ranks", *times, *memories)
     for case in (case for case in _CASES if case.sharding != "ZeRO-3" or find_spec("deepspeed")):
-        (single,), (sender, *others) = (_run(case, ranks, work) for ranks in (1, _RANKS))
+        single, sender, *others = _run(case, work)
         last: Any = sender.events[-1]
         shard = 2 * sum(each.numel() for each in _empty(case).parameters()) / _RANKS
         table.row(
@@ -87,27 +93,38 @@ def report(work: Path) -> None:
         )
 
 
-def _run(case: Case, ranks: int, work: Path) -> list[Costs]:
+def _run(case: Case, work: Path) -> list[Costs]:
+    """Of the one process, and then of each rank."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "pulse_p2p.nodes.trainer.publisher"])
-    with tempfile.TemporaryDirectory(dir=work) as folder, ProcessPoolExecutor(ranks, context) as pool:
-        return [each.result() for each in [pool.submit(_rank, case, n, ranks, folder) for n in range(ranks)]]
+    places = [(0, 1), *((rank, _RANKS) for rank in range(_RANKS))]
+    with (
+        tempfile.TemporaryDirectory(dir=work) as folder,
+        context.Manager() as manager,
+        ProcessPoolExecutor(len(places), context) as pool,
+    ):
+        turn = manager.Barrier(len(places), timeout=600)
+        running = [pool.submit(_rank, case, rank, size, f"{folder}/{size}", turn) for rank, size in places]
+        return [each.result() for each in running]
 
 
-def _rank(case: Case, rank: int, ranks: int, folder: str) -> Costs:
-    if ranks == 1:  # so that the calling thread does all of `publish`, as on a rank
-        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+def _rank(case: Case, rank: int, ranks: int, folder: str, turn: threading.Barrier) -> Costs:
+    os.makedirs(folder, exist_ok=True)
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # so the calling thread does all of `publish`
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     torch.set_num_threads(1)
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": f"{rank}", "LOCAL_RANK": f"{rank}"}
     os.environ |= {"WORLD_SIZE": f"{ranks}", "DS_ACCELERATOR": "cpu"}
     dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=ranks, rank=rank)
     model, tiny = (_model(each, ranks) for each in (case, case._replace(model="tiny")))
     threads = list(Path("/proc/self/task").iterdir())  # its own, and gloo's
-    fixed = _steps(tiny, case, f"{folder}/tiny", threads, 2).memory
-    return _steps(model, case, f"{folder}/home", threads, _STEPS)._replace(fixed=fixed)
+    fixed = _steps(tiny, case, f"{folder}/tiny", threads, 2, turn).memory
+    return _steps(model, case, f"{folder}/home", threads, _STEPS, turn)._replace(fixed=fixed)
 
 
-def _steps(model: Any, case: Case, home: str, threads: list[Path], count: int) -> Costs:
+def _steps(
+    model: Any, case: Case, home: str, threads: list[Path], count: int, turn: threading.Barrier
+) -> Costs:
     events, used = list[Event](), []
     release_free_memory()
     before = mark("self")
@@ -115,11 +132,14 @@ def _steps(model: Any, case: Case, home: str, threads: list[Path], count: int) -
     with pulse_p2p.Publisher(home, "127.0.0.1:0", torch.bfloat16, **options) as publisher:
         for step in range(count + 1):
             _train(model)
-            dist.barrier()
-            began = _used(threads)
-            pending = publisher.publish(model, step)
-            used.append(_used(threads) - began)
-            pending.result()
+            for size_in_turn in (1, _RANKS):
+                turn.wait()
+                if size_in_turn == dist.get_world_size():
+                    began = _used(threads)
+                    pending = publisher.publish(model, step)
+                    used.append(_used(threads) - began)
+                    pending.result()
+            turn.wait()
     memory = process_bytes("self", "VmHWM") - before
     seconds, in_gloo, sent = np.median(used[1:], 0)
     return Costs(seconds, in_gloo, sent, memory, 0, events)

@@ -1,8 +1,9 @@
 """Changes on their way from a rank to the sender."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -15,32 +16,33 @@ _BATCH_BYTES = 8 * MIB
 Found = tuple[int, Change]  # the place of a block in the layout, and some of its changes
 
 
-class Batch(NamedTuple):
-    """In four lists, since each array of its own would take longer to unpickle than its changes to find."""
-
+@dataclass(frozen=True)
+class Batch:
     reached: int  # no later batch of this rank has a block before this place, other than scales
-    entries: list[tuple[int, int, int]]  # a block's place, its changes, and their width
-    positions: np.ndarray
-    values: dict[int, np.ndarray]  # by their width
+    found: list[Found]
 
-    @classmethod
-    def of(cls, reached: int, found: list[Found]) -> "Batch":
-        entries = [(place, len(change.values), change.values.itemsize) for place, change in found]
-        positions = np.concatenate([np.empty(0, np.int32), *(change.all_positions() for _, change in found)])
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a few arrays, since one for each change takes longer to unpickle than the change to find."""
+        changes = [change for _, change in self.found]
+        entries = [(place, len(change.values), change.values.itemsize) for place, change in self.found]
+        positions = np.concatenate([np.empty(0, np.int32), *map(Change.all_positions, changes)])
         values = {
-            width: np.concatenate([change.values for _, change in found if change.values.itemsize == width])
+            width: np.concatenate([change.values for change in changes if change.values.itemsize == width])
             for width in {width for *_, width in entries}
         }
-        return cls(reached, entries, positions, values)
+        return _unpacked, (self.reached, entries, positions, values)
 
-    def found(self) -> Iterator[Found]:
-        start, firsts = 0, dict.fromkeys(self.values, 0)
-        for place, count, width in self.entries:
-            first, firsts[width] = firsts[width], firsts[width] + count
-            yield (
-                place,
-                Change(self.positions[start : (start := start + count)], self.values[width][first:][:count]),
-            )
+
+def _unpacked(
+    reached: int, entries: list[tuple[int, int, int]], positions: np.ndarray, values: dict[int, np.ndarray]
+) -> Batch:
+    """An entry is a block's place, the number of its changes, and their width, which `values` go by."""
+    found, start, firsts = [], 0, dict.fromkeys(values, 0)
+    for place, count, width in entries:
+        first = firsts[width]
+        found.append((place, Change(positions[start : start + count], values[width][first : first + count])))
+        start, firsts[width] = start + count, first + count
+    return Batch(reached, found)
 
 
 def in_batches(steps: Iterable[tuple[int, list[Found]]], end: int) -> Iterator[Batch]:
@@ -48,11 +50,11 @@ def in_batches(steps: Iterable[tuple[int, list[Found]]], end: int) -> Iterator[B
     held, nbytes = list[Found](), 0
     for place, found in steps:
         if nbytes >= _BATCH_BYTES:
-            batch, held, nbytes = Batch.of(place, held), [], 0
+            batch, held, nbytes = Batch(place, held), [], 0
             yield batch
         held += found
         nbytes += sum(change.nbytes for _, change in found)
-    yield Batch.of(end, held)
+    yield Batch(end, held)
 
 
 def joined(changes: list[Change]) -> Change:

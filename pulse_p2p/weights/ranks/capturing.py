@@ -82,7 +82,7 @@ def _changes(
             return None
         if (reached_by_it := batch.reached) < len(blocks):
             team.ask(rank, Holder.more)
-        for place, change in batch.found():
+        for place, change in batch.found:
             parts[place].append(change)
         reached[rank] = reached_by_it
         for place in range(done, done := min(reached.values())):

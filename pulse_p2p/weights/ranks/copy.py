@@ -17,7 +17,7 @@ from pulse_p2p.checkpoints.devices import STEPS_TO_SEE, spare_memory
 from pulse_p2p.checkpoints.regions import Box, Region
 from pulse_p2p.checkpoints.tensors import TORCH_DTYPES, elements, flat_bits, to_numpy, to_torch
 from pulse_p2p.codec import grid
-from pulse_p2p.codec.change import Change, compare, compare_rounded
+from pulse_p2p.codec.change import Change, catch_up, compare, compare_rounded
 from pulse_p2p.limits import BLOCK_BYTES
 from pulse_p2p.records.layout import SCALES, Block, Layout, TensorSpec
 from pulse_p2p.weights.ranks.batches import Found, Places
@@ -154,9 +154,10 @@ def _compared(values: torch.Tensor, copy: np.ndarray | torch.Tensor, dtype: str)
         ((indices, changed),) = cuda_ops.diff([(values, copy)])
         return Change(indices.numpy(), to_numpy(changed))
     is_wide = values.is_cpu and (values.dtype, dtype) == (torch.float32, "BF16")
-    change = (is_wide and compare_rounded(copy, flat_bits(values))) or compare(copy, bits_of(values, dtype))
-    change.write(copy)
-    return change
+    if is_wide and (change := compare_rounded(copy, flat_bits(values))):
+        change.write(copy)
+        return change
+    return catch_up(copy, bits_of(values, dtype))
 
 
 def _rounded(values: torch.Tensor, copy: np.ndarray | torch.Tensor, scales: np.ndarray, dtype: str) -> Change:

@@ -4,7 +4,9 @@ They go over gloo, from one rank to another. Gloo learns at once that a process 
 wait for its time-out, and it takes no memory on a GPU.
 """
 
+import mmap
 import pickle
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,6 +32,7 @@ class Link:
     """Every rank makes it at the same point."""
 
     def __init__(self) -> None:
+        self._spare: list[mmap.mmap] = []  # that nothing reads any more
         self.size = 1 if is_only_rank() else dist.get_world_size()
         try:
             self._group = None if self.size == 1 or _has_gloo() else dist.new_group(backend="gloo")
@@ -67,9 +70,23 @@ class Link:
             body, sizes = pickle.loads(first[_LENGTH_BYTES:] + self._frame(rank, rest).tobytes())
             return pickle.loads(body, buffers=[self._frame(rank, size) for size in sizes])
 
+    def release(self) -> None:
+        """Frees the memory that this step has not needed."""
+        self._spare.clear()
+
     def _frame(self, rank: int, length: int) -> np.ndarray:
-        if len(frame := np.empty(max(length, 0), np.uint8)):
+        if len(frame := self._room(length) if length >= _LARGE_BYTES else np.empty(max(length, 0), np.uint8)):
             dist.recv(torch.from_numpy(frame), rank, self._group, _TAG)
+        return frame
+
+    def _room(self, length: int) -> np.ndarray:
+        """It is used again once nothing refers to it. To touch new pages takes longer than to fill them."""
+        fitting = (each for each in self._spare if length <= len(each) <= 2 * length)
+        if (room := min(fitting, key=len, default=None)) is None:
+            room = mmap.mmap(-1, length + length // 4, mmap.MAP_PRIVATE)
+        else:
+            self._spare.remove(room)
+        weakref.finalize(frame := np.frombuffer(room, np.uint8, length), self._spare.append, room)
         return frame
 
 

@@ -40,7 +40,7 @@ class Team:
                     break
                 call = partial(getattr(self._holder, order[0]), *order[1:])
         finally:
-            self._holder.leave()
+            self._leave()
         if order:
             raise order
 
@@ -89,12 +89,16 @@ class Team:
     def call_all(self, method: Callable[..., Any], *arguments: object) -> dict[int, Any]:
         return self.call(method, dict.fromkeys(self.ranks, arguments))
 
+    def _leave(self) -> None:
+        self._holder.leave()
+        self._link.release()
+
     def _expect_all(self) -> None:
         self._owed = {rank: partial(self._link.receive, rank) for rank in self.ranks[1:]}
 
     def _release(self, failure: PulseError | None) -> None:
         self._owed.pop(self.sender, None)
-        self._holder.leave()
+        self._leave()
         for rank in list(self._owed):
             try:
                 self.answer(rank)
