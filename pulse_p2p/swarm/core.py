@@ -247,7 +247,8 @@ class Core:
                 self._out += [Send(n.id, refusal) for refusal in n.uploads.fill(self.cache.read, imminent)]
         pieces = list(self.uplink.pieces(neighbours, now))
         self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
-        offers = self._offers.make(neighbours, imminent, now) if self.is_supplying else ()
+        served = [n for n, _ in pieces]
+        offers = self._offers.make(neighbours, served, imminent, now) if self.is_supplying else ()
         sends = [*offers, *(Send(n.id, piece) for n, piece in pieces)]
         self._tell(neighbours if sweep else self._spoke, sends, now)
         commands, self._out, self._spoke = [*self._out, *sends], [], []

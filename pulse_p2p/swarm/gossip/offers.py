@@ -12,10 +12,13 @@ A follower deals its offers out in proportion to how many of its chunks each nei
 names a single chunk, the one that the fewest neighbours have, so every chunk leaves it once before any leaves
 it twice. It deals the first copies out in proportion to its neighbours' uplinks, since each must pass its
 chunks on. Later copies go to whoever lacks most, which is often a peer that few others can reach.
+
+On a slow uplink, the packets of offers and their answers take a twentieth of the time. There a node favours a
+neighbour to which a piece is just leaving, since the offer then shares its packet, and the answer its Ack's.
 """
 
 import statistics
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from random import Random
 
 from pulse_p2p.limits import SLOW_RATE
@@ -26,7 +29,8 @@ from pulse_p2p.swarm.gossip.uplink import Uplink
 from pulse_p2p.swarm.neighbour import Neighbour
 
 _HOARD = 4  # chunks
-_MANIFEST_CHUNKS = 6  # that a neighbour counts as having had while it lacks the manifest
+_MANIFEST_CHUNKS = 12  # that a neighbour counts as having had while it lacks the manifest
+_RIDE_CHUNKS, _RIDE_SHARE = 2.5, 2.5  # how far the trainer, and a follower, favour an offer beside a piece
 _UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 _JOINER_SHARE = 1 / 2  # its downlink is full of blocks, so what goes through it spreads late
@@ -38,10 +42,20 @@ class Offers:
     def __init__(self, cache: VersionCache, uplink: Uplink, random: Random, *, is_trainer: bool) -> None:
         self._cache, self._uplink, self._random = cache, uplink, random
         self._is_trainer = is_trainer
+        self._favoured: Collection[Neighbour] = ()
 
-    def make(self, neighbours: list[Neighbour], imminent: dict[int, int], now: float) -> Iterator[Send]:
-        """A window's worth, which is what the uplink sends while an offer goes out and is answered."""
-        head = self._cache.ledger.head
+    @property
+    def _is_slow(self) -> bool:
+        return 0 < self._uplink.rate < SLOW_RATE
+
+    def make(
+        self, neighbours: list[Neighbour], served: Collection[Neighbour], imminent: dict[int, int], now: float
+    ) -> Iterator[Send]:
+        """A window's worth, which is what the uplink sends while an offer goes out and is answered.
+
+        Those who are `served` are being sent a piece at this moment.
+        """
+        head, self._favoured = self._cache.ledger.head, served if self._is_slow else ()
         if self._is_trainer:
             _find_hoarders(neighbours, head)
         room, free = self._uplink.window.size, []
@@ -71,6 +85,7 @@ class Offers:
     def _need(self, choice: _Choice) -> tuple[float, float]:
         neighbour, _, chunks = choice
         share = (1 if neighbour.whole else _JOINER_SHARE) / (len(neighbour.uploads.offers) + 1)
+        share *= _RIDE_SHARE if neighbour in self._favoured else 1
         return share * chunks.bit_count(), self._random.random()
 
     def _deal(self, useful: list[_Choice], neighbours: list[Neighbour]) -> _Choice:
@@ -89,8 +104,9 @@ class Offers:
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             # A slow uplink leaves the manifest to its neighbours, which pass it on with their first chunk.
-            given += _MANIFEST_CHUNKS * (0 < self._uplink.rate < SLOW_RATE and neighbour.head < version)
-            return rarity, neighbour.hoards, not neighbour.whole, (given + 1) / rate, self._random.random()
+            given += _MANIFEST_CHUNKS * (self._is_slow and neighbour.head < version)
+            dealt = given + 1 - _RIDE_CHUNKS * (neighbour in self._favoured)
+            return rarity, neighbour.hoards, not neighbour.whole, dealt / rate, self._random.random()
 
         neighbour, version, chunks = min(useful, key=rank)
         rarest = next(tier & chunks for tier in tiers[version] if tier & chunks)
