@@ -1,7 +1,6 @@
 """`pulse versions`, `export` and `rollback`: earlier versions, from a trainer's home or a mirror."""
 
 import json as jsonlib
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -20,7 +19,7 @@ from pulse_p2p.nodes.events import event
 from pulse_p2p.nodes.groups import Option
 from pulse_p2p.nodes.options import AtHome, Dialling
 from pulse_p2p.records.mirror import check_url
-from pulse_p2p.store.signals import ANSWER, ASKING, ROLLBACK, TRAINING, Signals
+from pulse_p2p.store.signals import ASKING, ROLLBACK, TRAINING, Signals
 from pulse_p2p.text import plain, size
 
 if TYPE_CHECKING:
@@ -28,7 +27,6 @@ if TYPE_CHECKING:
     from pulse_p2p.store.stored import Stored
 
 _Version = Annotated[int, typer.Argument(metavar="VERSION", min=1, help="As `pulse versions` lists it.")]
-_POLL_SECONDS = 0.05
 
 
 class FromMirror(AtHome):
@@ -104,13 +102,7 @@ def rollback(version: _Version, where: RollbackOptions, json: Json = False) -> N
 
 
 def _ask(signals: Signals, wish: str) -> dict[str, Any]:
-    signals.ask(ROLLBACK, wish)
-    try:
-        while signals.is_held(TRAINING) and not signals.is_set(ANSWER):
-            time.sleep(_POLL_SECONDS)
-    finally:
-        signals.take(ROLLBACK)
-    if not (reply := signals.take(ANSWER)):
+    if not (reply := signals.ask(ROLLBACK, wish, TRAINING)):
         raise PulseError("The trainer stopped before it answered. See `pulse versions`, and try again.")
     if "error" in (made := jsonlib.loads(reply)):
         raise PulseError(made["error"])

@@ -2,11 +2,13 @@
 
 A command *sets* a wish by making its file. A node *holds* a lock on a file while something is true of it, so
 that ends with its process. A node that *declines* a wish leaves its reason in place of it. A wish that
-has words is *asked*; the node *takes* it, and leaves an *answer*.
+has words is *asked*; the node *takes* it, and leaves an *answer* under the same ticket.
 """
 
 import fcntl
-from collections.abc import Iterator
+import secrets
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -14,8 +16,9 @@ from pulse_p2p.checkpoints import atomic
 
 PAUSE, FINISH = "pause", "finish"
 WATCHING, SERVING, WORKING = "watching.lock", "serving.lock", "working.lock"
-ROLLBACK, ANSWER, TRAINING, ASKING = "rollback.wish", "rollback.answer", "training.lock", "asking.lock"
-_DECLINED = "declined"
+ROLLBACK, TRAINING, ASKING = "rollback.wish", "training.lock", "asking.lock"
+_DECLINED, _ANSWER = "declined", "rollback.answer"
+_POLL_SECONDS = 0.05
 
 
 class Signals:
@@ -31,22 +34,37 @@ class Signals:
         (self._home / name).unlink(missing_ok=True)
 
     def why_declined(self) -> str | None:
-        with suppress(FileNotFoundError):
-            return (self._home / _DECLINED).read_bytes().decode(errors="replace") or None
-        return None
+        return self._read(_DECLINED) or None
 
-    def ask(self, name: str, words: str) -> None:
-        self.take(ANSWER)
-        atomic.write(self._home / name, words.encode(), 0o600)
+    def ask(self, name: str, words: str, held: str) -> str:
+        """Waits for the answer. There is none if the node lets go of `held` first.
 
-    def answer(self, words: str) -> None:
-        with suppress(OSError):  # the command then waits until it is stopped
-            atomic.write(self._home / ANSWER, words.encode())
+        The node may still be answering an earlier command, which was interrupted.
+        """
+        ticket, is_there = f"{secrets.token_hex(8)} ", True
+        atomic.write(self._home / name, (ticket + words).encode(), 0o600)
+        try:
+            while is_there:
+                time.sleep(_POLL_SECONDS)
+                is_there = self.is_held(held)
+                if self._read(_ANSWER).startswith(ticket):
+                    return self.take(_ANSWER).removeprefix(ticket)
+            return ""
+        finally:
+            self.take(name)
+
+    def answer(self, name: str, reply: Callable[[str], str]) -> None:
+        """If it has been asked."""
+        ticket, _, words = self.take(name).partition(" ")
+        if ticket:
+            answer = f"{ticket} {reply(words)}"
+            with suppress(OSError):  # the command then waits until it is stopped
+                atomic.write(self._home / _ANSWER, answer.encode())
 
     def take(self, name: str) -> str:
         with suppress(OSError):
-            words = (self._home / name).read_bytes().decode(errors="replace")
-            (self._home / name).unlink()
+            if words := self._read(name):
+                (self._home / name).unlink()
             return words
         return ""
 
@@ -69,3 +87,8 @@ class Signals:
             except BlockingIOError:
                 return True
         return False
+
+    def _read(self, name: str) -> str:
+        with suppress(FileNotFoundError):
+            return (self._home / name).read_bytes().decode(errors="replace")
+        return ""

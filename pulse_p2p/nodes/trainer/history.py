@@ -52,10 +52,11 @@ class Wishes:
 
     def _run(self) -> None:
         while not self._stop.wait(_POLL_SECONDS):
-            if wish := self._signals.take(ROLLBACK):
-                try:
-                    made = self._roll_back(*json.loads(wish))
-                    answer: object = {"version": made.version, "step": made.step, "line": made.line}
-                except Exception as error:  # noqa: BLE001 - handed to the command
-                    answer = {"error": str(as_pulse_error(error, self._home, "The rollback failed"))}
-                self._signals.answer(json.dumps(answer))
+            self._signals.answer(ROLLBACK, self._carry_out)
+
+    def _carry_out(self, wish: str) -> str:
+        try:
+            made = self._roll_back(*json.loads(wish))
+        except Exception as error:  # noqa: BLE001 - handed to the command
+            return json.dumps({"error": str(as_pulse_error(error, self._home, "The rollback failed"))})
+        return json.dumps({"version": made.version, "step": made.step, "line": made.line})
