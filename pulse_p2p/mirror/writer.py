@@ -10,18 +10,16 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 from pulse_p2p import limits
-from pulse_p2p.codec import planes
 from pulse_p2p.errors import Halted, HomeError, InputError, NewerFormat, PeerError, PulseError
-from pulse_p2p.mirror import retention
+from pulse_p2p.mirror import objects, retention
 from pulse_p2p.mirror.bucket import Absent, Bucket, BucketError, Changed, Denied, Stamp
-from pulse_p2p.records import wire
 from pulse_p2p.records.keys import Membership
 from pulse_p2p.records.manifest import Announcement
 from pulse_p2p.records.mirror import (
@@ -30,21 +28,16 @@ from pulse_p2p.records.mirror import (
     Chain,
     Foreign,
     Head,
-    Index,
     NotAHead,
-    Part,
-    chunks_in_part,
-    object_name,
     open_head,
     parse_name,
     seal_head,
 )
-from pulse_p2p.store.stored import Stored, StoredVersion
+from pulse_p2p.store.stored import Stored
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_Objects = Iterator[tuple[str, bytes]]
 
 _AT_ONCE, _DELETED_AT_ONCE = 4, 1000  # objects
 _BATCH_SECONDS = 1.0  # between heads, while it catches up. R2 and GCS take one write a second to a name.
@@ -52,7 +45,7 @@ _LONGEST_WAIT, _QUIET_SECONDS, _SAY_AGAIN_SECONDS = 15.0, 1.5, 300.0
 
 
 class Writer:
-    """On the network thread. Any other may read `last`, `error`, `has_tried` and `failing_since`."""
+    """On the network thread. Any other may read its public attributes."""
 
     def __init__(
         self, bucket: Bucket, membership: Membership, stored: Stored, epoch: int, newest: Callable[[], int]
@@ -61,7 +54,7 @@ class Writer:
         self.error: PulseError | None = None  # why it has given up
         self.has_tried = False  # to claim the mirror
         self.failing_since: float | None = None
-        self.is_stuck = False  # until the home has a later snapshot
+        self.stuck_at = 0  # the home's newest version, while no snapshot there leads to it
         self.on_heard: Callable[[Announcement], None] = lambda _: None  # of the head that it finds
         self.on_moved: Callable[[], None] = lambda: None
         self._head, self._stamp = Head(secrets.token_bytes(16), 0, epoch), Stamp(None, None)
@@ -172,14 +165,14 @@ class Writer:
         while True:
             if self._upkeep and self._upkeep.done():
                 self._upkeep.result()
-            if self.last >= self._newest():
+            if self.last >= (newest := self._newest()):
                 return
             if not (await self._add_patches() or await self._begin_chain()):
-                if not self.is_stuck:
+                if not self.stuck_at:
                     log.warning("The mirror waits for the next snapshot, since the home lacks a version.")
-                self.is_stuck = True
+                self.stuck_at = newest
                 return
-            self.is_stuck = False
+            self.stuck_at = 0
 
     async def _add_patches(self) -> bool:
         """As many as follow on from the mirror's last version, for a moment. Whether there was any."""
@@ -194,20 +187,20 @@ class Writer:
                     stored = await asyncio.to_thread(stack.enter_context, self._stored.open(tip.version + 1))
                     if not (patch := stored.manifest.patch) or stored.manifest.parent != tip.id:
                         break
-                    noted, fresh = _blobs(
+                    noted, fresh = objects.blobs_of(
                         chain.folder, chain.blobs + blobs, stored, with_table=not patch.opening
                     )
-                    await self._upload(_patch(chain.folder, stored, fresh))
+                    await self._upload(objects.of_patch(chain.folder, stored, fresh))
             except (HomeError, OSError):
                 break
             tip = added = stored.announcement
-            blobs = _merged(blobs, noted)
+            blobs = objects.merged(blobs, noted)
         if added is None:
             return False
 
         def extend(head: Head) -> Head:
             own = _current(head, chain)
-            longer = replace(own, last=added.version, blobs=_merged(own.blobs, blobs))
+            longer = replace(own, last=added.version, blobs=objects.merged(own.blobs, blobs))
             return _announcing(replace(head, chains=(*head.chains[:-1], longer)), added)
 
         await self._commit(extend)
@@ -257,16 +250,18 @@ class Writer:
 
     async def _renew(self) -> None:
         snapshots = await asyncio.to_thread(self._snapshots)
-        chain = self._head.chains[-1] if self._head.chains else None
-        version = max((v for v in snapshots if chain and chain.snapshots[-1] < v <= chain.last), default=0)
-        if not chain or not (
-            uploaded := version and await self._upload_snapshot(chain.folder, chain.blobs, version)
-        ):
+        if not self._head.chains:
+            return
+        chain = self._head.chains[-1]
+        version = max((v for v in snapshots if chain.snapshots[-1] < v <= chain.last), default=0)
+        if not version or not (uploaded := await self._upload_snapshot(chain.folder, chain.blobs, version)):
             return
 
         def add(head: Head) -> Head:
             own = _current(head := retention.within_cap(head), chain)
-            own = replace(own, snapshots=(*own.snapshots, version), blobs=_merged(own.blobs, uploaded[1]))
+            own = replace(
+                own, snapshots=(*own.snapshots, version), blobs=objects.merged(own.blobs, uploaded[1])
+            )
             return replace(head, chains=(*head.chains[:-1], own))
 
         await self._commit(add)
@@ -283,8 +278,8 @@ class Writer:
                 stored = await asyncio.to_thread(
                     stack.enter_context, self._stored.open(version, weights=True)
                 )
-                blobs, fresh = _blobs(folder, blobs, stored, with_table=True)
-                await self._upload(_snapshot(folder, stored, fresh))
+                blobs, fresh = objects.blobs_of(folder, blobs, stored, with_table=True)
+                await self._upload(objects.of_snapshot(folder, stored, fresh))
                 return stored.announcement, blobs
         except FileNotFoundError:  # it has just been renewed
             pass
@@ -311,15 +306,15 @@ class Writer:
             await self._commit(lambda head: replace(head, spare=tuple(set(head.spare) - emptied)))
         self._full_at = sent + room
 
-    async def _upload(self, objects: _Objects) -> None:
+    async def _upload(self, made: objects.Objects) -> None:
         def prepare() -> tuple[str, bytes] | None:
-            found = next(objects, None)
+            found = next(made, None)
             return found and (found[0], self._membership.seal(found[1], found[0].encode()))
 
         running: set[asyncio.Task[None]] = set()
         try:
-            async for name, data in _on_a_thread(prepare):
-                running.add(asyncio.create_task(self._insist(partial(self.bucket.put, name, data))))
+            while sealed := await asyncio.to_thread(prepare):
+                running.add(asyncio.create_task(self._insist(partial(self.bucket.put, *sealed))))
                 if len(running) >= _AT_ONCE:
                     done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                     await asyncio.gather(*done)
@@ -358,11 +353,6 @@ class _Reset(Exception):
     """The mirror has lost what was being added to."""
 
 
-async def _on_a_thread(produce: Callable[[], T | None]) -> AsyncIterator[T]:
-    while (value := await asyncio.to_thread(produce)) is not None:
-        yield value
-
-
 def _folders(head: Head) -> tuple[str, ...]:
     return *(chain.folder for chain in head.chains), *head.spare
 
@@ -375,52 +365,3 @@ def _current(head: Head, chain: Chain) -> Chain:
 
 def _announcing(head: Head, announcement: Announcement) -> Head:
     return replace(head, announcement=announcement.raw, at=int(time.time()))
-
-
-def _merged(known: tuple[Blob, ...], used: tuple[Blob, ...]) -> tuple[Blob, ...]:
-    """Each with the latest version that needs it."""
-    return tuple({(b.since, b.number): b for b in sorted((*known, *used), key=lambda b: b.until)}.values())
-
-
-def _blobs(
-    folder: str, known: tuple[Blob, ...], stored: StoredVersion, *, with_table: bool
-) -> tuple[tuple[Blob, ...], list[tuple[str, bytes]]]:
-    """The blobs that this version needs, and the objects of those that are not `known`."""
-    manifest, used, fresh = stored.manifest, [], []
-    for number, ref in enumerate(manifest.refs):
-        if with_table or ref != manifest.table:
-            # One that the version before did not need may be on its way out.
-            same = (blob for blob in known if blob.hash == ref.hash and blob.until >= manifest.version - 1)
-            if (blob := next(same, None)) is None:
-                blob = Blob(ref.hash, manifest.version, number, manifest.version)
-                fresh.append((object_name(folder, blob.since, "blob", number), ref.hash))
-            used.append(replace(blob, until=max(blob.until, manifest.version)))
-    return tuple(used), fresh
-
-
-def _records(folder: str, stored: StoredVersion, blobs: list[tuple[str, bytes]]) -> _Objects:
-    yield object_name(folder, stored.manifest.version, "manifest"), stored.announcement.raw
-    for name, key in blobs:
-        yield name, stored.blob(key)
-
-
-def _patch(folder: str, stored: StoredVersion, blobs: list[tuple[str, bytes]]) -> _Objects:
-    patch = stored.manifest.patch
-    assert patch is not None
-    for number, first in enumerate(range(0, patch.count, count := chunks_in_part(patch))):
-        part = b"".join(map(stored.chunk, range(first, min(first + count, patch.count))))
-        yield object_name(folder, stored.manifest.version, "patch", number), part
-    yield from _records(folder, stored, blobs)
-
-
-def _snapshot(folder: str, stored: StoredVersion, blobs: list[tuple[str, bytes]]) -> _Objects:
-    version, blocks, counts = stored.manifest.version, stored.layout.blocks, list[int]()
-    packed, held = [], 0
-    for place, block in enumerate(blocks):
-        packed.append(planes.pack(stored.checked(block)))
-        held += len(packed[-1]) + 8
-        if held >= limits.PART_BYTES or place == len(blocks) - 1:
-            yield object_name(folder, version, "weights", len(counts)), wire.pack(Part(tuple(packed)))
-            counts, packed, held = [*counts, len(packed)], [], 0
-    yield object_name(folder, version, "index"), wire.pack(Index(tuple(counts)))
-    yield from _records(folder, stored, blobs)

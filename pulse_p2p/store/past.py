@@ -72,7 +72,8 @@ class Past:
         self._is_closing = True
         self._woken.set()
         self._thread.join(_CLOSING_SECONDS)
-        self._room, self._must_stop = 0, True
+        with self._lock:
+            self._room, self._must_stop = 0, True
         self._thread.join()
 
     def _run(self) -> None:
@@ -87,8 +88,10 @@ class Past:
                 log.warning("Earlier versions were not tidied: %s.", error.strerror)
 
     def _tidy(self) -> None:
-        while self.used and self._room > 0:
+        while self.used:
             with self._lock:
+                if self._room <= 0:
+                    return
                 own, awaited = self._numbers("version"), self.awaited()
                 is_awaited = awaited is not None and awaited <= max(own, default=0)
                 if is_awaited and self.used <= max(_AWAITED_MODELS * self._model, _LEAST_AWAITED):

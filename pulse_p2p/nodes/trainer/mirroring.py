@@ -84,7 +84,7 @@ class Mirroring:
 
         def is_over() -> bool:
             is_failing = (since := writer.failing_since) and time.monotonic() - since > _FAILING_SECONDS
-            is_hopeless = writer.error or writer.is_stuck or is_failing or has_stopped()
+            is_hopeless = writer.error or writer.stuck_at == self._newest or is_failing or has_stopped()
             return bool(writer.last >= self._newest or is_hopeless)
 
         sent, self._is_flushed = -1, True
