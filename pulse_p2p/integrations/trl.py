@@ -4,8 +4,6 @@ swarm = PulseCallback(home="trainer-home")
 GRPOTrainer(..., callbacks=[swarm], rollout_func=swarm.rollout_func).train()
 """
 
-import math
-import sys
 import time
 from collections import Counter
 from concurrent.futures import Future
@@ -22,16 +20,14 @@ from pulse_p2p.checkpoints.tensors import TORCH_DTYPES
 from pulse_p2p.engines.model_config import ModelConfig
 from pulse_p2p.errors import InputError
 from pulse_p2p.integrations import ranks, trl_settings
+from pulse_p2p.integrations.logs import SwarmLog
 from pulse_p2p.nodes.groups import takes
 from pulse_p2p.nodes.trainer.options import INT8, KEEP, PublisherOptions
 from pulse_p2p.nodes.trainer.publisher import Publisher
-from pulse_p2p.records.figures import STAGES
 from pulse_p2p.records.work import derive_seed
 from pulse_p2p.rollouts.arguments import check_fixed
 from pulse_p2p.rollouts.rollout import Rollout
 
-_SHARES = 16  # volunteers whose share of a step is logged
-_ADVICE_SECONDS = 60.0
 _FROM_TRL = {
     "swarm/logprob_gap": "sampling/sampling_logp_difference/mean",
     "swarm/importance_weight": "sampling/importance_sampling_ratio/mean",
@@ -70,7 +66,7 @@ class PulseCallback(TrainerCallback):
         self._step = 0  # that those weights are from; an earlier one once the best model has been loaded
         self._may_differ = False  # outside `train`, the user can change the weights unseen
         self._calls = Counter[str]()  # for rollouts, at that step
-        self._remedy, self._advised_at = "", -math.inf
+        self._log = SwarmLog(self.publisher)
 
     @property
     def invite(self) -> str:
@@ -207,28 +203,13 @@ class PulseCallback(TrainerCallback):
         )
 
     def _figures(self, rollouts: list[Rollout], seconds: float) -> dict[str, float]:
-        working = [v.id for v in self.publisher.volunteers if v.connected and not (v.set_aside or v.waits)]
-        stages = {stage: fmean(each.seconds[stage] for each in rollouts) for stage in STAGES}
-        tokens = Counter(dict.fromkeys(working, 0))
-        for each in rollouts:
-            tokens.update(each.tokens_by_volunteer())
-        self._advise()
-        return {
-            "volunteers": len(working),
+        self._log.add(rollouts)
+        figures = self._log.take()
+        return figures | {
             "seconds_waited": seconds,
-            **{f"seconds/{stage}": mean for stage, mean in stages.items()},
-            "queue": len(rollouts) * (stages["version"] + stages["place"]) / seconds,
-            **{f"share/{peer[-6:]}": n / tokens.total() for peer, n in tokens.most_common(_SHARES)},
+            "queue": len(rollouts) * (figures["seconds/version"] + figures["seconds/place"]) / seconds,
             "staleness": fmean(self._step - (rollout.step or 0) for rollout in rollouts),
-            "patch_bytes": self.publisher.patch_bytes,
         }
-
-    def _advise(self) -> None:
-        """TRL's logs take numbers only, so the sentence is printed beside them, when it has changed."""
-        lately, now = self.publisher.lately, time.monotonic()
-        if lately["remedy"] != self._remedy and now > self._advised_at + _ADVICE_SECONDS:
-            self._remedy, self._advised_at = lately["remedy"], now
-            print(lately["advice"], file=sys.stderr, flush=True)
 
 
 class _WeightedLoss:

@@ -65,12 +65,8 @@ class PublishingActor(ActorRolloutRefWorker):
 
     @_on_each_rank
     def swarm_metrics(self) -> dict[str, float]:
-        if not (publisher := self._publisher).is_sender:
-            return {}
-        working = [
-            each for each in publisher.volunteers if each.connected and not (each.set_aside or each.waits)
-        ]
-        return {"swarm/volunteers": len(working), "swarm/patch_bytes": publisher.patch_bytes}
+        figures = self._courier.log.take() if self._courier else {}
+        return {f"swarm/{name}": value for name, value in figures.items()}
 
     @_started_on_each_rank
     def close_swarm(self, *, is_finished: bool) -> None:

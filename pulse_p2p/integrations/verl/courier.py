@@ -10,7 +10,8 @@ from typing import Any
 import ray
 
 from pulse_p2p.engines.model_config import ModelConfig
-from pulse_p2p.errors import InputError, PulseError
+from pulse_p2p.errors import InputError
+from pulse_p2p.integrations.logs import SwarmLog
 from pulse_p2p.integrations.verl.settings import Options
 from pulse_p2p.nodes.trainer.publisher import Publisher
 from pulse_p2p.rollouts.rollout import Rollout
@@ -23,7 +24,7 @@ class Courier:
         self, publisher: Publisher, desk: Any, options: Options, step_of: Callable[[int], int]
     ) -> None:
         self._publisher, self._desk, self._options, self._step_of = publisher, desk, options, step_of
-        self._model = ModelConfig(publisher.files)
+        self._model, self.log = ModelConfig(publisher.files), SwarmLog(publisher)
         self.is_validating = self.is_closed = False
         threading.Thread(target=self._run, name="pulse-courier", daemon=True).start()
 
@@ -31,9 +32,10 @@ class Courier:
         with suppress(ray.exceptions.RayActorError):  # the desk goes with the trainer
             while True:
                 for number, request in self._desk.collect.remote().future().result():
+                    finish = partial(self._finish, number, is_logged=not self.is_validating)
                     try:
-                        self._submit(request).add_done_callback(partial(self._finish, number))
-                    except (PulseError, TypeError) as error:  # the latter for a setting that it lacks
+                        self._submit(request).add_done_callback(finish)
+                    except Exception as error:  # noqa: BLE001 - without this thread, verl would wait for ever
                         self._desk.fail.remote(error)
                         self._answer(number, error)
 
@@ -52,9 +54,13 @@ class Courier:
             timeout=None,  # verl would train on without that rollout
         )
 
-    def _finish(self, number: int, done: Future[list[Rollout]]) -> None:
-        if not self.is_closed:
-            self._answer(number, done.exception() or self._output(done.result()[0]))
+    def _finish(self, number: int, done: Future[list[Rollout]], *, is_logged: bool) -> None:
+        if self.is_closed:
+            return
+        error = done.exception()
+        if is_logged and not error:
+            self.log.add(done.result())
+        self._answer(number, error or self._output(done.result()[0]))
 
     def _answer(self, number: int, outcome: object) -> None:
         if not self.is_closed:  # or verl would log an error for each rollout that it no longer needs
