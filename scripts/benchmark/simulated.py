@@ -1,16 +1,13 @@
-"""Large swarms with a 7B model's patch, in the simulator. Writes the plot to the work folder."""
+"""Large swarms with a 7B model's patch, in the simulator."""
 
 import math
-import statistics
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from random import Random
 
-from matplotlib.figure import Figure
-
-from benchmark import plots, table
+from benchmark import table
 from benchmark.cases import link
 from pulse_p2p.swarm.sim.network import CONE, Link
 from pulse_p2p.swarm.sim.swarm import Swarm, bound
@@ -62,38 +59,16 @@ def simulate(count: int, *, homes: bool, model: int = _MODEL, patch: int = _PATC
     return Outcome(least, seconds, messages, (swarm.trainer.host.sent - sent) / patch)
 
 
-def report(work: Path) -> None:
+def report(_: Path) -> None:
     table.heading(
         "simulated swarm", "peers", "bound", "half", "95%", "all", "messages a peer", "trainer's upload"
     )
-    series: dict[str, list[Outcome]] = {}
     with ProcessPoolExecutor() as pool:
         runs = {
             (count, homes): pool.submit(simulate, count, homes=homes) for count in _SIZES for homes in _KINDS
         }
         for (count, homes), run in runs.items():
-            series.setdefault(_KINDS[homes], []).append(outcome := run.result())
+            outcome = run.result()
             shares = (f"{outcome.share(share):.2f}" for share in (0.5, 0.95, 1))
             work_done = f"{outcome.messages:.0f}", f"{outcome.trainer:.2f}"
             table.row(_KINDS[homes], count, f"{outcome.bound:.0f} s", *shares, *work_done)
-    _plot(series, work / "swarm-size.svg")
-
-
-def _plot(series: dict[str, list[Outcome]], path: Path) -> None:
-    figure = Figure(figsize=(7, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for (title, outcomes), colour in zip(series.items(), ("C0", "C1"), strict=True):
-        axes.plot(
-            _SIZES,
-            [o.share(0.95) * o.bound for o in outcomes],
-            "o-",
-            color=colour,
-            label=f"{title}: 95% of peers",
-        )
-        axes.plot(_SIZES, [o.bound for o in outcomes], ":", color=colour, label=f"{title}: the bound")
-    axes.set(xscale="log", xlabel="peers", ylabel="seconds", title="A 60 MB patch (simulated)")
-    axes.set_ylim(0, 2 * statistics.mean(o.bound for outcomes in series.values() for o in outcomes))
-    axes.set_xticks(_SIZES, labels=map(str, _SIZES))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="lower center", ncols=2)
-    plots.save(figure, path)
