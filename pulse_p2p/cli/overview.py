@@ -14,12 +14,7 @@ from pulse_p2p.text import counted, size
 
 _VERSIONS = 5
 _LEAST_NAME = 8
-_STYLES = {
-    "serving": "green",
-    "synced": "green",
-    GONE: "dim",
-}
-_STYLES |= dict.fromkeys(["stale", "halted", BANNED], "red")
+_STYLES = {"serving": "green", "synced": "green", GONE: "dim", "stale": "red", "halted": "red", BANNED: "red"}
 _FOOTNOTE = "* As peers report it. DIAL is whether this machine could dial the peer."
 
 

@@ -15,7 +15,8 @@ STAGE_WORDS = {
 
 _WORTH_SECONDS = 0.1  # a shorter wait is not worth a remedy, however short the rollouts are
 _WORTH_SHARE = 1 / 4  # of a rollout's time, or of all tokens
-_CARRYING = 2.0  # copies of each patch that the trainer sends; about 1.2 where volunteers pass them on
+_CARRYING = 2.5  # times a patch that the trainer has sent; with peers that reach each other it is under 1.7
+_SMALL_PATCH_BYTES = 32_000  # a chunk or two, which the trainer gives to every neighbour at once
 
 _WAITS = {
     f.PUBLISHING: "waiting for the trainer to publish their version",
@@ -68,12 +69,18 @@ def advise(totals: Mapping[str, float], *, is_on_grid: bool) -> Advice:
     is_minor = share < _WORTH_SHARE and totals[f.GENERATING] >= whole / 2  # several small waits add up
     if is_minor or totals[cause] < _WORTH_SECONDS * rollouts:
         return Advice(None, f"{start}, and no wait holds them back; only faster volunteers would help.")
-    copies = totals[f.CHUNKS] / (totals[f.PATCHES] or float("inf"))
+    copies = carried(totals[f.CHUNKS], totals[f.PATCHES], totals[f.VERSIONS])
     otherwise = "max_upload" if cause == f.RETURN else "max_staleness" if is_on_grid else "int8"
-    remedy = _BY_CAUSE.get(cause) or ("seed" if copies >= _CARRYING else otherwise)
+    remedy = _BY_CAUSE.get(cause) or ("seed" if copies else otherwise)
     words = _REMEDIES[remedy].format(copies=copies)
     words += ", unless min_step or min_version rules them out" * (cause == f.PUBLISHING)
     return Advice(remedy, f"{start}, of which {share:.0%} is {_WAITS[cause]}; {words}.")
+
+
+def carried(sent: float, patch_bytes: float, patches: float = 1) -> float:
+    """The times that the trainer has sent those patches, if it carries the swarm. Otherwise 0."""
+    is_carrying = patch_bytes > _SMALL_PATCH_BYTES * patches and sent >= _CARRYING * patch_bytes
+    return sent / patch_bytes if is_carrying else 0.0
 
 
 def seconds(value: float) -> str:

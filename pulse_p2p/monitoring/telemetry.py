@@ -48,6 +48,7 @@ class Activity:
 class Telemetry:
     def __init__(self, core: Core) -> None:
         self.work = Work()
+        self.patches_sent = 0  # the sum of `uploaded` in all the entries that a trainer has had
         self.account: Callable[[float, float], Account | None] = lambda now, unix: None  # a trainer's
         self.mirrored: Callable[[], int | None] = lambda: core.mirror.last if core.mirror else None
         self._core = core
@@ -64,6 +65,7 @@ class Telemetry:
         core, head, synced = self._core, self._core.cache.ledger.head, self._core.planner.synced
         if not self._samples or now - self._samples[-1][0] >= 1:
             self._samples.append((now, core.traffic.stream_out, core.traffic.stream_in, self.work.tokens))
+            self.entries()
         if head < self._head or synced < self._synced:  # a new epoch has taken versions back
             self._heard, self._head, self._synced = {}, 0, 0
             self._arrivals.clear()
@@ -119,6 +121,7 @@ class Telemetry:
     def entries(self) -> tuple[journal.Entry, ...]:
         for place, entry in enumerate(list(self._entries)):
             if (patch := self._core.cache.patches.get(entry.version)) and patch.uploaded > entry.uploaded:
+                self.patches_sent += patch.uploaded - entry.uploaded
                 self._entries[place] = replace(entry, uploaded=patch.uploaded)
         return tuple(self._entries)
 

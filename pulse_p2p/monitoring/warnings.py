@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from pulse_p2p.monitoring.advice import carried
 from pulse_p2p.records import peers
 from pulse_p2p.records.account import BANNED, UNAPPROVED, UNREPLAYABLE
 from pulse_p2p.records.peers import TRAINER, VOLUNTEER
@@ -17,8 +18,6 @@ SLOW = "The swarm answers slowly"
 
 _DENSE_SHARE = 0.2  # of the full size; an RL step takes under 0.02
 _BEHIND = 3  # versions
-_CARRYING = 2.5  # times a patch that the trainer has sent; with peers that reach each other it is under 1.7
-_SMALL_PATCH_BYTES = 32_000  # a chunk or two, which the trainer gives to every neighbour at once
 
 _LOADING, _OWN_API = "loading", "own API"
 # What keeps a volunteer from generating: in words, and the remedy.
@@ -55,7 +54,7 @@ def warnings(state: State, present: list[State], lags: list[int], unheard: int) 
             f"Patches are dense: version {last['version']} took {share:.0%} of the full size."
             " A lower learning rate helps, and for fp32 weights --dtype bf16."
         )
-    if (times := _trainer_load(state["versions"])) >= _CARRYING and sum(map(_is_cut_off, present)) > 1:
+    if (times := _carried(state["versions"])) and sum(map(_is_cut_off, present)) > 1:
         yield (
             f"The trainer is carrying the swarm: it sends each patch {times:.1f} times, because too few peers"
             " reach each other. Ask volunteers to run `pulse doctor`, or add a `pulse seed`."
@@ -98,8 +97,7 @@ def _is_another_run(before: State, after: State) -> bool:
     return before["full_bytes"] != after["full_bytes"] or (after["step"] or 0) < (before["step"] or 0)
 
 
-def _trainer_load(versions: list[State]) -> float:
-    """The times that it has sent two of the last three patches. The newest may still be on its way."""
-    patched = [version for version in versions[-3:] if version["patch_bytes"] > _SMALL_PATCH_BYTES]
-    loads = sorted(version["trainer_upload_bytes"] / version["patch_bytes"] for version in patched)
-    return loads[-2] if len(loads) > 1 else 0.0
+def _carried(versions: list[State]) -> float:
+    """For two of the last three patches. The newest may still be on its way."""
+    times = sorted(carried(each["trainer_upload_bytes"] or 0, each["patch_bytes"]) for each in versions[-3:])
+    return times[-2] if len(times) > 1 else 0.0

@@ -39,13 +39,14 @@ class Logbook(Database):
             return next((json.loads(text) for (text,) in database.execute("SELECT json FROM lately")), None)
 
     def add(self, run: LoggedRun, counts: Mapping[tuple[str, str], float], lately: object) -> None:
-        """A run keeps the beginning that it was first stored with."""
+        """A run keeps the beginning that it was first stored with, and ends with its last count."""
         with self._open() as database:
-            database.execute(
-                "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6)"
-                " ON CONFLICT (number) DO UPDATE SET (ended, last_version, is_on_grid) = (?3, ?5, ?6)",
-                [*vars(run).values()],
-            )
+            if counts:
+                database.execute(
+                    "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6)"
+                    " ON CONFLICT (number) DO UPDATE SET (ended, last_version, is_on_grid) = (?3, ?5, ?6)",
+                    [*vars(run).values()],
+                )
             database.executemany(
                 "INSERT INTO counts VALUES (?1, ?2, ?3, ?4)"
                 " ON CONFLICT (run, volunteer, name) DO UPDATE SET value = value + ?4",

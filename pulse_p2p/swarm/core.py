@@ -72,7 +72,6 @@ class Traffic:
     from_peers: int = 0
     from_mirror: int = 0
     sent: int = 0
-    chunks_sent: int = 0  # that neighbours have asked for
     stream_in: int = 0
     stream_out: int = 0
 
@@ -431,7 +430,6 @@ class Core:
         elif item.kind == Kind.CHUNK:
             if data:
                 self.cache.patches[item.version].uploaded += len(data)
-                self.traffic.chunks_sent += len(data)
             exchange = neighbour.exchange(item.version)
             exchange.coming, exchange.given = (
                 exchange.coming | 1 << item.index,

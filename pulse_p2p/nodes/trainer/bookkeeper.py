@@ -1,61 +1,57 @@
-"""Counts what a running trainer's run costs and yields. A thread adds the counts to the home's logbook."""
+"""Counts what a running trainer's run costs and yields, for the home's logbook."""
 
-import logging
 import math
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pulse_p2p.errors import HomeError
+from pulse_p2p.limits import MAX_MEMBERS
 from pulse_p2p.monitoring import report
 from pulse_p2p.records import figures as f
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.store.logbook import Logbook, LoggedRun
-from pulse_p2p.swarm.core import Traffic
 
-log = logging.getLogger(__name__)
-
-_SAVE_SECONDS, _TRIM_SECONDS = 2.0, 3600.0
+_TRIM_SECONDS = 3600.0
 _LATELY_SECONDS = 60.0  # in which a count loses two thirds of its weight among the recent ones
 
 
 class Bookkeeper:
-    """For any thread. Only `published`, `save` and `close` wait for the disk."""
+    """For any thread. Only `save` waits for the disk, and that is the clerk's to call."""
 
-    def __init__(self, logbook: Logbook, traffic: Callable[[], Traffic]) -> None:
+    def __init__(
+        self, logbook: Logbook, run: int, last: VersionInfo | None, uploads: Callable[[], dict[str, int]]
+    ) -> None:
+        """Until the next version, counts go to the run of the last one. `uploads` gives totals so far."""
         self.queue: Callable[[], tuple[int, int]] = lambda: (0, 0)  # rollouts that wait, and that run
-        self._logbook, self._traffic, self._sent = logbook, traffic, traffic()
-        self._run: LoggedRun | None = None
-        self._unsaved, self._fresh, self._recent = f.counts(), f.counts(), f.counts()
+        self._logbook, self._uploads, self._uploaded = logbook, uploads, uploads()
+        self._run = _logged(run, last) if last else None
+        self._page = f.counts()  # of that run
+        self._unsaved = deque[tuple[LoggedRun, f.Counts]]()  # the pages before it
+        self._fresh, self._recent = f.counts(), f.counts()
         self._faded_at = self._trimmed_at = time.monotonic()
         self._stored_queue: tuple[int, int] | None = None
-        self._lock, self._saving = threading.Lock(), threading.RLock()
-        self._closing, self._has_failed = threading.Event(), False
-        self._thread = threading.Thread(target=self._keep, name="pulse-logbook", daemon=True)
-
-    def start(self, run: int, last: VersionInfo | None) -> None:
-        """Until the next version, counts go to the run of the last one."""
-        self._run = _logged(run, last) if last else None
-        self._thread.start()
+        self._lock = threading.RLock()
 
     def count(self, counts: Mapping[tuple[str, str], float]) -> None:
+        """Identities cost nothing, so names are kept only up to a cap, or with tokens that were returned."""
         with self._lock:
-            for key, value in counts.items():
-                self._unsaved[key] += value
-                self._fresh[key] += value
+            for (peer, name), value in counts.items():
+                has_room = (peer, name) in self._page or len(self._page) < MAX_MEMBERS
+                self._page[peer if has_room else f.NOBODY, name] += value
+                self._fresh[peer if name == f.TOKENS else f.NOBODY, name] += value
 
     def published(self, run: int, info: VersionInfo) -> None:
         manifest, new = info.manifest, _logged(run, info)
-        with self._saving:
+        sent = (f.PATCHES, manifest.patch.size) if manifest.patch else (f.WHOLE, manifest.model_bytes)
+        sizes = sent, (f.FULL, manifest.model_bytes), (f.VERSIONS, 1)
+        with self._lock:
             if self._run and self._run.number != run:
-                self.save()
-                with self._lock:
-                    self._fresh, self._recent, self._run = f.counts(), f.counts(), None
+                self._turn_page()
+                self._fresh, self._recent, self._run = f.counts(), f.counts(), None
             self._run = replace(self._run or new, last_version=info.version, is_on_grid=new.is_on_grid)
-            sent = (f.PATCHES, manifest.patch.size) if manifest.patch else (f.WHOLE, manifest.model_bytes)
-            sizes = sent, (f.FULL, manifest.model_bytes), (f.VERSIONS, 1)
             self.count({(f.NOBODY, name): value for name, value in sizes})
 
     def lately(self) -> dict[str, Any]:
@@ -65,44 +61,31 @@ class Bookkeeper:
         return pace | {"waiting": waiting, "running": running, "shares": f.shares(recent)}
 
     def save(self) -> None:
-        """What cannot be written now is kept for the next time."""
-        with self._saving:
-            before, self._sent, queue = self._sent, self._traffic(), self.queue()
-            if self._sent.sent != before.sent:  # greetings and status alone do not keep a run going
-                uploaded, chunks = self._sent.sent - before.sent, self._sent.chunks_sent - before.chunks_sent
-                self.count({(f.NOBODY, f.UPLOADED): uploaded, (f.NOBODY, f.CHUNKS): chunks})
-            if not (self._run and (self._unsaved or queue != self._stored_queue)):
-                return
-            with self._lock:
-                unsaved, self._unsaved = self._unsaved, f.counts()
-            try:
-                self._logbook.add(replace(self._run, ended=time.time()), unsaved, self.lately())
-                unsaved, self._stored_queue, self._has_failed = f.counts(), queue, False
-                if time.monotonic() > self._trimmed_at + _TRIM_SECONDS:
-                    self._trimmed_at = time.monotonic()
-                    self._logbook.trim(self._run.number)
-            except HomeError as error:
-                if not self._has_failed:
-                    log.warning("%s", error)
-                self._has_failed = True
-                with self._lock:
-                    for key, value in unsaved.items():
-                        self._unsaved[key] += value
+        self._write()  # first, so that pages do not pile up while the disk fails
+        self._turn_page()
+        self._write()
+        if self._run and time.monotonic() > self._trimmed_at + _TRIM_SECONDS:
+            self._trimmed_at = time.monotonic()
+            self._logbook.trim(self._run.number)
 
-    def close(self) -> None:
-        self._closing.set()
-        if self._thread.is_alive():
-            self._thread.join()
+    def _turn_page(self) -> None:
+        with self._lock:
+            before, self._uploaded, queue = self._uploaded, self._uploads(), self.queue()
+            more = {name: total - before[name] for name, total in self._uploaded.items()}
+            self.count({(f.NOBODY, name): value for name, value in more.items() if value})
+            if self._run and (self._page or queue != self._stored_queue):
+                self._unsaved.append((replace(self._run, ended=time.time()), self._page))
+                self._page, self._stored_queue = f.counts(), queue
 
-    def _keep(self) -> None:
-        while not self._closing.wait(_SAVE_SECONDS):
-            self.save()
-        self.save()
+    def _write(self) -> None:
+        while self._unsaved:
+            self._logbook.add(*self._unsaved[0], self.lately())
+            self._unsaved.popleft()
 
     def _faded(self) -> f.Counts:
         """Counts join the recent ones only together with a rollout, so a long step changes nothing."""
         with self._lock:
-            if any(name == f.ROLLOUTS for _, name in self._fresh):
+            if (f.NOBODY, f.ROLLOUTS) in self._fresh:
                 kept = math.exp((self._faded_at - (now := time.monotonic())) / _LATELY_SECONDS)
                 recent, self._fresh, self._faded_at = self._fresh, f.counts(), now
                 for key, value in self._recent.items():

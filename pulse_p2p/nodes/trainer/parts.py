@@ -16,7 +16,9 @@ from pulse_p2p.nodes.trainer.resume import Resumed
 from pulse_p2p.nodes.trainer.rollout_service import RolloutService, audit_device
 from pulse_p2p.nodes.trainer.runs import Runs
 from pulse_p2p.nodes.trainer.versions import VersionMaker
+from pulse_p2p.records.figures import CHUNKS, UPLOADED
 from pulse_p2p.records.manifest import Manifest
+from pulse_p2p.store.clerk import Clerk
 from pulse_p2p.store.logbook import Logbook
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.swarm.sync.pace import Pace
@@ -54,17 +56,18 @@ class Parts:
         self._own, self._mirror = own, options.mirror
         history = None if options.audit == 0 else History(author.replica, author.last)
         ledger, roster = node.call(lambda: core.cache.ledger), Roster(home.path)
-        self.books = books = Bookkeeper(Logbook(home.path), lambda: node.summary.latest.traffic)
-        books.start(runs.number, author.last)
-        stack.callback(books.close)
-        atexit.register(books.save)
-        stack.callback(atexit.unregister, books.save)
+        self.books = books = Bookkeeper(Logbook(home.path), runs.number, author.last, self._uploads)
+        stack.callback((clerk := Clerk()).close)
+        atexit.register(clerk.work)
+        stack.callback(atexit.unregister, clerk.work)
         self.rollouts = RolloutService(
             node, ledger, lambda: author.last, own.signer, roster, runs.protections, history, books, on_event
         )
         self.gateway = gateway = self.rollouts.gateway
         stack.callback(self.rollouts.close)
         stack.callback(node.close)  # first, which ends the requests that the gateway waits for
+        self.rollouts.members.hurry = clerk.wake
+        clerk.start(self.rollouts.members.keep, books.save)
         vetter, pace, app = Vetter(given=given, generates=has_api), Pace(*options.intervals), None
         self.versions = VersionMaker(
             own, node, runs, vetter, gateway, self.rollouts.auditor, books, pace, on_event
@@ -89,3 +92,6 @@ class Parts:
     def roll_back(self, version: int, mirror: str | None = None) -> Manifest:
         with self.rebuild(version, mirror) as rebuilt:
             return self.versions.roll_back(rebuilt)
+
+    def _uploads(self) -> dict[str, int]:
+        return {UPLOADED: self.node.summary.latest.traffic.sent, CHUNKS: self.node.telemetry.patches_sent}

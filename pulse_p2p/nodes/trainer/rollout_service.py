@@ -62,7 +62,6 @@ class RolloutService:
         members.on_change, members.on_ban = self.gateway.dispatcher.review, self._announce
         self.gateway.dispatcher.turnout.on_change = lambda counts: on_event(event("turned_away", **counts))
         books.queue = lambda: self.gateway.dispatcher.queue
-        members.start()
         node.telemetry.account = Tally(members, node.telemetry.work, books.lately).close_period
         node.attach(self.gateway.dispatcher)
 
@@ -80,7 +79,6 @@ class RolloutService:
         if self.auditor:
             self.auditor.close()
         self.gateway.close()
-        self.members.close()
 
     def _announce(self, member: Member) -> None:
         log.warning("Set aside volunteer %s (%s): %s.", member.name, member.id, member.banned)

@@ -179,10 +179,10 @@ class VersionMaker:
             last, step = self.last, earlier.manifest.step
             capture = Capture.take(earlier, self._author.replica, last.version if last else -1)
             earlier.confirm()
+            self.runs.rolled_back()  # which may raise, so nothing is promised yet
             self._gateway.floor, self._last_step = self._promise(settles=False), step or 0
             if last and not self.runs.is_settled:
                 self._author.about = last.about
-            self.runs.rolled_back()
             return _Step(capture, step, earlier.files, bool(last and last.is_finished), is_rollback=True)
 
         version = self._merger.submit(take, alone=True).result()
@@ -259,6 +259,7 @@ class VersionMaker:
             raise self.refuse(step, as_pulse_error(cause, self._own.home, "The trainer failed")) from cause
         self._gateway.versions.add(written.info.manifest)
         self.runs.published(written.info)
+        self._books.published(self.runs.number, written.info)
         if self._auditor:
             self._auditor.history.add(written.info)
         manifest, traffic = written.info.manifest, node.summary.latest.traffic
@@ -277,7 +278,6 @@ class VersionMaker:
         )
         node.call(lambda: self._own.hold(written.info, written.chunks, node.driver.now()))
         node.wake_mirror()
-        self._books.published(self.runs.number, written.info)
         if not taken.is_outdated:
             self._gateway.published()
         self._on_event(published)

@@ -39,13 +39,12 @@ class Wanted:
     returned: list[int] = field(default_factory=list)  # the rows that have been accepted
 
     def count_returned(self, counts: figures.Counts) -> None:
+        """With their times, which are known only now. `Returns.accept` has counted their tokens."""
         seconds = dict(self.bundle.seconds)
         for place in self.returned:
             rollout, self.bundle.drafts[place].is_counted = self.rollouts[place], True
             rollout.seconds.update(figures.by_stage(seconds))
             counts[rollout.volunteer, figures.ROLLOUTS] += 1
-            for peer, tokens in rollout.tokens_by_volunteer().items():
-                counts[peer, figures.TOKENS] += tokens
         for cause, value in seconds.items():
             counts[figures.NOBODY, cause] += value * len(self.returned)
 

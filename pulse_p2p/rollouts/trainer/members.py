@@ -1,6 +1,5 @@
-"""The standing of every volunteer of a running trainer. A thread keeps the home's roster up to date."""
+"""The standing of every volunteer of a running trainer. Its clerk keeps the home's roster up to date."""
 
-import logging
 import threading
 import time
 from collections.abc import Callable
@@ -14,18 +13,15 @@ from pulse_p2p.store import roster
 from pulse_p2p.store.roster import Roster
 from pulse_p2p.text import plain
 
-log = logging.getLogger(__name__)
-
-_SAVE_SECONDS = 1.0
-
 
 class Members:
-    """For any thread. Only `decide` and `close` wait for the disk."""
+    """For any thread. Only `decide` and `keep` wait for the disk."""
 
     def __init__(self, stored: Roster, *, needs_approval: bool, needs_replay: bool, is_audited: bool) -> None:
         self._is_audited = is_audited
         self.on_change: Callable[[str], None] = lambda _: None  # of one's standing
-        self.on_ban: Callable[[Member], None] = lambda _: None  # on this object's thread
+        self.on_ban: Callable[[Member], None] = lambda _: None  # called by `keep`
+        self.hurry: Callable[[], None] = lambda: None  # has `keep` called soon
         self._roster, self._needs_approval, self._needs_replay = stored, needs_approval, needs_replay
         self._members = {peer: Standing(**vars(member)) for peer, member in stored.members().items()}
         self._stored = stored.verdicts()
@@ -35,11 +31,6 @@ class Members:
         self._caught: set[str] = set()  # whose bans are not on disk yet
         self._unannounced: list[str] = []
         self._lock, self._saving = threading.Lock(), threading.Lock()
-        self._wake, self._is_closed, self._has_failed = threading.Event(), False, False
-        self._thread = threading.Thread(target=self._run, name="pulse-roster", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def get(self, peer: str) -> Standing:
         with self._lock:
@@ -89,7 +80,7 @@ class Members:
             self._caught.add(peer)
             self._unannounced.append(peer)
         self.on_change(peer)
-        self._wake.set()
+        self.hurry()
 
     def decide(self, action: str, text: str) -> str:
         """As `pulse volunteers ACTION ID`. Returns the whole id."""
@@ -99,14 +90,18 @@ class Members:
             approved, banned = roster.verdict(action, self.get(peer))
             self._roster.decide(peer, approved=approved, banned=banned)
         self._save()
-        self._wake.set()
+        self.hurry()
         return peer
 
-    def close(self) -> None:
-        self._is_closed = True
-        self._wake.set()
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
-            self._thread.join()
+    def keep(self) -> None:
+        """Stores what has changed, takes on what commands have stored, and announces bans."""
+        try:
+            self._save()
+        finally:
+            while self._unannounced:
+                standing = self.get(self._unannounced.pop(0))
+                standing.record = Record(standing.record.engine)  # if it is let in again, then as a newcomer
+                self.on_ban(standing)
 
     def _why_waiting(self, member: Standing) -> str:
         if self._needs_approval and not member.approved:
@@ -120,24 +115,6 @@ class Members:
                 self._dropped.add(self._members.pop(member.id).id)
         self._dropped.discard(peer)
         return self._members.get(peer) or self._members.setdefault(peer, Standing(peer))
-
-    def _run(self) -> None:
-        is_last = False
-        while not is_last:
-            self._wake.wait(_SAVE_SECONDS)
-            self._wake.clear()
-            is_last = self._is_closed
-            try:
-                self._save()
-                self._has_failed = False
-            except HomeError as error:
-                if not self._has_failed:
-                    log.warning("%s", error)
-                self._has_failed = True
-            while self._unannounced:
-                standing = self.get(self._unannounced.pop(0))
-                standing.record = Record(standing.record.engine)  # if it is let in again, then as a newcomer
-                self.on_ban(standing)
 
     def _save(self) -> None:
         with self._saving:
@@ -167,11 +144,10 @@ class Members:
                 if peer in self._caught:
                     continue
                 member = self._entered(peer)
-                was_banned, (member.approved, member.banned) = (
-                    member.banned,
-                    verdicts.get(peer, (False, None)),
-                )
-                self._unannounced += [peer] * bool(member.banned and not was_banned)
+                approved, banned = verdicts.get(peer, (False, None))
+                if banned and not member.banned:
+                    self._unannounced.append(peer)
+                member.approved, member.banned = approved, banned
             self.on_change(peer)
         self._stored = verdicts
 

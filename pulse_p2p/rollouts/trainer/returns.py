@@ -160,7 +160,10 @@ class Returns:
             self._counts.tokens += sum(len(rollout.token_ids) for rollout, _ in drawn)
             self._counts.rollouts += len(drawn)
             self._counts.behind += sum(max(head - rollout.version, 0) for rollout, _ in drawn)
+        accepted = figures.counts()
         for rollout, counts in drawn:
             for peer, tokens in counts.items():
                 self._members.count(peer, tokens=tokens, rollouts=peer == rollout.volunteer)
+                accepted[peer, figures.TOKENS] += tokens
+        self.count(accepted)
         return True

@@ -14,6 +14,7 @@ class Turnout:
     def __init__(self) -> None:
         self.on_change: Callable[[dict[str, int]], None] = lambda _: None
         self._serving, self._away, self._admissible = set[str](), set[str](), set[str]()
+        self._reported = set[str]()  # each only once, or one that keeps changing its word could fill the log
 
     def serves(self, peer: str) -> None:
         self._away.discard(peer)
@@ -27,6 +28,9 @@ class Turnout:
         self._serving.discard(peer)
         self._away.add(peer)
         self._admissible.update([peer] * fits_with_int8)
+        if peer in self._reported or len(self._reported) >= MAX_MEMBERS:
+            return
+        self._reported.add(peer)
         away, admissible = len(self._away), len(self._admissible)
         total = away + len(self._serving)
         self.on_change({"count": away, "volunteers": total, "fit_with_int8": admissible})
