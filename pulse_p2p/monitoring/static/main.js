@@ -47,7 +47,7 @@ const peers = new Table($("peers"), [
   column("Dialable", "reachable", { format: (answer) => text(answer == null ? null : answer ? "yes" : "no") }),
   column("Reach*", "reach"),
   column("Engine*", "engine"),
-  column("Device*", "device"),
+  column("Device*", "device", { tone: () => "wraps" }),
   number("Up*", "up", rate),
   number("Down*", "down", rate),
   number("Tokens/s*", "tokens_per_second", (value, peer) => count(peer.engine ? value : null)),
