@@ -18,7 +18,7 @@ from pulse_p2p.records.manifest import Announcement, Credentials, Grant
 from pulse_p2p.store import numbers, this_run
 from pulse_p2p.store.archive import Archive
 from pulse_p2p.store.database import Database
-from pulse_p2p.store.home import Home, Network, read_key
+from pulse_p2p.store.home import Home, LastStart, Network, read_key
 from pulse_p2p.store.stored import PAST
 from pulse_p2p.store.this_run import ThisRun
 
@@ -74,7 +74,7 @@ def hand_over(
             home.appoint(invite, credentials, key)
             (home.path / numbers.NAME).unlink(missing_ok=True)  # the new key has signed nothing
         else:
-            heir = stack.enter_context(Home(to).lock())
+            last, heir = home.last_start(), stack.enter_context(Home(to).lock())
             if (home.path / "weights").exists():
                 shutil.copytree(home.path / "weights", heir.path / "weights")
             if (home.path / PAST).exists():
@@ -85,6 +85,7 @@ def hand_over(
                 heir.write(this_run.NAME, replace(run, source=b"", weights=0))
             heir.remember(Network(peers=contacts))
             heir.appoint(invite.with_contacts(*filter(None, [network.own])), credentials, key)
+            heir.remember_start(LastStart(url=last.url, is_only=last.is_only), invite.mirror)
             home.appoint(invite, credentials, None)
         return credentials.verify(invite.swarm)[1]
 
