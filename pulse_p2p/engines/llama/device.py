@@ -34,19 +34,22 @@ def find_device(name: str | None) -> Device:
             f"llama.cpp has no device '{plain(name, 40)}'. Give --device cpu, or one like gpu:0."
         )
     gpus = [] if name == "cpu" else _gpus()
-    if not gpus and name != "cpu" and (name or drivers.makers()):
-        raise EngineError(
-            f"This build of llama.cpp finds no GPU. {INSTALL}, or add --device cpu to use the CPU."
-        )
     if not gpus:
+        if name != "cpu" and (name or drivers.makers()):
+            raise EngineError(
+                f"This build of llama.cpp finds no GPU. {INSTALL}, or add --device cpu to use the CPU."
+            )
         return Device(None, "cpu", Hardware())
-    number = (name or "").partition(":")[2]
-    gpu = int(number) if number else max(range(len(gpus)), key=lambda n: (not gpus[n][3], gpus[n][1]))
-    if gpu >= len(gpus):
-        cards = ", ".join(f"gpu:{n} ({plain(each[0], 60)})" for n, each in enumerate(gpus))
+    devices = [
+        Device(number, card, Hardware((Card(card, total, free),), is_shared=is_shared))
+        for number, (card, total, free, is_shared) in enumerate(gpus)
+    ]
+    if not (wanted := (name or "").partition(":")[2]):
+        return max(devices, key=lambda each: (not each.hardware.is_shared, each.hardware.cards[0].total))
+    if int(wanted) >= len(devices):
+        cards = ", ".join(f"gpu:{each.gpu} ({plain(each.name, 60)})" for each in devices)
         raise EngineError(f"llama.cpp has no device '{name}'. Choose one of {cards}.")
-    card, total, free, is_shared = gpus[gpu]
-    return Device(gpu, card, Hardware((Card(card, total, free),), is_shared=is_shared))
+    return devices[int(wanted)]
 
 
 def _gpus() -> list[tuple[str, int, int, bool]]:

@@ -3,7 +3,8 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -37,9 +38,8 @@ _GPU_ROWS = 64  # the host draws their tokens
 _PIECE = 512
 _CELLS_STEP, _ROW_CELLS = 256, 64  # llama.cpp rounds its cache up to the first; a place needs the second
 _GPU_SHARE, _HOST_SHARE = 0.9, 0.5  # of what is free, for the cache
-_HOST_ROW_CELLS = (
-    1024  # llama.cpp touches all of its cache at once, so the host's is not made larger than this
-)
+_HOST_ROW_CELLS = 1024  # for each row, on average: llama.cpp touches all of its cache at once
+_MOST_CHANGES = 1 << 23  # in one call, since both processes copy them
 
 
 class LlamaEngine(BatchingEngine):
@@ -68,23 +68,25 @@ class LlamaEngine(BatchingEngine):
 
     def load(self, snapshot: Snapshot) -> str:
         info, self._version = snapshot.info, 0
-        try:
+        with self._watched():
             if self.process and not self.process.is_running:
                 raise self.process.crash()
+            is_reloaded = bool(self._batcher and self._info and is_same_model(info, self._info))
             plan = self._plan(info)
-            if not (is_reloaded := bool(self._batcher and self._info and is_same_model(info, self._info))):
-                self._start(plan)
-            self._fill(plan, snapshot)
-            snapshot.release()
-            self._check()
-            self._batcher = self._batcher or self._begin(plan, ModelConfig.of(info).context)
-        except EngineError as error:
-            self.close()
-            if self._is_interrupted:
-                raise Closed("The node is shutting down.") from None
-            if isinstance(error, Crashed):
+            try:
+                if not is_reloaded:
+                    self._start(plan)
+                self._fill(plan, snapshot)
+                snapshot.release()
+                self._check()
+                self._batcher = self._batcher or self._begin(plan, ModelConfig.of(info).context)
+            except Crashed:
                 raise
-            raise EngineError(f"llama.cpp cannot load this model on {self.device_name}: {error}.") from None
+            except EngineError as error:
+                self.close()
+                raise EngineError(
+                    f"llama.cpp cannot load this model on {self.device_name}: {error}."
+                ) from None
         self._info, self._version = info, info.version
         return "reload" if is_reloaded else "start"
 
@@ -94,14 +96,12 @@ class LlamaEngine(BatchingEngine):
     def commit(self, steps: Sequence[Changes]) -> None:
         assert self._batcher, "it holds a version"
         self._version = 0
-        try:
-            self._call("write", [edit for changes in steps for edit in _edits(changes)])
+        with self._watched():
+            for edits in _in_calls(steps):
+                self._call("write", edits)
             for changes in steps:
                 self._sums.update(changes.checksums)
             self._check()
-        except Crashed:
-            self.close()
-            raise
         self._batcher.note_update()
         self._version = steps[-1].version
 
@@ -115,6 +115,16 @@ class LlamaEngine(BatchingEngine):
             self._is_interrupted = True
             if process := self.process:
                 process.stop()
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        try:
+            yield
+        except Crashed:
+            self.close()
+            if self._is_interrupted:
+                raise Closed("The node is shutting down.") from None
+            raise
 
     def _plan(self, info: VersionInfo) -> Plan:
         if not ((last := self._planned) and is_same_model(info, last[0])):
@@ -139,9 +149,8 @@ class LlamaEngine(BatchingEngine):
             self._call("fill", number, bits, scales)
             if source not in seen:  # a tied embedding is held twice
                 seen.add(source)
-                self._sums[source.tensor.name] += (checksum.of_codes if is_codes else checksum.of)(
-                    bits, source.start
-                )
+                sum_of = checksum.of_codes if is_codes else checksum.of
+                self._sums[source.tensor.name] += sum_of(bits, source.start)
                 self._sums[SCALES] += 0 if scales is None else checksum.of(scales, slot.first_scale)
 
     def _check(self) -> None:
@@ -151,15 +160,7 @@ class LlamaEngine(BatchingEngine):
 
     def _begin(self, plan: Plan, longest: int) -> Batcher:
         assert self.process
-        room, most = float("inf"), self._most * longest
-        if self._gpu is not None:
-            room = _GPU_SHARE * self._call("gpus")[self._gpu][2] - LEAST_SPARE
-        if self._gpu is None or self.hardware.is_shared:
-            room, most = (
-                min(room, _HOST_SHARE * free_memory()),
-                min(most, max(longest, self._most * _HOST_ROW_CELLS)),
-            )
-        steps = max(min(int(room // plan.token_bytes) // _CELLS_STEP, -(-most // _CELLS_STEP)), 1)
+        steps = max(self._cache_steps(plan, longest), 1)
         while not self._call("begin", steps * _CELLS_STEP, _PIECE, torch.get_num_threads()):
             if not (steps := steps * 2 // 3):
                 raise EngineError("the weights leave no room to run it")
@@ -168,18 +169,37 @@ class LlamaEngine(BatchingEngine):
         backend = Backend(reader=cells, score=cells.score, longest=longest, piece=_PIECE, row_cost=_ROW_CELLS)
         return Batcher(backend, self._most)
 
+    def _cache_steps(self, plan: Plan, longest: int) -> int:
+        """As many as the rows could use, or as fit."""
+        rooms, wanted = [], self._most * longest
+        if self._gpu is not None:
+            _, _, free, _ = self._call("gpus")[self._gpu]
+            rooms.append(_GPU_SHARE * free - LEAST_SPARE)
+        if self._gpu is None or self.hardware.is_shared:
+            rooms.append(_HOST_SHARE * free_memory())
+            wanted = min(wanted, max(longest, self._most * _HOST_ROW_CELLS))
+        return min(int(min(rooms)) // plan.token_bytes // _CELLS_STEP, -(-wanted // _CELLS_STEP))
+
     def _call(self, name: str, *arguments: object) -> Any:
         assert self.process
         return self.process.call(name, *arguments)
 
 
-def _edits(changes: Changes) -> list[Edit]:
-    edits = []
+def _in_calls(steps: Sequence[Changes]) -> Iterator[list[Edit]]:
+    """A step on the grid usually takes one, in which a card's tensors cross to the host only once."""
+    edits, count = list[Edit](), 0
+    for changes in steps:
+        for edit in _edits(changes):
+            edits.append(edit)
+            if (count := count + len(edit[1])) >= _MOST_CHANGES:
+                yield edits
+                edits, count = [], 0
+    yield edits
+
+
+def _edits(changes: Changes) -> Iterator[Edit]:
     for packed in changes.packs:
         indices, values = changes.arrays(packed)
         for name, runs in packed.runs.items():
-            positions = [indices[run.start : run.stop] + np.int64(run.offset) for run in runs]
-            edits.append(
-                (name, np.concatenate(positions), np.concatenate([values[r.start : r.stop] for r in runs]))
-            )
-    return edits
+            positions = np.concatenate([indices[run.start : run.stop] + np.int64(run.offset) for run in runs])
+            yield name, positions, np.concatenate([values[run.start : run.stop] for run in runs])

@@ -42,12 +42,12 @@ class Model:
             if not tensor or ggml.ggml_nbytes(tensor) != sizes[name]:
                 raise EngineError(f"it has no {name} of that shape")
         for name, tensors in made.items():
-            for tensor in () if name.startswith(_UNUSED) else tensors:
-                if (
-                    name.endswith(".scale")
-                    and "_exps" not in name
-                    and (weight := self._tensors.get(f"{name[:-5]}weight"))
-                ):
+            if name.startswith(_UNUSED):
+                continue
+            is_scale = name.endswith(".scale") and "_exps" not in name
+            weight = self._tensors.get(f"{name.removesuffix('scale')}weight") if is_scale else None
+            for tensor in tensors:
+                if weight:
                     _widen(Tensor.from_address(tensor), Tensor.from_address(weight))
                 _neutralise(name, tensor, plan)
         self._addresses = {

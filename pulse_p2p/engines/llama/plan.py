@@ -23,6 +23,7 @@ from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.text import plain
 
 FAMILIES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3_moe": "qwen3moe"}
+OTHER_ENGINE = "Use --engine transformers."
 
 _SLOT = 1 << 22  # elements, about; a card's tensors cross to the host a slot at a time
 _NAME = re.compile(r"(?:model\.)?(?:layers\.(\d+)\.)?(?:mlp\.experts\.(\d+)\.)?(.+?)(\.weight|\.bias)?")
@@ -46,7 +47,7 @@ _OTHER_YARN = ("attention_factor", "mscale", "mscale_all_dim")
 
 
 def refusal(what: str) -> Unservable:
-    return Unservable(f"llama.cpp cannot serve {what}. Use --engine transformers.")
+    return Unservable(f"llama.cpp cannot serve {what}. {OTHER_ENGINE}")
 
 
 def check_family(name: str) -> None:
@@ -94,16 +95,10 @@ def _plan(info: VersionInfo, config: ModelConfig) -> Plan:
     if arch == "qwen3moe":
         settings["expert_count"], settings["expert_used_count"] = text.num_experts, text.num_experts_per_tok
         settings["expert_feed_forward_length"] = text.moe_intermediate_size
-    named = {name: spec for name, spec in layout.specs.items() if name != SCALES and "inv_freq" not in name}
-    embedding = next((spec for name, spec in named.items() if name.endswith("embed_tokens.weight")), None)
-    named = {"lm_head.weight": embedding} | named if embedding else named
-    slots = [
-        slot for name, spec in named.items() for slot in _slots(layout, name, spec, head * (arch == "llama"))
-    ]
     return Plan(
         {f"{arch}.{key}": value for key, value in settings.items()}
         | {"general.architecture": arch, "tokenizer.ggml.model": "none"},
-        slots,
+        _all_slots(layout, head if arch == "llama" else 0),
         _frequency_factors(text.rope_parameters, head),
         config.vocabulary,
         4 * text.num_hidden_layers * text.num_key_value_heads * head,
@@ -151,6 +146,18 @@ def _frequency_factors(rope: dict[str, Any], head: int) -> np.ndarray:
     turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
     kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
     return (1 / (kept + (1 - kept) / rope["factor"])).astype(np.float32)
+
+
+def _all_slots(layout: Layout, head: int) -> list[Slot]:
+    """`head` is that of a `Slot`, for queries and keys."""
+    named = {name: spec for name, spec in layout.specs.items() if name != SCALES and "inv_freq" not in name}
+    if embedding := next((named[name] for name in named if name.endswith("embed_tokens.weight")), None):
+        named = {"lm_head.weight": embedding} | named
+    slots = [slot for name, spec in named.items() for slot in _slots(layout, name, spec, head)]
+    targets = {slot.target for slot in slots}
+    if len({target.name for target in targets}) < len(targets):  # it holds a layer's experts as one tensor
+        raise refusal("a model whose experts differ in precision")
+    return slots
 
 
 def _slots(layout: Layout, name: str, spec: TensorSpec, head: int) -> Iterator[Slot]:

@@ -59,7 +59,8 @@ class Worker:
         """Makes a cache for this many tokens, which all rows share. False if there is no room for it."""
         options = llama.llama_context_default_params()
         options.n_ctx, options.n_seq_max, options.kv_unified = cells, MAX_ROWS, True
-        options.n_batch, options.n_ubatch, options.n_outputs_max = piece + MAX_ROWS, piece, MAX_ROWS
+        # It aborts on more than `n_batch` tokens, and after an update several prompts may come at once.
+        options.n_batch, options.n_ubatch, options.n_outputs_max = cells, piece, MAX_ROWS
         options.n_threads = options.n_threads_batch = threads
         options.op_offload = self._is_on_gpu
         self._context: Any = llama.llama_init_from_model(self._model.handle, options)
@@ -76,15 +77,15 @@ class Worker:
             if source >= 0:
                 llama.llama_memory_seq_cp(memory, source, target, -1, -1)
         ids, positions, rows, wanted = tokens
-        arrays = (
-            ids,
-            positions,
-            np.ones_like(ids),
-            rows.ctypes.data + 4 * np.arange(len(rows)),
-            wanted.astype("i1"),
-        )
+        arrays = {
+            "token": ids,
+            "pos": positions,
+            "n_seq_id": np.ones_like(ids),
+            "seq_id": rows.ctypes.data + 4 * np.arange(len(rows)),  # a pointer to each
+            "logits": wanted.astype("i1"),
+        }
         batch = llama.llama_batch(n_tokens=len(ids))
-        for name, array in zip(("token", "pos", "n_seq_id", "seq_id", "logits"), arrays, strict=True):
+        for name, array in arrays.items():
             setattr(batch, name, array.ctypes.data_as(type(getattr(batch, name))))
         if status := llama.llama_decode(self._context, batch):
             raise RuntimeError(f"llama_decode returned {status}")  # its cache is now unknown
@@ -95,7 +96,8 @@ class Worker:
 
 
 def main(socket: int, logits: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the node ends it
+    for each in (signal.SIGINT, signal.SIGTERM):  # a terminal or systemd signals both, and the node ends it
+        signal.signal(each, signal.SIG_IGN)
     node, worker = Connection(socket), Worker(logits)
     with suppress(EOFError, ConnectionError):
         while True:

@@ -34,6 +34,7 @@ from pulse_p2p.text import plain
 
 _RESTING_SECONDS = 0.25
 _IDLE_OFFER_SECONDS = 1.0  # an idle engine may measure free memory whenever it is asked for its context
+_STOPPING = "The node is shutting down."
 _RESTING = {
     PAUSED: "This node is paused, until `pulse resume`.",
     FINISHED: "The run is over, so this node generates nothing until the next.",
@@ -92,14 +93,15 @@ class Volunteer:
 
     def obstacle(self) -> str | None:
         if self._stopping:
-            return "The node is shutting down."
+            return _STOPPING
         if reason := self._why_resting():
             return _RESTING[reason]
         return None if self._work.serving else "This node has no model loaded."
 
     def turn_away(self, error: TooLarge) -> None:
         """Tells the trainer why this node is about to leave."""
-        self._client.turn_away(TurnedAway(error.fits_with_int8))
+        if self._work.takes_prompts:
+            self._client.turn_away(TurnedAway(error.fits_with_int8))
 
     async def answer(self, request: Request) -> AsyncGenerator[Started | Token, None]:
         """For this node's own HTTP API."""
@@ -133,7 +135,7 @@ class Volunteer:
 
     def __exit__(self, *_: object) -> None:
         self._stopping = True
-        self._engine.interrupt()
+        self._runner.interrupt(Closed(_STOPPING))
         self._thread.join()
         self._client.finish()
 
@@ -145,7 +147,7 @@ class Volunteer:
         except Exception as error:  # noqa: BLE001 - handed to whoever runs this volunteer
             self.error = as_pulse_error(error, self._follower.node.home)
         self._offer(0)
-        reason = self.error or Closed("The node is shutting down.")
+        reason = self.error or Closed(_STOPPING)
         self._runner.end_all(reason)
         self._stopping = True
         self._waiting.close(reason)

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field, replace
 
 from pulse_p2p.engines.interface import Engine
-from pulse_p2p.errors import EngineError, InputError, PulseError, Returned
+from pulse_p2p.errors import Closed, EngineError, InputError, PulseError, Returned
 from pulse_p2p.records.version import VersionInfo
 from pulse_p2p.records.work import ROUTED_EXPERTS, Failure, Part, Row
 from pulse_p2p.rollouts.counts import Counts
@@ -66,6 +66,7 @@ class Runner:
         self._rows: dict[int, _Going] = {}  # by the number that the engine knows each by
         self._numbers = itertools.count()
         self._put_back: set[int] = set()  # of those rows, the ones that wait here for the engine to have room
+        self._interruption: Closed | None = None
 
     @property
     def load(self) -> int:
@@ -88,9 +89,8 @@ class Runner:
         try:
             order.info, order.language = info, (language := Language.of(info))
             order.rows = order.make_rows(language)
-            if ROUTED_EXPERTS not in self._engine.abilities and any(
-                r.sampling.routed_experts for r in order.rows
-            ):
+            wants_experts = any(row.sampling.routed_experts for row in order.rows)
+            if wants_experts and ROUTED_EXPERTS not in self._engine.abilities:
                 raise InputError("This node's engine cannot return routed_experts for this model.")
             rows = {
                 next(self._numbers): _Going(
@@ -136,6 +136,11 @@ class Runner:
         for order in self._orders:
             order.fail(error)
         self._retire()
+
+    def interrupt(self, reason: Closed) -> None:
+        """From any thread. Whatever the engine then makes of its rows, their orders hear this reason."""
+        self._interruption = reason
+        self._engine.interrupt()
 
     def _note_places(self) -> None:
         """An engine takes rows in order, and those beyond its places wait inside it."""
@@ -196,7 +201,7 @@ class Runner:
         running = {going.order for going in self._rows.values()}
         for order in [order for order in self._orders if order not in running]:
             self._orders.remove(order)
-            order.report(order.error)
+            order.report(order.error and (self._interruption or order.error))
 
 
 def _hand_back(order: Order, rows: list[_Going]) -> None:
