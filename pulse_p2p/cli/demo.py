@@ -49,21 +49,23 @@ def _line(happened: Event) -> str:
         case {"event": "caught_up", "name": name, "version": version, "via": via}:
             fetched = size(happened["bytes"])
             return f"{name} caught up to version {version} via {via}: {fetched} fetched, digest matches."
-        case {"event": "engine", "name": name, "title": title, "tensors": tensors}:
+        case {"event": "engine", "name": name, "title": title}:
             return (
                 f"{name} ran {title}, took {happened['sparse']} versions as sparse updates, and made"
-                f" {happened['rollouts']} of the rollouts that were trained on. {happened['matching']} of its"
-                f" {tensors} tensors have the trainer's checksums"
-                + (
-                    "."
-                    if happened["matching"] == tensors
-                    else "; it arranges or hashes the rest in its own way."
-                )
+                f" {happened['rollouts']} of the rollouts that were trained on."
+                f" {_checked(happened['matching'], happened['tensors'])}"
             )
         case {"event": "answered", "name": name, "version": version}:
             question, answer = happened["question"], plain(happened["answer"])
             return f"\nAsked {name}, on version {version}: {question}\n  {answer}\n"
     return plain(happened["text"])
+
+
+def _checked(matching: int, tensors: int) -> str:
+    if not tensors:
+        return "It checked its tensors against the trainer's checksums at every version."
+    rest = "; it arranges or hashes the rest in its own way" * (matching < tensors)
+    return f"{matching} of its {tensors} tensors have the trainer's checksums{rest}."
 
 
 def _row(spread: Event) -> str:

@@ -1,4 +1,4 @@
-"""The demo's volunteer on vLLM or SGLang: how it is started, and the checks of what its engine holds."""
+"""The demo's volunteer on another engine: how it is started, and the checks of what its engine holds."""
 
 import hashlib
 import shlex
@@ -9,8 +9,9 @@ import torch
 
 from pulse_p2p.engines.catalog import SERVERS, check_choice
 from pulse_p2p.engines.fit import LLAMA
+from pulse_p2p.engines.llama.device import find_device
 from pulse_p2p.engines.servers.installation import NoGpu, find
-from pulse_p2p.errors import InputError, PulseError
+from pulse_p2p.errors import EngineError, PulseError
 from pulse_p2p.nodes.events import Event, event
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
@@ -27,7 +28,7 @@ def choose(name: str | None, python: Path | None, arguments: str | None) -> Choi
     """On a GPU if the engine finds one. None stands for transformers."""
     check_choice(name := name or "transformers", python, arguments)
     if name == LLAMA:
-        raise InputError("The demo shows transformers, vLLM and SGLang. Try llama.cpp with `pulse serve`.")
+        return _llama()
     if not (kind := SERVERS.get(name)):
         return None
     try:
@@ -39,11 +40,20 @@ def choose(name: str | None, python: Path | None, arguments: str | None) -> Choi
     return Choice(kind.title, found.device_name, [*options, f"--device={device}"])
 
 
+def _llama() -> Choice:
+    try:
+        found = find_device(None)
+    except EngineError:  # its build cannot use this machine's card
+        found = find_device("cpu")
+    device = "cpu" if found.gpu is None else f"gpu:{found.gpu}"
+    return Choice(LLAMA, found.name, [f"--engine={LLAMA}", f"--device={device}"])
+
+
 class Watch:
     """Compares the engine's own checksums with those of the trainer's tensors, at every version.
 
     An engine may also pad, shard or quantise a tensor. Its cold start shows which ones it holds whole,
-    fused at most, and those must match ever after.
+    fused at most, and those must match ever after. llama.cpp reports none, since its node compares them all.
     """
 
     def __init__(self, name: str, engine: Choice) -> None:
@@ -52,7 +62,7 @@ class Watch:
         self._tensors = self._sparse = self._rollouts = 0
 
     def see(self, serving: Event, model: torch.nn.Module, rollouts: int) -> None:
-        weights, checksums = model.state_dict(), serving["checksums"]
+        weights, checksums = model.state_dict(), serving.get("checksums", {})
         matching = {
             key
             for key, own in checksums.items()
