@@ -10,12 +10,13 @@ from pulse_p2p.engines.fit import LLAMA, Fit, TooLarge, fit
 from pulse_p2p.engines.interface import Engine
 from pulse_p2p.engines.llama.device import find_device, is_installed
 from pulse_p2p.engines.llama.engine import LlamaEngine
+from pulse_p2p.engines.llama.plan import OTHER_ENGINE
 from pulse_p2p.engines.servers.engine import ServerEngine
 from pulse_p2p.engines.servers.installation import find
 from pulse_p2p.engines.servers.server import Server
 from pulse_p2p.engines.servers.sglang import Sglang
 from pulse_p2p.engines.servers.vllm import Vllm
-from pulse_p2p.errors import EngineError, InputError
+from pulse_p2p.errors import EngineError, InputError, Unloadable
 from pulse_p2p.machine import free_memory
 from pulse_p2p.records.manifest import Manifest
 from pulse_p2p.records.version import VersionInfo
@@ -87,10 +88,7 @@ class Chosen:
                     errors.append(error)
             if fitting:
                 return min(fitting, key=lambda each: each[1].is_cramped(manifest))
-        if self._absent and self._engines[0].name == LLAMA and not isinstance(errors[0], TooLarge):
-            raise type(errors[0])(f"{str(errors[0]).rpartition('. ')[0]}. {self._absent[0]}")
-        # What llama.cpp lacks in memory says most, since it needs least.
-        raise errors[-1] if isinstance(errors[-1], TooLarge) or type(errors[-1]) is EngineError else errors[0]
+        raise self._most_telling(errors)
 
     def host_bytes(self, manifest: Manifest) -> int:
         with suppress(EngineError):  # `admit` says why
@@ -117,3 +115,16 @@ class Chosen:
             self._engine = engine
         via, self.has_served = engine.load(snapshot), True
         return via
+
+    def interrupt(self) -> None:
+        """All of them, since `load` may be about to change to another."""
+        for engine in self._engines:
+            engine.interrupt()
+
+    def _most_telling(self, errors: list[EngineError]) -> EngineError:
+        """Of each engine's reason not to serve a model."""
+        first, last = errors[0], errors[-1]
+        if self._absent and str(first).endswith(OTHER_ENGINE):  # which cannot run here as things are
+            return type(first)(f"{str(first).removesuffix(OTHER_ENGINE)}{self._absent[0]}")
+        # What llama.cpp lacks in memory says most, since it needs least.
+        return last if isinstance(last, TooLarge) or not isinstance(last, Unloadable) else first

@@ -46,38 +46,13 @@ class Fit:
 
 def fit(engine: Engine, manifest: Manifest, memory: int, *, has_served: bool = False) -> Fit:
     """`memory` is what the host has free. Once an engine has served, it may be what fills the cards."""
-    hardware, run = engine.hardware, manifest.run
-    is_on_host = engine.device_name in ("cpu", "mps") or hardware.is_shared
+    hardware, run, is_on_host = engine.hardware, manifest.run, _is_on_host(engine)
     weights, beside = _weights(engine.name, manifest, is_on_host)
     card = int(hardware.weights(weights)) if hardware.cards or not is_on_host else 0
     host = weights + LEAST_SPARE if is_on_host else beside
     needed = card + hardware.spare
-    needs = f"With {engine.name}, this swarm's model needs at least {size(needed)} of GPU memory"
-    needs += f" on each of {counted(len(hardware.cards), 'card')}" * (len(hardware.cards) > 1)
-    for each in hardware.cards:
-        if each.total < needed:
-            others = _other_cards(needed, weights, each) if engine.name != LLAMA else []
-            cause = f"{needs}, and the {each.name} has {size(each.total)}."
-            raise _too_large(cause, engine, manifest, each.total, is_on_host, others)
-        if (hardware.dtype or run.dtype) == "BF16" and (
-            each.generation or _FIRST_WITH_BF16
-        ) < _FIRST_WITH_BF16:
-            cause = (
-                f"This swarm's model is in bf16, which {engine.name} cannot compute in on the {each.name}."
-            )
-            raise _too_large(
-                cause, engine, manifest, each.total, is_on_host, ["ask the trainer to publish fp16"]
-            )
-    if not has_served and (busy := [each for each in hardware.cards if each.free < needed]):
-        raise EngineError(
-            f"{needs}, and the {busy[0].name} has {size(busy[0].free)} free. Close what else uses the card."
-        )
-    if host + LEAST_MEMORY > memory:
-        cause = f"With {engine.name}, this swarm's model needs {size(host + LEAST_MEMORY)} of memory"
-        remedy = more_memory(host + LEAST_MEMORY)
-        remedies = [remedy[0].lower() + remedy[1:]] if remedy else []
-        cause += f" on {engine.device_name}, and {size(memory)} is free."
-        raise _too_large(cause, engine, manifest, (memory - LEAST_MEMORY) * is_on_host, True, remedies)
+    _check_cards(engine, manifest, needed, weights, has_served=has_served)
+    _check_memory(engine, manifest, host + LEAST_MEMORY, memory)
     rooms = [_CARD_SHARE * (each.free - needed) * len(hardware.cards) for each in hardware.cards]
     rooms += [_HOST_SHARE * (memory - host + LEAST_SPARE)] * is_on_host
     if has_served or not (rooms and run.token_bytes and run.context):
@@ -85,6 +60,39 @@ def fit(engine: Engine, manifest: Manifest, memory: int, *, has_served: bool = F
     tokens = int(min(rooms)) // run.token_bytes
     unit = 10 ** max(len(str(tokens)) - 2, 0)  # two figures
     return Fit(card, host, min(tokens // unit * unit, run.context))
+
+
+def _is_on_host(engine: Engine) -> bool:
+    return engine.device_name in ("cpu", "mps") or engine.hardware.is_shared
+
+
+def _check_cards(engine: Engine, manifest: Manifest, needed: int, weights: int, *, has_served: bool) -> None:
+    cards, dtype = engine.hardware.cards, engine.hardware.dtype or manifest.run.dtype
+    needs = f"With {engine.name}, this swarm's model needs at least {size(needed)} of GPU memory"
+    needs += f" on each of {counted(len(cards), 'card')}" * (len(cards) > 1)
+    for card in cards:
+        if card.total < needed:
+            others = _other_cards(needed, weights, card) if engine.name != LLAMA else []
+            cause = f"{needs}, and the {card.name} has {size(card.total)}."
+            raise _too_large(cause, others, engine, manifest, card.total)
+        if dtype == "BF16" and card.generation and card.generation < _FIRST_WITH_BF16:
+            cause = (
+                f"This swarm's model is in bf16, which {engine.name} cannot compute in on the {card.name}."
+            )
+            raise _too_large(cause, ["ask the trainer to publish fp16"], engine, manifest, card.total)
+    if not has_served and (busy := next((card for card in cards if card.free < needed), None)):
+        raise EngineError(
+            f"{needs}, and the {busy.name} has {size(busy.free)} free. Close what else uses the card."
+        )
+
+
+def _check_memory(engine: Engine, manifest: Manifest, needed: int, memory: int) -> None:
+    if needed <= memory:
+        return
+    cause = f"With {engine.name}, this swarm's model needs {size(needed)} of memory"
+    cause += f" on {engine.device_name}, and {size(memory)} is free."
+    remedies = [_lower(remedy)] if (remedy := more_memory(needed)) else []
+    raise _too_large(cause, remedies, engine, manifest, memory - LEAST_MEMORY if _is_on_host(engine) else 0)
 
 
 def _weights(name: str, manifest: Manifest, is_on_host: bool, *, with_int8: bool = False) -> tuple[int, int]:
@@ -101,11 +109,9 @@ def _weights(name: str, manifest: Manifest, is_on_host: bool, *, with_int8: bool
     return (whole, 0) if is_on_host else (whole - embedding, embedding)
 
 
-def _too_large(
-    cause: str, engine: Engine, manifest: Manifest, room: int, is_on_host: bool, remedies: list[str]
-) -> TooLarge:
-    """`room` is what llama.cpp would have."""
-    run, fits_with_int8 = manifest.run, False
+def _too_large(cause: str, remedies: list[str], engine: Engine, manifest: Manifest, room: int) -> TooLarge:
+    """With the further remedies that would work. `room` is what llama.cpp would have."""
+    run, is_on_host, fits_with_int8 = manifest.run, _is_on_host(engine), False
     if run.family in FAMILIES and not run.unpacked_bytes:
         now, then = (
             _weights(LLAMA, manifest, is_on_host, with_int8=each)[0] + LEAST_SPARE for each in (False, True)
@@ -113,24 +119,26 @@ def _too_large(
         own = LEAST_MEMORY * is_on_host  # the node's, as in the cause
         if engine.name != LLAMA and now <= room:
             cause += f" With llama.cpp it would need {size(now + own)}."
-            remedies = [f"{INSTALL[0].lower()}{INSTALL[1:]}, and give --engine llama.cpp", *remedies]
+            remedies = [f"{_lower(INSTALL)}, and give --engine llama.cpp", *remedies]
         elif fits_with_int8 := not run.group and then <= room:
             how = "a new swarm with --quantize int8" if manifest.served_bytes else "--quantize int8"
-            remedies = [
-                *remedies,
-                f"ask the trainer for {how}, with which llama.cpp needs {size(then + own)}",
-            ]
+            asking = f"ask the trainer for {how}, with which llama.cpp needs {size(then + own)}"
+            remedies = [*remedies, asking]
     remedy = "; or ".join([*remedies, _JOIN])
     error = TooLarge(f"{cause} {remedy[0].upper()}{remedy[1:]}.")
     error.fits_with_int8 = fits_with_int8
     return error
 
 
+def _lower(sentence: str) -> str:
+    return sentence[0].lower() + sentence[1:]
+
+
 def _other_cards(needed: int, weights: int, own: Card) -> list[str]:
     sizes = all_sizes()
     if larger := [number for number, total in enumerate(sizes) if total >= needed]:
         return [f"give --device cuda:{larger[0]}"]
-    count = 1 << len(sizes).bit_length() >> 1
+    count = 1 << len(sizes).bit_length() >> 1  # the most cards that are a power of two
     if count > 1 and weights / count + LEAST_SPARE <= min(sizes) >= own.total:
         return [f"split it with --engine vllm --engine-args '--tensor-parallel-size {count}'"]
     return []

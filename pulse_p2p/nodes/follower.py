@@ -168,7 +168,11 @@ class Follower:
     def rest(self, is_resting: bool) -> None:
         """While it rests, it follows the swarm from disk, if there is room there."""
         self._housing.is_resting, self._housing.room = is_resting, self.store.room
+        before = self.writer.replica.budget
         self.writer.rehouse()
+        budget, head = self.writer.replica.budget, self.head
+        if budget.is_on_disk and budget.memory < before.memory and head and not head.is_finished:
+            log.info("For now, the node follows the swarm from disk. %s", daily_writes(head, budget))
         self.node.call(lambda: self._core.cache.prune(self._core.planner.current))
         release_free_memory()
 

@@ -21,21 +21,22 @@ class Housing:
     def __init__(self, free: int, most: int | None, *, holds_weights: bool = True) -> None:
         self.is_resting = False
         self._free, self._most, self._holds_weights = free, most, holds_weights
-        self._engine = self.room = 0  # of the engine in memory, and for the weights on disk
+        self.room = 0  # for the weights on disk, when it last began to rest
+        self._engine = self._first_room = 0  # the engine's memory, and the room when it met the model
 
     def plan(self, model: int) -> Budget:
         spare = self._free - self._engine
         share = _SHARE_BESIDE_ENGINE if self._engine > self._free // 8 else _SHARE
         memory = min(self._most, spare) if self._most else int(share * spare)
-        if not self._most and Budget(model, memory).is_on_disk and self.room < SHELF_MODELS * model:
+        if not self._most and Budget(model, memory).is_on_disk and self._first_room < SHELF_MODELS * model:
             memory = spare  # which may yet do without the disk
-        elif self.is_resting and self.room >= SHELF_MODELS * model:
+        if self.is_resting and self.room >= SHELF_MODELS * model:
             memory = min(memory, int(_RESTING_MODELS * model))
         return Budget(model, max(memory, LEAST_MEMORY), self._holds_weights)
 
     def prepare(self, manifest: Manifest, engine: int, room: int) -> Budget:
         """For this model, an engine that takes that much host memory, and that much disk."""
-        self._engine, self.room = engine, room
+        self._engine, self._first_room, self.room = engine, room, room
         if self._free < engine + LEAST_MEMORY:
             needed = engine + LEAST_MEMORY
             raise MachineError(
