@@ -90,6 +90,7 @@ class Frontend:
             if self._has_version:
                 self._is_up.set()
             await asyncio.sleep(_LOOK_SECONDS)
+        self._is_up.set()  # or `start` would wait for ever, and its next call raises
 
     async def _exit_with(self, following: Following) -> None:
         """A server whose node has stopped would fall behind unseen, so it ends, and is restarted."""
