@@ -14,7 +14,7 @@ from pulse_p2p.limits import BLOCK_BYTES
 from pulse_p2p.records.files import unpack_files
 from pulse_p2p.records.layout import Block, Layout
 from pulse_p2p.records.manifest import Manifest
-from pulse_p2p.weights.replica import block_hash
+from pulse_p2p.weights.replica import block_hash, gathered
 
 _BATCH_BYTES = 32 * BLOCK_BYTES
 _KEPT_BLOCKS = 16  # an export from the 8-bit grid reads codes and scales in parts
@@ -33,11 +33,8 @@ class Rebuilt:
         where: str,
     ) -> None:
         """`snapshot` gives bits that may be written to. Each patch gives a segment, or none for no change."""
-        self.manifest, self.layout, self.files = (
-            manifest,
-            layout,
-            unpack_files(files_blob) if files_blob else {},
-        )
+        self.manifest, self.layout = manifest, layout
+        self.files = unpack_files(files_blob) if files_blob else {}
         self._snapshot, self._patches, self._where = snapshot, patches, where
         self._hashes: dict[bytes, bytes] = {}
         self._kept = functools.lru_cache(_KEPT_BLOCKS)(self._build)
@@ -45,15 +42,7 @@ class Rebuilt:
     def read(self, block: Block) -> np.ndarray:
         if block.key in self.layout.index:
             return self._build(block)
-        spec, step = block.tensor, BLOCK_BYTES // block.tensor.width
-        starts = range(block.start - block.start % step, block.stop, step)
-        parts = [
-            self._kept(Block(spec, at, min(at + step, spec.count)))[
-                max(block.start - at, 0) : block.stop - at
-            ]
-            for at in starts
-        ]
-        return np.concatenate(parts)
+        return gathered(block, self._kept).copy()
 
     def confirm(self) -> None:
         pool.run(self._build, [block for block in self.layout.blocks if block.key not in self._hashes], None)
@@ -79,10 +68,10 @@ class Rebuilt:
                 if not segment.needs_base(coded):
                     break
         try:
-            is_based = not segments or segment.needs_base(segments[-1])
-            bits = (
-                self._snapshot(block) if is_based else np.zeros(block.count, bits_dtype(block.tensor.width))
-            )
+            if not segments or segment.needs_base(segments[-1]):
+                bits = self._snapshot(block)
+            else:
+                bits = np.zeros(block.count, bits_dtype(block.tensor.width))
             for coded in reversed(segments):
                 segment.decode(bits, coded, block.tensor.dtype)[0].write(bits)
         except (WrongBase, Malformed):

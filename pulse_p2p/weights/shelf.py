@@ -87,8 +87,9 @@ class Shelf:
             if (entry := self._entries.get(block.key)) is None:
                 return np.zeros(block.count, bits_dtype(block.tensor.width))
             bits = entry.base.read(block)
-        with suppress(WrongBase, Malformed):  # there is no segment, or the file has been damaged
-            segment.decode(bits, entry.since, block.tensor.dtype)[0].write(bits)
+        if entry.since:
+            with suppress(WrongBase, Malformed):  # the file has been damaged
+                segment.decode(bits, entry.since, block.tensor.dtype)[0].write(bits)
         return bits
 
     def put(self, block: Block, bits: np.ndarray) -> None:
