@@ -23,7 +23,8 @@ _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the h
 _FAREWELL_SECONDS = 1.0
 _TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
 # Storing a manifest and the journal takes tens of kilobytes, so that waits until a small patch has left.
-_SMALL_PATCH_BYTES, _LULL_SECONDS, _YIELDING_SECONDS = 2_500_000, 0.3, 10.0
+_SMALL_PATCH_BYTES, _LULL_SECONDS = 2_500_000, 0.3
+_YIELDING_SECONDS, _SLOW_YIELDING_SECONDS = 10.0, 30.0  # at most; so it takes about 1% of a slow uplink
 _ACCOUNT_SECONDS, _ACCOUNT_RATE = 5.0, 2000  # bytes a second, to each of the few nodes that keep it
 # A few nodes answer for everyone, so these are from the whole swarm, however large it is.
 _STORES_A_SECOND = 100  # at most, or one from each peer every 10 s
@@ -186,7 +187,8 @@ class Presence:
         """Neighbours are told of a version directly, so the DHT can wait."""
         core, began = self._core, self._now()
         patch = core.head.manifest.patch if core.head and core.tuning.push else None
-        while patch and patch.size < _SMALL_PATCH_BYTES and self._now() < began + _YIELDING_SECONDS:
+        deadline = began + (_SLOW_YIELDING_SECONDS if core.uplink.is_slow else _YIELDING_SECONDS)
+        while patch and patch.size < _SMALL_PATCH_BYTES and self._now() < deadline:
             if not core.neighbours or self._now() > max(core.uplink.chunks_until, began) + _LULL_SECONDS:
                 return
             await tick()

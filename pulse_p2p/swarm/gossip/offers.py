@@ -21,7 +21,6 @@ import statistics
 from collections.abc import Collection, Iterator
 from random import Random
 
-from pulse_p2p.limits import SLOW_RATE
 from pulse_p2p.swarm import bitset
 from pulse_p2p.swarm.cache import VersionCache
 from pulse_p2p.swarm.commands import Send
@@ -44,10 +43,6 @@ class Offers:
         self._is_trainer = is_trainer
         self._favoured: Collection[Neighbour] = ()
 
-    @property
-    def _is_slow(self) -> bool:
-        return 0 < self._uplink.rate < SLOW_RATE
-
     def make(
         self, neighbours: list[Neighbour], served: Collection[Neighbour], imminent: dict[int, int], now: float
     ) -> Iterator[Send]:
@@ -55,7 +50,7 @@ class Offers:
 
         Those who are `served` are being sent a piece at this moment.
         """
-        head, self._favoured = self._cache.ledger.head, served if self._is_slow else ()
+        head, self._favoured = self._cache.ledger.head, served if self._uplink.is_slow else ()
         if self._is_trainer:
             _find_hoarders(neighbours, head)
         room, free = self._uplink.window.size, []
@@ -104,7 +99,7 @@ class Offers:
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             # A slow uplink leaves the manifest to its neighbours, which pass it on with their first chunk.
-            given += _MANIFEST_CHUNKS * (self._is_slow and neighbour.head < version)
+            given += _MANIFEST_CHUNKS * (self._uplink.is_slow and neighbour.head < version)
             dealt = given + 1 - _RIDE_CHUNKS * (neighbour in self._favoured)
             return rarity, neighbour.hoards, not neighbour.whole, dealt / rate, self._random.random()
 

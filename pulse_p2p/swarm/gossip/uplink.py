@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from pulse_p2p.limits import MAX_PIECE_BYTES
+from pulse_p2p.limits import MAX_PIECE_BYTES, SLOW_RATE
 from pulse_p2p.swarm.gossip.uploads import Flight, Upload
 from pulse_p2p.swarm.gossip.window import LEAST_PIECE, QUEUE_SECONDS, Window
 from pulse_p2p.swarm.messages import Ack, Kind, Piece
@@ -42,6 +42,11 @@ class Uplink:
         self.chunks_until = 0.0  # a moment after the last one has left, or has been asked for
         self._block_sent_at, self._block_piece = 0.0, 0
         self._counted, self._counting_since, self._queued = 0, 0.0, True
+
+    @property
+    def is_slow(self) -> bool:
+        """So slow that manifests and the packets of small messages take a good part of it."""
+        return 0 < self.rate < SLOW_RATE
 
     @property
     def _has_two_witnesses(self) -> bool:
