@@ -22,16 +22,16 @@ class Setter:
     def __init__(self) -> None:
         self._offsets: dict[str, float] = {}
 
-    def heard(self, peer: str, theirs: float, seconds: float = 0.0) -> bool:
+    def heard(self, peer: str, theirs: float, asked_at: float = math.inf) -> bool:
         """Whether the clock was moved. It goes to the median, so a minority of liars cannot move it.
 
-        The answer took `seconds`, and the peer may have read its clock at any moment of those.
+        The peer may have read its clock at any moment since `asked_at`, which is by `time.time`.
         """
         global _offset
         if not math.isfinite(theirs):
             return False
         least = theirs - time.time()
-        offset = min(max(_offset, least), least + seconds)
+        offset = min(max(_offset, least), max(theirs - asked_at, least))
         self._offsets.pop(peer, None)
         self._offsets = dict([*self._offsets.items(), (peer, offset)][-_SAMPLES:])
         ordered = sorted(self._offsets.values())

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import secrets
+import time
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self
@@ -68,10 +69,10 @@ class Dht:
 
     async def meet(self, peer: str) -> bool:
         """Puts a dialled peer that answers in the routing table. This also joins up a split DHT."""
-        peer_id, began = hivemind_api.load().PeerID.from_base58(peer), self._calls.now()
+        peer_id, began = hivemind_api.load().PeerID.from_base58(peer), time.time()
         if not (theirs := await hivemind_api.time_at(self._node, peer_id)):
             return False
-        if self._clock.heard(peer, theirs, self._calls.now() - began):
+        if self._clock.heard(peer, theirs, began):
             protocol = self._node.protocol  # what it has stored so far expires at the wrong time
             protocol.storage, protocol.cache = type(protocol.storage)(), type(protocol.cache)()
             self._shelf.clear()
