@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
+from queue import SimpleQueue
 
 import torch
 
@@ -75,12 +76,10 @@ class _Swarm(ExitStack):
         self.watch = Watch("A", engine) if engine else None
         self.volunteers: dict[str, NodeProcess] = {}
         self._folder, self._report = folder, report
-        self._published: list[Event] = []
+        self._events, self._digest = SimpleQueue[Event](), ""  # the trainer's, and its last version's
         self._rollouts: list[Rollout] = []  # of the last step
         self._publisher = self.enter_context(
-            Publisher(
-                folder / "trainer", _LOOPBACK, torch.bfloat16, name="demo", on_event=self._published.append
-            )
+            Publisher(folder / "trainer", _LOOPBACK, torch.bfloat16, name="demo", on_event=self._events.put)
         )
         self.callback(self._stop_all)
 
@@ -98,7 +97,9 @@ class _Swarm(ExitStack):
 
     def publish(self, trainer: Grpo, step: int, reward: float | None) -> None:
         version = self._publisher.publish(trainer.model, step).result()
-        published = self._published[-1]
+        while (published := self._events.get())["event"] != "published":
+            pass
+        self._digest = published["digest"]
         synced = [self._synced(name, version) for name in self.volunteers]
         self._report(
             event(
@@ -152,7 +153,7 @@ class _Swarm(ExitStack):
 
     def _synced(self, name: str, version: int) -> Event:
         synced = self.volunteers[name].wait("synced", version)
-        if synced["digest"] != self._published[-1]["digest"]:
+        if synced["digest"] != self._digest:
             raise PulseError(f"Volunteer {name} holds other weights than the trainer at version {version}.")
         return synced
 
