@@ -188,7 +188,7 @@ class Writer:
         chain, added, blobs = self._head.chains[-1], None, tuple[Blob, ...]()
         tip = Announcement.verify(self._head.announcement, self._membership.swarm)
         deadline = time.monotonic() + _BATCH_SECONDS
-        while tip.version < self._newest() and time.monotonic() < deadline:
+        while tip.version < self._newest() and (added is None or time.monotonic() < deadline):
             try:
                 with ExitStack() as stack:
                     stored = await asyncio.to_thread(stack.enter_context, self._stored.open(tip.version + 1))
