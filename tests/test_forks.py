@@ -62,3 +62,4 @@ def test_signals_reach_it(number, status):
         process.send_signal(number)
         assert process.wait(LONG) == status
         eventually(lambda: not program.is_running())
+        eventually(lambda: forks.real_pid(process) == process.pid)  # for the next to have that number

@@ -13,7 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tests import ROOT
@@ -48,6 +48,10 @@ def prefix(imports="everything"):
 
 
 def real_pid(process):
-    """Of the program that this process runs or stands for. The program must have begun."""
-    note = Path(os.environ.get(_FOLDER, os.devnull), str(process.pid))
-    return int(note.read_text()) if note.exists() else process.pid
+    """Of the program that this process runs or stands for. The program must have begun.
+
+    Once the program has ended, it is the process's own.
+    """
+    with suppress(FileNotFoundError, NotADirectoryError):
+        return int(Path(os.environ.get(_FOLDER, os.devnull), str(process.pid)).read_text())
+    return process.pid

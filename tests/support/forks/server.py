@@ -71,7 +71,7 @@ def serve(listener, imports):
     """Returns only in a fork, with the program's arguments."""
     if sys.stdin in select.select([sys.stdin, listener], [], [])[0]:
         sys.exit()
-    own, proxies = early(os.environ, imports), {}
+    own, proxies, notes = early(os.environ, imports), {}, {}
     gc.disable()
     globals()[f"import_{imports}"]()
     for finalizer in weakref.finalize._registry:
@@ -85,6 +85,7 @@ def serve(listener, imports):
                 os.kill(pid, signal.SIGKILL)
             has_ended, status = os.waitpid(pid, 0 if is_abandoned else os.WNOHANG)
             if has_ended:
+                notes.pop(pid).unlink(missing_ok=True)  # another process may get its proxy's number
                 with proxies.pop(pid), suppress(OSError):
                     proxy.sendall(b"%d\n" % os.waitstatus_to_exitcode(status))
         if sys.stdin in ready:
@@ -100,13 +101,14 @@ def serve(listener, imports):
             environment = None
         pid = 0
         if environment and early(environment, imports) == own:
+            note = Path(listener.getsockname()).with_name(str(proxy_pid))
             if not (pid := os.fork()):
-                Path(listener.getsockname()).with_name(str(proxy_pid)).write_text(str(os.getpid()))
+                note.write_text(str(os.getpid()))
                 for each in (listener, proxy, *proxies.values()):
                     each.close()
                 become(descriptors, environment, ignored)
                 return arguments
-            proxies[pid] = proxy
+            proxies[pid], notes[pid] = proxy, note
         for descriptor in descriptors:
             os.close(descriptor)
         with suppress(OSError):
