@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -167,30 +168,41 @@ def test_a_long_transfer_prints_plain_progress_and_a_short_one_none(monkeypatch,
 
 
 WITH_FORKED_VOLUNTEERS = """
-import functools, sys
+import functools, pathlib, sys
 from pulse_p2p.__main__ import main
 from pulse_p2p.demo.process import NodeProcess
+from pulse_p2p.demo.run import _Swarm
 from tests.support import forks
+from tests.support.nodes import eventually
+
+def publish_and_be_seen(swarm, trainer, step, reward, publish=_Swarm.publish, folder=sys.argv[1]):
+    publish(swarm, trainer, step, reward)
+    eventually(pathlib.Path(folder, f"seen {step + 1}").exists)
+
+_Swarm.publish = publish_and_be_seen
 NodeProcess.__init__ = functools.partialmethod(NodeProcess.__init__, prefix=forks.prefix())
-del sys.argv[1:4]  # python -m pulse_p2p
+del sys.argv[1:5]  # FOLDER python -m pulse_p2p
 main()
 """
 
 
 def family(process):
     """What it runs, and all that this has started, even by way of the forks' server."""
-    program = psutil.Process(forks.real_pid(process))
-    return {program}.union(*map(family, program.children()))
+    with suppress(psutil.NoSuchProcess):  # a library may run a short command
+        program = psutil.Process(forks.real_pid(process))
+        return {program}.union(*map(family, program.children()))
+    return set()
 
 
-def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes, monkeypatch):
+def test_the_demo_trains_a_real_model_and_leaves_nothing_behind(nodes, monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
-    prefix = [*forks.prefix(), sys.executable, "-c", WITH_FORKED_VOLUNTEERS]
+    prefix = [*forks.prefix(), sys.executable, "-c", WITH_FORKED_VOLUNTEERS, tmp_path]
     demo, seen = NodeProcess("The demo", ["demo", "--steps", "4"], prefix=prefix), set()
     nodes.callback(demo.stop)
-    for version in (1, 5):
+    for version in range(1, 6):  # it waits after each, so that no node ends while they are listed
         demo.wait("spread", version)
         seen |= family(demo.process)
+        (tmp_path / f"seen {version}").touch()
     assert "Paris" in demo.wait("answered", 5)["answer"]
     assert demo.process.wait(LONG) == 0
     assert len(seen) >= 12  # the trainer and five volunteers, each with its daemon

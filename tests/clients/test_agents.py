@@ -173,7 +173,7 @@ def test_what_is_not_supported_is_refused_by_name(swarm, options, words):
 
 def test_the_routes_that_trainers_look_at(swarm):
     def get(url):
-        return httpx2.get(url, trust_env=False)
+        return httpx2.get(url, trust_env=False, timeout=LONG)
 
     api = swarm.publisher.api
     assert get(f"{api}/health").status_code == 200

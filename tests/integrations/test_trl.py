@@ -12,6 +12,7 @@ from datasets import Dataset
 
 import pulse_p2p
 from pulse_p2p.integrations.trl import PulseCallback
+from pulse_p2p.nodes.trainer.publisher import parts_of
 from tests.support.families import family_model
 from tests.support.models import fallback_tokenizer, grpo_trainer, logits, tiny_model
 from tests.support.nodes import LOOPBACK, Nodes, serving
@@ -58,9 +59,12 @@ def in_bf16(model):
 
 
 @pytest.mark.parametrize("lora", [False, True])
-def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora):
+def test_it_learns_from_rollouts_of_each_step(runs, tmp_path, lora, monkeypatch):
     (swarm, volunteer), seen, model = runs(), [], tiny_model()
     before, first = logits(copy.deepcopy(model)), swarm.publisher.version + 1
+    # It takes a version only once rollouts wait for that, so each step has a queue.
+    waiting, dispatcher = volunteer.volunteer._waiting, parts_of(swarm.publisher).gateway.dispatcher
+    monkeypatch.setattr(waiting, "lets_update", lambda own=waiting.lets_update: dispatcher.queue[0] and own())
 
     def reward(completions, completion_ids, policy_version, volunteer, **_):
         seen.append((set(policy_version), set(volunteer), {each[0]["role"] for each in completions}))

@@ -22,7 +22,7 @@ from pulse_p2p.records.mirror import HEAD, open_head
 from pulse_p2p.store.archive import Archive
 from tests.support.mirrors import Published, disk, exported, web_server
 from tests.support.models import tiny_model, tiny_tokenizer
-from tests.support.nodes import LONG, client_of, eventually, neighbours, pulse
+from tests.support.nodes import LONG, client_of, copy_home, eventually, neighbours, pulse
 from tests.support.weights import Run, assert_same
 
 MODEL = 8 * 40_000 * 2
@@ -31,6 +31,12 @@ MODEL = 8 * 40_000 * 2
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch):
     monkeypatch.setattr("pulse_p2p.mirror.link._POLL_SECONDS", 0.1)
+
+
+@pytest.fixture(autouse=True)
+def patient_claims(monkeypatch):
+    """Or a trainer on a slow disk would start first, and be refused later."""
+    monkeypatch.setattr("pulse_p2p.nodes.trainer.mirroring._CLAIM_SECONDS", LONG)
 
 
 @pytest.fixture
@@ -50,7 +56,7 @@ def run(nodes, alone):
 
 def sockets():
     own = psutil.Process()
-    return {each.laddr for each in own.net_connections() if each.status == "LISTEN"}, own.children()
+    return {each.laddr for each in own.net_connections() if each.status == "LISTEN"} | set(own.children())
 
 
 def snapshot_in(bucket, run):
@@ -59,14 +65,14 @@ def snapshot_in(bucket, run):
 
 
 def test_nodes_follow_a_mirror_with_no_port_and_no_daemon(nodes, alone, bucket):
-    before = sockets()
+    before = sockets()  # which earlier tests have left, and which may go
     run = Published(nodes.publisher(merge=False, **alone), Run())
     early = nodes.follower(run.publisher.invite, "early", **alone)
     for _ in range(3):
         early.wait(run.add(), LONG)
     run.reaches(nodes, early)
     run.reaches(nodes, nodes.follower(run.publisher.invite, "late", **alone))
-    assert sockets() == before and not Invite.parse(run.publisher.invite).contacts
+    assert sockets() <= before and not Invite.parse(run.publisher.invite).contacts
     assert early.node.activity().mirrored == run.publisher.node.activity().mirrored == 3
     assert nodes.vias("early") == [(1, "full"), (2, "patch"), (3, "patch")]
     assert nodes.events["early"][-1]["bytes_from_mirror"] == run.publisher.patch_bytes
@@ -77,7 +83,9 @@ def test_nodes_follow_a_mirror_with_no_port_and_no_daemon(nodes, alone, bucket):
         run.publisher.generate([[1]])
 
 
-def test_the_invite_names_a_web_server_which_serves_joiners_while_peers_carry_patches(nodes, bucket):
+def test_the_invite_names_a_web_server_which_serves_joiners_while_peers_carry_patches(
+    nodes, bucket, monkeypatch
+):
     with web_server(bucket.parent) as (port, asked):
         public = f"http://127.0.0.1:{port}/a%20bucket"
         run = Published(nodes.publisher(merge=False, mirror=bucket.as_uri(), public_mirror=public), Run())
@@ -87,6 +95,7 @@ def test_the_invite_names_a_web_server_which_serves_joiners_while_peers_carry_pa
         joined = nodes.events["peer"][0]
         assert joined["bytes_from_mirror"] > MODEL / 2 > joined["bytes_from_trainer"]
         eventually(lambda: neighbours(peer))
+        monkeypatch.setattr("pulse_p2p.swarm.sync.mirror._SUPPLIED_SECONDS", LONG)  # however slow peers are
         run.add()
         run.reaches(nodes, peer)
         assert not [path for path in asked if "3.patch" in path]
@@ -101,8 +110,8 @@ def test_a_failing_mirror_holds_nothing_up_and_catches_up(nodes, run, alone, buc
     (folder,) = bucket.glob("pulse-????????????????")
     (obstacle := folder / "2.manifest").mkdir()
     assert run.add(3, mirrored=False) == 4
-    eventually(lambda: "cannot be written to" in caplog.text)
-    assert (folder / "2.patch-0").exists() and follower.head.version == 1
+    eventually(lambda: "cannot be written to" in caplog.text and (folder / "2.patch-0").exists())
+    assert follower.head.version == 1
     obstacle.rmdir()
     run.reaches(nodes, follower)
     assert {via for _, via in nodes.vias("a")[1:]} == {"patch"}
@@ -143,7 +152,7 @@ def test_two_trainers_cannot_both_write(nodes, run, alone, tmp_path):
     with pytest.raises(InputError, match="belongs to another swarm"):
         nodes.publisher("stranger", **alone)
     follower = nodes.follower(run.publisher.invite, "a", **alone)
-    shutil.copytree(tmp_path / "trainer", tmp_path / "copy")
+    copy_home(run.publisher, tmp_path / "copy")
     copy = Published(nodes.publisher("copy", merge=False, **alone), Run(seed=1))
     run.add(mirrored=False)
     eventually(lambda: run.publisher.node.error)
@@ -254,7 +263,8 @@ def test_a_fleet_from_the_command_line(nodes, bucket, tmp_path):
     eventually(lambda: "4.patch-0 is missing" in str(late.log))
     aside.rename(last)
     assert late.wait("serving")["version"] == 4
-    assert "pulse_node_mirror_version 4" in httpx2.get(f"{late.wait('ready')['metrics']}/metrics").text
+    scraped = httpx2.get(late.wait("ready")["metrics"] + "/metrics", trust_env=False, timeout=LONG)
+    assert "pulse_node_mirror_version 4" in scraped.text
     checks = pulse("doctor", *only, "--home", tmp_path / "late", "--json").stdout.splitlines()[1:]
     found = {each["check"]: each for each in map(json.loads, checks)}
     assert list(found) == ["mirror", "memory", "disk", "gpu"] and "version 4" in found["mirror"]["text"]

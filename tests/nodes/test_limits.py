@@ -37,6 +37,7 @@ def test_a_node_with_little_memory_survives_kills_and_a_paused_one_gives_its_mem
     follower.wait(publish(3), LONG)
     assert not follower.writer.replica._arrays
     volunteer = nodes.volunteer(only_through(follower), "b")
+    volunteer.follower.wait(publisher.version, LONG)
     assert_same(nodes.weights(volunteer.follower), weights)
     replica, signals = volunteer.follower.writer.replica, Signals(nodes.folder / "b")
     for step, is_paused in ((4, True), (5, False)):
@@ -87,6 +88,8 @@ def test_a_volunteer_that_is_too_small_downloads_nothing_and_the_trainer_hears_w
     monkeypatch.setattr(
         catalog, "free_memory", lambda: LEAST_SPARE + LEAST_MEMORY + 3 * model.num_parameters() // 2
     )
+    for name in ("_ANSWER_SECONDS", "_LEAVING_SECONDS"):  # or on a slow machine it would leave without a word
+        monkeypatch.setattr(f"pulse_p2p.rollouts.volunteer.client.{name}", LONG)
     options = {"home": nodes.folder / "b", "listen": LOOPBACK}
     follower, _ = start_volunteer(publisher.invite, options, catalog.Chosen(None), nodes, lambda _: None)
     with pytest.raises(TooLarge, match="ask the trainer for --quantize int8"):
@@ -94,7 +97,8 @@ def test_a_volunteer_that_is_too_small_downloads_nothing_and_the_trainer_hears_w
     assert not follower.writer.replica.versions
     told = eventually(lambda: [each for each in events if each["event"] == "turned_away"])
     assert [(each["count"], each["volunteers"], each["fit_with_int8"]) for each in told] == [(1, 2, 1)]
-    assert "1 of 2 volunteers (50%)" in caplog.text and "int8 would admit 1" in caplog.text
+    eventually(lambda: "1 of 2 volunteers (50%)" in caplog.text)
+    assert "int8 would admit 1" in caplog.text
     account = parts_of(publisher).node.telemetry.account
     follower.close()
     eventually(lambda: sorted(total.is_connected for total in account(0, 0).totals) == [False, True])

@@ -17,10 +17,11 @@ import torch
 
 import pulse_p2p
 from pulse_p2p.net import loop
+from pulse_p2p.nodes.events import _CATCHING_UP_SECONDS
 from pulse_p2p.store.home import Home
 from pulse_p2p.store.signals import PAUSE, Signals
 from tests.support.models import tiny_model, tiny_tokenizer, train
-from tests.support.nodes import LONG, LOOPBACK, eventually, only_through, pulse, serving
+from tests.support.nodes import LONG, LOOPBACK, copy_home, eventually, only_through, pulse, serving
 from tests.support.weights import Run, assert_same
 
 ABOUT = "Sums, for a paper. Write to the lab."
@@ -31,7 +32,16 @@ def kinds(events):
 
 
 def health(url):
-    return httpx2.get(url + "/health", trust_env=False)
+    return httpx2.get(url + "/health", trust_env=False, timeout=LONG)
+
+
+def complete(url):
+    return httpx2.post(url + "/v1/completions", json={"prompt": "a"}, trust_env=False, timeout=LONG)
+
+
+@pytest.fixture
+def usual_wait_for_events(nodes, monkeypatch):
+    monkeypatch.setattr("pulse_p2p.nodes.events._CATCHING_UP_SECONDS", _CATCHING_UP_SECONDS)
 
 
 def test_a_run_ends_and_another_begins_with_a_new_model(nodes, caplog):
@@ -114,7 +124,7 @@ def test_a_trainer_stops_when_another_signs_with_its_key(nodes):
     follower = nodes.follower(first.invite, "a")
     follower.wait(first.publish(run.weights).result(LONG), LONG)
     unique = shutil.ignore_patterns("p2pd-*", "identity.key", "network", "signed*")
-    shutil.copytree(nodes.folder / "trainer", nodes.folder / "copy", ignore=unique)
+    copy_home(first, nodes.folder / "copy", ignore=unique)
     second = nodes.publisher("copy", peers=follower.addresses, tuning={"hearing": LONG})
     follower.wait(second.publish(run.step()).result(LONG), LONG)
     eventually(lambda: first.node.error)
@@ -129,7 +139,6 @@ def test_a_step_that_is_not_published_fails_all_that_depends_on_it_until_one_is(
     waiting = publisher.submit("a", max_tokens=1, timeout=LONG)
     home.rename(away := nodes.folder / "away")
     publisher.publish(model, step=1)
-    post = partial(httpx2.post, publisher.api + "/v1/completions", json={"prompt": "a"}, trust_env=False)
     for call in (
         waiting.result,
         partial(publisher.generate, "a"),
@@ -140,7 +149,7 @@ def test_a_step_that_is_not_published_fails_all_that_depends_on_it_until_one_is(
             pulse_p2p.HomeError, match=r"Step 1 was not published.*deleted or moved.*Put it back"
         ):
             call()
-    assert "Step 1 was not published" in post().json()["error"]["message"]
+    assert "Step 1 was not published" in complete(publisher.api).json()["error"]["message"]
     assert "could not be published" in health(publisher.api).text
 
     away.rename(home)
@@ -180,8 +189,7 @@ def test_a_checkpoint_that_is_refused_at_the_start_stops_rollouts_until_it_is_re
     assert [folder.poll(now) for now in (0, 10, 20)] == [None, 1, None]
     with pytest.raises(pulse_p2p.BadCheckpoint, match=r"Step 2 was not published.*checkpoint-2"):
         publisher.generate("a")
-    reply = httpx2.post(publisher.api + "/v1/completions", json={"prompt": "a"}, trust_env=False)
-    assert "Step 2 was not published" in reply.json()["error"]["message"]
+    assert "Step 2 was not published" in complete(publisher.api).json()["error"]["message"]
     shutil.rmtree(refused)
     folder.poll(30)
     assert "No volunteer" in health(publisher.api).text
@@ -214,7 +222,7 @@ def test_a_restart_keeps_its_protections_and_answers_nothing_from_the_weights_be
     assert "config.json" not in publisher.files
 
 
-def test_on_event_may_be_slow_and_may_finish_the_run(nodes):
+def test_on_event_may_be_slow_and_may_finish_the_run(nodes, usual_wait_for_events):
     heard, go_on = [], threading.Event()
 
     def on_event(event):
@@ -242,7 +250,9 @@ def test_an_epoch_that_cannot_be_stored_is_warned_of_once(tmp_path, monkeypatch,
     assert caplog.text.count("cannot be written to: Read-only file system. Check its disk") == 1
 
 
-def test_a_followers_on_event_that_hangs_holds_up_no_version_and_misses_no_event(nodes):
+def test_a_followers_on_event_that_hangs_holds_up_no_version_and_misses_no_event(
+    nodes, usual_wait_for_events
+):
     publisher, run, go_on, heard = nodes.publisher(merge=False), Run(), threading.Event(), []
     follower = nodes.follower(publisher.invite, "a", on_event=lambda e: go_on.wait(LONG) and heard.append(e))
     for _ in range(2):

@@ -82,8 +82,10 @@ def test_a_web_page_cannot_call_an_api_that_has_no_key(url):
         ({"Host": "site.example"}, 421),
         ({"Host": "127.0.0.1.site.example:80"}, 421),
     ]:
-        assert httpx2.post(url + "/pause", headers=headers, trust_env=False).status_code == status
-    reply = httpx2.get(url + "/is_paused", headers={"Host": "localhost:9"}, trust_env=False)
+        assert (
+            httpx2.post(url + "/pause", headers=headers, trust_env=False, timeout=LONG).status_code == status
+        )
+    reply = httpx2.get(url + "/is_paused", headers={"Host": "localhost:9"}, trust_env=False, timeout=LONG)
     assert reply.json() == {"is_paused": False}
 
 

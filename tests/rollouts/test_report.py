@@ -22,9 +22,10 @@ class Held(TransformersEngine):
 
     def __init__(self):
         super().__init__(torch.device("cpu"), 1)
-        self.may = threading.Event()
+        self.has_begun, self.may = threading.Event(), threading.Event()
 
     def step(self):
+        self.has_begun.set()
         return super().step() if self.may.wait(0.01) else []
 
 
@@ -38,9 +39,11 @@ def test_a_run_is_counted_across_restarts_and_the_next_run_apart(nodes):
     publisher, model, home = trainer(nodes, metrics=0, audit=0), tiny_model(), nodes.folder / "trainer"
     volunteer = nodes.volunteer(publisher.invite, "slow \x1b[2J", engine := Held())
     serving(publisher, volunteer)
-    pending = publisher.submit(PROMPT, n=24, max_tokens=5, ignore_eos=True)
+    began, pending = time.monotonic(), publisher.submit(PROMPT, n=24, max_tokens=5, ignore_eos=True)
+    assert engine.has_begun.wait(LONG)
+    on_the_way = time.monotonic() - began
     eventually(lambda: metrics(publisher)["pulse_rollouts_waiting",] == 8)
-    time.sleep(0.2)
+    time.sleep(max(0.2, on_the_way))  # so that the wait for a place is the longest
     engine.may.set()
     first, *_, last = pending.result(LONG)
     assert first.seconds["generating"] >= 0.19 and last.seconds["place"] >= 0.19

@@ -17,6 +17,12 @@ from tests.support.weights import Run, assert_same
 MODEL = 8 * 40_000 * 2
 
 
+@pytest.fixture(autouse=True)
+def patient_closing(monkeypatch):
+    """Or a slow disk would leave the tidying to the next start."""
+    monkeypatch.setattr("pulse_p2p.store.past._CLOSING_SECONDS", LONG)
+
+
 def stored_of(publisher):
     return Stored(publisher.node.home.path, Invite.parse(publisher.invite).swarm)
 
@@ -27,7 +33,9 @@ def held(stored):
 
 def test_the_home_keeps_one_model_of_history(nodes, tmp_path):
     run = Published(nodes.publisher(merge=False), Run(rate=5e-5))
-    run.add(40)
+    for _ in range(40):
+        run.add()
+        parts_of(run.publisher).author._saver.finish()  # so the disk's speed does not choose the snapshots
     run.publisher.close(0)
     first, oldest, *later = held(stored := stored_of(run.publisher))
     assert first == 1 and oldest > 2 and later == list(range(oldest + 1, 41))
@@ -60,7 +68,9 @@ def test_history_gives_way_to_max_disk(nodes, tmp_path, models):
         run.add()
         parts_of(run.publisher).author._saver.finish()
         past = parts_of(run.publisher)._own.past
-        eventually(lambda past=past: not past._reserved)
+        with past._lock:
+            assert disk(tmp_path / "trainer" / "weights") + past.used <= models * MODEL
+        eventually(lambda past=past: past.used <= MODEL and not past._reserved)  # it has had its turn
         with past._lock:
             assert disk(tmp_path / "trainer" / "weights") + past.used <= models * MODEL
     run.publisher.close(0)

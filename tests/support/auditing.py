@@ -53,6 +53,6 @@ def generate(publisher, **settings):
 
 
 def metrics(publisher):
-    text = httpx2.get(f"{publisher.metrics}/metrics", trust_env=False).text
+    text = httpx2.get(f"{publisher.metrics}/metrics", trust_env=False, timeout=LONG).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {(sample.name, *sample.labels.values()): sample.value for sample in samples}

@@ -1,12 +1,16 @@
 """Chromium, kept to loopback."""
 
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.nodes import LONG
+
+# It may stop in the midst of a request.
+_SERVER_HAS_STOPPED = re.compile("net::ERR_(CONNECTION|EMPTY_RESPONSE|SOCKET_NOT_CONNECTED)")
 
 
 @contextmanager
@@ -28,7 +32,7 @@ def visit(chromium, url, is_hasty=False, **options):
     page.set_default_timeout(1000 * LONG)
     page.on("pageerror", trouble.append)
     page.on("dialog", trouble.append)
-    page.on("console", lambda said: "net::ERR_CONNECTION" in said.text or trouble.append(said.text))
+    page.on("console", lambda said: _SERVER_HAS_STOPPED.search(said.text) or trouble.append(said.text))
     page.on("request", lambda request: request.url.startswith(url) or trouble.append(request.url))
     if is_hasty:  # it polls four times as often
         page.add_init_script("{ const real = setTimeout; setTimeout = (run, ms) => real(run, ms / 4) }")

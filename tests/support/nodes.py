@@ -1,10 +1,12 @@
 """Real nodes with real daemons, on loopback, that are closed when a test ends."""
 
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest import mock
 
 import openai
 import torch
@@ -62,15 +64,31 @@ def serving(publisher, *volunteers):
     eventually(lambda: wanted <= {v.id for v in publisher.volunteers if v.version == publisher.version})
 
 
+def copy_home(publisher, folder, **options):
+    """While it runs. Neither its network thread nor its logbook writes meanwhile, so no file goes away."""
+    with parts_of(publisher).books._saving:
+        publisher.node.call(lambda: shutil.copytree(publisher.node.home.path, folder, **options))
+
+
 def pulse(*arguments, **options):
     command = [*forks.prefix(), sys.executable, "-m", "pulse_p2p", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=3 * LONG, **options)
+
+
+class _Process(NodeProcess):
+    def stop(self, *, kill=False):
+        status = super().stop(kill=kill)
+        if kill:  # a fork outlasts its proxy, and has its home's lock until it has gone
+            eventually(lambda: forks.real_pid(self.process) == self.process.pid)
+        return status
 
 
 class Nodes(ExitStack):
     def __init__(self, folder):
         super().__init__()
         self.folder, self.events, self._exports = folder, {}, 0
+        # So a version's event has been kept once a wait for it returns, however late that thread is.
+        self.enter_context(mock.patch("pulse_p2p.nodes.events._CATCHING_UP_SECONDS", LONG))
 
     def publisher(self, name="trainer", **options):
         publisher = Publisher(self.folder / name, LOOPBACK, **self._options(name, options))
@@ -102,9 +120,7 @@ class Nodes(ExitStack):
     def process(self, name, *arguments, is_fresh=False):
         """Unless it `is_fresh`, it is forked with its imports done."""
         where = ["--home", self.folder / name, "--listen", LOOPBACK, "--name", name]
-        node = NodeProcess(
-            name, list(map(str, [*arguments, *where])), prefix=[] if is_fresh else forks.prefix()
-        )
+        node = _Process(name, list(map(str, [*arguments, *where])), prefix=[] if is_fresh else forks.prefix())
         self.callback(node.stop)
         return node
 

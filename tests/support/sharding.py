@@ -237,8 +237,9 @@ def dying(rank, folder, victim, is_midway):
     model = fully_shard(tiny_model())
     with pulse_p2p.Publisher(folder / "trainer", LOOPBACK, torch.bfloat16) as publisher:
         publisher.publish(model, 0).result(LONG)
-        dist.barrier()
-        if rank == victim:
+        (folder / f"published {rank}").touch()
+        if rank == victim:  # after a barrier of gloo's, it could die while others are still inside that
+            eventually(lambda: len(list(folder.glob("published *"))) == RANKS)
             Holder.more = lambda _: os._exit(9)
             is_midway or os._exit(9)
         with pytest.raises(MachineError, match=f"Rank {victim} has died"):

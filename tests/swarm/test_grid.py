@@ -70,7 +70,8 @@ def test_a_scale_that_changes_alone_reaches_the_model():
 def test_volunteers_follow_a_step_that_is_far_smaller_than_a_code_without_lag():
     run = MatrixRun(1, (2000, 416), dtype=torch.float16)
     swarm, name = started(run, "a", grid=Grid()), "layers.0.weight"
-    before, direction = run.weights[name].float(), torch.randn(2000, 416).sign()
+    before = run.weights[name].float()
+    direction = torch.randn(2000, 416, generator=torch.Generator().manual_seed(1)).sign()
     run.master[name] += 1e-5 * direction  # a fiftieth of a code
     swarm.publish(run.weights)
     swarm.settle()
