@@ -68,6 +68,13 @@ def nodes(tmp_path):
         yield running
 
 
+@pytest.fixture
+def nobody_is_late(monkeypatch):
+    """For a test of who gets which work, which a pause of the machine would otherwise move to another."""
+    for name in ("_MARGIN_SECONDS", "_UNMEASURED_SECONDS"):
+        monkeypatch.setattr(f"pulse_p2p.rollouts.trainer.scheduling.lateness.{name}", 1000)
+
+
 def pytest_runtest_logfinish():
     """Or each full collection, of which unloading a model makes one, would go through every library."""
     gc.collect()

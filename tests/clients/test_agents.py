@@ -103,7 +103,7 @@ def test_an_episode_as_verifiers_holds_it_for_training(swarm):
 
 
 @needs_new_transformers
-def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
+def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm, nobody_is_late):
     words = transformers.AutoTokenizer.from_pretrained(agent_folder())
     prompt = words.apply_chat_template(question("red"), TOOLS, add_generation_prompt=True).input_ids
     firsts = swarm.publisher.generate([[n, *prompt] for n in range(12)], max_tokens=20)

@@ -96,7 +96,7 @@ def test_a_doubt_has_the_rest_of_its_request_checked_and_a_wild_number_never_pas
     assert not pending.done()
 
 
-def test_a_prompt_that_fails_everybody_bans_nobody(nodes):
+def test_a_prompt_that_fails_everybody_bans_nobody(nodes, nobody_is_late):
     publisher = trainer(nodes, audit=1)
     both = [nodes.volunteer(publisher.invite, name, Skewed(lambda prompt: prompt[0] == 7)) for name in "ab"]
     serving(publisher, *both)

@@ -176,9 +176,7 @@ class Meddler(TransformersEngine):
 
 
 @pytest.fixture
-def swarm(nodes, monkeypatch):
-    for name in ("_MARGIN_SECONDS", "_UNMEASURED_SECONDS"):  # so no work moves because a thread is late
-        monkeypatch.setattr(f"pulse_p2p.rollouts.trainer.scheduling.lateness.{name}", LONG)
+def swarm(nodes, nobody_is_late):
     publisher = nodes.publisher(files=tiny_tokenizer())
     publisher.publish(model := family_model("qwen3_moe", num_experts=8), 0).result(LONG)
     return SimpleNamespace(publisher=publisher, model=model)
