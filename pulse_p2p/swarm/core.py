@@ -72,7 +72,6 @@ class Traffic:
     from_peers: int = 0
     from_mirror: int = 0
     sent: int = 0
-    chunks_sent: int = 0  # that neighbours have asked for
     stream_in: int = 0
     stream_out: int = 0
 
@@ -247,7 +246,8 @@ class Core:
                 self._out += [Send(n.id, refusal) for refusal in n.uploads.fill(self.cache.read, imminent)]
         pieces = list(self.uplink.pieces(neighbours, now))
         self.traffic.sent += sum(len(piece.data) for _, piece in pieces)
-        offers = self._offers.make(neighbours, imminent, now) if self.is_supplying else ()
+        served = [n for n, _ in pieces]
+        offers = self._offers.make(neighbours, served, imminent, now) if self.is_supplying else ()
         sends = [*offers, *(Send(n.id, piece) for n, piece in pieces)]
         self._tell(neighbours if sweep else self._spoke, sends, now)
         commands, self._out, self._spoke = [*self._out, *sends], [], []
@@ -431,7 +431,6 @@ class Core:
         elif item.kind == Kind.CHUNK:
             if data:
                 self.cache.patches[item.version].uploaded += len(data)
-                self.traffic.chunks_sent += len(data)
             exchange = neighbour.exchange(item.version)
             exchange.coming, exchange.given = (
                 exchange.coming | 1 << item.index,
