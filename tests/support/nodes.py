@@ -21,6 +21,7 @@ from pulse_p2p.nodes.volunteer.node import Volunteer
 from pulse_p2p.records.address import Contact, Endpoint
 from pulse_p2p.records.invite import Invite
 from pulse_p2p.rollouts.api.routes import make_app
+from pulse_p2p.store.database import Database
 from tests.support import forks
 
 LOOPBACK = "127.0.0.1:0"
@@ -64,10 +65,12 @@ def serving(publisher, *volunteers):
     eventually(lambda: wanted <= {v.id for v in publisher.volunteers if v.version == publisher.version})
 
 
-def copy_home(publisher, folder, **options):
-    """While it runs. Neither its network thread nor its logbook writes meanwhile, so no file goes away."""
-    with parts_of(publisher).books._saving:
-        publisher.node.call(lambda: shutil.copytree(publisher.node.home.path, folder, **options))
+def copy_home(publisher, folder, *left_out):
+    """While it runs. Its network thread waits, and SQLite copies its own file, so none goes away midway."""
+    database = Database(home := publisher.node.home.path)
+    ignored = shutil.ignore_patterns(f"{database.path.name}*", *left_out)
+    publisher.node.call(lambda: shutil.copytree(home, folder, ignore=ignored))
+    database.copy_to(Database(folder))
 
 
 def pulse(*arguments, **options):
