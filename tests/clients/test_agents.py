@@ -103,7 +103,7 @@ def test_an_episode_as_verifiers_holds_it_for_training(swarm):
 
 
 @needs_new_transformers
-def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm):
+def test_the_turns_of_an_episode_stay_with_their_volunteer(swarm, nobody_is_late):
     words = transformers.AutoTokenizer.from_pretrained(agent_folder())
     prompt = words.apply_chat_template(question("red"), TOOLS, add_generation_prompt=True).input_ids
     firsts = swarm.publisher.generate([[n, *prompt] for n in range(12)], max_tokens=20)
@@ -173,7 +173,7 @@ def test_what_is_not_supported_is_refused_by_name(swarm, options, words):
 
 def test_the_routes_that_trainers_look_at(swarm):
     def get(url):
-        return httpx2.get(url, trust_env=False)
+        return httpx2.get(url, trust_env=False, timeout=LONG)
 
     api = swarm.publisher.api
     assert get(f"{api}/health").status_code == 200

@@ -176,7 +176,7 @@ class Meddler(TransformersEngine):
 
 
 @pytest.fixture
-def swarm(nodes):
+def swarm(nodes, nobody_is_late):
     publisher = nodes.publisher(files=tiny_tokenizer())
     publisher.publish(model := family_model("qwen3_moe", num_experts=8), 0).result(LONG)
     return SimpleNamespace(publisher=publisher, model=model)
