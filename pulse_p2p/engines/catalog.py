@@ -1,6 +1,7 @@
 """The engines that `pulse serve` knows, and the choice between them."""
 
 import logging
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 NAMES = ("transformers", LLAMA, *SERVERS)
+_FRESH_SECONDS = 10.0  # for which a measure of free memory is believed
 
 
 def make_engine(
@@ -68,6 +70,7 @@ class Chosen:
         if not self._engines:
             raise self._absent[0]
         self._engine, self._memory = self._engines[0], free_memory()
+        self._options, self._measured_at = options, time.monotonic()
         self.has_served, self._told = False, ""
 
     def __getattr__(self, name: str) -> Any:
@@ -96,7 +99,13 @@ class Chosen:
         return 0
 
     def admit(self, info: VersionInfo) -> None:
-        engine, found = self.choose(info.manifest, info)
+        try:
+            engine, found = self.choose(info.manifest, info)
+        except EngineError:
+            if self.has_served or time.monotonic() < self._measured_at + _FRESH_SECONDS:
+                raise
+            self._measure_again()
+            engine, found = self.choose(info.manifest, info)
         if not self.has_served:
             self._engine = engine
         if self._told != (words := f"{engine.name} on {engine.device_name} {found.words()}."):
@@ -120,6 +129,12 @@ class Chosen:
         """All of them, since `load` may be about to change to another."""
         for engine in self._engines:
             engine.interrupt()
+
+    def _measure_again(self) -> None:
+        """A node may have been paused since its start, beside a game that has now ended."""
+        for engine in self._engines:
+            engine.hardware = make_engine(engine.name, *self._options).hardware
+        self._memory, self._measured_at = max(self._memory, free_memory()), time.monotonic()
 
     def _most_telling(self, errors: list[EngineError]) -> EngineError:
         """Of each engine's reason not to serve a model."""

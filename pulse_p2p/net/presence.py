@@ -20,7 +20,7 @@ from pulse_p2p.swarm.core import Core
 from pulse_p2p.swarm.mesh.book import AddressBook
 
 _INFORMED_ROUNDS = 12  # a node that its neighbours keep informed looks at the head in only one of these
-_FAREWELL_SECONDS = 1.0
+_FAREWELL_SECONDS, _LAST_FAREWELL_SECONDS = 1.0, 10.0  # a trainer that has ended its run will not be back
 _TRANSFER_SECONDS, _JOURNAL_SECONDS = 2.0, 1.0
 # Storing a manifest and the journal takes tens of kilobytes, so that waits until a small patch has left.
 _SMALL_PATCH_BYTES, _LULL_SECONDS = 2_500_000, 0.3
@@ -79,8 +79,9 @@ class Presence:
                 tasks.create_task(self._meet(await self._reached.get()))
 
     async def leave(self) -> None:
+        is_last = self._trainer and self._core.is_finished
         with suppress(TimeoutError):
-            async with asyncio.timeout(_FAREWELL_SECONDS):
+            async with asyncio.timeout(_LAST_FAREWELL_SECONDS if is_last else _FAREWELL_SECONDS):
                 await asyncio.gather(
                     self._store_own_head(),
                     self._dht.put_peer(replace(self._reported(), state=GONE)),

@@ -12,11 +12,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from matplotlib.figure import Figure
-
 import pulse_p2p
-from benchmark import plots, table
-from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW, running_means
+from benchmark import table
+from benchmark.learning import EXAMPLE, LOOPBACK, WINDOW
 from benchmark.llama_speed import llama_build
 from pulse_p2p.demo.process import NodeProcess
 from pulse_p2p.text import size
@@ -27,13 +25,11 @@ _PREFIX = (sys.executable, "-m", "benchmark.soft_bf16")
 
 
 def report(work: Path) -> None:
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.subplots()
     table.heading(
         "weights", "seed", f"reward, first {WINDOW}", f"last {WINDOW}", "all", "gap, nats a token", "patch"
     )
     for seed in _SEEDS:
-        for colour, kind in enumerate(_KINDS):
+        for kind in _KINDS:
             if not (path := work / f"learning-{kind}-{seed}.json").exists():
                 _train(kind, seed, path)
             log = [entry for entry in json.loads(path.read_text())["log_history"] if "reward" in entry]
@@ -45,12 +41,6 @@ def report(work: Path) -> None:
             table.row(
                 kind, seed, *means, f"{statistics.mean(each['swarm/logprob_gap'] for each in log):.3f}", patch
             )
-            label = kind if seed == _SEEDS[0] else None
-            axes.plot(range(1, len(log) + 1), running_means(rewards), color=f"C{colour}", label=label)
-    axes.set(xlabel="step", ylabel=f"share of right sums, last {WINDOW} steps", ylim=(0, None))
-    axes.set_title(f"GRPO in TRL on SmolLM2-135M, {len(_SEEDS)} seeds of each")
-    axes.legend(loc="upper left")
-    plots.save(figure, work / "reward-int8.svg")
 
 
 def _train(kind: str, seed: int, log: Path) -> None:

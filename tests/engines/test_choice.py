@@ -27,6 +27,18 @@ def test_with_llama_cpp_alone_a_busy_card_is_not_blamed_on_torch(busy_card, monk
         catalog.Chosen(None).choose(qwen3_8b(group=32))
 
 
+def test_a_card_that_was_busy_at_the_start_is_measured_again_before_a_refusal(busy_card, monkeypatch):
+    monkeypatch.setattr(catalog, "_FRESH_SECONDS", 0)
+    monkeypatch.setattr(catalog.LlamaEngine, "admit", Mock())
+    chosen, info = catalog.Chosen("llama.cpp"), Mock(manifest=qwen3_8b(group=32))
+    with pytest.raises(EngineError, match="Close what else uses the card"):
+        chosen.admit(info)
+    idle = Hardware((Card("RTX 3060", 12 * GB, 11 * GB),))
+    monkeypatch.setattr(catalog, "find_device", lambda _: Device(0, "RTX 3060", idle))
+    chosen.admit(info)
+    assert chosen.hardware == idle
+
+
 def test_a_shutdown_reaches_an_engine_that_is_yet_to_be_chosen(busy_card):
     (chosen := catalog.Chosen(None, "cpu")).interrupt()
     assert chosen.name == "transformers" and chosen._engines[1]._is_interrupted
