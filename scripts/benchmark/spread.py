@@ -14,7 +14,10 @@ from benchmark.swarms import Trainer, checkpoints
 from pulse_p2p.swarm.sim.swarm import MBIT, Swarm
 from pulse_p2p.text import size
 
-_VERSIONS = 5
+
+def _versions(case: Case) -> range:
+    """A small patch's time varies more, since one round of the DHT counts for much in it."""
+    return range(11 if case.real else 5)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
     seconds, patches, uploads = [], [], []
     before = [host.sent() for host in hosts]
     slow = -sum(host.received() for host in laggards)  # what those took is not waste
-    for _ in range(_VERSIONS):
+    for _ in _versions(case):
         sent, published = hosts[0].sent(), trainer.publish()
         seconds.append(max(node.wait(kind, trainer.version)["time"] for node in counted) - published["time"])
         uploads.append((hosts[0].sent() - sent) / published["patch_bytes"])
@@ -75,7 +78,7 @@ def measure(case: Case, hosts: list[Host], work: Path, folder: Path) -> Measured
 def predict(case: Case, patch: int, model_bytes: int) -> float:
     swarm = Swarm(case.trainer, case.links[1:], model_bytes)
     counted, seconds = swarm.followers[: len(case.peers)], []
-    for _ in range(_VERSIONS):
+    for _ in _versions(case):
         seconds.append(max(swarm.spread(patch, counted)))
         swarm.network.run(2)
     return statistics.median(seconds)

@@ -10,6 +10,8 @@ import torch
 from pulse_p2p.checkpoints import conversion
 from pulse_p2p.checkpoints.regions import Box, regions
 from pulse_p2p.checkpoints.sharded import whole_shapes
+from pulse_p2p.codec.change import catch_up
+from pulse_p2p.weights.ranks.link import Link
 from tests.support.families import FAMILIES, family_model
 from tests.support.sharding import launch
 
@@ -52,3 +54,29 @@ def test_no_mishap_on_one_rank_spoils_the_next_step(tmp_path):
 )
 def test_a_rank_that_dies_fails_publish_on_all_others(tmp_path, who, rank):
     assert launch(who, tmp_path) == [9 * (each == rank) for each in range(4)]
+
+
+@pytest.mark.parametrize("count", [0, 70, 1 << 16, (3 << 16) + 5])
+def test_catching_up_finds_and_writes_every_change(count):
+    random = np.random.default_rng(count)
+    old = random.integers(0, 1 << 16, count, np.uint16)
+    new = old ^ (random.random(count) < 0.3).astype(np.uint16)
+    places = np.flatnonzero(old != new)
+    change = catch_up(old, new)
+    assert np.array_equal(change.positions, places) and np.array_equal(change.values, new[places])
+    assert np.array_equal(old, new)
+
+
+def test_received_arrays_share_memory_only_with_those_that_are_gone(monkeypatch):
+    frames = []
+    monkeypatch.setattr(torch.distributed, "send", lambda frame, *_: frames.append(frame.clone()))
+    monkeypatch.setattr(torch.distributed, "recv", lambda frame, *_: frame.copy_(frames.pop(0)))
+    link = Link()
+
+    def passed(value):
+        link.send(0, np.full(100_000, value))
+        return link.receive(0)
+
+    kept = passed(1)[10:][:10]
+    place = passed(2).ctypes.data
+    assert passed(3).ctypes.data == place and kept.tolist() == [1] * 10
