@@ -115,9 +115,14 @@ def pause(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -
 
 def resume(invite: OptionalInvite = None, *, where: AtHome, json: Json = False) -> None:
     """Let a paused volunteer work again."""
-    (signals := _volunteer(invite, where)).set(PAUSE, False)
-    now = "The node will load its engine" if signals.is_held(SERVING) else "Start it with `pulse serve`"
-    answer(json, event("resumed"), f"Resumed. {now}.")
+    was_paused = (signals := _volunteer(invite, where)).is_set(PAUSE)
+    signals.set(PAUSE, False)
+    words = "Resumed." if was_paused else "It was not paused."
+    if not signals.is_held(SERVING):
+        words += " Start it with `pulse serve`."
+    elif was_paused:
+        words += " The node will load its engine."
+    answer(json, event("resumed"), words)
 
 
 def _volunteer(invite: str | None, where: AtHome) -> Signals:

@@ -1,5 +1,6 @@
 """`pulse handover`."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -32,9 +33,12 @@ def handover(
     grant = hand_over(
         folder, parsed, owner_key and owner_key.expanduser(), to, where.contacts, where.endpoint
     )
-    path = str(to or folder.path)
+    path, last = str(to or folder.path), folder.last_start()
+    words = ["--home", path, *["--mirror", last.url] * bool(last.url), *["--mirror-only"] * last.is_only]
+    if (swarm := folder.swarm()) and swarm.invite.mirror:
+        words += ["--public-mirror", swarm.invite.mirror]
     said = (
         f"Granted epoch {grant.epoch}. It takes effect with version {grant.first_version}.\n"
-        f"To publish that, run: pulse publish PATH --home {plain(path)}"
+        f"To publish that, run: pulse publish PATH {plain(shlex.join(words), 2000)}"
     )
     answer(json, {"epoch": grant.epoch, "next_version": grant.first_version, "home": path}, said)

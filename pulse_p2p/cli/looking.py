@@ -53,8 +53,9 @@ def homes(invite: str | None, where: AtHome) -> list["Home"]:
 
 def trainers_home(where: AtHome) -> "Home":
     folder = where.folder()
-    if not (folder.swarm() and (folder.path / "trainer.key").exists()):
-        raise InputError(f"{folder.path} is not a trainer's home. Name that with --home.")
+    if not ((swarm := folder.swarm()) and (folder.path / "trainer.key").exists()):
+        why = ", since it has lost its key or handed its swarm over" if swarm and swarm.credentials else ""
+        raise InputError(f"{folder.path} is not a trainer's home{why}. Name that with --home.")
     return folder
 
 

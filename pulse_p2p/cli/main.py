@@ -98,6 +98,13 @@ def main() -> None:
     except (PulseError, OSError, MemoryError) as error:
         print(f"Error: {plain(without_secrets(_words(error)), 1000)}", file=sys.stderr)
         sys.exit(1)
+    except SystemError as error:  # as which Numba passes on an interrupt
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        if not isinstance(cause, KeyboardInterrupt):
+            raise
+        sys.exit(128 + signal.SIGINT)
 
 
 def _words(error: Exception) -> str:

@@ -1,6 +1,7 @@
 """`pulse versions`, `export` and `rollback`: earlier versions, from a trainer's home or a mirror."""
 
 import json as jsonlib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -25,6 +26,8 @@ from pulse_p2p.text import plain, size
 if TYPE_CHECKING:
     from pulse_p2p.mirror.versions import Mirrored
     from pulse_p2p.store.stored import Stored
+
+log = logging.getLogger(__name__)
 
 _Version = Annotated[int, typer.Argument(metavar="VERSION", min=1, help="As `pulse versions` lists it.")]
 
@@ -85,7 +88,7 @@ def rollback(version: _Version, where: RollbackOptions, json: Json = False) -> N
     """Publish an earlier version's weights as a new version. The trainer may be running."""
     start_logging()
     home = trainers_home(where)
-    with (signals := Signals(home.path)).holding(ASKING):
+    with (signals := Signals(home.path)).holding(ASKING), _saying_if_interrupted():
         if signals.is_held(TRAINING):
             made = _ask(signals, jsonlib.dumps([version, where.mirror]))
         else:
@@ -99,6 +102,15 @@ def rollback(version: _Version, where: RollbackOptions, json: Json = False) -> N
         f"Published the weights of version {version} as version {made['version']}, on line {made['line']}."
     )
     answer(json, event("rolled_back", **made, to=version), words)
+
+
+@contextmanager
+def _saying_if_interrupted() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.warning("The rollback may have taken effect. See `pulse versions` before you repeat it.")
+        raise
 
 
 def _ask(signals: Signals, wish: str) -> dict[str, Any]:
@@ -117,7 +129,7 @@ def _source(where: Where, scratch: Path | None = None) -> Iterator["Stored | Mir
     given = Invite.parse(where.invite) if where.invite else None
     url = where.mirror or (given.mirror if given and not where.home else None)
     if not url:
-        from pulse_p2p.store.stored import Stored
+        from pulse_p2p.store.stored import Gone, Stored
 
         home = where.folder()
         if not (swarm := home.swarm()) or (given and not where.home and given.swarm != swarm.invite.swarm):
@@ -125,7 +137,12 @@ def _source(where: Where, scratch: Path | None = None) -> Iterator["Stored | Mir
                 f"{home.path} is not the home of {'that swarm' if given else 'a trainer'}."
                 " Name one with --home, or give --mirror and --invite."
             )
-        yield Stored(home.path, swarm.invite.swarm)
+        try:
+            yield Stored(home.path, swarm.invite.swarm)
+        except Gone as error:
+            if own := home.last_start().url:
+                raise Gone(f"{error} To look in its mirror, add --mirror {plain(own)}") from None
+            raise
         return
     if not (invite := given or ((swarm := where.folder().swarm()) and swarm.invite)):
         raise InputError("A mirror is sealed. Give the swarm's --invite, or a --home that is in it.")

@@ -20,8 +20,10 @@ from pulse_p2p import limits
 from pulse_p2p.errors import Halted, HomeError, InputError, NewerFormat, PeerError, PulseError
 from pulse_p2p.mirror import objects, retention
 from pulse_p2p.mirror.bucket import Absent, Bucket, BucketError, Changed, Denied, Stamp
+from pulse_p2p.mirror.heritage import sound_chains
+from pulse_p2p.mirror.reader import Reader
 from pulse_p2p.records.keys import Membership
-from pulse_p2p.records.manifest import Announcement
+from pulse_p2p.records.manifest import Announcement, Grant
 from pulse_p2p.records.mirror import (
     HEAD,
     Blob,
@@ -48,7 +50,7 @@ class Writer:
     """On the network thread. Any other may read its public attributes."""
 
     def __init__(
-        self, bucket: Bucket, membership: Membership, stored: Stored, epoch: int, newest: Callable[[], int]
+        self, bucket: Bucket, membership: Membership, stored: Stored, grant: Grant, newest: Callable[[], int]
     ) -> None:
         self.bucket, self._membership, self._stored, self._newest = bucket, membership, stored, newest
         self.error: PulseError | None = None  # why it has given up
@@ -57,7 +59,8 @@ class Writer:
         self.stuck_at = 0  # the home's newest version, while no snapshot there leads to it
         self.on_heard: Callable[[Announcement], None] = lambda _: None  # of the head that it finds
         self.on_moved: Callable[[], None] = lambda: None
-        self._head, self._stamp = Head(secrets.token_bytes(16), 0, epoch), Stamp(None, None)
+        self._head, self._stamp = Head(secrets.token_bytes(16), 0, grant.epoch), Stamp(None, None)
+        self._grant = grant
         self._is_claimed = self._is_said_down = False
         self._said_at = -_SAY_AGAIN_SECONDS
         self._damaged: set[int] = set()  # snapshots in the home
@@ -111,8 +114,13 @@ class Writer:
             raise Halted(f"The mirror {self.bucket.url} belongs to the trainer of epoch {found.epoch}.")
         if found and found.epoch == own.epoch and is_sound:
             own = replace(found, writer=own.writer)
-        elif found:  # some of its versions may be void
-            own = replace(own, serial=found.serial, spare=_folders(found))
+        elif found:
+            reader = Reader(self.bucket, self._membership)
+            kept = await sound_chains(reader, found, self._grant, self._stored) if is_sound else ()
+            if kept != found.chains:
+                log.warning("The mirror %s has versions that may be forged. Deleting those.", self.bucket.url)
+            spare = tuple(each for each in _folders(found) if each not in {chain.folder for chain in kept})
+            own = replace(found, writer=own.writer, epoch=own.epoch, chains=kept, spare=spare)
         await self._write(own, stamp)
         self._is_claimed = True
 

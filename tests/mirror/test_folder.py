@@ -15,11 +15,14 @@ from pulse_p2p import BadInvite, Halted, InputError, NetworkError, Publisher
 from pulse_p2p.limits import MIRROR_MODELS
 from pulse_p2p.mirror.bucket import Bucket
 from pulse_p2p.mirror.versions import Mirrored
+from pulse_p2p.nodes.trainer.handover import hand_over
 from pulse_p2p.nodes.trainer.publisher import parts_of
 from pulse_p2p.records import wire
+from pulse_p2p.records.address import Endpoint
 from pulse_p2p.records.invite import Invite, _spell
 from pulse_p2p.records.mirror import HEAD, open_head
 from pulse_p2p.store.archive import Archive
+from pulse_p2p.store.home import Home
 from tests.support.mirrors import Published, disk, exported, web_server
 from tests.support.models import tiny_model, tiny_tokenizer
 from tests.support.nodes import LONG, client_of, copy_home, eventually, neighbours, pulse
@@ -163,11 +166,7 @@ def test_two_trainers_cannot_both_write(nodes, run, alone, tmp_path):
     assert 2 not in dict(nodes.vias("a"))
 
 
-def test_a_new_key_takes_the_mirror_over(nodes, run, alone, tmp_path):
-    from pulse_p2p.nodes.trainer.handover import hand_over
-    from pulse_p2p.records.address import Endpoint
-    from pulse_p2p.store.home import Home
-
+def test_a_new_key_takes_the_mirror_over_with_its_versions(nodes, run, alone, tmp_path):
     run.add(2)
     follower = nodes.follower(run.publisher.invite, "a", **alone)
     run.reaches(nodes, follower)
@@ -175,11 +174,42 @@ def test_a_new_key_takes_the_mirror_over(nodes, run, alone, tmp_path):
     shutil.copytree(tmp_path / "trainer", tmp_path / "stolen")
     hand_over(Home(tmp_path / "trainer"), None, None, None, [], Endpoint("127.0.0.1", 0))
     run.publisher = nodes.publisher(merge=False, **alone)
-    run.add()
+    with Mirrored(alone["mirror"], Invite.parse(run.publisher.invite)) as mirrored:
+        assert_same(exported(mirrored, 2, nodes.folder), run[2])
+        run.add()
+        assert [each.epoch for each in mirrored.manifests()] == [1, 1, 2]
+        assert_same(exported(mirrored, 3, nodes.folder), run[3])
     run.reaches(nodes, follower)
     run.reaches(nodes, nodes.follower(run.publisher.invite, "b", **alone))
     with pytest.raises(Halted, match="epoch 2"):
         nodes.publisher("stolen", **alone)
+
+
+@pytest.mark.parametrize("flaw", ["it is behind", "a thief has added a version", "and has hidden it"])
+def test_a_new_key_keeps_only_a_mirror_that_leads_to_its_grant(nodes, run, alone, bucket, tmp_path, flaw):
+    run.add()
+    run.publisher.close()
+    shutil.copytree(tmp_path / "trainer", tmp_path / "stolen")
+    if flaw != "it is behind":
+        with nodes.publisher("stolen", merge=False, **alone) as thief:
+            forged = Published(thief, Run(seed=1)).add()
+        (path,) = bucket.glob(f"*/{forged}.manifest")
+        membership = Invite.parse(run.publisher.invite).membership
+        raw = membership.unseal(path.read_bytes(), str(path.relative_to(bucket)).encode())
+    if flaw == "and has hidden it":  # in place of version 1, behind a head that is sound
+        shutil.rmtree(bucket)
+    with nodes.publisher(merge=False, **alone if flaw == "and has hidden it" else {}) as run.publisher:
+        run.add()
+    if flaw == "and has hidden it":
+        (path,) = bucket.glob("*/1.manifest")
+        path.write_bytes(membership.seal(raw, str(path.relative_to(bucket)).encode()))
+    before = {path.name for path in bucket.glob("pulse-????????????????")}
+    hand_over(Home(tmp_path / "trainer"), None, None, None, [], Endpoint("127.0.0.1", 0))
+    run.publisher = nodes.publisher(merge=False, **alone)
+    run.add()
+    head = open_head((bucket / HEAD).read_bytes(), Invite.parse(run.publisher.invite).membership)
+    assert bool(before & {chain.folder for chain in head.chains}) == (flaw == "it is behind")
+    run.reaches(nodes, nodes.follower(run.publisher.invite, "b", **alone))
 
 
 def test_it_renews_its_snapshot_and_deletes_only_its_own(nodes, alone, bucket, monkeypatch):

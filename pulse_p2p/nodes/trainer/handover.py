@@ -37,7 +37,7 @@ def hand_over(
 ) -> Grant:
     """Makes `to`, or else `home` itself, the home of the swarm's only trainer."""
     with ExitStack() as stack:
-        stack.enter_context(home.lock())
+        stack.enter_context(home.lock("Stop it first."))
         swarm, network = home.swarm(), home.network()
         if not (invite := invite or (swarm.invite if swarm else None)):
             raise InputError(

@@ -39,7 +39,7 @@ class Mirroring:
         own, bucket = self._own, self._bucket
         bucket.throttle = driver.upload
         self._writer = writer = Writer(
-            bucket, own.invite.membership, own.stored, own.author.grant.epoch, lambda: self._newest
+            bucket, own.invite.membership, own.stored, own.author.grant, lambda: self._newest
         )
         counted = 0
 
