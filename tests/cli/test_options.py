@@ -1,6 +1,7 @@
 """Options as flags, variables and config keys; the examples in configs/; and completion."""
 
 import configparser
+import io
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 import typer
 
+from pulse_p2p.cli import main
 from pulse_p2p.cli.main import app
 from tests import ROOT
 
@@ -80,3 +82,15 @@ def test_bash_completes(typed, offered):
     assert subprocess.check_output(
         ["bash", "-c", script], env=os.environ | {"PATH": path}, text=True
     ).split() == [offered]
+
+
+@pytest.mark.parametrize(("cause", "outcome"), [(KeyboardInterrupt, SystemExit), (ValueError, SystemError)])
+def test_an_interrupt_inside_a_kernel_ends_a_command_quietly(monkeypatch, cause, outcome):
+    def interrupted(**_):
+        raise SystemError("CPUDispatcher returned a result with an exception set") from cause()
+
+    monkeypatch.setattr(main, "app", interrupted)
+    monkeypatch.setattr(main.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(sys, "stdout", io.StringIO())
+    with pytest.raises(outcome, match=r"130|CPUDispatcher"):
+        main.main()
