@@ -22,3 +22,8 @@ def normal():
 @pytest.mark.parametrize("kind", liars.KINDS)
 def test_three_bad_peers_in_ten_less_than_double_the_time(normal, kind):
     assert max(liars.seconds(kind, 0, peers=10, patch=6 * 10**6)) < 2 * normal
+
+
+def test_the_trainer_does_not_spend_its_uplink_on_peers_that_all_others_have_dropped():
+    patch = 8 * 10**6
+    assert max(liars.seconds("corrupt", 0, peers=30, patch=patch)) < 2.5 * patch / liars.LINK.up

@@ -30,6 +30,7 @@ from pulse_p2p.swarm.neighbour import Neighbour
 _HOARD = 4  # chunks
 _MANIFEST_CHUNKS = 12  # that a neighbour counts as having had while it lacks the manifest
 _RIDE_CHUNKS, _RIDE_SHARE = 2.5, 2.5  # how far the trainer, and a follower, favour an offer beside a piece
+_CUT_OFF_SHARE = 2 / 3  # of the most chunks that any neighbour has had from peers
 _UNSENT_TIERS = 2  # see `Offers._tiers`
 _MOST_FAVOUR = 8  # a rate is only a claim, so it counts for at most this many times the median
 _JOINER_SHARE = 1 / 2  # its downlink is full of blocks, so what goes through it spreads late
@@ -42,6 +43,7 @@ class Offers:
         self._cache, self._uplink, self._random = cache, uplink, random
         self._is_trainer = is_trainer
         self._favoured: Collection[Neighbour] = ()
+        self._spread: dict[int, int] = {}  # of the newest version, the chunks that peers have passed on
 
     def make(
         self, neighbours: list[Neighbour], served: Collection[Neighbour], imminent: dict[int, int], now: float
@@ -52,7 +54,7 @@ class Offers:
         """
         head, self._favoured = self._cache.ledger.head, served if self._uplink.is_slow else ()
         if self._is_trainer:
-            _find_hoarders(neighbours, head)
+            self._spread = {head: _find_hoarders(neighbours, head)}
         room, free = self._uplink.window.size, []
         for neighbour in neighbours:
             if 0 < neighbour.version < head and not neighbour.is_trainer:
@@ -90,12 +92,17 @@ class Offers:
         }
         usual = statistics.median([n.rate for n in neighbours if n.rate] or [1])
 
+        most = {version: max(_from_peers(n, version) for n in neighbours) for version in tiers}
+
         def rank(entry: _Choice) -> tuple[float, ...]:
             neighbour, version, chunks = entry
             rarity = next(count for count, tier in enumerate(tiers[version]) if tier & chunks)
             if rarity >= _UNSENT_TIERS:
-                lacking = chunks.bit_count()
-                return rarity, neighbour.hoards, not neighbour.whole, -lacking, self._random.random()
+                # One that others have dropped lacks most, but cannot pass on what has yet to spread.
+                is_stuck = tiers[version][rarity] & chunks & ~self._spread.get(version, -1)
+                is_cut_off = _from_peers(neighbour, version) < _CUT_OFF_SHARE * most[version]
+                hoards = neighbour.hoards or bool(is_stuck and is_cut_off)
+                return rarity, hoards, not neighbour.whole, -chunks.bit_count(), self._random.random()
             given = neighbour.exchange(version).given.bit_count() + len(neighbour.uploads.offers)
             rate = min(neighbour.rate or usual, _MOST_FAVOUR * usual)
             # A slow uplink leaves the manifest to its neighbours, which pass it on with their first chunk.
@@ -139,8 +146,13 @@ class Offers:
         return chunks
 
 
-def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
-    """Judges each by the chunks that the trainer gave to it alone, once some chunks are seen to spread."""
+def _from_peers(neighbour: Neighbour, version: int) -> int:
+    exchange = neighbour.exchanges.get(version)
+    return (exchange.have & ~exchange.given).bit_count() if exchange else 0
+
+
+def _find_hoarders(neighbours: list[Neighbour], version: int) -> int:
+    """Judges each by the chunks that the trainer gave to it alone. Returns those that are seen to spread."""
     exchanges = [(n, exchange) for n in neighbours if (exchange := n.exchanges.get(version))]
     once = twice = spread = 0
     for _, exchange in exchanges:
@@ -153,3 +165,4 @@ def _find_hoarders(neighbours: list[Neighbour], version: int) -> None:
             neighbour.hoards = False
         elif own.bit_count() >= _HOARD:
             neighbour.hoards = True
+    return spread
