@@ -112,11 +112,11 @@ class Writer:
                 is_sound = newest.version == found.last
         if found and found.epoch > own.epoch:
             raise Halted(f"The mirror {self.bucket.url} belongs to the trainer of epoch {found.epoch}.")
-        if found and found.epoch == own.epoch and is_sound:
-            own = replace(found, writer=own.writer)
-        elif found:
-            reader = Reader(self.bucket, self._membership)
-            kept = await sound_chains(reader, found, self._grant, self._stored) if is_sound else ()
+        if found:
+            kept = found.chains if is_sound else ()
+            if kept and found.epoch < own.epoch:
+                reader = Reader(self.bucket, self._membership)
+                kept = await sound_chains(reader, found, self._grant, self._stored)
             if kept != found.chains:
                 log.warning("The mirror %s has versions that may be forged. Deleting those.", self.bucket.url)
             spare = tuple(each for each in _folders(found) if each not in {chain.folder for chain in kept})

@@ -91,7 +91,6 @@ class Offers:
             version: self._tiers(version, neighbours) for version in {version for _, version, _ in useful}
         }
         usual = statistics.median([n.rate for n in neighbours if n.rate] or [1])
-
         most = {version: max(_from_peers(n, version) for n in neighbours) for version in tiers}
 
         def rank(entry: _Choice) -> tuple[float, ...]:

@@ -33,10 +33,11 @@ class Team:
     def assist(self, tensors: Mapping[str, Any]) -> None:
         """On any rank but the sender. It raises if a rank is lost, but not for the sender's own errors."""
         call: Callable[[], Any] = lambda: self._holder.enter(Shard(tensors))  # noqa: E731
+        link = self._link  # if that fails, leaving must not try to make it again
         try:
             while True:
-                self._link.send(self.sender, _outcome(call))
-                if not isinstance(order := self._link.receive(self.sender), tuple):
+                link.send(self.sender, _outcome(call))
+                if not isinstance(order := link.receive(self.sender), tuple):
                     break
                 call = partial(getattr(self._holder, order[0]), *order[1:])
         finally:
